@@ -1,0 +1,4 @@
+_BASE_: ../base.yaml
+DATASETS:
+  TRAIN: [coco_2017_train]
+  TEST: [coco_2017_val]

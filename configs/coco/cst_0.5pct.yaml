@@ -1,0 +1,6 @@
+_BASE_: base.yaml
+DATALOADER:
+  SUP_PERCENT: 0.5
+SEMISUPNET:
+  BURN_UP_STEP: 1000
+OUTPUT_DIR: output/coco/cst_0.5pct

@@ -1,0 +1,10 @@
+_BASE_: base.yaml
+DATASETS:
+  CROSS_DATASET: True
+  TRAIN_LABEL: [coco_2017_train]
+  TRAIN_UNLABEL: [coco_2017_unlabel]
+SOLVER:
+  MAX_ITER: 360000
+SEMISUPNET:
+  BURN_UP_STEP: 90000
+OUTPUT_DIR: output/coco/cst_100pct

@@ -1,0 +1,6 @@
+_BASE_: base.yaml
+DATALOADER:
+  SUP_PERCENT: 10.0
+SEMISUPNET:
+  BURN_UP_STEP: 20000
+OUTPUT_DIR: output/coco/cst_10pct

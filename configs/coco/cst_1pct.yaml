@@ -1,0 +1,6 @@
+_BASE_: base.yaml
+DATALOADER:
+  SUP_PERCENT: 1.0
+SEMISUPNET:
+  BURN_UP_STEP: 2000
+OUTPUT_DIR: output/coco/cst_1pct

@@ -1,0 +1,6 @@
+_BASE_: base.yaml
+DATALOADER:
+  SUP_PERCENT: 2.0
+SEMISUPNET:
+  BURN_UP_STEP: 6000
+OUTPUT_DIR: output/coco/cst_2pct

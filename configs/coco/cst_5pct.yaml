@@ -1,0 +1,6 @@
+_BASE_: base.yaml
+DATALOADER:
+  SUP_PERCENT: 5.0
+SEMISUPNET:
+  BURN_UP_STEP: 12000
+OUTPUT_DIR: output/coco/cst_5pct

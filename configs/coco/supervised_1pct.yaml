@@ -1,0 +1,4 @@
+_BASE_: ut_1pct.yaml
+SEMISUPNET:
+  UNSUP_LOSS_WEIGHT: 0.0
+OUTPUT_DIR: output/coco/supervised_1pct

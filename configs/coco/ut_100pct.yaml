@@ -1,0 +1,7 @@
+_BASE_: cst_100pct.yaml
+SEMISUPNET:
+  PAIRS: 1
+  DCR:
+    ENABLED: False
+  UNSUP_LOSS_WEIGHT: 2.0  # as in Unbiased Teacher's own config
+OUTPUT_DIR: output/coco/ut_100pct

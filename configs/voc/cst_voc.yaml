@@ -1,0 +1,16 @@
+_BASE_: ../base.yaml
+MODEL:
+  ROI_HEADS:
+    NUM_CLASSES: 20
+DATASETS:
+  CROSS_DATASET: True
+  TRAIN_LABEL: [voc_2007_trainval]
+  TRAIN_UNLABEL: [voc_2012_trainval]
+  TEST: [voc_2007_test]
+INPUT:
+  MIN_SIZE_TRAIN: (480, 512, 544, 576, 608, 640, 672, 704, 736, 768, 800)
+  MIN_SIZE_TEST: 600
+SEMISUPNET:
+  BURN_UP_STEP: 30000
+  EMA_KEEP_RATE: 0.999
+OUTPUT_DIR: output/voc/cst_voc

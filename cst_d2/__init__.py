@@ -1,0 +1,1 @@
+"""Semi-supervised object detection on Detectron2."""

@@ -1,0 +1,184 @@
+"""The settings this project adds to Detectron2's, and how a config is loaded, checked and saved."""
+
+import warnings
+from collections.abc import Sequence
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+from detectron2.config import CfgNode, get_cfg
+from detectron2.utils.file_io import PathManager
+from iopath.common.file_io import g_pathmgr
+
+from cst_d2.errors import UserError
+
+# Noise from Detectron2 0.6 and the iopath it pins, about which a user can do nothing.
+PathManager.set_logging(False)
+g_pathmgr.set_logging(False)
+warnings.filterwarnings("ignore", message="torch.meshgrid")
+
+_CHOICES = {
+    "SEMISUPNET.PAIRS": (1, 2),
+    "SEMISUPNET.DCR.MEASURE": ("l1", "js"),
+    "SEMISUPNET.DCR.PARTNER": ("other_teacher", "own_student", "other_student"),
+    "SEMISUPNET.NORMALIZER": ("pooled", "separate"),
+    "MODEL.META_ARCHITECTURE": ("CycleSelfTraining",),
+    "MODEL.RPN.BBOX_REG_LOSS_TYPE": ("smooth_l1", "giou"),
+    "MODEL.ROI_BOX_HEAD.BBOX_REG_LOSS_TYPE": ("smooth_l1", "giou"),
+    "INPUT.FORMAT": ("BGR", "RGB"),
+    "INPUT.MIN_SIZE_TRAIN_SAMPLING": ("choice", "range"),
+    "INPUT.RANDOM_FLIP": ("horizontal", "vertical", "none"),
+    "SOLVER.CLIP_GRADIENTS.CLIP_TYPE": ("full_model",),
+    "TEST.RESULT": ("last", "best"),
+    # Live batch statistics would differ between processes and passes.
+    "MODEL.RESNETS.NORM": ("FrozenBN", "GN"),
+    "MODEL.FPN.NORM": ("", "GN"),
+    "MODEL.ROI_BOX_HEAD.NORM": ("", "GN"),
+    # Detectron2 features that this trainer lacks: refused, so that none is ignored in silence.
+    "MODEL.MASK_ON": (False,),
+    "MODEL.KEYPOINT_ON": (False,),
+    "MODEL.LOAD_PROPOSALS": (False,),
+    "INPUT.CROP.ENABLED": (False,),
+    "DATALOADER.SAMPLER_TRAIN": ("TrainingSampler",),
+    "TEST.AUG.ENABLED": (False,),
+}
+_RANGES = {
+    "SEED": (0, 2**31),
+    "SEMISUPNET.BBOX_THRESHOLD": (0, 1),
+    "SEMISUPNET.BURN_UP_STEP": (0, None),
+    "SEMISUPNET.EMA_KEEP_RATE": (0, 1),
+    "SEMISUPNET.TEACHER_UPDATE_ITER": (1, None),
+    "SEMISUPNET.UNSUP_LOSS_WEIGHT": (0, None),
+    "SOLVER.MAX_ITER": (1, None),
+    "SOLVER.IMG_PER_BATCH_LABEL": (1, None),
+    "SOLVER.IMG_PER_BATCH_UNLABEL": (1, None),
+    "SOLVER.IMG_PER_PASS": (1, None),
+    "SOLVER.LOG_PERIOD": (1, None),
+    "DATALOADER.SUP_PERCENT": (0, 100),
+    "DATALOADER.RANDOM_DATA_SEED": (0, None),
+    "TEST.FUSION_IOU": (0, 1),
+}
+
+
+def default_device() -> str:
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def add_cst_config(cfg: CfgNode) -> None:
+    """Add this project's keys, with the paper's values, to a Detectron2 config."""
+    cfg.SEED = 0
+    cfg.MODEL.DEVICE = default_device()
+    cfg.MODEL.META_ARCHITECTURE = "CycleSelfTraining"
+    cfg.MODEL.DETECTOR = "FasterRCNN"  # what each student and teacher is
+    cfg.MODEL.PROPOSAL_GENERATOR.NAME = "SampledRPN"
+    cfg.MODEL.ROI_HEADS.NAME = "WeightedROIHeads"
+    cfg.MODEL.ROI_HEADS.FOCAL_GAMMA = 1.5  # 0 gives cross-entropy
+
+    semi = cfg.SEMISUPNET = CfgNode()
+    semi.PAIRS = 2  # teacher-student pairs; one is Unbiased Teacher
+    semi.CYCLE = True  # each teacher labels for the other pair's student
+    semi.BBOX_THRESHOLD = 0.7  # τ
+    semi.UNSUP_LOSS_WEIGHT = 4.0  # α; at 0 the burn-in never ends, which is supervised training
+    semi.BURN_UP_STEP = 2000
+    semi.EMA_KEEP_RATE = 0.9996
+    semi.TEACHER_UPDATE_ITER = 1
+    semi.NORMALIZER = "pooled"  # "separate" is Equation 6 as printed
+    semi.DCR = CfgNode()
+    semi.DCR.ENABLED = True
+    semi.DCR.MEASURE = "l1"
+    semi.DCR.JS_POWER = 2.0  # β
+    semi.DCR.PARTNER = "other_teacher"  # whom a teacher is compared with (Table 6)
+
+    cfg.DATASETS.CROSS_DATASET = False  # False: split TRAIN. True: take TRAIN_LABEL and TRAIN_UNLABEL
+    cfg.DATASETS.TRAIN_LABEL = ()
+    cfg.DATASETS.TRAIN_UNLABEL = ()
+    cfg.DATALOADER.SUP_PERCENT = 100.0
+    cfg.DATALOADER.RANDOM_DATA_SEED = 0
+    cfg.DATALOADER.RANDOM_DATA_SEED_PATH = "coco/COCO_supervision.txt"  # "" draws a split from the seed
+
+    strong = cfg.INPUT.STRONG = CfgNode()
+    strong.JITTER = (0.4, 0.4, 0.4, 0.1)  # brightness, contrast, saturation, hue
+    strong.JITTER_PROB = 0.8
+    strong.GRAY_PROB = 0.2
+    strong.BLUR_SIGMA = (0.1, 2.0)
+    strong.BLUR_PROB = 0.5
+    # Each: probability, least and most area, least and most aspect ratio.
+    strong.ERASINGS = [[0.7, 0.05, 0.2, 0.3, 3.3], [0.5, 0.02, 0.2, 0.1, 6.0], [0.3, 0.02, 0.2, 0.05, 8.0]]
+
+    cfg.SOLVER.IMG_PER_BATCH_LABEL = 32  # per update, over all devices
+    cfg.SOLVER.IMG_PER_BATCH_UNLABEL = 32
+    cfg.SOLVER.IMG_PER_PASS = 4  # most labelled, and most unlabelled, images on a device at once
+    cfg.SOLVER.AMP.ENABLED = True  # takes effect only where the hardware has 16-bit arithmetic
+    cfg.SOLVER.CLIP_GRADIENTS.CLIP_TYPE = "full_model"  # the norm of one student's whole gradient
+    cfg.SOLVER.MAX_SKIPPED_STEPS = 30  # this many non-finite steps in a row end the run
+    cfg.SOLVER.LOG_PERIOD = 20
+
+    cfg.TEST.FUSION_IOU = 0.6
+    cfg.TEST.RESULT = "last"  # the checkpoint that results.json describes: "last" or "best"
+
+
+def load_config(file: str | Path, overrides: Sequence[Any] = ()) -> CfgNode:
+    """The defaults, then `file`, then the KEY VALUE pairs of `overrides`."""
+    cfg = get_cfg()
+    add_cst_config(cfg)
+    if not Path(file).is_file():
+        raise UserError(f"The config file {file} does not exist.")
+    try:
+        cfg.merge_from_file(str(file), allow_unsafe=False)
+    except (KeyError, ValueError, AssertionError, AttributeError, yaml.YAMLError) as error:
+        raise UserError(f"{file} is not a valid config: {error}") from error
+    override_config(cfg, overrides)
+    return cfg
+
+
+def override_config(cfg: CfgNode, overrides: Sequence[Any]) -> None:
+    """Apply KEY VALUE pairs, then check the whole config."""
+    if len(overrides) % 2:
+        raise UserError(f"Settings come in KEY VALUE pairs, after all options, but got: {list(overrides)}")
+    for key, value in zip(overrides[::2], overrides[1::2], strict=True):
+        try:
+            *parents, leaf = key.split(".")
+            node = reduce(getattr, parents, cfg)
+            if isinstance(getattr(node, leaf), str):
+                node[leaf] = str(value)
+            else:  # yacs would refuse "4" for a float
+                cfg.merge_from_list([key, float(value) if isinstance(node[leaf], float) else value])
+        except AttributeError as error:
+            raise UserError(f"There is no setting named {key}.") from error
+        except ValueError as error:
+            raise UserError(f"{key} takes a value like {node[leaf]!r}, not {value!r}.") from error
+    _check(cfg)
+
+
+def _check(cfg: CfgNode) -> None:
+    def value(key: str) -> Any:
+        return reduce(getattr, key.split("."), cfg)
+
+    for key, choices in _CHOICES.items():
+        if value(key) not in choices:
+            raise UserError(f"{key} must be {' or '.join(map(repr, choices))}, not {value(key)!r}.")
+    for key, (least, most) in _RANGES.items():
+        if not (value(key) >= least and (most is None or value(key) <= most)):
+            limits = f"at least {least}" if most is None else f"between {least} and {most}"
+            raise UserError(f"{key} must be {limits}, not {value(key)}.")
+    semi = cfg.SEMISUPNET
+    if semi.PAIRS == 1 and semi.DCR.ENABLED and semi.DCR.PARTNER != "own_student":
+        raise UserError("DCR compares two pairs. With SEMISUPNET.PAIRS 1, set SEMISUPNET.DCR.ENABLED False.")
+    if cfg.MODEL.DEVICE.startswith("cuda") and not torch.cuda.is_available():
+        raise UserError("MODEL.DEVICE asks for CUDA, but PyTorch finds no GPU.")
+
+
+def burn_in_steps(cfg: CfgNode) -> int:
+    """How many of the run's steps see labelled images alone."""
+    if cfg.SEMISUPNET.UNSUP_LOSS_WEIGHT == 0:
+        return cfg.SOLVER.MAX_ITER
+    return min(cfg.SEMISUPNET.BURN_UP_STEP, cfg.SOLVER.MAX_ITER)
+
+
+def dump_config(cfg: CfgNode) -> str:
+    """The whole config as YAML, less the device, which belongs to the machine that reads it."""
+    portable = cfg.clone()
+    del portable.MODEL["DEVICE"]
+    return portable.dump(default_flow_style=None)

@@ -1,0 +1,60 @@
+"""Messages and progress bars, on standard error and in a run's log."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+console = Console(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
+ROUTINE = {"routine": True}
+"""Pass as `extra` for a line that a terminal does not need, because its progress bar says the same."""
+
+
+class _ConsoleHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno >= logging.WARNING:
+            console.print(f"Warning: {record.getMessage()}", style="yellow")
+        elif not (console.is_terminal and getattr(record, "routine", False)):
+            console.print(record.getMessage())
+
+
+@contextmanager
+def _handling(handler: logging.Handler) -> Iterator[None]:
+    logger = logging.getLogger("cst_d2")
+    logger.setLevel(logging.INFO)
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        handler.close()
+
+
+@contextmanager
+def logging_to_console(level: int = logging.INFO) -> Iterator[None]:
+    with _handling(_ConsoleHandler(level)):
+        yield
+
+
+@contextmanager
+def logging_to_file(path: Path) -> Iterator[None]:
+    handler = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    with _handling(handler):
+        yield
+
+
+def progress_bar(*, enabled: bool = True) -> Progress:
+    """Shows on a terminal only. Its tasks need a `status` field."""
+    return Progress(
+        TextColumn("{task.description}", markup=False),
+        BarColumn(bar_width=24),
+        MofNCompleteColumn(),
+        TextColumn("{task.fields[status]}", markup=False),
+        console=console,
+        refresh_per_second=2,
+        disable=not (enabled and console.is_terminal),
+    )

@@ -1,0 +1,1 @@
+"""Data sets, splits, augmentation and the training loader."""

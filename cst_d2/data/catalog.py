@@ -1,0 +1,133 @@
+"""Data sets by name: Detectron2's catalogue, and the two unlabelled COCO sets of Unbiased Teacher."""
+
+import contextlib
+import io
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+from xml.etree import ElementTree
+
+from detectron2.data import DatasetCatalog, MetadataCatalog
+from detectron2.data.datasets import load_coco_json, register_coco_instances
+from detectron2.structures import BoxMode
+
+from cst_d2.data.dataset import Annotation, Dataset, Sample
+from cst_d2.errors import UserError
+
+_UNLABELED_COCO = {
+    "coco_2017_unlabel": ("coco/annotations/image_info_unlabeled2017.json", "coco/unlabeled2017"),
+    "coco_2017_for_voc20": ("coco/annotations/image_info_train2017_voc20.json", "coco/train2017"),
+}
+WHERE_DATA_GOES = "datasets/README.md says where the data goes; DETECTRON2_DATASETS moves the root."
+
+
+def datasets_root() -> Path:
+    return Path(os.environ.get("DETECTRON2_DATASETS", "datasets")).expanduser()
+
+
+def _metadata(name: str) -> Any:
+    if name in _UNLABELED_COCO and name not in DatasetCatalog:
+        register_coco_instances(name, {}, *(str(datasets_root() / part) for part in _UNLABELED_COCO[name]))
+    if name not in DatasetCatalog:
+        raise UserError(f"No data set is registered under the name {name}.")
+    return MetadataCatalog.get(name)
+
+
+def _is_voc(metadata: Any) -> bool:
+    return metadata.get("evaluator_type") == "pascal_voc"
+
+
+def _is_coco(metadata: Any) -> bool:
+    return metadata.get("evaluator_type") == "coco" and metadata.get("json_file") is not None
+
+
+def _voc_list(metadata: Any) -> Path:
+    return Path(metadata.dirname, "ImageSets", "Main", f"{metadata.split}.txt")
+
+
+def missing_paths(name: str) -> list[Path]:
+    """The label files and image folders of a data set that are not there. Reads none of them."""
+    metadata = _metadata(name)
+    paths = []
+    if _is_voc(metadata):
+        paths = [_voc_list(metadata), Path(metadata.dirname, "Annotations"), Path(metadata.dirname, "JPEGImages")]
+    elif _is_coco(metadata):
+        paths = [Path(metadata.json_file), Path(metadata.image_root)]
+    return [path for path in paths if not path.exists()]
+
+
+def load_datasets(names: Sequence[str]) -> Dataset:
+    """Several labelled data sets with the same classes, as one."""
+    first, *others = [load_dataset(name) for name in names]
+    for other in others:
+        if other.classes != first.classes:
+            raise UserError(f"{first.name} and {other.name} have different classes: {first.classes}, {other.classes}")
+    samples = [sample for dataset in (first, *others) for sample in dataset.samples]
+    return Dataset(" + ".join(names), first.classes, samples, first.voc_year)
+
+
+def load_dataset(name: str) -> Dataset:
+    metadata = _metadata(name)
+    try:
+        samples = _voc_samples(metadata) if _is_voc(metadata) else [_sample(r) for r in _records(name, metadata)]
+    except (json.JSONDecodeError, AssertionError, KeyError) as error:
+        raise UserError(f"The data set {name} ({metadata.get('json_file')}) cannot be read: {error!r}") from error
+    if not samples:
+        raise UserError(f"The data set {name} has no images.")
+    if missing := [sample.file for sample in samples if not Path(sample.file).is_file()]:
+        raise UserError(f"{len(missing)} images of {name} are missing, the first being {missing[0]}. {WHERE_DATA_GOES}")
+    return Dataset(name, list(metadata.get("thing_classes", [])), samples, metadata.year if _is_voc(metadata) else None)
+
+
+def _records(name: str, metadata: Any) -> list[dict[str, Any]]:
+    with contextlib.redirect_stdout(io.StringIO()):  # pycocotools chatters
+        if not _is_coco(metadata):
+            return DatasetCatalog.get(name)
+        if name in _UNLABELED_COCO:
+            images = json.loads(Path(metadata.json_file).read_bytes())["images"]
+            return [image | {"file_name": str(Path(metadata.image_root, image["file_name"]))} for image in images]
+        # The catalogue's own loader drops the areas, which the official small, medium and large ranges need.
+        return load_coco_json(metadata.json_file, metadata.image_root, name, extra_annotation_keys=["area"])
+
+
+def _sample(record: dict[str, Any]) -> Sample:
+    annotations = tuple(
+        Annotation(
+            _corners(entry["bbox"], entry["bbox_mode"]),
+            entry["category_id"],
+            crowd=bool(entry.get("iscrowd")),
+            area=entry.get("area"),
+        )
+        for entry in record.get("annotations", ())
+    )
+    return Sample(record["file_name"], record["width"], record["height"], annotations)
+
+
+def _corners(box: Sequence[float], mode: BoxMode) -> tuple[float, float, float, float]:
+    x, y, a, b = map(float, box)
+    return (x, y, x + a, y + b) if mode == BoxMode.XYWH_ABS else (x, y, a, b)
+
+
+def _voc_samples(metadata: Any) -> list[Sample]:
+    """Stands in for Detectron2 0.6's VOC loader, which calls `np.str` and drops the `difficult` flag."""
+    samples = []
+    for stem in _voc_list(metadata).read_text().split():
+        file = Path(metadata.dirname, "Annotations", f"{stem}.xml")
+        try:
+            root = ElementTree.parse(file).getroot()
+            annotations = []
+            for node in root.findall("object"):
+                x1, y1, x2, y2 = (float(node.findtext(f"bndbox/{key}", "")) for key in ("xmin", "ymin", "xmax", "ymax"))
+                category = metadata.thing_classes.index(node.findtext("name"))
+                # VOC counts pixels from 1 and includes both ends.
+                annotations.append(
+                    Annotation((x1 - 1, y1 - 1, x2, y2), category, difficult=node.findtext("difficult") == "1")
+                )
+            width, height = (int(root.findtext(f"size/{key}", "")) for key in ("width", "height"))
+        except (ElementTree.ParseError, ValueError) as error:
+            raise UserError(f"{file} is not a Pascal VOC annotation: {error}") from error
+        image = Path(metadata.dirname, "JPEGImages", f"{stem}.jpg")
+        samples.append(Sample(str(image), width, height, tuple(annotations)))
+    return samples

@@ -1,0 +1,43 @@
+"""Labelled images in memory, whatever file they came from."""
+
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+
+@dataclass(frozen=True, slots=True)
+class Annotation:
+    box: tuple[float, float, float, float]  # x1, y1, x2, y2, in pixels of the upright image
+    category: int  # position in the data set's `classes`
+    crowd: bool = False  # a region of many objects: not trained on, and no miss or false alarm in COCO AP
+    difficult: bool = False  # VOC's flag, which only VOC's own AP50 heeds
+    area: float | None = None  # of the mask, where the file gives it; decides COCO's size ranges
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    file: str
+    width: int
+    height: int
+    annotations: tuple[Annotation, ...] = ()
+
+    @property
+    def objects(self) -> list[Annotation]:
+        return [annotation for annotation in self.annotations if not annotation.crowd]
+
+    def without_labels(self) -> "Sample":
+        return replace(self, annotations=())
+
+
+@dataclass
+class Dataset:
+    name: str
+    classes: list[str]
+    samples: list[Sample] = field(repr=False)
+    voc_year: int | None = None  # set on Pascal VOC, whose own AP50 is then reported too
+
+
+def as_arrays(annotations: list[Annotation] | tuple[Annotation, ...]) -> tuple[np.ndarray, np.ndarray]:
+    """Boxes (N, 4) and classes (N,)."""
+    boxes = np.array([annotation.box for annotation in annotations], dtype=np.float64).reshape(-1, 4)
+    return boxes, np.array([annotation.category for annotation in annotations], dtype=np.int64)

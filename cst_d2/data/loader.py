@@ -1,0 +1,172 @@
+"""The labelled and unlabelled streams.
+
+An update is cut into passes, which are dealt out to the processes. What a pass holds, its augmentation included,
+follows from the seed, the step and its number. So the step alone is the data position of a checkpoint, and the
+number of processes or workers does not change the update.
+"""
+
+import logging
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+
+import cv2
+import numpy as np
+import torch
+from detectron2.config import CfgNode
+from detectron2.data import DatasetFromList
+from detectron2.structures import Boxes, Instances
+from torch.utils.data import DataLoader, Dataset
+
+from cst_d2.config import burn_in_steps
+from cst_d2.data.dataset import Sample
+from cst_d2.data.mapper import Views, WeakStrongMapper
+from cst_d2.data.splits import TrainingData
+from cst_d2.errors import UserError
+from cst_d2.hardware import usable_cores
+
+logger = logging.getLogger(__name__)
+_LABELED, _UNLABELED, _MODEL = range(3)  # independent random streams
+
+
+@dataclass
+class Batch:
+    """One pass. Images are (3, H, W) and 8-bit; the unlabelled lists are empty during burn-in."""
+
+    labeled: list[torch.Tensor]  # the weak views, then the strong ones
+    targets: list[Instances]  # one for each weak view; the strong view has the same
+    weak: list[torch.Tensor] = field(default_factory=list)
+    strong: list[torch.Tensor] = field(default_factory=list)
+    labeled_share: float = 1.0  # this pass's part of the update
+    unlabeled_share: float = 1.0
+    seed: int = 0  # for the model's own sampling
+
+    def _map(self, move: Callable[[torch.Tensor], torch.Tensor]) -> "Batch":
+        targets = [
+            Instances(
+                target.image_size, gt_boxes=Boxes(move(target.gt_boxes.tensor)), gt_classes=move(target.gt_classes)
+            )
+            for target in self.targets
+        ]
+        labeled, weak, strong = ([move(image) for image in views] for views in (self.labeled, self.weak, self.strong))
+        return replace(self, labeled=labeled, targets=targets, weak=weak, strong=strong)
+
+    def pin_memory(self) -> "Batch":
+        return self._map(torch.Tensor.pin_memory)
+
+    def to(self, device: torch.device) -> "Batch":
+        return self._map(lambda tensor: tensor.to(device, non_blocking=True))
+
+
+class _Stream:
+    """An endless run of shuffled epochs, `batch` images a step."""
+
+    def __init__(self, samples: list[Sample], batch: int, seed: tuple[int, int]) -> None:
+        # Pickled into one buffer: reference counts would otherwise copy the list into every worker, page by page.
+        self._samples = DatasetFromList(samples, copy=False) if samples else []
+        self._aspect = np.array([sample.width / sample.height for sample in samples])
+        self._seed = seed
+        self._epoch = (-1, np.empty(0, dtype=np.int64))
+        self._unreadable: set[int] = set()
+        self.batch = batch
+
+    def _index(self, position: int) -> int:
+        epoch, offset = divmod(position, len(self._samples))
+        if epoch != self._epoch[0]:
+            self._epoch = epoch, np.random.default_rng([*self._seed, 0, epoch]).permutation(len(self._samples))
+        return int(self._epoch[1][offset])
+
+    def views(self, step: int, part: int, parts: int, mapper: WeakStrongMapper) -> list[Views]:
+        # Images of like shape share a pass, so that little of it is padding.
+        indices = [self._index(step * self.batch + slot) for slot in range(self.batch)]
+        indices.sort(key=self._aspect.__getitem__)
+        return [
+            self._read(indices[slot], mapper, np.random.default_rng([*self._seed, 1, step, slot]))
+            for slot in np.array_split(np.arange(self.batch), parts)[part]
+        ]
+
+    def _read(self, first: int, mapper: WeakStrongMapper, rng: np.random.Generator) -> Views:
+        for offset in range(len(self._samples)):
+            index = (first + offset) % len(self._samples)
+            try:
+                return mapper(self._samples[index], rng)
+            except UserError as error:
+                if index not in self._unreadable:
+                    self._unreadable.add(index)
+                    logger.warning("Left out: %s", error)
+        raise UserError(f"No training image can be read any more, for instance {self._samples[first].file}.")
+
+
+class Passes(Dataset):
+    """`passes[step, number]` is that pass of that step."""
+
+    def __init__(self, cfg: CfgNode, data: TrainingData, processes: int) -> None:
+        self._seed, self._burn_in = cfg.SEED, burn_in_steps(cfg)
+        self._mapper = WeakStrongMapper.from_config(cfg)
+        self._labeled = _Stream(data.labeled, cfg.SOLVER.IMG_PER_BATCH_LABEL, (cfg.SEED, _LABELED))
+        self._unlabeled = _Stream(data.unlabeled, cfg.SOLVER.IMG_PER_BATCH_UNLABEL, (cfg.SEED, _UNLABELED))
+        sizes = [self._labeled.batch] + [self._unlabeled.batch] * (self._burn_in < cfg.SOLVER.MAX_ITER)
+        if processes > min(sizes):
+            raise UserError(
+                f"{processes} processes cannot share a batch of {min(sizes)} images. "
+                "Use fewer, or raise SOLVER.IMG_PER_BATCH_LABEL and SOLVER.IMG_PER_BATCH_UNLABEL."
+            )
+        self.per_step = min(max(math.ceil(max(sizes) / cfg.SOLVER.IMG_PER_PASS), processes), *sizes)
+
+    def __getitem__(self, key: tuple[int, int]) -> Batch | UserError:
+        step, number = key
+        try:
+            labeled = self._labeled.views(step, number, self.per_step, self._mapper)
+            unlabeled = []
+            if step >= self._burn_in:
+                unlabeled = self._unlabeled.views(step - self._burn_in, number, self.per_step, self._mapper)
+        except UserError as error:
+            return error  # raised in a worker, it would reach the user wrapped in a traceback
+        return Batch(
+            labeled=[views.weak for views in labeled] + [views.strong for views in labeled],
+            targets=[views.instances for views in labeled],
+            weak=[views.weak for views in unlabeled],
+            strong=[views.strong for views in unlabeled],
+            labeled_share=len(labeled) / self._labeled.batch,
+            unlabeled_share=len(unlabeled) / self._unlabeled.batch,
+            seed=int(np.random.default_rng([self._seed, _MODEL, step, number]).integers(2**62)),
+        )
+
+
+def _one_thread(_worker: int) -> None:
+    cv2.setNumThreads(0)
+
+
+def _unchanged(item: object) -> object:
+    return item
+
+
+def worker_loader(dataset: Dataset, cfg: CfgNode, **options: object) -> DataLoader:
+    """A loader that hands on the data set's items as they are, made in DATALOADER.NUM_WORKERS processes."""
+    cv2.setNumThreads(0)  # its thread pool does not survive a fork
+    return DataLoader(
+        dataset,
+        batch_size=None,
+        collate_fn=_unchanged,
+        num_workers=min(cfg.DATALOADER.NUM_WORKERS, usable_cores()),
+        worker_init_fn=_one_thread,
+        pin_memory=cfg.MODEL.DEVICE.startswith("cuda"),
+        **options,  # type: ignore[arg-type]
+    )
+
+
+def load_steps(
+    cfg: CfgNode, passes: Passes, start: int, rank: int = 0, processes: int = 1
+) -> Iterator[Iterator[Batch]]:
+    """For each step from `start` on, this process's passes. Each must be used up before the next is taken."""
+    steps, numbers = range(start, cfg.SOLVER.MAX_ITER), range(rank, passes.per_step, processes)
+    batches = iter(worker_loader(passes, cfg, sampler=((step, number) for step in steps for number in numbers)))
+
+    def one_step() -> Iterator[Batch]:
+        for _ in numbers:
+            if isinstance(batch := next(batches), UserError):
+                raise batch
+            yield batch
+
+    for _ in steps:
+        yield one_step()

@@ -1,0 +1,103 @@
+"""Which images of a run are labelled, unlabelled and held out."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from detectron2.config import CfgNode
+
+from cst_d2.config import burn_in_steps
+from cst_d2.data.catalog import WHERE_DATA_GOES, datasets_root, load_dataset, load_datasets, missing_paths
+from cst_d2.data.dataset import Dataset, Sample
+from cst_d2.errors import UserError
+
+
+@dataclass
+class TrainingData:
+    classes: list[str]
+    labeled: list[Sample]
+    unlabeled: list[Sample]  # without annotations
+
+
+def _labeled_names(cfg: CfgNode) -> tuple[str, ...]:
+    return cfg.DATASETS.TRAIN_LABEL if cfg.DATASETS.CROSS_DATASET else cfg.DATASETS.TRAIN
+
+
+def _unlabeled_names(cfg: CfgNode) -> tuple[str, ...]:
+    used = cfg.DATASETS.CROSS_DATASET and burn_in_steps(cfg) < cfg.SOLVER.MAX_ITER
+    return cfg.DATASETS.TRAIN_UNLABEL if used else ()
+
+
+def _split_file(cfg: CfgNode) -> Path | None:
+    given = cfg.DATALOADER.RANDOM_DATA_SEED_PATH
+    if cfg.DATASETS.CROSS_DATASET or cfg.DATALOADER.SUP_PERCENT == 100 or not given:
+        return None
+    return Path(given) if Path(given).exists() else datasets_root() / given
+
+
+def require_data(cfg: CfgNode, *, training: bool) -> None:
+    """Report everything that is missing at once, without reading a file."""
+    names = [*_labeled_names(cfg), *_unlabeled_names(cfg), *cfg.DATASETS.TEST] if training else cfg.DATASETS.TEST
+    missing = [f"{path} ({name})" for name in names for path in missing_paths(name)]
+    if training and (file := _split_file(cfg)) and not file.is_file():
+        missing.append(f'{file} (the published split; DATALOADER.RANDOM_DATA_SEED_PATH "" draws one instead)')
+    if missing:
+        raise UserError("\n  ".join(["Data is missing:", *missing]) + f"\n{WHERE_DATA_GOES}")
+
+
+def load_training_data(cfg: CfgNode) -> TrainingData:
+    if not _labeled_names(cfg):
+        raise UserError("No labelled data: set DATASETS.TRAIN, or DATASETS.TRAIN_LABEL with DATASETS.CROSS_DATASET.")
+    dataset = load_datasets(_labeled_names(cfg))
+    samples = dataset.samples
+    if cfg.DATALOADER.FILTER_EMPTY_ANNOTATIONS:
+        samples = [sample for sample in samples if sample.objects]
+
+    if cfg.DATASETS.CROSS_DATASET:
+        labeled = samples
+        unlabeled = [sample for name in _unlabeled_names(cfg) for sample in load_dataset(name).samples]
+    else:
+        percent, seed, file = cfg.DATALOADER.SUP_PERCENT, cfg.DATALOADER.RANDOM_DATA_SEED, _split_file(cfg)
+        chosen = (
+            published_split(file, len(samples), percent, seed)
+            if file
+            else drawn_split(len(samples), int(percent / 100 * len(samples)), seed)
+        )
+        labeled = [sample for position, sample in enumerate(samples) if position in chosen]
+        unlabeled = [sample for position, sample in enumerate(samples) if position not in chosen]
+
+    if not any(sample.objects for sample in labeled):
+        raise UserError(f"The {len(labeled)} labelled images taken from {dataset.name} have no box to train on.")
+    if not unlabeled and burn_in_steps(cfg) < cfg.SOLVER.MAX_ITER:
+        raise UserError("There are no unlabelled images. SEMISUPNET.UNSUP_LOSS_WEIGHT 0 trains without them.")
+    return TrainingData(dataset.classes, labeled, [sample.without_labels() for sample in unlabeled])
+
+
+def load_test_data(cfg: CfgNode) -> Dataset | None:
+    return load_datasets(cfg.DATASETS.TEST) if cfg.DATASETS.TEST else None
+
+
+def drawn_split(size: int, count: int, seed: int) -> set[int]:
+    """`count` positions below `size`. With one seed, a smaller draw is part of a larger one."""
+    return set(np.random.RandomState(seed).permutation(size)[:count].tolist())
+
+
+def published_split(file: Path, size: int, percent: float, seed: int) -> set[int]:
+    """Positions from a file in Unbiased Teacher's format: percent → seed → positions."""
+    try:
+        splits = {float(key): value for key, value in json.loads(file.read_bytes()).items()}
+        draws = [(share, positions) for share, by_seed in splits.items() for positions in by_seed.values()]
+        # The file does not state the size of its data set, but its positions and counts bound it.
+        least = max(max(max(positions) + 1, round(len(positions) * 100 / share)) for share, positions in draws)
+    except (ValueError, AttributeError, TypeError, ZeroDivisionError) as error:
+        raise UserError(f"{file} is not a split file (JSON of percent → seed → positions): {error}") from error
+    if size < least or any(len(positions) != int(share / 100 * size) for share, positions in draws):
+        raise UserError(
+            f"{file} was made for a data set of about {least:,} images, but this one has {size:,} with usable boxes. "
+            'Set DATALOADER.RANDOM_DATA_SEED_PATH "" to draw a split instead.'
+        )
+    if str(seed) not in splits.get(percent, {}):
+        offered = ", ".join(f"{share:g}% (seeds {', '.join(by_seed)})" for share, by_seed in splits.items())
+        raise UserError(f"{file} has no split of {percent:g}% with seed {seed}. It has {offered}.")
+    return set(splits[percent][str(seed)])

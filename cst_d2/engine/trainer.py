@@ -1,0 +1,113 @@
+"""The training loop."""
+
+import logging
+from collections.abc import Iterable
+from contextlib import nullcontext
+from pathlib import Path
+
+import torch
+from detectron2.config import CfgNode
+from detectron2.modeling import build_model
+from detectron2.utils import comm
+
+from cst_d2.config import burn_in_steps
+from cst_d2.data.dataset import Dataset
+from cst_d2.data.loader import Batch, Passes, load_steps
+from cst_d2.data.splits import TrainingData
+from cst_d2.engine.checkpoints import Checkpoints
+from cst_d2.engine.monitor import Monitor
+from cst_d2.engine.tally import Tally
+from cst_d2.engine.updater import Updater
+from cst_d2.errors import UserError
+from cst_d2.evaluation.evaluate import Evaluation, evaluate
+from cst_d2.files import write_json
+from cst_d2.modeling.weight_files import read_weights
+from cst_d2.modeling.weights import initialize
+from cst_d2.run_folder import RunFolder
+from cst_d2.semisup.cycle import CycleSelfTraining
+
+logger = logging.getLogger(__name__)
+
+
+class CycleTrainer:
+    """Burn-in, the copy to the teachers, then the cycle. Every process builds one and makes the same calls."""
+
+    def __init__(self, cfg: CfgNode, data: TrainingData, test: Dataset | None = None, *, resume: bool = False) -> None:
+        self.cfg, self.data, self.test = cfg, data, test
+        self.folder = RunFolder(Path(cfg.OUTPUT_DIR))
+        self.passes = Passes(cfg, data, comm.get_world_size())
+        self.model: CycleSelfTraining = build_model(cfg).train()
+        self.updater = Updater(cfg, self.model.students)
+        self.checkpoints = Checkpoints(self.folder, self.model, self.updater, data.classes)
+        self.tally = Tally(data.classes)
+
+        resumed = self.checkpoints.resume() if resume else None
+        self.step = resumed or 0  # steps done
+        if len(set(comm.all_gather(self.step))) > 1:
+            raise UserError(f"The machines find different checkpoints in {cfg.OUTPUT_DIR}; it must be a shared folder.")
+        if self.step > cfg.SOLVER.MAX_ITER:
+            raise UserError(f"{cfg.OUTPUT_DIR} is at step {self.step}, past SOLVER.MAX_ITER {cfg.SOLVER.MAX_ITER}.")
+        if resumed is not None:
+            logger.info("Resuming after step %d.", self.step)
+        elif cfg.MODEL.WEIGHTS:
+            initialize(cfg, self.model.students, read_weights(cfg.MODEL.WEIGHTS), data.classes)
+            self.model.update_teachers(0)
+
+    def run_step(self, batches: Iterable[Batch]) -> None:
+        """One update, from this process's passes."""
+        device = torch.device(self.cfg.MODEL.DEVICE)
+        for batch in batches:
+            torch.manual_seed(batch.seed)
+            with self.updater.autocast():
+                self.tally.add(self.model.accumulate_gradients(batch.to(device), self.updater.backward))
+        self.updater.step(self.step)
+        self.step += 1
+        self.model.update_teachers(self.step)
+
+    def train(self) -> Evaluation | None:
+        """Train to SOLVER.MAX_ITER. The first process gets the last evaluation, if there is a test set."""
+        solver, main = self.cfg.SOLVER, comm.is_main_process()
+        monitor = Monitor(self.cfg, self.folder, self.step) if main else None
+        logged = self.step
+        with monitor.running() if monitor else nullcontext():
+            for batches in load_steps(self.cfg, self.passes, self.step, comm.get_rank(), comm.get_world_size()):
+                self.run_step(batches)
+                last = self.step == solver.MAX_ITER
+                if monitor:
+                    monitor.advance(self.step)
+                if self._due(solver.LOG_PERIOD) or last or self.step == burn_in_steps(self.cfg):
+                    self._log(monitor, self.step - logged)
+                    logged = self.step
+                if self._due(self.cfg.TEST.EVAL_PERIOD) and not last:
+                    self._evaluate(monitor)
+                if (self._due(solver.CHECKPOINT_PERIOD) or last) and main:
+                    self.checkpoints.save(self.step, final=last)
+            return self._evaluate(monitor)
+
+    def _due(self, period: int) -> bool:
+        return period > 0 and self.step % period == 0
+
+    def _log(self, monitor: Monitor | None, steps: int) -> None:
+        figures = self.tally.means(steps) | {"lr": self.updater.rate, "skipped_steps": self.updater.skipped.item()}
+        if monitor:
+            monitor.log_training(self.step, figures)
+        failed = int(self.updater.skipped_in_a_row)
+        if failed >= self.cfg.SOLVER.MAX_SKIPPED_STEPS:
+            raise UserError(
+                f"Training diverged: the gradient was not finite in the {failed} steps up to step {self.step}. "
+                "None of them was applied, and the checkpoints are intact. "
+                "Lower SOLVER.BASE_LR or SEMISUPNET.UNSUP_LOSS_WEIGHT, or set SOLVER.CLIP_GRADIENTS.ENABLED True."
+            )
+
+    def _evaluate(self, monitor: Monitor | None) -> Evaluation | None:
+        evaluation = evaluate(self.cfg, self.model.teachers, self.test) if self.test else None
+        if evaluation and monitor:
+            best = self.checkpoints.save_if_best(self.step, evaluation.results["teacher1"]["AP"])
+            monitor.log_scores(self.step, evaluation.results, best=best)
+            if best or self.cfg.TEST.RESULT == "last":
+                save_results(self.folder, evaluation, self.step)
+        return evaluation
+
+
+def save_results(folder: RunFolder, evaluation: Evaluation, step: int | None) -> None:
+    write_json(folder.results, {network: figures | {"step": step} for network, figures in evaluation.results.items()})

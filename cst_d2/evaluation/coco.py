@@ -1,0 +1,65 @@
+"""COCO-style AP through pycocotools, from labels in memory: nothing is cached, so nothing goes stale."""
+
+import contextlib
+import io
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from pycocotools.coco import COCO
+from pycocotools.cocoeval import COCOeval
+
+from cst_d2.data.dataset import Sample
+from cst_d2.inference.detections import Detections
+
+
+def _record(image: int, box: Sequence[float], category: int, area: float | None = None, **more: Any) -> dict[str, Any]:
+    width, height = box[2] - box[0], box[3] - box[1]
+    size = width * height if area is None else area
+    return {"image_id": image, "bbox": [box[0], box[1], width, height], "category_id": category, "area": size, **more}
+
+
+def _index(images: int, classes: int, records: Iterable[dict[str, Any]]) -> COCO:
+    coco = COCO()
+    coco.dataset = {
+        "images": [{"id": index} for index in range(images)],
+        "categories": [{"id": index} for index in range(classes)],
+        # From 1, because pycocotools takes a match with the id 0 for no match.
+        "annotations": [record | {"id": number} for number, record in enumerate(records, start=1)],
+    }
+    coco.createIndex()
+    return coco
+
+
+def _percent(precision: np.ndarray) -> float | None:
+    known = precision[precision >= 0]
+    return float(100 * known.mean()) if known.size else None
+
+
+def coco_ap(
+    samples: Sequence[Sample], detections: Sequence[Detections], classes: Sequence[str], max_detections: int = 100
+) -> dict[str, Any]:
+    """AP, AP50, AP75, AP by size and by class, from 0 to 100; None where there is no object to find."""
+    truth = (
+        _record(image, label.box, label.category, label.area, iscrowd=int(label.crowd))
+        for image, sample in enumerate(samples)
+        for label in sample.annotations
+    )
+    found = (
+        _record(image, box, category, score=score)
+        for image, each in enumerate(detections)
+        for box, score, category in zip(each.boxes.tolist(), each.scores.tolist(), each.classes.tolist(), strict=True)
+    )
+    with contextlib.redirect_stdout(io.StringIO()):
+        scorer = COCOeval(_index(len(samples), len(classes), truth), _index(len(samples), len(classes), found), "bbox")
+        scorer.params.maxDets = [max_detections]
+        scorer.evaluate()
+        scorer.accumulate()
+    precision = scorer.eval["precision"][..., 0]  # IoU × recall × class × size, the first size being "all"
+    return {
+        "AP": _percent(precision[..., 0]),
+        "AP50": _percent(precision[0, ..., 0]),
+        "AP75": _percent(precision[5, ..., 0]),
+        **{name: _percent(precision[..., size]) for size, name in enumerate(("APs", "APm", "APl"), start=1)},
+        "AP_per_class": {name: _percent(precision[:, :, index, 0]) for index, name in enumerate(classes)},
+    }

@@ -1,0 +1,26 @@
+"""The detections in one image, as plain arrays."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Detections:
+    boxes: np.ndarray  # (N, 4): x1, y1, x2, y2, in pixels of the upright original
+    scores: np.ndarray  # (N,)
+    classes: np.ndarray  # (N,)
+
+    @classmethod
+    def empty(cls) -> "Detections":
+        return cls(np.zeros((0, 4)), np.zeros(0), np.zeros(0, dtype=np.int64))
+
+    def __len__(self) -> int:
+        return len(self.scores)
+
+    def __getitem__(self, selection: np.ndarray | slice) -> "Detections":
+        return Detections(self.boxes[selection], self.scores[selection], self.classes[selection])
+
+    def above(self, threshold: float) -> "Detections":
+        """Those that score at least `threshold`."""
+        return self[self.scores >= threshold]

@@ -1,0 +1,43 @@
+"""Weighted boxes fusion of several models' detections in one image."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from ensemble_boxes import weighted_boxes_fusion
+
+from cst_d2.errors import UserError
+from cst_d2.inference.detections import Detections
+
+
+def fuse(members: Sequence[Detections], *, iou: float, weights: Sequence[float] | None = None) -> Detections:
+    """Average the boxes of one class that overlap by more than `iou`; best first.
+
+    A fused score is the mean over all members, one that lacks the box counting 0. So a box that one of two models
+    found keeps half its score, and a threshold chosen for one model is not right for the fusion.
+    """
+    shares = np.ones(len(members)) if weights is None else np.asarray(weights, dtype=float)
+    if len(shares) != len(members):
+        raise UserError(f"Fusing {len(members)} models takes {len(members)} weights, not {len(shares)}.")
+    if not (np.isfinite(shares).all() and (shares >= 0).all() and shares.any()):
+        raise UserError(f"Fusion weights must be zero or more, and one above zero, but are {shares.tolist()}.")
+    usable = [_usable(member) for member, share in zip(members, shares, strict=True) if share > 0]
+    shares = shares[shares > 0]
+
+    # ensemble-boxes clips to the unit square. Scaling the boxes' own extent into it leaves every IoU as it is.
+    corners = np.concatenate([member.boxes for member in usable]).reshape(-1, 2).astype(np.float64)
+    if not len(corners):
+        return Detections.empty()
+    origin, extent = np.tile(corners.min(axis=0), 2), np.tile(np.ptp(corners, axis=0), 2)
+    boxes, scores, classes = weighted_boxes_fusion(
+        [((member.boxes - origin) / extent).tolist() for member in usable],
+        [member.scores.tolist() for member in usable],
+        [member.classes.tolist() for member in usable],
+        weights=shares / shares.mean(),  # its scores stay on their scale only if the weights average 1
+        iou_thr=iou,
+    )
+    return Detections(boxes * extent + origin, scores, classes.astype(np.int64))
+
+
+def _usable(member: Detections) -> Detections:
+    has_area = (member.boxes[:, 2:] > member.boxes[:, :2]).all(axis=1)
+    return member[has_area & np.isfinite(member.boxes).all(axis=1) & np.isfinite(member.scores) & (member.scores > 0)]

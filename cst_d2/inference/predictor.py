@@ -1,0 +1,82 @@
+"""Runs the teachers, and their fusion, on images."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from detectron2.config import CfgNode
+from detectron2.modeling import detector_postprocess
+from torch.utils.data import Dataset
+
+from cst_d2.data.images import read_image, resize, scaled_size
+from cst_d2.data.loader import worker_loader
+from cst_d2.data.mapper import to_tensor
+from cst_d2.errors import UserError
+from cst_d2.inference.detections import Detections
+from cst_d2.inference.fusion import fuse
+from cst_d2.modeling.detector import Detector
+from cst_d2.modeling.sharing import SharedStem
+
+logger = logging.getLogger(__name__)
+FUSED = "fused"
+_Input = tuple[torch.Tensor, tuple[int, int]]  # the resized image, and the original's height and width
+
+
+def _prepare(cfg: CfgNode, image: np.ndarray) -> _Input:
+    size = image.shape[0], image.shape[1]
+    scaled = resize(image, *scaled_size(*size, cfg.INPUT.MIN_SIZE_TEST, cfg.INPUT.MAX_SIZE_TEST))
+    return to_tensor(scaled, cfg.INPUT.FORMAT), size
+
+
+class _Files(Dataset):
+    def __init__(self, cfg: CfgNode, files: Sequence[str | Path]) -> None:
+        self._cfg, self._files = cfg, files
+
+    def __len__(self) -> int:
+        return len(self._files)
+
+    def __getitem__(self, index: int) -> _Input | UserError:
+        try:
+            return _prepare(self._cfg, read_image(self._files[index]))
+        except UserError as error:
+            return error
+
+
+class Predictor:
+    """Gives `teacher1` and, where there are two teachers, `teacher2` and `fused`, from one pass over an image."""
+
+    def __init__(self, cfg: CfgNode, teachers: Sequence[Detector]) -> None:
+        self._cfg = cfg
+        self._teachers = {f"teacher{number}": teacher for number, teacher in enumerate(teachers, start=1)}
+        self._stem = SharedStem(teachers)
+        self.networks = list(self._teachers) + [FUSED] * (len(teachers) > 1)
+
+    def __call__(self, image: np.ndarray, network: str | None = None) -> dict[str, Detections]:
+        """`image` is (H, W, 3) RGB. With `network`, only what that one needs is run."""
+        return self._detect(*_prepare(self._cfg, image), network)
+
+    def stream(self, files: Sequence[str | Path], network: str | None = None) -> Iterator[dict[str, Detections] | None]:
+        """One result for each file, in order. An unreadable file is named in the log and gives None."""
+        for item in worker_loader(_Files(self._cfg, files), self._cfg):
+            if isinstance(item, UserError):
+                logger.warning("Left out: %s", item)
+                yield None
+            else:
+                yield self._detect(item[0], item[1], network)
+
+    @torch.no_grad()
+    def _detect(self, image: torch.Tensor, size: tuple[int, int], network: str | None) -> dict[str, Detections]:
+        view = self._stem.view([image.to(self._cfg.MODEL.DEVICE, non_blocking=True)])
+        found = {}
+        for name, teacher in self._teachers.items():
+            if network in (None, FUSED, name):
+                result = detector_postprocess(teacher.detect(view(teacher))[0], *size).to("cpu")
+                found[name] = Detections(
+                    result.pred_boxes.tensor.numpy(), result.scores.numpy(), result.pred_classes.numpy()
+                )
+        if len(found) > 1:
+            fused = fuse(list(found.values()), iou=self._cfg.TEST.FUSION_IOU)
+            found[FUSED] = fused[: self._cfg.TEST.DETECTIONS_PER_IMAGE]
+        return found

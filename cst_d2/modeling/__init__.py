@@ -1,0 +1,1 @@
+"""Detectors, behind the one interface that the cycle uses."""

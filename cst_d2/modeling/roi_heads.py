@@ -1,0 +1,107 @@
+"""Detectron2's box head, with a focal loss and a weight for each target box."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from detectron2.config import CfgNode, configurable
+from detectron2.layers import ShapeSpec
+from detectron2.modeling import ROI_HEADS_REGISTRY, StandardROIHeads
+from detectron2.modeling.roi_heads.fast_rcnn import fast_rcnn_inference
+from detectron2.structures import Boxes, Instances
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from cst_d2.modeling.detector import Features, Targets
+from cst_d2.modeling.losses import box_regression_loss, reweighted_loss, softmax_focal_loss
+from cst_d2.modeling.matching import match, of_matched
+from cst_d2.modeling.sampling import sample_balanced
+
+
+@dataclass
+class SampledBoxes:
+    """S boxes of each of N images, each with the class, box and weight of the target that it matched."""
+
+    boxes: Tensor  # (N, S, 4)
+    target_boxes: Tensor  # (N, S, 4)
+    classes: Tensor  # (N, S); K unless foreground
+    weights: Tensor  # (N, S)
+    foreground: Tensor  # (N, S); filler is neither foreground nor background
+    background: Tensor
+
+
+@ROI_HEADS_REGISTRY.register()
+class WeightedROIHeads(StandardROIHeads):
+    @configurable
+    def __init__(self, *, focal_gamma: float, **standard: Any) -> None:
+        super().__init__(**standard)
+        self.focal_gamma = focal_gamma
+
+    @classmethod
+    def from_config(cls, cfg: CfgNode, input_shape: dict[str, ShapeSpec]) -> dict[str, Any]:
+        return super().from_config(cfg, input_shape) | {"focal_gamma": cfg.MODEL.ROI_HEADS.FOCAL_GAMMA}
+
+    def embed(self, features: Features, boxes: list[Tensor]) -> Tensor:
+        """The vector that the predictor reads, for each box of each image: (R, D)."""
+        maps = [features.maps[name] for name in self.box_in_features]
+        return self.box_head(self.box_pooler(maps, [Boxes(image_boxes) for image_boxes in boxes])).flatten(1)
+
+    def classify(self, features: Features, boxes: list[Tensor]) -> Tensor:
+        return self.box_predictor.cls_score(self.embed(features, boxes)).float().softmax(dim=1)
+
+    def detect(self, features: Features, proposals: list[Tensor], min_score: float | None) -> list[Instances]:
+        predictor, counts = self.box_predictor, [len(boxes) for boxes in proposals]
+        logits, deltas = predictor(self.embed(features, proposals))
+        return fast_rcnn_inference(
+            predictor.box2box_transform.apply_deltas(deltas, torch.cat(proposals)).split(counts),
+            logits.float().softmax(dim=1).split(counts),
+            features.image_sizes,
+            predictor.test_score_thresh if min_score is None else min_score,
+            predictor.test_nms_thresh,
+            predictor.test_topk_per_image,
+        )[0]
+
+    @torch.no_grad()
+    def sample(self, proposals: list[Tensor], targets: list[Instances]) -> SampledBoxes:
+        candidates = []
+        for boxes, instances in zip(proposals, targets, strict=True):
+            wanted = instances.gt_boxes.tensor
+            weights = instances.gt_weights if instances.has("gt_weights") else wanted.new_ones(len(wanted))
+            if self.proposal_append_gt:
+                boxes = torch.cat([boxes, wanted])
+            matched, labels = match(self.proposal_matcher, wanted, boxes)
+            inherited = (of_matched(values, matched) for values in (wanted, instances.gt_classes, weights))
+            candidates.append((labels == 1, labels == 0, boxes, *inherited))
+        positive, negative, *values = (pad_sequence(list(c), batch_first=True) for c in zip(*candidates, strict=True))
+
+        drawn, real = sample_balanced(positive, negative, self.batch_size_per_image, self.positive_fraction)
+        image = torch.arange(len(drawn), device=drawn.device)[:, None]
+        boxes, target_boxes, classes, weights = (value[image, drawn] for value in values)
+        foreground = positive[image, drawn] & real
+        classes = classes.masked_fill(~foreground, self.num_classes)
+        return SampledBoxes(boxes, target_boxes, classes, weights, foreground, real & ~foreground)
+
+    def losses(self, features: Features, proposals: list[Tensor], targets: Targets) -> dict[str, Tensor]:
+        predictor, sampled = self.box_predictor, self.sample(proposals, targets.instances)
+        vectors, classes = self.embed(features, list(sampled.boxes)), sampled.classes.flatten()
+        focal = softmax_focal_loss(predictor.cls_score(vectors), classes, self.focal_gamma).view_as(sampled.classes)
+        losses = {
+            "loss_cls": reweighted_loss(
+                focal, sampled.weights, sampled.foreground, sampled.background, separate_means=targets.separate_means
+            )
+        }
+        if targets.regress:
+            deltas = predictor.bbox_pred(vectors).unflatten(1, (-1, 4))  # one box for each class, or one for all
+            own = classes.clamp(max=deltas.shape[1] - 1)[:, None, None].expand(-1, 1, 4)
+            errors = box_regression_loss(
+                deltas.gather(1, own)[:, 0],
+                sampled.boxes.flatten(0, 1),
+                sampled.target_boxes.flatten(0, 1),
+                sampled.foreground.flatten(),
+                predictor.box2box_transform,
+                predictor.box_reg_loss_type,
+                predictor.smooth_l1_beta,
+            )
+            count = (sampled.foreground | sampled.background).sum().clamp(min=1)
+            losses["loss_box_reg"] = (errors * sampled.weights.flatten()).sum() / count
+        return {name: loss * predictor.loss_weight.get(name, 1.0) for name, loss in losses.items()}

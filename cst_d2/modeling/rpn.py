@@ -1,0 +1,92 @@
+"""Detectron2's region proposal network, with its loss taken on the sampled anchors alone."""
+
+import torch
+from detectron2.layers import batched_nms
+from detectron2.modeling import PROPOSAL_GENERATOR_REGISTRY
+from detectron2.modeling.proposal_generator import RPN
+from detectron2.structures import Boxes, Instances
+from torch import Tensor
+from torch.nn import functional as F
+
+from cst_d2.modeling.detector import Features, Targets
+from cst_d2.modeling.losses import box_regression_loss
+from cst_d2.modeling.matching import match, of_matched
+from cst_d2.modeling.sampling import sample_balanced
+
+
+@PROPOSAL_GENERATOR_REGISTRY.register()
+class SampledRPN(RPN):
+    def propose(self, features: Features, targets: Targets | None = None) -> tuple[list[Tensor], dict[str, Tensor]]:
+        """The proposals of each image, (P, 4) and best first, and the losses if there are targets."""
+        maps = [features.maps[name] for name in self.in_features]
+        anchors = [level.tensor for level in self.anchor_generator(maps)]
+        logits, deltas = self.rpn_head(maps)
+        logits = [level.permute(0, 2, 3, 1).flatten(1) for level in logits]  # (N, H·W·A)
+        deltas = [level.permute(0, 2, 3, 1).reshape(len(level), -1, 4) for level in deltas]
+        proposals = self._best_proposals(anchors, logits, deltas, features.image_sizes)
+        if targets is None:
+            return proposals, {}
+
+        all_anchors = torch.cat(anchors)
+        grid = tuple(level.shape[2:] for level in maps)
+        matches = [self._match(all_anchors, grid, instances, targets) for instances in targets.instances]
+        labels = torch.stack([label for _, label in matches])
+        drawn, real = sample_balanced(labels == 1, labels == 0, self.batch_size_per_image, self.positive_fraction)
+        positive = (labels.gather(1, drawn) == 1) & real
+        drawn_logits = torch.cat(logits, dim=1).gather(1, drawn)
+        drawn_deltas = torch.cat(deltas, dim=1).gather(1, drawn[..., None].expand(-1, -1, 4))
+
+        sums = {
+            "loss_rpn_cls": F.binary_cross_entropy_with_logits(
+                drawn_logits.float(), positive.float(), real.float(), reduction="sum"
+            )
+        }
+        if targets.regress:
+            wanted = [
+                of_matched(instances.gt_boxes.tensor, matched[positions])
+                for instances, (matched, _), positions in zip(targets.instances, matches, drawn, strict=True)
+            ]
+            sums["loss_rpn_loc"] = box_regression_loss(
+                drawn_deltas.flatten(0, 1),
+                all_anchors[drawn.flatten()],
+                torch.cat(wanted),
+                positive.flatten(),
+                self.box2box_transform,
+                self.box_reg_loss_type,
+                self.smooth_l1_beta,
+            ).sum()
+        anchor_count = self.batch_size_per_image * len(labels)
+        return proposals, {name: total * (self.loss_weight[name] / anchor_count) for name, total in sums.items()}
+
+    def _match(self, anchors: Tensor, grid: tuple, instances: Instances, targets: Targets) -> tuple[Tensor, Tensor]:
+        """Both students, and both views of a labelled image, have the same anchors and boxes: match them once."""
+        key = ("anchors", id(instances), grid)
+        if key not in targets.memo:
+            matched, labels = match(self.anchor_matcher, instances.gt_boxes.tensor, anchors)
+            if self.anchor_boundary_thresh >= 0:
+                labels.masked_fill_(~Boxes(anchors).inside_box(instances.image_size, self.anchor_boundary_thresh), -1)
+            targets.memo[key] = matched, labels
+        return targets.memo[key]
+
+    @torch.no_grad()
+    def _best_proposals(
+        self, anchors: list[Tensor], logits: list[Tensor], deltas: list[Tensor], image_sizes: list[tuple[int, int]]
+    ) -> list[Tensor]:
+        """Detectron2's selection, but decoding only the best anchors, and dropping non-finite boxes without raising."""
+        picked = []
+        for level, (level_anchors, level_logits, level_deltas) in enumerate(zip(anchors, logits, deltas, strict=True)):
+            best, positions = level_logits.float().topk(min(self.pre_nms_topk[self.training], len(level_anchors)))
+            moves = level_deltas.gather(1, positions[..., None].expand(-1, -1, 4))
+            picked.append((best, moves, level_anchors[positions], torch.full_like(positions, level)))
+        scores, moves, starts, levels = (torch.cat(part, dim=1) for part in zip(*picked, strict=True))
+        decoded = self.box2box_transform.apply_deltas(moves.flatten(0, 1), starts.flatten(0, 1)).view_as(starts)
+
+        proposals = []
+        for boxes, score, level_of, (height, width) in zip(decoded, scores, levels, image_sizes, strict=True):
+            finite = boxes.isfinite().all(dim=1) & score.isfinite()
+            boxes[:, 0::2].clamp_(0, width)
+            boxes[:, 1::2].clamp_(0, height)
+            usable = (finite & (boxes[:, 2:] - boxes[:, :2] > self.min_box_size).all(dim=1)).nonzero()[:, 0]
+            kept = batched_nms(boxes[usable], score[usable], level_of[usable], self.nms_thresh)
+            proposals.append(boxes[usable[kept[: self.post_nms_topk[self.training]]]])
+        return proposals

@@ -1,0 +1,1 @@
+"""Cycle self-training: who labels for whom, how far a label is trusted, and the moving average."""

@@ -1,0 +1,127 @@
+"""The meta-architecture: students, their teachers, and Algorithm 1 between them."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from detectron2.config import CfgNode, configurable
+from detectron2.modeling import META_ARCH_REGISTRY, detector_postprocess
+from detectron2.structures import Instances
+from torch import Tensor, nn
+
+from cst_d2.config import burn_in_steps
+from cst_d2.data.loader import Batch
+from cst_d2.modeling.build import build_detector
+from cst_d2.modeling.detector import Detector, Targets
+from cst_d2.modeling.sharing import SharedStem
+from cst_d2.semisup.average import update_average
+from cst_d2.semisup.pseudo_labels import PseudoLabeler
+
+
+@dataclass
+class Outcome:
+    """What a pass leaves for the log."""
+
+    losses: dict[str, Tensor] = field(default_factory=dict)  # before α, as this pass's part of the update's mean
+    pseudo_labels: list[list[Instances]] = field(default_factory=list)  # by teacher, then by image
+
+
+@META_ARCH_REGISTRY.register()
+class CycleSelfTraining(nn.Module):
+    """Two teacher-student pairs that label for each other. With one pair it is Unbiased Teacher."""
+
+    @configurable
+    def __init__(
+        self,
+        *,
+        students: list[Detector],
+        labeler: PseudoLabeler,
+        cycle: bool = True,
+        unlabeled_weight: float = 4.0,
+        separate_means: bool = False,
+        burn_in: int = 0,
+        keep_rate: float = 0.9996,
+        teacher_period: int = 1,
+    ) -> None:
+        super().__init__()
+        teachers = [copy.deepcopy(student).requires_grad_(False).eval() for student in students]
+        self.students: Any = nn.ModuleList(students)
+        self.teachers: Any = nn.ModuleList(teachers)
+        self.stem = SharedStem([*students, *teachers])
+        self.labeler = labeler
+        self.cycle = cycle
+        self.unlabeled_weight = unlabeled_weight
+        self.separate_means = separate_means
+        self.burn_in = burn_in
+        self.keep_rate = keep_rate
+        self.teacher_period = teacher_period
+
+    @classmethod
+    def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
+        semi = cfg.SEMISUPNET
+        return {
+            "students": [build_detector(cfg, seed=2 * cfg.SEED + index) for index in range(semi.PAIRS)],
+            "labeler": PseudoLabeler.from_config(cfg),
+            "cycle": semi.CYCLE,
+            "unlabeled_weight": semi.UNSUP_LOSS_WEIGHT,
+            "separate_means": semi.NORMALIZER == "separate",
+            "burn_in": burn_in_steps(cfg),
+            "keep_rate": semi.EMA_KEEP_RATE,
+            "teacher_period": semi.TEACHER_UPDATE_ITER,
+        }
+
+    def train(self, mode: bool = True) -> "CycleSelfTraining":
+        super().train(mode)
+        self.teachers.eval()
+        return self
+
+    def accumulate_gradients(self, batch: Batch, backward: Callable[[Tensor], None]) -> Outcome:
+        """Lines 3 to 15 of Algorithm 1. Each term goes to `backward` at once, so one graph is alive at a time."""
+        outcome = Outcome()
+
+        def learn(name: str, losses: dict[str, Tensor], share: float, weight: float = 1.0) -> None:
+            backward(torch.stack(list(losses.values())).sum() * (share * weight))
+            outcome.losses.update({f"{name}/{key}": loss.detach() * share for key, loss in losses.items()})
+
+        # Lines 8-10: every student learns from the weak and the strong view of the labelled images.
+        labeled, truth = self.stem.view(batch.labeled), Targets(batch.targets * 2)
+        for number, student in enumerate(self.students, start=1):
+            learn(f"student{number}/labeled", student.losses(labeled(student), truth), batch.labeled_share)
+        del labeled, truth
+        if not batch.weak:  # burn-in
+            return outcome
+
+        # Lines 4-7: every teacher labels the weak view, and each of its boxes gets a consistency.
+        outcome.pseudo_labels = self.labeler(self.stem.view(batch.weak), list(self.teachers), list(self.students))
+
+        # Lines 11-15: on the strong view, S1 learns from T2 and S2 from T1, by classification alone.
+        strong = self.stem.view(batch.strong)
+        lessons = outcome.pseudo_labels[::-1] if self.cycle else outcome.pseudo_labels
+        for number, (student, labels) in enumerate(zip(self.students, lessons, strict=True), start=1):
+            targets = Targets(labels, regress=False, separate_means=self.separate_means)
+            losses = student.losses(strong(student), targets)
+            learn(f"student{number}/unlabeled", losses, batch.unlabeled_share, self.unlabeled_weight)
+        return outcome
+
+    def update_teachers(self, steps_done: int) -> None:
+        """Line 17. Up to the end of the burn-in a teacher is a copy of its student, so it is never untrained."""
+        since_burn_in = steps_done - self.burn_in
+        if since_burn_in > 0 and since_burn_in % self.teacher_period:
+            return
+        shared = self.stem.is_shared()
+        for teacher, student in zip(self.teachers, self.students, strict=True):
+            keep_rate = self.keep_rate if since_burn_in > 0 else 0.0
+            update_average(teacher, student, keep_rate, skip=teacher.frozen_tensors() if shared else ())
+
+    @torch.no_grad()
+    def forward(self, batched_inputs: list[dict[str, Any]]) -> list[dict[str, Instances]]:
+        """Teacher 1's detections, in and out in Detectron2's standard format, for its tools."""
+        teacher = self.teachers[0]
+        found = teacher.detect(teacher.features(teacher.stem([item["image"] for item in batched_inputs])))
+        sizes = [
+            (item.get("height", image.image_size[0]), item.get("width", image.image_size[1]))
+            for item, image in zip(batched_inputs, found, strict=True)
+        ]
+        return [{"instances": detector_postprocess(image, *size)} for image, size in zip(found, sizes, strict=True)]

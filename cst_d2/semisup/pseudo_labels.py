@@ -1,0 +1,54 @@
+"""A teacher's confident detections as targets, each weighted by how far a second network agrees (DCR)."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+
+import torch
+from detectron2.config import CfgNode
+from detectron2.structures import Instances
+from torch import Tensor
+
+from cst_d2.modeling.detector import Detector
+from cst_d2.modeling.sharing import View
+from cst_d2.semisup.consistency import js_consistency, l1_consistency
+
+
+@dataclass(frozen=True, kw_only=True)
+class PseudoLabeler:
+    threshold: float  # τ
+    consistency: Callable[[Tensor, Tensor], Tensor] | None  # None gives every box the weight 1
+    partner: str = "other_teacher"
+
+    @classmethod
+    def from_config(cls, cfg: CfgNode) -> "PseudoLabeler":
+        dcr = cfg.SEMISUPNET.DCR
+        measure = l1_consistency if dcr.MEASURE == "l1" else partial(js_consistency, power=dcr.JS_POWER)
+        return cls(
+            threshold=cfg.SEMISUPNET.BBOX_THRESHOLD, consistency=measure if dcr.ENABLED else None, partner=dcr.PARTNER
+        )
+
+    @torch.no_grad()
+    def __call__(self, weak: View, teachers: Sequence[Detector], students: Sequence[Detector]) -> list[list[Instances]]:
+        """For each teacher and image: `gt_boxes`, `gt_classes`, `scores`, and the consistency as `gt_weights`."""
+        features = cache(weak)  # a network that detects and also gives a second opinion runs its backbone once
+        partners = {"other_teacher": teachers[::-1], "own_student": students, "other_student": students[::-1]}
+        labels = []
+        for teacher, partner in zip(teachers, partners[self.partner], strict=True):
+            found = [image[image.pred_boxes.nonempty()] for image in teacher.detect(features(teacher), self.threshold)]
+            boxes = [image.pred_boxes for image in found]
+            weights = torch.ones(sum(map(len, boxes)), device=teacher.device)
+            if self.consistency and len(weights):
+                weights = self.consistency(*(net.classify(features(net), boxes) for net in (teacher, partner)))
+            labels.append(list(map(_as_targets, found, weights.split([len(image) for image in found]))))
+        return labels
+
+
+def _as_targets(found: Instances, weights: Tensor) -> Instances:
+    return Instances(
+        found.image_size,
+        gt_boxes=found.pred_boxes,
+        gt_classes=found.pred_classes,
+        gt_weights=weights,
+        scores=found.scores,
+    )
