@@ -82,7 +82,7 @@ class _Stream:
         indices.sort(key=self._aspect.__getitem__)
         return [
             self._read(indices[slot], mapper, np.random.default_rng([*self._seed, 1, step, slot]))
-            for slot in np.array_split(np.arange(self.batch), parts)[part]
+            for slot in np.array_split(np.arange(self.batch), parts)[part].tolist()
         ]
 
     def _read(self, first: int, mapper: WeakStrongMapper, rng: np.random.Generator) -> Views:

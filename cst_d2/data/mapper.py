@@ -56,7 +56,7 @@ class WeakStrongMapper:
             raise UserError(f"{sample.file} is {found}, but its labels are for {sample.width}×{sample.height}")
         boxes, classes = as_arrays(sample.objects)
 
-        short = self.short_sides[rng.integers(len(self.short_sides))]
+        short = self.short_sides[int(rng.integers(len(self.short_sides)))]
         height, width = scaled_size(image.shape[0], image.shape[1], short, self.longest)
         boxes *= [width / image.shape[1], height / image.shape[0]] * 2
         if self.flip != "none" and rng.random() < 0.5:

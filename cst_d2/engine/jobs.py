@@ -54,10 +54,9 @@ def train(cfg: CfgNode, *, resume: bool = False) -> CycleTrainer:
         write_json(folder.split, split)
 
     with logging_to_file(folder.log) if main else nullcontext():
-        logger.info(
-            f"{len(data.labeled):,} labelled and {len(data.unlabeled):,} unlabelled images, {len(data.classes)} classes. "
-            f"{cfg.SOLVER.MAX_ITER:,} steps, {burn_in_steps(cfg):,} of them on labelled images alone."
-        )
+        images = f"{len(data.labeled):,} labelled and {len(data.unlabeled):,} unlabelled images"
+        steps = f"{cfg.SOLVER.MAX_ITER:,} steps, {burn_in_steps(cfg):,} of them on labelled images alone"
+        logger.info("%s, %d classes. %s.", images, len(data.classes), steps)
         logger.info(
             f"Device: {cfg.MODEL.DEVICE}, {str(trainer.updater.dtype or 'float32').removeprefix('torch.')}. "
             f"Processes: {comm.get_world_size()}. Passes per update: {trainer.passes.per_step}."

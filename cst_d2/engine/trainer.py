@@ -21,6 +21,7 @@ from cst_d2.engine.updater import Updater
 from cst_d2.errors import UserError
 from cst_d2.evaluation.evaluate import Evaluation, evaluate
 from cst_d2.files import write_json
+from cst_d2.hardware import keep_freed_memory
 from cst_d2.modeling.weight_files import read_weights
 from cst_d2.modeling.weights import initialize
 from cst_d2.run_folder import RunFolder
@@ -35,6 +36,8 @@ class CycleTrainer:
     def __init__(self, cfg: CfgNode, data: TrainingData, test: Dataset | None = None, *, resume: bool = False) -> None:
         self.cfg, self.data, self.test = cfg, data, test
         self.folder = RunFolder(Path(cfg.OUTPUT_DIR))
+        if cfg.MODEL.DEVICE == "cpu":
+            keep_freed_memory()
         self.passes = Passes(cfg, data, comm.get_world_size())
         self.model: CycleSelfTraining = build_model(cfg).train()
         self.updater = Updater(cfg, self.model.students)

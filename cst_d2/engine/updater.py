@@ -25,7 +25,8 @@ def _flat_gradient(student: nn.Module) -> Tensor:
 
 def _build_optimizer(cfg: CfgNode, students: nn.Module) -> torch.optim.Optimizer:
     solver = cfg.SOLVER
-    groups = defaultdict(list)  # Detectron2 0.6 makes a group of each parameter, which defeats the fused kernel
+    # Detectron2 0.6 makes a group of each parameter, which defeats the fused kernel.
+    groups: dict[tuple[float, float], list[Tensor]] = defaultdict(list)
     for group in get_default_optimizer_params(
         students,
         solver.BASE_LR,
@@ -54,7 +55,8 @@ class Updater:
         self.scaler = torch.amp.GradScaler(self._device.type, enabled=self.dtype is torch.float16)
         self._schedule = build_lr_scheduler(cfg, self.optimizer)
         clip = cfg.SOLVER.CLIP_GRADIENTS
-        self._max_norm, self._norm_type = (clip.CLIP_VALUE, clip.NORM_TYPE) if clip.ENABLED else (None, 2.0)
+        self._max_norm: float | None = clip.CLIP_VALUE if clip.ENABLED else None
+        self._norm_type: float = clip.NORM_TYPE
         self.skipped = torch.zeros((), device=self._device)  # updates left out for a non-finite gradient
         self.skipped_in_a_row = torch.zeros((), device=self._device)
 

@@ -17,7 +17,7 @@ from cst_d2.errors import UserError
 from cst_d2.inference.detections import Detections
 from cst_d2.inference.fusion import fuse
 from cst_d2.modeling.detector import Detector
-from cst_d2.modeling.sharing import SharedStem
+from cst_d2.modeling.fast.sharing import SharedStem
 
 logger = logging.getLogger(__name__)
 FUSED = "fused"

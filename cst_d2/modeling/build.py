@@ -6,6 +6,7 @@ from detectron2.config import CfgNode
 from cst_d2.errors import UserError
 from cst_d2.modeling import faster_rcnn  # noqa: F401  (registers itself)
 from cst_d2.modeling.detector import DETECTOR_REGISTRY, Detector
+from cst_d2.modeling.fast.convolution import speed_up_convolutions
 
 
 def build_detector(cfg: CfgNode, seed: int = 0) -> Detector:
@@ -15,4 +16,6 @@ def build_detector(cfg: CfgNode, seed: int = 0) -> Detector:
         raise UserError(f"MODEL.DETECTOR must be one of {known}, not {cfg.MODEL.DETECTOR}.")
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        return DETECTOR_REGISTRY.get(cfg.MODEL.DETECTOR)(cfg).to(memory_format=torch.channels_last)
+        detector = DETECTOR_REGISTRY.get(cfg.MODEL.DETECTOR)(cfg)
+    speed_up_convolutions(detector)
+    return detector

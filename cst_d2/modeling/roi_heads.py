@@ -8,11 +8,12 @@ from detectron2.config import CfgNode, configurable
 from detectron2.layers import ShapeSpec
 from detectron2.modeling import ROI_HEADS_REGISTRY, StandardROIHeads
 from detectron2.modeling.roi_heads.fast_rcnn import fast_rcnn_inference
-from detectron2.structures import Boxes, Instances
+from detectron2.structures import Instances
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from cst_d2.modeling.detector import Features, Targets
+from cst_d2.modeling.fast.roi_align import pool
 from cst_d2.modeling.losses import box_regression_loss, reweighted_loss, softmax_focal_loss
 from cst_d2.modeling.matching import match, of_matched
 from cst_d2.modeling.sampling import sample_balanced
@@ -44,7 +45,7 @@ class WeightedROIHeads(StandardROIHeads):
     def embed(self, features: Features, boxes: list[Tensor]) -> Tensor:
         """The vector that the predictor reads, for each box of each image: (R, D)."""
         maps = [features.maps[name] for name in self.box_in_features]
-        return self.box_head(self.box_pooler(maps, [Boxes(image_boxes) for image_boxes in boxes])).flatten(1)
+        return self.box_head(pool(self.box_pooler, maps, boxes)).flatten(1)
 
     def classify(self, features: Features, boxes: list[Tensor]) -> Tensor:
         return self.box_predictor.cls_score(self.embed(features, boxes)).float().softmax(dim=1)

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from cst_d2.modeling.detector import Features, Targets
+from cst_d2.modeling.fast.rpn_patches import predict_at, runs_on_patches
 from cst_d2.modeling.losses import box_regression_loss
 from cst_d2.modeling.matching import match, of_matched
 from cst_d2.modeling.sampling import sample_balanced
@@ -20,7 +21,9 @@ class SampledRPN(RPN):
         """The proposals of each image, (P, 4) and best first, and the losses if there are targets."""
         maps = [features.maps[name] for name in self.in_features]
         anchors = [level.tensor for level in self.anchor_generator(maps)]
-        logits, deltas = self.rpn_head(maps)
+        sparse = runs_on_patches(self.rpn_head)
+        with torch.set_grad_enabled(torch.is_grad_enabled() and not sparse):
+            logits, deltas = self.rpn_head(maps)
         logits = [level.permute(0, 2, 3, 1).flatten(1) for level in logits]  # (N, H·W·A)
         deltas = [level.permute(0, 2, 3, 1).reshape(len(level), -1, 4) for level in deltas]
         proposals = self._best_proposals(anchors, logits, deltas, features.image_sizes)
@@ -33,8 +36,11 @@ class SampledRPN(RPN):
         labels = torch.stack([label for _, label in matches])
         drawn, real = sample_balanced(labels == 1, labels == 0, self.batch_size_per_image, self.positive_fraction)
         positive = (labels.gather(1, drawn) == 1) & real
-        drawn_logits = torch.cat(logits, dim=1).gather(1, drawn)
-        drawn_deltas = torch.cat(deltas, dim=1).gather(1, drawn[..., None].expand(-1, -1, 4))
+        if sparse:
+            drawn_logits, drawn_deltas = predict_at(self.rpn_head, maps, drawn)
+        else:
+            drawn_logits = torch.cat(logits, dim=1).gather(1, drawn)
+            drawn_deltas = torch.cat(deltas, dim=1).gather(1, drawn[..., None].expand(-1, -1, 4))
 
         sums = {
             "loss_rpn_cls": F.binary_cross_entropy_with_logits(

@@ -15,7 +15,7 @@ from cst_d2.config import burn_in_steps
 from cst_d2.data.loader import Batch
 from cst_d2.modeling.build import build_detector
 from cst_d2.modeling.detector import Detector, Targets
-from cst_d2.modeling.sharing import SharedStem
+from cst_d2.modeling.fast.sharing import SharedStem
 from cst_d2.semisup.average import update_average
 from cst_d2.semisup.pseudo_labels import PseudoLabeler
 

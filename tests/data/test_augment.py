@@ -1,0 +1,64 @@
+import numpy as np
+import pytest
+from helpers import tiny_config
+from PIL import Image, ImageFilter
+from torchvision.transforms import functional as reference
+
+from cst_d2.data import augment
+from cst_d2.data.dataset import Annotation, Sample
+from cst_d2.data.mapper import WeakStrongMapper
+
+IMAGE = np.asarray(
+    Image.fromarray(np.random.default_rng(0).integers(256, size=(6, 8, 3), dtype=np.uint8)).resize((80, 60))
+)
+
+
+def distance(image, picture):
+    return np.abs(image.astype(int) - np.asarray(picture)).mean()
+
+
+@pytest.mark.parametrize("factor", [0.6, 1.4])
+@pytest.mark.parametrize("name", ["adjust_brightness", "adjust_contrast", "adjust_saturation"])
+def test_colour_changes_are_torchvisions(name, factor):
+    assert distance(getattr(augment, name)(IMAGE, factor), getattr(reference, name)(Image.fromarray(IMAGE), factor)) < 1
+
+
+@pytest.mark.parametrize("turns", [-0.1, 0.05])
+def test_hue_is_torchvisions(turns):
+    assert distance(augment.adjust_hue(IMAGE, turns), reference.adjust_hue(Image.fromarray(IMAGE), turns)) < 2.5
+
+
+def test_blur_is_pillows():
+    strong = augment.StrongAugmentation(
+        jitter=(0,) * 4, jitter_prob=0, gray_prob=0, blur_sigma=(2, 2), blur_prob=1, erasings=[]
+    )
+    assert (
+        distance(strong(IMAGE, np.random.default_rng(0)), Image.fromarray(IMAGE).filter(ImageFilter.GaussianBlur(2)))
+        < 1
+    )
+
+
+def test_erasing_covers_the_area_asked_for():
+    for seed in range(50):
+        image = np.zeros((100, 150, 3), np.uint8)
+        augment.erase(image, (0.05, 0.2), (0.3, 3.3), np.random.default_rng(seed))
+        assert 0.045 < image.any(axis=2).mean() < 0.21
+
+
+@pytest.mark.parametrize("flip", ["horizontal", "vertical"])
+def test_boxes_follow_the_object_and_the_strong_view_leaves_the_weak_one_alone(flip, tmp_path):
+    image = np.zeros((50, 80, 3), np.uint8)
+    image[5:20, 10:40, 0] = 255
+    Image.fromarray(image).save(tmp_path / "red.png")
+    labels = (Annotation((10, 5, 40, 20), 1), Annotation((0, 0, 9, 9), 0, crowd=True), Annotation((3, 3, 3, 9), 0))
+    mapper = WeakStrongMapper.from_config(tiny_config(f"INPUT.MIN_SIZE_TRAIN (25,70,100) INPUT.RANDOM_FLIP {flip}"))
+    seen = set()
+    for seed in range(40):
+        views = mapper(Sample(str(tmp_path / "red.png"), 80, 50, labels), np.random.default_rng(seed))
+        ys, xs = np.nonzero(views.weak[2].numpy() > 127)  # red is last in BGR
+        (box,) = views.instances.gt_boxes.tensor.tolist()
+        assert box == pytest.approx([xs.min(), ys.min(), xs.max() + 1, ys.max() + 1], abs=1)
+        assert views.strong.shape == views.weak.shape
+        assert not views.weak[:2].any()
+        seen.add(tuple(box))
+    assert len(seen) == 6

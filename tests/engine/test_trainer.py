@@ -1,0 +1,156 @@
+import copy
+import json
+
+import pytest
+import torch
+from helpers import GUESSING, metrics, random_batch, same_tensors, tiny_config
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch import nn
+
+from cst_d2.engine.jobs import build_trainer, evaluate_weights, train
+from cst_d2.engine.trainer import CycleTrainer
+from cst_d2.engine.updater import Updater
+from cst_d2.errors import UserError
+
+pytestmark = pytest.mark.usefixtures("shapes")
+
+
+def config(folder, settings=""):
+    return tiny_config(
+        f"SEMISUPNET.BBOX_THRESHOLD 0.01 MODEL.ROI_HEADS.SCORE_THRESH_TEST 0.01 {settings}", "OUTPUT_DIR", folder
+    )
+
+
+def final(folder):
+    return torch.load(folder / "model_final.pth", weights_only=True)  # C4
+
+
+class Killed(Exception):
+    pass
+
+
+def train_until(step, cfg, monkeypatch):
+    run_step = CycleTrainer.run_step
+
+    def dying(self, batches):
+        if self.step == step:
+            raise Killed
+        run_step(self, batches)
+
+    with monkeypatch.context() as patch, pytest.raises(Killed):
+        patch.setattr(CycleTrainer, "run_step", dying)
+        train(cfg, resume=True)
+
+
+@pytest.mark.parametrize("scaled", [False, True])
+def test_c1_resuming_in_burn_in_at_the_copy_and_in_the_cycle_changes_nothing(scaled, tmp_path, monkeypatch):
+    if scaled:  # the loss scaler of fp16, without its slow arithmetic
+        scaler = torch.amp.GradScaler
+        monkeypatch.setattr(torch.amp, "GradScaler", lambda device, enabled: scaler(device, 4.0, growth_interval=3))
+    settings = "SOLVER.MAX_ITER 8 SEMISUPNET.BURN_UP_STEP 4 SOLVER.CHECKPOINT_PERIOD 2"
+    train(config(tmp_path / "whole", settings))
+    for step in (1, 3, 4, 7):
+        train_until(step, config(tmp_path / "broken", settings), monkeypatch)
+    assert [path.name for path in sorted((tmp_path / "broken").glob("*.pth"))] == [
+        "model_0000004.pth",
+        "model_0000006.pth",
+    ]
+    train(config(tmp_path / "broken", settings), resume=True)
+
+    whole, broken = final(tmp_path / "whole"), final(tmp_path / "broken")
+    assert same_tensors(whole["model"], broken["model"])
+    torch.testing.assert_close(whole["optimizer"]["state"], broken["optimizer"]["state"], rtol=0, atol=0)
+    assert whole["scaler"] == broken["scaler"]
+    assert whole["scaler"].get("scale") == (16 if scaled else None)
+    logs = [
+        [(m["iteration"], m.get("lr"), m.get("loss/labeled")) for m in metrics(tmp_path / n)]
+        for n in ("whole", "broken")
+    ]
+    assert logs[0] == logs[1]
+
+
+def test_a_run_is_never_overwritten_but_can_be_made_longer(tmp_path):
+    train(config(tmp_path, "SOLVER.MAX_ITER 1"))
+    with pytest.raises(UserError, match="already holds a run"):
+        train(config(tmp_path))
+    with pytest.raises(UserError, match="another model"):
+        train(config(tmp_path, "MODEL.FPN.OUT_CHANNELS 16"), resume=True)
+    train(config(tmp_path, "SOLVER.MAX_ITER 3"), resume=True)
+    assert final(tmp_path)["step"] == 3
+
+
+def test_a_run_leaves_its_figures_and_eval_only_repeats_them(tmp_path):
+    train(config(tmp_path, f"{GUESSING} TEST.EVAL_PERIOD 1 MODEL.ROI_HEADS.NUM_CLASSES 7"))
+    results = json.loads((tmp_path / "results.json").read_text())
+    assert list(results) == ["teacher1", "teacher2", "fused"]  # C3
+    assert len(final(tmp_path)["model"]["teachers.0.roi_heads.box_predictor.cls_score.bias"]) == 81  # T13
+    assert len(json.loads((tmp_path / "split.json").read_text())["labeled"]) == 4  # T11
+
+    scores = {line["iteration"]: line["teacher1/AP"] for line in metrics(tmp_path) if "teacher1/AP" in line}
+    best = torch.load(tmp_path / "model_best.pth", weights_only=True)
+    assert list(scores) == [1, 2, 3, 4]
+    assert scores[best["step"]] == best["AP"] == max(scores.values()) > 0
+
+    tags = EventAccumulator(str(tmp_path)).Reload().Tags()["scalars"]
+    assert {"loss/labeled", "pseudo/per_image", "pseudo/consistency", "pseudo_per_image/person", "eta_seconds"} < set(
+        tags
+    )
+    assert all(
+        words in (tmp_path / "log.txt").read_text() for words in ("pseudo-labels per image", "consistency", "left")
+    )
+
+    evaluate_weights(config(tmp_path / "again", f"{GUESSING} MODEL.WEIGHTS {tmp_path}/model_final.pth"))
+    assert json.loads((tmp_path / "again" / "results.json").read_text()) == results
+
+
+def test_t2_a_run_that_ends_in_burn_in_saves_trained_teachers(tmp_path):
+    start = copy.deepcopy(build_trainer(config(tmp_path)).model.teachers.state_dict())
+    trainer = train(config(tmp_path, "SOLVER.MAX_ITER 1"))
+    best = {
+        key.removeprefix("teachers."): value for key, value in torch.load(tmp_path / "model_best.pth")["model"].items()
+    }
+    assert same_tensors(best, trainer.model.students.state_dict())
+    assert not same_tensors(best, start)
+
+
+def test_t3_a_drought_of_pseudo_labels_is_said_aloud(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr("cst_d2.engine.monitor._DROUGHT", 1)
+    train(config(tmp_path / "wet"))
+    assert "No box has scored above" not in caplog.text
+    train(config(tmp_path / "dry", "SEMISUPNET.BBOX_THRESHOLD 1"))
+    assert "No box has scored above SEMISUPNET.BBOX_THRESHOLD (1) for 1 steps" in caplog.text
+    assert metrics(tmp_path / "dry")[3]["pseudo/per_image"] == 0
+
+
+def test_t1_a_non_finite_step_is_skipped_and_a_run_of_them_stops(tmp_path, monkeypatch):
+    backward, poisoned = Updater.backward, True
+    monkeypatch.setattr(Updater, "backward", lambda self, loss: backward(self, loss * (torch.inf if poisoned else 1)))
+    trainer = build_trainer(config(tmp_path))
+    before = copy.deepcopy(trainer.model.state_dict())
+    trainer.run_step([random_batch()])
+    assert same_tensors(before, trainer.model.state_dict())
+    poisoned = False
+    trainer.run_step([random_batch()])
+    assert (trainer.updater.skipped, trainer.updater.skipped_in_a_row) == (1, 0)
+    assert all(tensor.isfinite().all() for tensor in trainer.model.state_dict().values())
+    poisoned = True
+    with pytest.raises(UserError, match="not finite in the 3 steps up to step 3"):
+        train(config(tmp_path, "SOLVER.MAX_SKIPPED_STEPS 3"))
+
+
+def test_t7_accumulated_passes_give_plain_sgd_on_the_whole_batch():
+    torch.manual_seed(0)
+    cfg = tiny_config("SOLVER.BASE_LR 0.1 SOLVER.WARMUP_FACTOR 0.5 SOLVER.WEIGHT_DECAY 0.01")
+    plain = nn.Conv2d(3, 4, 3)
+    ours = copy.deepcopy(plain).to(memory_format=torch.channels_last)
+    updater, optimizer = Updater(cfg, [ours]), torch.optim.SGD(plain.parameters(), 0.1, 0.9, weight_decay=0.01)
+    for step, rate in enumerate([0.05, 0.075, 0.1, 0.1]):
+        images = torch.randn(5, 3, 6, 6)
+        for part in images.split(2):
+            updater.backward(ours(part).square().mean() * len(part) / 5)
+        updater.step(step)
+        optimizer.zero_grad()
+        optimizer.param_groups[0]["lr"] = rate
+        plain(images).square().mean().backward()
+        optimizer.step()
+    torch.testing.assert_close(ours.state_dict(), plain.state_dict())
