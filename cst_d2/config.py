@@ -17,7 +17,7 @@ from cst_d2.errors import UserError
 # Noise from Detectron2 0.6 and the iopath it pins, about which a user can do nothing.
 PathManager.set_logging(False)
 g_pathmgr.set_logging(False)
-warnings.filterwarnings("ignore", message="torch.meshgrid")
+warnings.filterwarnings("ignore", message="torch.meshgrid|TypedStorage is deprecated")
 
 _CHOICES = {
     "SEMISUPNET.PAIRS": (1, 2),
