@@ -1,15 +1,21 @@
 """Draws boxes on pictures."""
 
 import colorsys
-from collections.abc import Sequence
-from functools import cache
+import itertools
+import string
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import cache, lru_cache
 from pathlib import Path
 
 import matplotlib
 import numpy as np
+from matplotlib.ft2font import FT2Font
 from PIL import Image, ImageDraw, ImageFont
 
 from cst_d2.inference.detections import Detections
+
+_LONGEST = 60  # letters in a caption
 
 
 def class_colour(index: int) -> tuple[int, int, int]:
@@ -19,25 +25,55 @@ def class_colour(index: int) -> tuple[int, int, int]:
 
 
 @cache
-def _font(size: int) -> ImageFont.FreeTypeFont:
-    return ImageFont.truetype(Path(matplotlib.get_data_path(), "fonts", "ttf", "DejaVuSans.ttf"), size)
+def _font_file(letters: frozenset[str]) -> str:
+    """matplotlib's DejaVu Sans, unless it lacks one of the `letters` and an installed font has them all."""
+    default = str(Path(matplotlib.get_data_path(), "fonts", "ttf", "DejaVuSans.ttf"))
+    for file in itertools.chain([default], _installed_fonts()):
+        with suppress(OSError, RuntimeError):  # a broken font, or one that comes in fixed sizes
+            font = FT2Font(file)
+            if font.scalable and all(font.get_char_index(ord(letter)) for letter in letters):
+                return file
+    return default
 
 
-def draw(image: np.ndarray, found: Detections, captions: Sequence[str], *, long_side: int | None = None) -> Image.Image:
+def _installed_fonts() -> Iterator[str]:
+    from matplotlib import font_manager  # the first import on a machine is slow, and few captions need it
+
+    files = {font.fname for font in font_manager.fontManager.ttflist if font.weight == 400 and font.style == "normal"}
+    yield from sorted(file for file in files if not file.startswith(matplotlib.get_data_path()))
+
+
+_font = lru_cache(maxsize=32)(ImageFont.truetype)
+
+
+def _one_line(caption: str) -> str:
+    text = "".join(letter if letter.isprintable() else " " for letter in caption)
+    return text if len(text) <= _LONGEST else f"{text[: _LONGEST - 11]}…{text[-10:]}"  # a score is at the end
+
+
+def draw(
+    image: np.ndarray,
+    found: Detections,
+    captions: Sequence[str],
+    *,
+    long_side: int | None = None,
+    text_size: int | None = None,
+) -> Image.Image:
     """The RGB `image`, scaled to `long_side` if given, with each box in its class's colour under its caption."""
     picture = Image.fromarray(image)
     scale = long_side / max(picture.size) if long_side else 1.0
     picture = picture.resize((max(1, round(picture.width * scale)), max(1, round(picture.height * scale))))
-    pen, font = ImageDraw.Draw(picture), _font(max(11, max(picture.size) // 50))
-    boxes = list(zip(found.boxes * scale, map(class_colour, found.classes), captions, strict=True))[::-1]
-    for box, colour, _ in boxes:
+    pen, text_size = ImageDraw.Draw(picture), text_size or max(11, max(picture.size) // 50)
+    boxes = list(zip(found.boxes * scale, map(class_colour, found.classes), map(_one_line, captions), strict=True))
+    for box, colour, _ in reversed(boxes):
         pen.rectangle(box.tolist(), outline=colour, width=max(2, max(picture.size) // 400))
-    for box, colour, caption in boxes:
+    for box, colour, caption in reversed(boxes):
         if caption:
-            width, height = pen.textbbox((0, 0), caption, font=font)[2] + 4, font.size + 3
+            font = _font(_font_file(frozenset(caption).union(string.digits)), text_size)
+            width, height = pen.textlength(caption, font=font) + 4, text_size + 3
             left, top = max(0, min(box[0], picture.width - width)), max(0, box[1] - height)
             pen.rectangle((left, top, left + width, top + height), fill=colour)
-            pen.text((left + 2, top), caption, fill="black", font=font)
+            pen.text((left + 2, top + text_size), caption, fill="black", font=font, anchor="ls")
     return picture
 
 

@@ -1,0 +1,171 @@
+"""What the report shows that takes a model or the images: teacher 1's mistakes and pseudo-labels."""
+
+import base64
+import hashlib
+import io
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from detectron2.config import CfgNode
+from PIL import Image
+
+from cst_d2.data.dataset import Sample, as_arrays
+from cst_d2.data.images import read_image, resize, scaled_size
+from cst_d2.data.mapper import to_tensor
+from cst_d2.errors import UserError
+from cst_d2.evaluation.evaluate import Evaluation
+from cst_d2.evaluation.matching import FALSE_ALARM, areas, box_iou, match_objects
+from cst_d2.files import write_json
+from cst_d2.inference.detections import Detections
+from cst_d2.inference.drawing import draw
+from cst_d2.run_folder import RunFolder
+from cst_d2.semisup.cycle import CycleSelfTraining
+
+_GALLERY, _GALLERY_SIDE = 8, 400
+_WORST, _WORST_PER_IMAGE, _CROP_SIDE = 12, 2, 200
+
+
+@dataclass(frozen=True)
+class _Mistake:
+    file: str
+    box: np.ndarray
+    category: int
+    gravity: float  # a false positive's score; a missed object's share of its image
+    cause: str
+
+
+def save_evidence(
+    folder: RunFolder,
+    cfg: CfgNode,
+    model: CycleSelfTraining,
+    evaluation: Evaluation | None,
+    unlabeled: list[Sample],
+    classes: list[str],
+) -> None:
+    """Write evidence.json, leaving the model and the random state as they were."""
+    device = torch.device(cfg.MODEL.DEVICE)
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        gallery = list(_gallery(cfg, model, unlabeled))
+    evidence = {"classes": classes, "validation": _validation(evaluation) if evaluation else None, "gallery": gallery}
+    write_json(folder.path / "evidence.json", evidence, indent=None)
+
+
+def _validation(evaluation: Evaluation) -> dict[str, Any]:
+    samples, classes = evaluation.dataset.samples, evaluation.dataset.classes
+    figures = evaluation.results["teacher1"]
+    confusion: Counter[tuple[int, int]] = Counter()
+    false_positives, misses = [], []
+    for sample, everything in zip(samples, evaluation.detections["teacher1"], strict=True):
+        # In the threshold's own precision: it may lie between two neighbouring 32-bit scores.
+        found = everything[everything.scores.astype(np.float64) >= figures["threshold"]]
+        matches = match_objects(found, sample)
+        wrong = found[matches == FALSE_ALARM]
+        missed = replace(sample, annotations=tuple(each for at, each in enumerate(sample.objects) if at not in matches))
+        confusion.update((category, category) for category in found.classes[matches >= 0].tolist())
+        confusion.update(_confusions(wrong, missed, len(classes)))
+        false_positives += _false_positives(wrong, sample, classes)
+        misses += _misses(missed, found, everything, classes)
+    content = sorted(repr((Path(each.file).name, [(a.box, a.category) for a in each.annotations])) for each in samples)
+    return {
+        "fingerprint": hashlib.sha256("".join(content).encode()).hexdigest(),
+        "scores": {key: figures[key] for key in ("AP", "threshold", "images")},
+        "confusion": sorted([truth, guess, count] for (truth, guess), count in confusion.items()),
+        "false_positives": _worst(false_positives),
+        "misses": _worst(misses),
+    }
+
+
+def _confusions(wrong: Detections, missed: Sample, background: int) -> list[tuple[int, int]]:
+    """(true, detected) classes, from what is left once the right detections have taken their objects."""
+    truths = [each.category for each in missed.annotations]
+    matches = match_objects(wrong, missed, same_class=False).tolist()
+    guesses = zip(matches, wrong.classes.tolist(), strict=True)
+    pairs = [(truths[at] if at >= 0 else background, guess) for at, guess in guesses]
+    return pairs + [(truth, background) for at, truth in enumerate(truths) if at not in matches]
+
+
+def _false_positives(wrong: Detections, sample: Sample, classes: Sequence[str]) -> Iterator[_Mistake]:
+    boxes, truths = as_arrays(sample.objects)
+    overlaps = box_iou(wrong.boxes, boxes)
+    for box, score, guess, iou in zip(wrong.boxes, wrong.scores, wrong.classes, overlaps, strict=True):
+        own = iou[truths == guess].max(initial=0)
+        if own >= 0.5:
+            cause = "duplicate"
+        elif iou.max(initial=0) >= 0.5:
+            cause = f"labelled as {classes[truths[iou.argmax()]]}"
+        else:
+            cause = f"misplaced, IoU {min(own, 0.49):.2f}" if own >= 0.1 else "no label here"
+        yield _Mistake(sample.file, box, int(guess), float(score), f"score {score:.2f}, {cause}")
+
+
+def _misses(missed: Sample, found: Detections, everything: Detections, classes: Sequence[str]) -> Iterator[_Mistake]:
+    boxes, truths = as_arrays(missed.annotations)
+    shares = areas(boxes) / max(1, missed.width * missed.height)
+    over, over_any = box_iou(boxes, found.boxes) >= 0.5, box_iou(boxes, everything.boxes) >= 0.5
+    for box, truth, share, sure, any_score in zip(boxes, truths, shares, over, over_any, strict=True):
+        if len(guesses := found[sure]):
+            guess = guesses.classes[guesses.scores.argmax()]
+            cause = "merged with a neighbour" if guess == truth else f"detected as {classes[guess]}"
+        elif len(scores := everything.scores[any_score & (everything.classes == truth)]):
+            cause = f"scored only {scores.max():.2f}"
+        else:
+            cause = "not detected"
+        yield _Mistake(missed.file, box, int(truth), float(share), cause)
+
+
+def _worst(mistakes: list[_Mistake]) -> list[dict[str, Any]]:
+    shown: list[dict[str, Any]] = []
+    uses: Counter[str] = Counter()
+    for mistake in sorted(mistakes, key=lambda each: -each.gravity):
+        uses[mistake.file] += 1
+        if uses[mistake.file] <= _WORST_PER_IMAGE and (image := _read(mistake.file)) is not None:
+            jpeg = _jpeg(_crop(image, mistake))
+            shown.append({"file": mistake.file, "class": mistake.category, "cause": mistake.cause, "jpeg": jpeg})
+            if len(shown) == _WORST:
+                break
+    return shown
+
+
+def _crop(image: np.ndarray, mistake: _Mistake) -> Image.Image:
+    """A square about twice the box's size, as far as the image allows."""
+    box, size = mistake.box, np.array(image.shape[1::-1])
+    sides = np.minimum(size, max(64, round(2 * (box[2:] - box[:2]).max())))
+    corner = ((box[:2] + box[2:] - sides) / 2).clip(0, size - sides).astype(int)
+    (left, top), (right, bottom) = corner, corner + sides
+    inside = Detections((box - np.tile(corner, 2))[None], np.ones(1), np.array([mistake.category]))
+    return draw(image[top:bottom, left:right], inside, [""], long_side=_CROP_SIDE)
+
+
+@torch.no_grad()
+def _gallery(cfg: CfgNode, model: CycleSelfTraining, unlabeled: list[Sample]) -> Iterator[dict[str, Any]]:
+    for position in np.linspace(0, len(unlabeled) - 1, min(_GALLERY, len(unlabeled))).round().astype(int):
+        if (image := _read(file := unlabeled[position].file)) is None:
+            continue
+        size = scaled_size(image.shape[0], image.shape[1], cfg.INPUT.MIN_SIZE_TEST, cfg.INPUT.MAX_SIZE_TEST)
+        view = model.stem.view([to_tensor(resize(image, *size), cfg.INPUT.FORMAT).to(cfg.MODEL.DEVICE)])
+        labels = model.labeler(view, list(model.teachers), list(model.students))[0][0].to("cpu")
+        if labels.has("gt_ignore"):
+            labels = labels[~labels.gt_ignore]
+        boxes = labels.gt_boxes.tensor.float().numpy() * np.tile(np.divide(image.shape[:2], size)[::-1], 2)
+        found = Detections(boxes, labels.scores.float().numpy(), labels.gt_classes.numpy())
+        weights = labels.gt_weights.tolist() if cfg.SEMISUPNET.DCR.ENABLED else None
+        captions = [""] * len(found) if weights is None else [f"{weight:.2f}" for weight in weights]
+        jpeg = _jpeg(draw(image, found, captions, long_side=_GALLERY_SIDE, text_size=16))
+        yield {"file": file, "classes": found.classes.tolist(), "consistency": weights, "jpeg": jpeg}
+
+
+def _read(file: str) -> np.ndarray | None:
+    try:
+        return read_image(file)
+    except UserError:
+        return None
+
+
+def _jpeg(picture: Image.Image) -> str:
+    picture.save(buffer := io.BytesIO(), "JPEG", quality=80, subsampling=0)
+    return base64.b64encode(buffer.getvalue()).decode()

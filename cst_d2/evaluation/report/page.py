@@ -1,0 +1,44 @@
+"""Fills the templates and writes the page."""
+
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path, PurePath
+
+import jinja2
+
+from cst_d2.errors import UserError
+from cst_d2.evaluation.report.comparison import compare
+from cst_d2.evaluation.report.record import read_records
+from cst_d2.evaluation.report.single import describe
+from cst_d2.files import replacing
+from cst_d2.inference.drawing import class_colour
+
+
+def write_report(runs: Sequence[Path], out: Path | None = None) -> Path:
+    """Returns the page's path: `out`, or else RUN/report.html for one run and comparison.html for several."""
+    if not (records := read_records(runs)):
+        raise UserError("A report needs at least one run's folder.")
+    single = len(records) == 1
+    out = out or (Path(runs[0], "report.html") if single else Path("comparison.html"))
+    if out.is_dir():
+        raise UserError(f"{out} is a folder. Name a file for the page, such as {out / 'report.html'}.")
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.filters |= {
+        "fixed": lambda value, digits=1: "–" if value is None else f"{value:.{digits}f}",
+        "grouped": "{:,}".format,
+        "basename": lambda file: PurePath(file).name,
+        "colour": lambda index: "#" + bytes(class_colour(index)).hex(),
+        "tally": lambda items: Counter(items).most_common(),
+    }
+    template, content = ("run.html", describe(records[0])) if single else ("comparison.html", compare(records))
+    page = templates.get_template(template).render(content)
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(out) as file:
+        file.write(page.encode(errors="replace"))  # a file's name need not be valid Unicode
+    return out

@@ -1,0 +1,87 @@
+"""What a run's folder says about the run."""
+
+import json
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import yaml
+
+from cst_d2.errors import UserError
+from cst_d2.run_folder import RunFolder
+
+
+class Record:
+    """Only the config must exist: a run may have stopped at any point, or still be going."""
+
+    def __init__(self, path: Path, name: str) -> None:
+        folder, self.name = RunFolder(path), name
+        if not folder.config.is_file():
+            raise UserError(f"{path} is not a run's folder: it has no {folder.config.name}.")
+        self.settings = dict(_flatten(_load(folder.config, yaml.safe_load)))
+        if "SEMISUPNET.PAIRS" not in self.settings:
+            raise UserError(f"{path} is not a run's folder: its {folder.config.name} was not written by cst_d2.")
+        self.split = _load(folder.split, json.loads)
+        self.results = _load(folder.results, json.loads)
+        self.evidence = _load(path / "evidence.json", json.loads)
+        self.curves: dict[str, np.ndarray] = _load(folder.metrics, _curves)  # (N, 2): step, value
+
+        self.max_steps: int = self.settings["SOLVER.MAX_ITER"]
+        self.steps = int(max((curve[-1, 0] for curve in self.curves.values()), default=0))
+        self.burn_in: int = self.settings["SEMISUPNET.BURN_UP_STEP"]
+        self.supervised = self.settings["SEMISUPNET.UNSUP_LOSS_WEIGHT"] == 0 or self.burn_in >= self.max_steps
+        self.scores: dict[str, Any] = self.results.get("teacher1", {})
+        self.classes: list[str] = list(self.scores.get("AP_per_class", self.evidence.get("classes", [])))
+
+    @property
+    def method(self) -> str:
+        if self.supervised:
+            return "Supervised training"
+        if self.settings["SEMISUPNET.PAIRS"] == 1:
+            method = "Unbiased Teacher"
+        else:
+            method = "Cycle self-training" if self.settings["SEMISUPNET.CYCLE"] else "Two pairs without the cycle"
+        return method + " with DCR" * self.settings["SEMISUPNET.DCR.ENABLED"]
+
+    @property
+    def validation(self) -> dict[str, Any] | None:
+        """The evidence behind results.json; None if there is none, or if `--eval-only` has since replaced the scores."""
+        found = self.evidence.get("validation")
+        return found if found and found["scores"].items() <= self.scores.items() else None
+
+
+def read_records(paths: Sequence[Path]) -> list[Record]:
+    """Each folder once, named by as much of the end of its path as tells it from the others."""
+    folders = {Path(path).resolve(): Path(path) for path in paths}
+    records = []
+    for full, given in folders.items():
+        depth = 1
+        while sum(other.parts[-depth:] == full.parts[-depth:] for other in folders) > 1:
+            depth += 1
+        records.append(Record(given, Path(*full.parts[-depth:]).as_posix()))
+    return records
+
+
+def _load(file: Path, parse: Callable[[bytes], Any]) -> dict[str, Any]:
+    try:
+        return dict(parse(file.read_bytes())) if file.exists() else {}
+    except (ValueError, TypeError, KeyError, yaml.YAMLError) as error:
+        raise UserError(f"{file} is damaged: {error}") from error
+
+
+def _flatten(node: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in node.items():
+        if isinstance(value, dict):
+            yield from _flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def _curves(log: bytes) -> dict[str, np.ndarray]:
+    points: dict[str, list[float]] = {}
+    for line in map(json.loads, log.split(b"\n")[:-1]):  # what follows the last newline is still being written
+        step = line["iteration"]
+        for key, value in line.items():
+            points.setdefault(key, []).extend((step, value))
+    return {key: np.array(values, dtype=float).reshape(-1, 2) for key, values in points.items()}
