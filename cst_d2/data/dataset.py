@@ -29,12 +29,21 @@ class Sample:
         return replace(self, annotations=())
 
 
+@dataclass(frozen=True, slots=True)
+class Problem:
+    """Something in the user's files that was left out, put right or looks wrong."""
+
+    file: str
+    message: str
+
+
 @dataclass
 class Dataset:
     name: str
     classes: list[str]
     samples: list[Sample] = field(repr=False)
     voc_year: int | None = None  # set on Pascal VOC, whose own AP50 is then reported too
+    problems: list[Problem] = field(default_factory=list, repr=False)
 
 
 def as_arrays(annotations: list[Annotation] | tuple[Annotation, ...]) -> tuple[np.ndarray, np.ndarray]:

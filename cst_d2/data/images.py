@@ -1,22 +1,162 @@
 """Reading and resizing images."""
 
+import logging
+import struct
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 import cv2
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL.TiffImagePlugin import BITSPERSAMPLE, IMAGELENGTH, IMAGEWIDTH, TiffImageFile
 
 from cst_d2.errors import UserError
 
+logging.getLogger("PIL").addHandler(logging.NullHandler())  # what it logs, it also raises
+cv2.utils.logging.setLogLevel(cv2.utils.logging.LOG_LEVEL_SILENT)  # it warns of every microscope's private TIFF tags
 
-def read_image(file: str | Path) -> np.ndarray:
+# From EXIF orientation to the steps that make an image upright: swap the axes, mirror x, mirror y.
+TURNS = {
+    1: (False, False, False),
+    2: (False, True, False),
+    3: (False, True, True),
+    4: (False, False, True),
+    5: (True, False, False),
+    6: (True, True, False),
+    7: (True, True, True),
+    8: (True, False, True),
+}
+
+
+class Header(NamedTuple):
+    width: int  # of the upright image
+    height: int
+    orientation: int = 1
+
+
+class UnreadableImage(UserError):
+    """Raised with the library's own error as its cause."""
+
+
+def read_image(file: str | Path | Image.Image) -> np.ndarray:
     """The upright picture as (H, W, 3) 8-bit RGB."""
+    with _decoding(file):
+        if isinstance(file, Image.Image):
+            return _pixels(file)
+        if (image := _open(file)) is None:
+            return _stretched(_deep_colour(file))
+        with image:
+            if not _has_deep_colour(image):
+                return _pixels(image)
+            orientation = _pending_orientation(image)
+            image.load()  # Pillow names what is wrong with a broken file; OpenCV only prints
+            return _upright(_stretched(_deep_colour(file)), orientation)
+
+
+def read_header(file: str | Path, *, decode: bool = False) -> Header:
+    """Size and orientation. With `decode`, also makes sure that the pixels can be read."""
+    with _decoding(file):
+        if (image := _open(file)) is None:
+            height, width = _deep_colour(file).shape[:2]
+            return Header(width, height)
+        with image:
+            orientation = _orientation(image)
+            is_tiff = isinstance(image, TiffImageFile)
+            width, height = (image.getexif()[tag] for tag in (IMAGEWIDTH, IMAGELENGTH)) if is_tiff else image.size
+            if decode and image.format in ("JPEG", "MPO"):
+                image.draft(None, (1, 1))  # reads every byte, but computes an eighth of the size
+                image.load()
+            elif decode:
+                read_image(file)
+        return Header(height, width, orientation) if TURNS[orientation][0] else Header(width, height, orientation)
+
+
+@contextmanager
+def _decoding(file: object) -> Iterator[None]:
     try:
-        with Image.open(file) as image:
-            ImageOps.exif_transpose(image, in_place=True)
-            return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
-    except (OSError, ValueError) as error:
-        raise UserError(f"{file} cannot be read as an image: {error}") from error
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    except (OSError, ValueError, SyntaxError, EOFError, struct.error, cv2.error, Image.DecompressionBombError) as error:
+        raise UnreadableImage(f"{getattr(file, 'filename', '') or file} cannot be read as an image: {error}") from error
+
+
+def _open(file: str | Path) -> Image.Image | None:
+    """None for a TIFF that Pillow has no mode for, such as colour in floating point."""
+    try:
+        return Image.open(file)
+    except UnidentifiedImageError:
+        if Path(file).suffix.lower() in (".tif", ".tiff"):
+            return None
+        raise ValueError("the file is empty, damaged or of an unknown kind") from None
+
+
+def _orientation(image: Image.Image) -> int:
+    try:
+        # PNG's own method decodes the whole image, in search of a late EXIF block that browsers ignore.
+        orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)
+    except (SyntaxError, ValueError, struct.error):  # damaged EXIF does not spoil the pixels
+        return 1
+    return orientation if orientation in TURNS else 1
+
+
+def _pending_orientation(image: Image.Image) -> int:
+    """Both libraries turn a TIFF upright as they decode it."""
+    return 1 if isinstance(image, TiffImageFile) else _orientation(image)
+
+
+def _upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
+    swap, mirror_x, mirror_y = TURNS[orientation]
+    if swap:
+        pixels = cv2.transpose(pixels)
+    if mirror_x or mirror_y:
+        pixels = cv2.flip(pixels, -1 if mirror_x and mirror_y else int(mirror_x))
+    return pixels
+
+
+def _pixels(image: Image.Image) -> np.ndarray:
+    orientation = _pending_orientation(image)
+    if image.mode.startswith(("I", "F")):
+        return _upright(_stretched(np.asarray(image)), orientation)
+    if image.has_transparency_data:
+        image = image.convert("RGBA")
+        least, most = image.getchannel("A").getextrema()
+        if least != most:
+            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
+    return _upright(np.asarray(image if image.mode == "RGB" else image.convert("RGB")), orientation)
+
+
+def _has_deep_colour(image: Image.Image) -> bool:
+    """Pillow would keep only the high byte, which leaves 16 levels of a 12-bit camera's 4,096."""
+    if image.mode not in ("RGB", "RGBA"):
+        return False
+    if isinstance(image, TiffImageFile):
+        return max(image.tag_v2.get(BITSPERSAMPLE, (8,))) > 8
+    return image.format == "PNG" and any(";16" in str(tile[3]) for tile in getattr(image, "tile", ()))
+
+
+def _deep_colour(file: str | Path) -> np.ndarray:
+    content = np.fromfile(file, np.uint8)
+    pixels = cv2.imdecode(content, cv2.IMREAD_UNCHANGED) if content.size else None
+    if pixels is None:
+        raise ValueError("the file is empty, damaged or of an unknown kind")
+    return pixels[..., 2::-1] if pixels.ndim == 3 else pixels
+
+
+def _stretched(pixels: np.ndarray) -> np.ndarray:
+    """More than 8 bits to 8-bit RGB: the image's own range becomes 0 to 255, alike for all channels."""
+    values = np.array(pixels, dtype=np.float32, order="C")
+    finite = np.isfinite(values)
+    values[~finite] = values[finite].min() if finite.any() else 0
+    low, high = float(values.min()), float(values.max())
+    smooth = cv2.medianBlur(values, 3)
+    if 0 < float(smooth.max()) - float(smooth.min()) < (high - low) / 4:  # hot or dead pixels set the range
+        low, high = float(smooth.min()), float(smooth.max())
+    scaled = ((values.clip(low, high) - low) * (255 / (high - low or 1))).round().astype(np.uint8)
+    return cv2.cvtColor(scaled, cv2.COLOR_GRAY2RGB) if scaled.ndim == 2 else scaled
 
 
 def scaled_size(height: int, width: int, short: int, longest: int) -> tuple[int, int]:

@@ -1,0 +1,203 @@
+"""What a data set holds and what is wrong with it, alone or beside another."""
+
+import hashlib
+import math
+import unicodedata
+from collections import Counter, defaultdict
+from dataclasses import asdict, replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from rich.cells import cell_len
+
+from cst_d2.data.dataset import Dataset, Problem, Sample, as_arrays
+from cst_d2.data.readers.assemble import assemble
+from cst_d2.data.readers.formats import identify
+from cst_d2.data.readers.labels import Labels
+from cst_d2.data.readers.paths import folded
+from cst_d2.errors import UserError
+
+_SMALL, _LARGE = 32, 96  # COCO's ranges, as the side of a square of the same area
+
+
+def align_classes(dataset: Dataset, classes: list[str]) -> Dataset:
+    """The data set with `classes` for its own, matched by name."""
+    wanted, own = ([unicodedata.normalize("NFC", name.strip()) for name in each] for each in (classes, dataset.classes))
+    positions = {}
+    for index, name in enumerate(own):
+        fitting = [number for number, other in enumerate(wanted) if other == name]
+        if not fitting and sum(folded(other) == folded(name) for other in own) == 1:
+            fitting = [number for number, other in enumerate(wanted) if folded(other) == folded(name)]
+        if len(fitting) == 1:
+            positions[index] = fitting[0]
+    samples = []
+    for sample in dataset.samples:
+        for annotation in sample.annotations:
+            if annotation.category not in positions:
+                raise UserError(
+                    f"{dataset.name} has boxes of the class {dataset.classes[annotation.category]!r}, as on "
+                    f"{sample.file}, but the classes are {', '.join(map(repr, classes))}."
+                )
+        annotations = tuple(replace(each, category=positions[each.category]) for each in sample.annotations)
+        samples.append(replace(sample, annotations=annotations))
+    return replace(dataset, classes=list(classes), samples=samples)
+
+
+def shared_images(first: Dataset, second: Dataset) -> list[tuple[str, str]]:
+    """Each image of `second` that is also in `first`, by path or byte for byte, as (first's file, second's file)."""
+
+    @cache
+    def by_content(size: int) -> dict[bytes, str]:
+        return {_digest(file): file for file in reversed(by_size[size])}
+
+    files = dict.fromkeys(sample.file for sample in first.samples)
+    by_size = defaultdict(list)
+    for file in files:
+        by_size[Path(file).stat().st_size].append(file)
+    pairs = []
+    for file in dict.fromkeys(sample.file for sample in second.samples):
+        if file in files:
+            pairs.append((file, file))
+        elif (size := Path(file).stat().st_size) in by_size and (twin := by_content(size).get(_digest(file))):
+            pairs.append((twin, file))
+    return pairs
+
+
+def _digest(file: str) -> bytes:
+    return hashlib.sha256(Path(file).read_bytes()).digest()
+
+
+def check_data(path: str | Path, *, split: str | None = None, images: Path | None = None) -> dict[str, Any]:
+    """The summary of `split`, or of everything. Where no image is found at all, it counts the labels alone."""
+    source = identify(path)
+    names = source.splits() if split is None else []
+    wanted: list[str | None] = [*names] if source.kind == "yolo" and names else [split]
+    parts = [source.read(name, images) for name in wanted]
+    found = any(record.file for labels in parts for record in labels.records)
+    if not any(labels.records for labels in parts):
+        raise UserError(" ".join([f"{source.path} has no images.", *(f"({p.message})" for p in parts[0].problems[:1])]))
+    datasets = [assemble(labels, decode=True) if found else _as_stated(labels) for labels in parts]
+
+    whole = replace(datasets[0], problems=[problem for dataset in datasets for problem in dataset.problems])
+    splits = {name: dataset for name, dataset in zip(wanted, datasets, strict=True) if name}
+    if source.kind == "yolo":
+        whole.samples = list({sample.file: sample for dataset in datasets for sample in dataset.samples}.values())
+    for name in names if source.kind == "voc" else ():
+        labels = source.read(name, images)
+        files = {str(record.file or record.source / record.name) for record in labels.records}
+        splits[name] = replace(whole, samples=[sample for sample in whole.samples if sample.file in files])
+        whole.problems += labels.problems
+    if found:
+        whole.problems += _overlaps(splits)
+    else:
+        message = "the images were not found, so only the labels are counted. Name their folder with --images"
+        whole.problems.append(Problem(str(source.path), message))
+    whole.problems = list(dict.fromkeys(whole.problems))
+    counts = {name: {"images": len(each.samples), "boxes": _boxes(each)} for name, each in splits.items()}
+    return summarize(whole) | {"splits": counts}
+
+
+def _as_stated(labels: Labels) -> Dataset:
+    """Good for counting only. YOLO's boxes have no size without the image, which the sample's width of 0 says."""
+    samples = [
+        Sample(
+            str(record.source / record.name),
+            0 if record.relative else max(1, int(record.size[0])),
+            int(record.size[1]),
+            tuple(annotation for _, annotation in record.annotations),
+        )
+        for record in labels.records
+    ]
+    return Dataset(str(labels.path), labels.classes, samples, problems=labels.problems)
+
+
+def _overlaps(splits: dict[str, Dataset]) -> list[Problem]:
+    problems = []
+    for first, second in (("train", "val"), ("train", "valid"), ("train", "test"), ("trainval", "test")):
+        if first in splits and second in splits:
+            for twin, file in shared_images(splits[first], splits[second]):
+                copy = "" if twin == file else f", as {twin}"
+                problems.append(Problem(file, f"is in the {second} split and also in the {first} split{copy}"))
+    return problems
+
+
+def _boxes(dataset: Dataset) -> int:
+    return sum(len(sample.objects) for sample in dataset.samples)
+
+
+def summarize(dataset: Dataset) -> dict[str, Any]:
+    """Ready for JSON. Crowd regions are counted apart from the boxes."""
+    objects = [sample.objects for sample in dataset.samples]
+    counts = Counter(annotation.category for each in objects for annotation in each)
+    crowds = sum(len(sample.annotations) for sample in dataset.samples) - counts.total()
+    problems = list(dataset.problems)
+    if dataset.classes and not counts:
+        cause = f"all {crowds:,} annotations are crowd regions" if crowds else "no image has a box"
+        problems.append(Problem(dataset.name, f"there is nothing to train on: {cause}"))
+    return {
+        "images": len(dataset.samples),
+        "boxes": counts.total(),
+        "boxes_per_class": {name: counts[index] for index, name in enumerate(dataset.classes)},
+        "images_without_labels": sum(not sample.annotations for sample in dataset.samples),
+        "crowd_regions": crowds,
+        "most_boxes_per_image": max(map(len, objects), default=0),
+        "object_sizes": _object_sizes(dataset),
+        "splits": {},
+        "problems": [asdict(problem) for problem in problems],
+    }
+
+
+def _object_sizes(dataset: Dataset) -> dict[str, float] | None:
+    boxes, _ = as_arrays([annotation for sample in dataset.samples if sample.width for annotation in sample.objects])
+    areas = ((x2 - x1) * (y2 - y1) for x1, y1, x2, y2 in boxes.tolist())
+    sides = np.sqrt([area for area in areas if 0 < area < math.inf])
+    if not sides.size:
+        return None
+    small, large = int((sides < _SMALL).sum()), int((sides >= _LARGE).sum())
+    least, median, most = np.percentile(sides, (0, 50, 100)).round(1).tolist()
+    medium = sides.size - small - large
+    return {"min": least, "median": median, "max": most, "small": small, "medium": medium, "large": large}
+
+
+def format_summary(summary: dict[str, Any]) -> str:
+    lines = [f"{_counted(summary['images'], 'image')}, {_counted(summary['boxes'], 'box', 'es')}"]
+    lines += _table(
+        {
+            name: f"{_counted(counts['images'], 'image')}, {_counted(counts['boxes'], 'box', 'es')}"
+            for name, counts in summary["splits"].items()
+        }
+    )
+    for key in ("images_without_labels", "crowd_regions", "most_boxes_per_image"):
+        if summary[key]:
+            lines.append(f"{key.replace('_', ' ').capitalize()}: {summary[key]:,}")
+    if sizes := summary["object_sizes"]:
+        lines.append(
+            "Object size: {min:.0f} to {max:.0f} px, median {median:.0f}; "
+            "{small:,} small, {medium:,} medium, {large:,} large".format_map(sizes)
+        )
+    if classes := summary["boxes_per_class"]:
+        width = len(f"{max(classes.values()):,}")
+        lines += ["Boxes per class:", *_table({name: f"{count:>{width},}" for name, count in classes.items()})]
+    problems = summary["problems"]
+    lines.append(f"{_counted(len(problems), 'problem')}:" if problems else "No problems.")
+    lines += [_harmless(f"  {problem['file']}: {problem['message']}") for problem in problems]
+    return "\n".join(lines)
+
+
+def _counted(number: int, noun: str, plural: str = "s") -> str:
+    return f"{number:,} {noun}{plural * (number != 1)}"
+
+
+def _table(rows: dict[str, str]) -> list[str]:
+    names = [_harmless(name) for name in rows]
+    width = max(map(cell_len, names), default=0)
+    return [
+        f"  {name}{' ' * (width - cell_len(name))}  {text}" for name, text in zip(names, rows.values(), strict=True)
+    ]
+
+
+def _harmless(text: str) -> str:
+    """Spells out what would steer a terminal, or could not be encoded for it."""
+    return "".join(c if c.isprintable() or unicodedata.category(c) == "Zs" else ascii(c)[1:-1] for c in text)

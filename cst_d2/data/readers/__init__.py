@@ -1,0 +1,57 @@
+"""Reading users' own data: COCO, YOLO, Pascal VOC and LabelMe labels, and bare folders of images."""
+
+from pathlib import Path
+
+from cst_d2.data.dataset import Dataset
+from cst_d2.data.readers.assemble import assemble
+from cst_d2.data.readers.formats import identify
+from cst_d2.data.readers.labels import Labels, Record
+from cst_d2.data.readers.paths import IMAGE_SUFFIXES, absolute, find_images
+from cst_d2.errors import UserError
+
+__all__ = ["find_images", "list_splits", "read_labels", "read_unlabeled"]
+
+
+def read_labels(
+    path: str | Path, *, split: str | None = None, images: Path | None = None, decode: bool = True
+) -> Dataset:
+    """Without `split`, the whole file or folder; of a data.yaml, its train split.
+
+    What cannot be used is left out and named in the data set's `problems`. Unless `decode`, only the images' headers
+    are read, so a truncated image passes.
+    """
+    return _with_images(identify(path).read(split, images), decode=decode)
+
+
+def list_splits(path: str | Path) -> list[str]:
+    return identify(path).splits()
+
+
+def read_unlabeled(path: str | Path) -> Dataset:
+    """Every image in a folder, or the images that a label file names.
+
+    A folder with a data.yaml stands for its train split, as it does for labelled data: the others are for scoring.
+    """
+    place = absolute(path)
+    if (place / "data.yaml").is_file() or (place.is_file() and place.suffix.lower() not in IMAGE_SUFFIXES):
+        labels = identify(path).read(None, None)
+        records = [Record(record.source, record.name, record.file) for record in labels.records]
+    else:
+        records = [Record(file, str(file), file) for file in find_images([Path(path)])]
+    return _with_images(Labels(place, records=records), decode=True)
+
+
+def _with_images(labels: Labels, *, decode: bool) -> Dataset:
+    if not labels.records:
+        hint = f": {labels.problems[0].message}. Name their folder with --images" if labels.problems else ""
+        raise UserError(f"{labels.path} has no images{hint}.")
+    if not any(record.file for record in labels.records):
+        raise UserError(
+            f"None of the {len(labels.records):,} images of {labels.path} was found, such as {labels.records[0].name}. "
+            "Name their folder with --images."
+        )
+    dataset = assemble(labels, decode=decode)
+    if not dataset.samples:
+        problem = next(each for each in dataset.problems if each not in labels.problems)
+        raise UserError(f"None of the images of {labels.path} can be used. {problem.file}: {problem.message}.")
+    return dataset

@@ -1,0 +1,151 @@
+"""Holding labels against their images: what is usable becomes a data set, and the rest its problems."""
+
+import math
+import warnings
+from collections import Counter, defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from cst_d2.data.dataset import Annotation, Dataset, Problem, Sample
+from cst_d2.data.images import TURNS, Header, UnreadableImage, read_header
+from cst_d2.data.readers.labels import Box, Labels, Record
+from cst_d2.data.readers.paths import folded, parts
+from cst_d2.hardware import usable_cores
+
+_ROUNDING = 1.0  # pixels by which a box may cross the edge without a word
+
+
+def assemble(labels: Labels, *, decode: bool) -> Dataset:
+    problems = list(labels.problems)
+    records = _with_own_image(labels.records, problems)
+    samples = []
+    for record, header in zip(records, _headers([str(record.file) for record in records], decode), strict=True):
+        if isinstance(header, Problem):
+            problems.append(header)
+        else:
+            annotations = _usable(record, _in_pixels(record, header, problems), header, problems)
+            samples.append(Sample(str(record.file), header.width, header.height, annotations))
+    spellings = defaultdict(list)
+    for name in labels.classes:
+        spellings[folded(name)].append(name)
+    for names in spellings.values():
+        if len(names) > 1:
+            problems.append(Problem(str(labels.path), f"classes differ only in letter case: {', '.join(names)}"))
+    return Dataset(str(labels.path), labels.classes, samples, problems=problems)
+
+
+def _header(file: str, decode: bool) -> Header | Problem:
+    try:
+        return read_header(file, decode=decode)
+    except UnreadableImage as error:
+        return Problem(file, f"cannot be read as an image ({str(error.__cause__).strip().rstrip('.')}); left out")
+
+
+def _headers(files: list[str], decode: bool) -> list[Header | Problem]:
+    if not decode:  # parsing headers holds the interpreter's lock; decoding does not
+        return [_header(file, decode) for file in files]
+    # Threads restore one another's warning filters; the outer block makes that harmless.
+    with warnings.catch_warnings(), ThreadPoolExecutor(min(8, usable_cores())) as pool:
+        warnings.simplefilter("ignore")
+        return list(pool.map(partial(_header, decode=True), files))
+
+
+def _with_own_image(records: list[Record], problems: list[Problem]) -> list[Record]:
+    """Leaves out those without an image, and those that only by their base name came to the image of another."""
+    uses = Counter(record.file for record in records)
+    claims: dict[Path, set[tuple[Path, str]]] = defaultdict(set)
+    for record in records:
+        if record.file and uses[record.file] > 1:
+            claims[record.file].add((record.source, "/".join(parts(record.name))))
+    kept, seen = [], set()
+    for record in records:
+        if record.file is None:
+            message = f"the image {record.name} was not found, or several files could be meant; left out"
+            problems.append(Problem(str(record.source), message))
+        elif len(rivals := claims.get(record.file, ())) > 1 and _owner(record.file, set(rivals)) != (
+            record.source,
+            "/".join(parts(record.name)),
+        ):
+            message = f"the image {record.name} cannot be told from another that leads to {record.file}; left out"
+            problems.append(Problem(str(record.source), message))
+        else:
+            if record.file in seen:
+                problems.append(Problem(str(record.source), f"the image {record.name} is listed more than once"))
+            seen.add(record.file)
+            kept.append(record)
+    return kept
+
+
+def _owner(file: Path, claims: set[tuple[Path, str]]) -> tuple[Path, str] | None:
+    """The one claim that spells out the file's path."""
+    exact = [claim for claim in claims if file.as_posix().endswith(f"/{claim[1]}")]
+    return exact[0] if len(exact) == 1 else None
+
+
+def _in_pixels(record: Record, header: Header, problems: list[Problem]) -> list[Annotation]:
+    """The record's labels on the upright image."""
+    annotations = [annotation for _, annotation in record.annotations]
+    width, height, orientation = header
+    if record.relative:  # a hundredth of a pixel hides the rounding of the fractions
+        return [replace(each, box=_scaled(each.box, width, height)) for each in annotations]
+    wide, high = record.size
+    if not annotations or record.size in ((0, 0), (width, height)):
+        return annotations
+    if TURNS[orientation][0] and record.size == (height, width):  # labelled by a tool that ignores EXIF
+        outcome = "its EXIF rotation is applied to the boxes"
+        annotations = [replace(each, box=_turned(each.box, header)) for each in annotations]
+    elif abs(wide * height - high * width) <= max(wide, high, width, height):  # the same shape, but for rounding
+        outcome = "the boxes are scaled to it"
+        x, y = width / wide, height / high
+        annotations = [
+            replace(each, box=_scaled(each.box, x, y), area=each.area and each.area * x * y) for each in annotations
+        ]
+    else:
+        outcome = "the boxes are taken as written and may miss their objects"
+    message = f"{record.name} is stated as {wide:g} × {high:g} but is {width} × {height}; {outcome}"
+    problems.append(Problem(str(record.source), message))
+    return annotations
+
+
+def _scaled(box: Box, x: float, y: float) -> Box:
+    return round(box[0] * x, 2), round(box[1] * y, 2), round(box[2] * x, 2), round(box[3] * y, 2)
+
+
+def _turned(box: Box, header: Header) -> Box:
+    """For the orientations that swap the axes."""
+    _, mirror_x, mirror_y = TURNS[header.orientation]
+    y1, x1, y2, x2 = box
+    if mirror_x:
+        x1, x2 = header.width - x2, header.width - x1
+    if mirror_y:
+        y1, y2 = header.height - y2, header.height - y1
+    return x1, y1, x2, y2
+
+
+def _usable(
+    record: Record, annotations: list[Annotation], header: Header, problems: list[Problem]
+) -> tuple[Annotation, ...]:
+    kept, seen = [], set()
+    for (place, _), annotation in zip(record.annotations, annotations, strict=True):
+        x1, y1, x2, y2 = box = annotation.box
+        clipped = max(0.0, x1), max(0.0, y1), min(float(header.width), x2), min(float(header.height), y2)
+        fault = None
+        if not all(map(math.isfinite, box)):
+            fault = "has a coordinate that is not a number; left out"
+        elif x2 <= x1 or y2 <= y1:
+            fault = "has no width or no height; left out"
+        elif clipped[2] <= clipped[0] or clipped[3] <= clipped[1]:
+            fault = f"lies outside the image{' (YOLO takes fractions, not pixels)' * record.relative}; left out"
+        else:
+            kept.append(annotation if clipped == box else replace(annotation, box=clipped))
+            if max(-x1, -y1, x2 - header.width, y2 - header.height) > _ROUNDING:
+                fault = "crosses the edge of the image; clipped"
+            elif (box, annotation.category) in seen:
+                fault = "repeats an earlier box"
+            seen.add((box, annotation.category))
+        if fault:
+            where = place if record.relative else f"{place} of {record.name}"
+            problems.append(Problem(str(record.source), f"{where} {fault}"))
+    return tuple(kept)

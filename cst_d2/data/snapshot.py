@@ -1,0 +1,36 @@
+"""A data set as it was read and checked, in one file that reads back exactly."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from cst_d2.data.dataset import Annotation, Dataset
+from cst_d2.files import write_json
+
+
+def write_coco(dataset: Dataset, path: Path) -> None:
+    """COCO JSON with absolute file names."""
+    images: list[dict[str, Any]] = []
+    annotations: list[dict[str, Any]] = []
+    for number, sample in enumerate(dataset.samples, start=1):
+        file = os.path.abspath(sample.file)  # noqa: PTH100
+        images.append({"id": number, "file_name": file, "width": sample.width, "height": sample.height})
+        for annotation in sample.annotations:
+            annotations.append({"id": len(annotations) + 1, "image_id": number, **_entry(annotation)})
+    categories = [{"id": number, "name": name} for number, name in enumerate(dataset.classes, start=1)]
+    write_json(path, {"info": {}, "categories": categories, "images": images, "annotations": annotations}, indent=None)
+
+
+def _entry(annotation: Annotation) -> dict[str, Any]:
+    x1, y1, x2, y2 = map(float, annotation.box)
+    entry: dict[str, Any] = {
+        "category_id": int(annotation.category) + 1,
+        "bbox": [x1, y1, x2 - x1, y2 - y1],
+        "corners": [x1, y1, x2, y2],  # in floating point, x1 + (x2 - x1) is not always x2
+        "iscrowd": int(annotation.crowd),
+    }
+    if annotation.area is not None:
+        entry["area"] = float(annotation.area)
+    if annotation.difficult:
+        entry["difficult"] = 1
+    return entry
