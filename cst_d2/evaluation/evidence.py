@@ -26,7 +26,7 @@ from cst_d2.inference.drawing import draw
 from cst_d2.run_folder import RunFolder
 from cst_d2.semisup.cycle import CycleSelfTraining
 
-_GALLERY, _GALLERY_SIDE = 8, 400
+_GALLERY, _GALLERY_SIDE, _CAPTIONS = 8, 400, 12
 _WORST, _WORST_PER_IMAGE, _CROP_SIDE = 12, 2, 200
 
 
@@ -59,7 +59,8 @@ def _validation(evaluation: Evaluation) -> dict[str, Any]:
     samples, classes = evaluation.dataset.samples, evaluation.dataset.classes
     figures = evaluation.results["teacher1"]
     confusion: Counter[tuple[int, int]] = Counter()
-    false_positives, misses = [], []
+    false_positives: list[_Mistake] = []
+    misses: list[_Mistake] = []
     for sample, everything in zip(samples, evaluation.detections["teacher1"], strict=True):
         # In the threshold's own precision: it may lie between two neighbouring 32-bit scores.
         found = everything[everything.scores.astype(np.float64) >= figures["threshold"]]
@@ -99,7 +100,7 @@ def _false_positives(wrong: Detections, sample: Sample, classes: Sequence[str]) 
         elif iou.max(initial=0) >= 0.5:
             cause = f"labelled as {classes[truths[iou.argmax()]]}"
         else:
-            cause = f"misplaced, IoU {min(own, 0.49):.2f}" if own >= 0.1 else "no label here"
+            cause = f"misplaced, IoU\u00a0{min(own, 0.49):.2f}" if own >= 0.1 else "no label here"
         yield _Mistake(sample.file, box, int(guess), float(score), f"score {score:.2f}, {cause}")
 
 
@@ -154,7 +155,9 @@ def _gallery(cfg: CfgNode, model: CycleSelfTraining, unlabeled: list[Sample]) ->
         boxes = labels.gt_boxes.tensor.float().numpy() * np.tile(np.divide(image.shape[:2], size)[::-1], 2)
         found = Detections(boxes, labels.scores.float().numpy(), labels.gt_classes.numpy())
         weights = labels.gt_weights.tolist() if cfg.SEMISUPNET.DCR.ENABLED else None
-        captions = [""] * len(found) if weights is None else [f"{weight:.2f}" for weight in weights]
+        captions = [""] * len(found)
+        for index in np.argsort(weights or [])[:_CAPTIONS]:  # more would hide the image
+            captions[index] = f"{labels.gt_weights[index]:.2f}"
         jpeg = _jpeg(draw(image, found, captions, long_side=_GALLERY_SIDE, text_size=16))
         yield {"file": file, "classes": found.classes.tolist(), "consistency": weights, "jpeg": jpeg}
 

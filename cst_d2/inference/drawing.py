@@ -39,8 +39,7 @@ def _font_file(letters: frozenset[str]) -> str:
 def _installed_fonts() -> Iterator[str]:
     from matplotlib import font_manager  # the first import on a machine is slow, and few captions need it
 
-    files = {font.fname for font in font_manager.fontManager.ttflist if font.weight == 400 and font.style == "normal"}
-    yield from sorted(file for file in files if not file.startswith(matplotlib.get_data_path()))
+    yield from sorted(font_manager.findSystemFonts(), key=lambda file: ("Regular" not in file, len(file), file))
 
 
 _font = lru_cache(maxsize=32)(ImageFont.truetype)

@@ -14,6 +14,10 @@ from cst_d2.files import replacing
 from cst_d2.inference.drawing import class_colour
 
 
+def _fixed(value: float | None, digits: int = 1) -> str:
+    return "–" if value is None else f"{value:.{digits}f}"
+
+
 def write_report(runs: Sequence[Path], out: Path | None = None) -> Path:
     """Returns the page's path: `out`, or else RUN/report.html for one run and comparison.html for several."""
     if not (records := read_records(runs)):
@@ -30,7 +34,7 @@ def write_report(runs: Sequence[Path], out: Path | None = None) -> Path:
         lstrip_blocks=True,
     )
     templates.filters |= {
-        "fixed": lambda value, digits=1: "–" if value is None else f"{value:.{digits}f}",
+        "fixed": _fixed,
         "grouped": "{:,}".format,
         "basename": lambda file: PurePath(file).name,
         "colour": lambda index: "#" + bytes(class_colour(index)).hex(),

@@ -46,7 +46,7 @@ class Record:
 
     @property
     def validation(self) -> dict[str, Any] | None:
-        """The evidence behind results.json; None if there is none, or if `--eval-only` has since replaced the scores."""
+        """The evidence behind results.json; None if there is none, or if it is of another evaluation."""
         found = self.evidence.get("validation")
         return found if found and found["scores"].items() <= self.scores.items() else None
 
