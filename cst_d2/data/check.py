@@ -20,6 +20,11 @@ from cst_d2.data.readers.paths import folded
 from cst_d2.errors import UserError
 
 _SMALL, _LARGE = 32, 96  # COCO's ranges, as the side of a square of the same area
+_TITLES = {
+    "images_without_labels": "Images without labels",
+    "crowd_regions": "Crowd regions among the boxes",
+    "most_boxes_per_image": "Most objects in one image",
+}
 
 
 def align_classes(dataset: Dataset, classes: list[str]) -> Dataset:
@@ -124,16 +129,16 @@ def _overlaps(splits: dict[str, Dataset]) -> list[Problem]:
 
 
 def _boxes(dataset: Dataset) -> int:
-    return sum(len(sample.objects) for sample in dataset.samples)
+    return sum(len(sample.annotations) for sample in dataset.samples)
 
 
 def summarize(dataset: Dataset) -> dict[str, Any]:
-    """Ready for JSON. Crowd regions are counted apart from the boxes."""
-    objects = [sample.objects for sample in dataset.samples]
-    counts = Counter(annotation.category for each in objects for annotation in each)
-    crowds = sum(len(sample.annotations) for sample in dataset.samples) - counts.total()
+    """Ready for JSON. Crowd regions count among the boxes, as in COCO's own figures, but not for sizes."""
+    objects = [len(sample.objects) for sample in dataset.samples]
+    counts = Counter(annotation.category for sample in dataset.samples for annotation in sample.annotations)
+    crowds = counts.total() - sum(objects)
     problems = list(dataset.problems)
-    if dataset.classes and not counts:
+    if dataset.classes and not any(objects):
         cause = f"all {crowds:,} annotations are crowd regions" if crowds else "no image has a box"
         problems.append(Problem(dataset.name, f"there is nothing to train on: {cause}"))
     return {
@@ -142,7 +147,7 @@ def summarize(dataset: Dataset) -> dict[str, Any]:
         "boxes_per_class": {name: counts[index] for index, name in enumerate(dataset.classes)},
         "images_without_labels": sum(not sample.annotations for sample in dataset.samples),
         "crowd_regions": crowds,
-        "most_boxes_per_image": max(map(len, objects), default=0),
+        "most_boxes_per_image": max(objects, default=0),
         "object_sizes": _object_sizes(dataset),
         "splits": {},
         "problems": [asdict(problem) for problem in problems],
@@ -169,9 +174,7 @@ def format_summary(summary: dict[str, Any]) -> str:
             for name, counts in summary["splits"].items()
         }
     )
-    for key in ("images_without_labels", "crowd_regions", "most_boxes_per_image"):
-        if summary[key]:
-            lines.append(f"{key.replace('_', ' ').capitalize()}: {summary[key]:,}")
+    lines += [f"{title}: {summary[key]:,}" for key, title in _TITLES.items() if summary[key]]
     if sizes := summary["object_sizes"]:
         lines.append(
             "Object size: {min:.0f} to {max:.0f} px, median {median:.0f}; "

@@ -29,6 +29,7 @@ TURNS = {
     7: (True, True, True),
     8: (True, False, True),
 }
+_UNKNOWN = "the file is empty, damaged or of an unknown kind"
 
 
 class Header(NamedTuple):
@@ -43,55 +44,57 @@ class UnreadableImage(UserError):
 
 def read_image(file: str | Path | Image.Image) -> np.ndarray:
     """The upright picture as (H, W, 3) 8-bit RGB."""
-    with _decoding(file):
-        if isinstance(file, Image.Image):
+    if isinstance(file, Image.Image):
+        with _decoding(getattr(file, "filename", "") or "The picture"):
             return _pixels(file)
-        if (image := _open(file)) is None:
+    with _decoding(file), _opened(file) as image:
+        if image is None:
             return _stretched(_deep_colour(file))
-        with image:
-            if not _has_deep_colour(image):
-                return _pixels(image)
-            orientation = _pending_orientation(image)
-            image.load()  # Pillow names what is wrong with a broken file; OpenCV only prints
-            return _upright(_stretched(_deep_colour(file)), orientation)
+        if not _has_deep_colour(image):
+            return _pixels(image)
+        orientation = _pending_orientation(image)
+        image.load()  # Pillow names what is wrong with a broken file; OpenCV only prints
+        return _upright(_stretched(_deep_colour(file)), orientation)
 
 
 def read_header(file: str | Path, *, decode: bool = False) -> Header:
     """Size and orientation. With `decode`, also makes sure that the pixels can be read."""
-    with _decoding(file):
-        if (image := _open(file)) is None:
+    with _decoding(file), _opened(file) as image:
+        if image is None:
             height, width = _deep_colour(file).shape[:2]
             return Header(width, height)
-        with image:
-            orientation = _orientation(image)
-            is_tiff = isinstance(image, TiffImageFile)
-            width, height = (image.getexif()[tag] for tag in (IMAGEWIDTH, IMAGELENGTH)) if is_tiff else image.size
-            if decode and image.format in ("JPEG", "MPO"):
-                image.draft(None, (1, 1))  # reads every byte, but computes an eighth of the size
-                image.load()
-            elif decode:
-                read_image(file)
-        return Header(height, width, orientation) if TURNS[orientation][0] else Header(width, height, orientation)
+        orientation = _orientation(image)
+        is_tiff = isinstance(image, TiffImageFile)  # whose `size` is upright in some releases of Pillow only
+        width, height = (image.getexif()[tag] for tag in (IMAGEWIDTH, IMAGELENGTH)) if is_tiff else image.size
+        if decode and _has_deep_colour(image):
+            read_image(file)
+        elif decode:
+            image.draft(None, (1, 1))  # a JPEG is then read to its end, but computed at an eighth of its size
+            image.load()
+    return Header(height, width, orientation) if TURNS[orientation][0] else Header(width, height, orientation)
 
 
 @contextmanager
-def _decoding(file: object) -> Iterator[None]:
+def _decoding(name: str | Path) -> Iterator[None]:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             yield
     except (OSError, ValueError, SyntaxError, EOFError, struct.error, cv2.error, Image.DecompressionBombError) as error:
-        raise UnreadableImage(f"{getattr(file, 'filename', '') or file} cannot be read as an image: {error}") from error
+        raise UnreadableImage(f"{name} cannot be read as an image: {error}") from error
 
 
-def _open(file: str | Path) -> Image.Image | None:
+@contextmanager
+def _opened(file: str | Path) -> Iterator[Image.Image | None]:
     """None for a TIFF that Pillow has no mode for, such as colour in floating point."""
-    try:
-        return Image.open(file)
-    except UnidentifiedImageError:
-        if Path(file).suffix.lower() in (".tif", ".tiff"):
-            return None
-        raise ValueError("the file is empty, damaged or of an unknown kind") from None
+    with Path(file).open("rb") as stream:  # given a name, Pillow maps the file and scrambles a rotated grey TIFF
+        try:
+            image = Image.open(stream)
+        except UnidentifiedImageError:
+            if Path(file).suffix.lower() not in (".tif", ".tiff"):
+                raise ValueError(_UNKNOWN) from None
+            image = None
+        yield image
 
 
 def _orientation(image: Image.Image) -> int:
@@ -142,7 +145,7 @@ def _deep_colour(file: str | Path) -> np.ndarray:
     content = np.fromfile(file, np.uint8)
     pixels = cv2.imdecode(content, cv2.IMREAD_UNCHANGED) if content.size else None
     if pixels is None:
-        raise ValueError("the file is empty, damaged or of an unknown kind")
+        raise ValueError(_UNKNOWN)
     return pixels[..., 2::-1] if pixels.ndim == 3 else pixels
 
 

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections import Counter, defaultdict
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -54,34 +54,31 @@ def _headers(files: list[str], decode: bool) -> list[Header | Problem]:
 
 def _with_own_image(records: list[Record], problems: list[Problem]) -> list[Record]:
     """Leaves out those without an image, and those that only by their base name came to the image of another."""
-    uses = Counter(record.file for record in records)
-    claims: dict[Path, set[tuple[Path, str]]] = defaultdict(set)
+    claims: dict[Path | None, set[tuple[Path, str]]] = defaultdict(set)
     for record in records:
-        if record.file and uses[record.file] > 1:
-            claims[record.file].add((record.source, "/".join(parts(record.name))))
+        claims[record.file].add(_claim(record))
     kept, seen = [], set()
     for record in records:
+        fault: str | None
         if record.file is None:
-            message = f"the image {record.name} was not found, or several files could be meant; left out"
-            problems.append(Problem(str(record.source), message))
-        elif len(rivals := claims.get(record.file, ())) > 1 and _owner(record.file, set(rivals)) != (
-            record.source,
-            "/".join(parts(record.name)),
-        ):
-            message = f"the image {record.name} cannot be told from another that leads to {record.file}; left out"
-            problems.append(Problem(str(record.source), message))
+            fault = "was not found, or several files could be meant; left out"
+        elif len(claims[record.file]) > 1 and _spelling_out(record.file, claims[record.file]) != [_claim(record)]:
+            fault = f"cannot be told from another that leads to {record.file}; left out"
         else:
-            if record.file in seen:
-                problems.append(Problem(str(record.source), f"the image {record.name} is listed more than once"))
+            fault = "is listed more than once" if record.file in seen else None
             seen.add(record.file)
             kept.append(record)
+        if fault:
+            problems.append(Problem(str(record.source), f"the image {record.name} {fault}"))
     return kept
 
 
-def _owner(file: Path, claims: set[tuple[Path, str]]) -> tuple[Path, str] | None:
-    """The one claim that spells out the file's path."""
-    exact = [claim for claim in claims if file.as_posix().endswith(f"/{claim[1]}")]
-    return exact[0] if len(exact) == 1 else None
+def _claim(record: Record) -> tuple[Path, str]:
+    return record.source, "/".join(parts(record.name))
+
+
+def _spelling_out(file: Path, claims: set[tuple[Path, str]]) -> list[tuple[Path, str]]:
+    return [(source, name) for source, name in claims if f"/{file.as_posix()}".endswith(f"/{name}")]
 
 
 def _in_pixels(record: Record, header: Header, problems: list[Problem]) -> list[Annotation]:
@@ -127,7 +124,8 @@ def _turned(box: Box, header: Header) -> Box:
 def _usable(
     record: Record, annotations: list[Annotation], header: Header, problems: list[Problem]
 ) -> tuple[Annotation, ...]:
-    kept, seen = [], set()
+    kept, repeats, seen = [], [], set()
+    image = "" if record.relative else f" of {record.name}"
     for (place, _), annotation in zip(record.annotations, annotations, strict=True):
         x1, y1, x2, y2 = box = annotation.box
         clipped = max(0.0, x1), max(0.0, y1), min(float(header.width), x2), min(float(header.height), y2)
@@ -142,10 +140,12 @@ def _usable(
             kept.append(annotation if clipped == box else replace(annotation, box=clipped))
             if max(-x1, -y1, x2 - header.width, y2 - header.height) > _ROUNDING:
                 fault = "crosses the edge of the image; clipped"
-            elif (box, annotation.category) in seen:
-                fault = "repeats an earlier box"
+            if (box, annotation.category) in seen:
+                repeats.append(place)
             seen.add((box, annotation.category))
         if fault:
-            where = place if record.relative else f"{place} of {record.name}"
-            problems.append(Problem(str(record.source), f"{where} {fault}"))
+            problems.append(Problem(str(record.source), f"{place}{image} {fault}"))
+    if repeats:
+        more = f", as do {len(repeats) - 1:,} more" if len(repeats) > 1 else ""
+        problems.append(Problem(str(record.source), f"{repeats[0]}{image} repeats an earlier box{more}; kept"))
     return tuple(kept)

@@ -8,9 +8,10 @@ from pathlib import Path
 
 from cst_d2.errors import UserError
 
-IMAGE_SUFFIXES = frozenset(
-    (".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".bmp", ".tif", ".tiff", ".webp", ".gif", ".jp2", ".avif", ".pgm", ".ppm")
-)  # fmt: skip
+IMAGE_SUFFIXES = {
+    ".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".bmp", ".tif", ".tiff", ".webp", ".gif", ".jp2", ".avif",
+    ".pgm", ".ppm",
+}  # fmt: skip
 
 
 def absolute(path: str | Path) -> Path:
@@ -69,7 +70,8 @@ def find_images(paths: Iterable[Path]) -> list[Path]:
 def descend(folder: Path, *names: str) -> Path:
     """`folder / name / ...`, in the letter case that exists."""
     for name in names:
-        if folder.is_dir() and not os.path.exists(folder / name):  # noqa: PTH110  (Path's raises on overlong names)
+        # Path's own methods raise on a name that is too long for this system.
+        if os.path.isdir(folder) and not os.path.exists(folder / name):  # noqa: PTH110, PTH112
             name = next((entry.name for entry in _entries(folder) if folded(entry.name) == folded(name)), name)
         folder = folder.parent if name == ".." else folder / name
     return folder
