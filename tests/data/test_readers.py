@@ -375,14 +375,11 @@ def test_d7_class_names_stay_text_and_keypoints_are_no_outline(tmp_path):
     assert (dataset.classes, boxes(dataset)) == (["no", "010", "1.10", "null", "1:30"], [BOX])
 
 
-@pytest.mark.parametrize("listed", [False, True])
-def test_predictions_beside_the_yaml_go_before_the_labels_beside_the_images(tmp_path, listed):
+def test_a_linked_image_has_the_labels_beside_the_link(tmp_path):
     yolo(tmp_path / "set", "0 .5 .5 1 1")
-    text(tmp_path / "out/labels/a.txt", f"{ROW} 0.9")
-    listing = text(tmp_path / "out/train.txt", str(tmp_path / "set/images/train/a.jpg"))
-    path = text(
-        tmp_path / "out/data.yaml", f"train: {listing if listed else tmp_path / 'set/images/train'}\nnames: [cat]"
-    )
+    path = yolo(tmp_path / "out", f"{ROW} 0.9")
+    (link := tmp_path / "out/images/train/a.jpg").unlink()
+    link.symlink_to(tmp_path / "set/images/train/a.jpg")
     assert boxes(read_labels(path)) == [BOX]
 
 
@@ -496,7 +493,7 @@ def test_a_snapshot_reads_back_exactly(tmp_path):
         Sample(str(picture(tmp_path / name)), 100, 50, tuple(labels[n:]))
         for name, n in zip(names, (0, 48, 50), strict=True)
     ]
-    full = Dataset("", ["zebra", "ant", *"unused"[1:]], samples)
+    full = Dataset("", ["zebra", "ant", "unused"], samples)
     bare = replace(full, samples=[sample.without_labels() for sample in samples])
     for dataset in (full, bare, replace(bare, classes=[])):
         write_coco(dataset, tmp_path / "snapshot.json")

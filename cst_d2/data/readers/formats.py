@@ -67,18 +67,17 @@ def _identify_folder(root: Path) -> Source:
     if len(described := usual or [file for file in beside if "names" in yolo.load_yaml(file)]) == 1:
         return Source("yolo", described[0])
     names = next((file for steps in _NAME_LISTS if (file := descend(root, *steps)).is_file()), None)
-    has_xml = any(file.suffix.lower() == ".xml" for file in files)
+    xmls = [file for file in files if file.suffix.lower() == ".xml"]
     jsons = [file for file in files if file.suffix.lower() == ".json"]
     if not described:
         # Users keep a classes.txt beside VOC and LabelMe files too, so it takes label files to make a folder YOLO.
         texts = (file for file in walk(root, {".txt"}) if file != names and file.parent.name != "Main")
-        if names and not has_xml and any(texts):
+        if names and not xmls and any(texts):
             return Source("bare yolo", root, names)
-        is_labelme = any(labelme.is_labelme(read_json(file)) for file in jsons[:20])
-        if has_xml and not (is_labelme and len(jsons) > len(files) / 2):
-            return Source("voc", root)
-        if is_labelme:
+        if len(jsons) > len(xmls) and any(labelme.is_labelme(read_json(file)) for file in jsons[:20]):
             return Source("labelme", root)
+        if xmls:
+            return Source("voc", root)
     candidates = described or [file for file in yamls if file.stem.lower() == "data"] or jsons
     if len(candidates) == 1:
         return identify(candidates[0])

@@ -58,6 +58,8 @@ def parsing(file: Path, place: str = "") -> Iterator[None]:
         yield
     except UnicodeError as error:
         raise UserError(f"{where} cannot be read: it is not UTF-8 text. Save it as UTF-8.") from error
+    except json.JSONDecodeError as error:
+        raise UserError(f"{where} cannot be read: it is not valid JSON ({error}).") from error
     except KeyError as error:
         raise UserError(f"{where} cannot be read: {error} is missing.") from error
     except (TypeError, AttributeError, IndexError, RecursionError) as error:

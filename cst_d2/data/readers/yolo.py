@@ -47,7 +47,7 @@ def read(path: Path, split: str | None, images: Path | None) -> Labels:
     for entry in entries:
         place = _place(root, entry)
         if place.is_file():
-            _add_listed(labels, place, root, split, images)
+            _add_listed(labels, place, root, images)
         else:
             _add_folder(labels, place, root, split, images)
     return _fill(labels, positions, keypoints="kpt_shape" in content)
@@ -133,26 +133,16 @@ def _label_files(folder: Path) -> dict[str, Path]:
     return {file.relative_to(folder).with_suffix("").as_posix(): file for file in files}
 
 
-def _pair(files: list[Path], root: Path, split: str) -> dict[Path, Path | None]:
-    """The label file of each image."""
+def _pair(files: list[Path], root: Path) -> dict[Path, Path | None]:
+    """The label file of each image: by YOLO's rule, else under labels/ as the image is under `root`, else beside it."""
     own = descend(root, "labels")
-    if files and own.is_dir() and not descend(root, "images").exists() and not files[0].is_relative_to(root):
-        # Labels for images that lie elsewhere, as predictions are. They go before any that lie with those images.
-        common = Path(os.path.commonpath([file.parent for file in files]))
-        readings = (
-            {file: known.get(file.relative_to(base).with_suffix("").as_posix()) for file in files}
-            for known in (_label_files(descend(own, split)), _label_files(own))
-            for base in (common, *common.parents)
-        )
-        best = max(readings, key=lambda pairs: sum(map(bool, pairs.values())))
-        if any(best.values()):
-            return best
     listings: dict[Path, dict[str, Path]] = {}
     for folder in {file.parent for file in files}:
         listing = listings[folder] = {}
         mirror = [descend(own, *folder.relative_to(root).parts)] if folder.is_relative_to(root) else []
         for place in (folder, *mirror, _label_folder(folder)):  # the later goes first
             texts = sorted(file for file in place.iterdir() if file.suffix.lower() == ".txt") if place.is_dir() else []
+            # No stem has a slash, so the keys for another letter case cannot hide an exact one.
             listing |= {f"/{folded(file.stem)}": file for file in texts} | {file.stem: file for file in texts}
     return {
         file: listings[file.parent].get(file.stem) or listings[file.parent].get(f"/{folded(file.stem)}")
@@ -160,9 +150,9 @@ def _pair(files: list[Path], root: Path, split: str) -> dict[Path, Path | None]:
     }
 
 
-def _add_images(labels: Labels, files: list[Path], root: Path, split: str) -> set[Path]:
+def _add_images(labels: Labels, files: list[Path], root: Path) -> set[Path]:
     """Returns the label files that found their image."""
-    pairs = _pair(files, root, split)
+    pairs = _pair(files, root)
     uses = Counter(pairs.values())
     for file, source in pairs.items():
         if source and uses[source] > 1:
@@ -174,11 +164,9 @@ def _add_images(labels: Labels, files: list[Path], root: Path, split: str) -> se
 
 def _add_folder(labels: Labels, folder: Path, root: Path, split: str, images: Path | None) -> None:
     files = sorted(walk(folder, IMAGE_SUFFIXES), key=str)
-    used = _add_images(labels, files, root, split)
+    used = _add_images(labels, files, root)
     if not folder.exists() and not _label_folder(folder).exists():
         labels.note(labels.path, f"the folder {folder} does not exist")
-    if used and not any(source.is_relative_to(_label_folder(folder)) for source in used):
-        return
     orphans = {
         stem: source
         for stem, source in _label_files(_label_folder(folder)).items()
@@ -189,11 +177,11 @@ def _add_folder(labels: Labels, folder: Path, root: Path, split: str, images: Pa
         labels.records.append(Record(source, stem, file, relative=True))
 
 
-def _add_listed(labels: Labels, listing: Path, root: Path, split: str, images: Path | None) -> None:
+def _add_listed(labels: Labels, listing: Path, root: Path, images: Path | None) -> None:
     names = list(dict.fromkeys(line for line in read_lines(listing) if line))
     finder = Finder()
     files = finder.locate(names, [listing.parent, root], None)
-    _add_images(labels, list(dict.fromkeys(filter(None, files))), root, split)
+    _add_images(labels, list(dict.fromkeys(filter(None, files))), root)
     lost = [name for name, file in zip(names, files, strict=True) if file is None]
     for name, file in zip(lost, finder.locate(lost, [], images), strict=True):
         *steps, base = parts(name) or [name]
