@@ -1,5 +1,6 @@
 """The settings this project adds to Detectron2's, and how a config is loaded, checked and saved."""
 
+import re
 import warnings
 from collections.abc import Sequence
 from functools import reduce
@@ -31,6 +32,9 @@ _CHOICES = {
     "INPUT.MIN_SIZE_TRAIN_SAMPLING": ("choice", "range"),
     "INPUT.RANDOM_FLIP": ("horizontal", "vertical", "none"),
     "SOLVER.CLIP_GRADIENTS.CLIP_TYPE": ("full_model",),
+    "SOLVER.OPTIMIZER": ("sgd", "adamw"),
+    "SOLVER.LR_SCHEDULER_NAME": ("WarmupMultiStepLR", "WarmupCosineLR"),
+    "SOLVER.WARMUP_METHOD": ("linear", "constant"),
     "TEST.RESULT": ("last", "best"),
     # Live batch statistics would differ between processes and passes.
     "MODEL.RESNETS.NORM": ("FrozenBN", "GN"),
@@ -47,6 +51,7 @@ _CHOICES = {
 _RANGES = {
     "SEED": (0, 2**31),
     "SEMISUPNET.BBOX_THRESHOLD": (0, 1),
+    "SEMISUPNET.UNSURE_THRESHOLD": (0, 1),
     "SEMISUPNET.BURN_UP_STEP": (0, None),
     "SEMISUPNET.EMA_KEEP_RATE": (0, 1),
     "SEMISUPNET.TEACHER_UPDATE_ITER": (1, None),
@@ -56,6 +61,14 @@ _RANGES = {
     "SOLVER.IMG_PER_BATCH_UNLABEL": (1, None),
     "SOLVER.IMG_PER_PASS": (1, None),
     "SOLVER.LOG_PERIOD": (1, None),
+    "SOLVER.BASE_LR": (0, None),
+    "SOLVER.MOMENTUM": (0.01, 1),
+    "SOLVER.WEIGHT_DECAY": (0, None),
+    "SOLVER.MAX_SKIPPED_STEPS": (1, None),
+    "DATALOADER.NUM_WORKERS": (0, None),
+    "INPUT.MAX_SIZE_TRAIN": (1, None),
+    "INPUT.MAX_SIZE_TEST": (1, None),
+    "TEST.DETECTIONS_PER_IMAGE": (1, None),
     "DATALOADER.SUP_PERCENT": (0, 100),
     "DATALOADER.RANDOM_DATA_SEED": (0, None),
     "TEST.FUSION_IOU": (0, 1),
@@ -85,6 +98,9 @@ def add_cst_config(cfg: CfgNode) -> None:
     semi.EMA_KEEP_RATE = 0.9996
     semi.TEACHER_UPDATE_ITER = 1
     semi.NORMALIZER = "pooled"  # "separate" is Equation 6 as printed
+    semi.AVERAGE_IN_BURN_IN = False  # otherwise a teacher is a copy of its student until the burn-in ends
+    semi.UNSURE_THRESHOLD = 1.0  # a box between this score and τ is trained neither as object nor as background
+    semi.REGRESS_PSEUDO_BOXES = False
     semi.DCR = CfgNode()
     semi.DCR.ENABLED = True
     semi.DCR.MEASURE = "l1"
@@ -98,6 +114,7 @@ def add_cst_config(cfg: CfgNode) -> None:
     cfg.DATALOADER.RANDOM_DATA_SEED = 0
     cfg.DATALOADER.RANDOM_DATA_SEED_PATH = "coco/COCO_supervision.txt"  # "" draws a split from the seed
 
+    cfg.INPUT.ZOOM = (1.0, 1.0)  # a wider range gives each view of a student its own zoom, crop and flip
     strong = cfg.INPUT.STRONG = CfgNode()
     strong.JITTER = (0.4, 0.4, 0.4, 0.1)  # brightness, contrast, saturation, hue
     strong.JITTER_PROB = 0.8
@@ -110,6 +127,8 @@ def add_cst_config(cfg: CfgNode) -> None:
     cfg.SOLVER.IMG_PER_BATCH_LABEL = 32  # per update, over all devices
     cfg.SOLVER.IMG_PER_BATCH_UNLABEL = 32
     cfg.SOLVER.IMG_PER_PASS = 4  # most labelled, and most unlabelled, images on a device at once
+    cfg.SOLVER.OPTIMIZER = "sgd"
+    cfg.SOLVER.BACKBONE_LR_FACTOR = 1.0  # for the pretrained stages
     cfg.SOLVER.AMP.ENABLED = True  # takes effect only where the hardware has 16-bit arithmetic
     cfg.SOLVER.CLIP_GRADIENTS.CLIP_TYPE = "full_model"  # the norm of one student's whole gradient
     cfg.SOLVER.MAX_SKIPPED_STEPS = 30  # this many non-finite steps in a row end the run
@@ -166,6 +185,13 @@ def _check(cfg: CfgNode) -> None:
     semi = cfg.SEMISUPNET
     if semi.PAIRS == 1 and semi.DCR.ENABLED and semi.DCR.PARTNER != "own_student":
         raise UserError("DCR compares two pairs. With SEMISUPNET.PAIRS 1, set SEMISUPNET.DCR.ENABLED False.")
+    if cfg.SOLVER.IMS_PER_BATCH != get_cfg().SOLVER.IMS_PER_BATCH:
+        raise UserError("SOLVER.IMS_PER_BATCH has no effect. Set SOLVER.IMG_PER_BATCH_LABEL and _UNLABEL instead.")
+    for key in ("INPUT.MIN_SIZE_TRAIN", "INPUT.ZOOM"):
+        if not (value(key) and all(isinstance(number, int | float) and number > 0 for number in value(key))):
+            raise UserError(f"{key} must list numbers above 0, not {value(key)}.")
+    if not re.fullmatch(r"cpu|cuda(:\d+)?", cfg.MODEL.DEVICE):
+        raise UserError(f"MODEL.DEVICE must be cpu or cuda, not {cfg.MODEL.DEVICE}.")
     if cfg.MODEL.DEVICE.startswith("cuda") and not torch.cuda.is_available():
         raise UserError("MODEL.DEVICE asks for CUDA, but PyTorch finds no GPU.")
 

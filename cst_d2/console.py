@@ -35,7 +35,8 @@ def _handling(handler: logging.Handler) -> Iterator[None]:
 
 @contextmanager
 def logging_to_console(level: int = logging.INFO) -> Iterator[None]:
-    with _handling(_ConsoleHandler(level)):
+    active = any(isinstance(handler, _ConsoleHandler) for handler in logging.getLogger("cst_d2").handlers)
+    with _handling(logging.NullHandler() if active else _ConsoleHandler(level)):
         yield
 
 

@@ -17,6 +17,15 @@ class RunFolder:
         return self.path / "split.json"
 
     @property
+    def data(self) -> Path:
+        """Where `cst-d2 train` keeps the labels as it read them."""
+        return self.path / "data"
+
+    @property
+    def request(self) -> Path:
+        return self.data / "request.json"
+
+    @property
     def metrics(self) -> Path:
         return self.path / "metrics.json"
 

@@ -87,7 +87,7 @@ def instances(boxes, classes, size=(64, 96), **fields):
 def random_batch(*, unlabeled=True, boxes=([8, 8, 40, 36], [50, 20, 90, 60])):
     views = [random_image(seed=seed) for seed in range(4)]
     extra = {"weak": views[2:3], "strong": views[3:]} if unlabeled else {}
-    return Batch(views[:2], [instances(boxes, list(range(len(boxes))))], **extra)
+    return Batch(views[:2], [instances(boxes, list(range(len(boxes))))] * 2, **extra)
 
 
 def detections(*rows):

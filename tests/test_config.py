@@ -95,12 +95,22 @@ def test_an_ablation_changes_its_one_thing(name, changed):
 def test_every_paper_config_takes_a_burn_in_step_and_a_cycle_step(name, shapes, tmp_path):
     schedule = ["SOLVER.MAX_ITER", 2, "SEMISUPNET.BURN_UP_STEP", 1, "SOLVER.LOG_PERIOD", 1, "DATASETS.TEST", "()"]
     split = ["DATALOADER.SUP_PERCENT", 50, "DATALOADER.RANDOM_DATA_SEED_PATH", ""]
-    train(paper(name, *NARROW, *schedule, *split, "OUTPUT_DIR", tmp_path))
+    train(paper(name, *NARROW, *schedule, *split, "SEMISUPNET.BBOX_THRESHOLD", 0.01, "OUTPUT_DIR", tmp_path))
     first, second = metrics(tmp_path)
     assert "loss/labeled" in first
     assert "loss/unlabeled" not in first
     assert ("loss/unlabeled" in second) == ("supervised" not in name)
+    assert ("pseudo/consistency" in second) == ("supervised" not in name)
+    assert (second.get("pseudo/consistency", 1) < 1) == paper(name).SEMISUPNET.DCR.ENABLED
     assert second["skipped_steps"] == 0
+
+
+@pytest.mark.parametrize("name", ["cst_coco", "cst_voc"])
+def test_the_quick_configs_reach_cycle_and_evaluation(name, shapes, tmp_path):
+    short = ["SOLVER.MAX_ITER", 2, "SEMISUPNET.BURN_UP_STEP", 1, "MODEL.WEIGHTS", "", "INPUT.MAX_SIZE_TRAIN", 64]
+    train(paper(f"quick/{name}", *short, "OUTPUT_DIR", tmp_path))
+    assert "pseudo/per_image" in metrics(tmp_path)[1]
+    assert ("VOC_AP50" in json.loads((tmp_path / "results.json").read_text())["fused"]) == (name == "cst_voc")
 
 
 def test_every_added_key_is_read():
@@ -120,6 +130,9 @@ def test_every_added_key_is_read():
         (["SOLVER.MAX_ITER"], "KEY VALUE pairs"),
         (["SEMISUPNET.DCR.MEASURE", "l2"], "'l1' or 'js'"),
         (["SEMISUPNET.BBOX_THRESHOLD", "70"], "between 0 and 1"),
+        (["MODEL.DEVICE", "gpu"], "cpu or cuda"),
+        (["SOLVER.IMS_PER_BATCH", "4"], "IMG_PER_BATCH_LABEL"),
+        (["INPUT.MIN_SIZE_TRAIN", "()"], "numbers above 0"),
         (["SEMISUPNET.PAIRS", "1"], "DCR compares two pairs"),
     ],
 )

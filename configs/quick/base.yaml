@@ -1,4 +1,4 @@
-# A small Faster R-CNN and a schedule of minutes on a CPU: it shows that the method runs, not what it can reach.
+# The paper's method on a small network, for minutes on a CPU: it shows that the method runs, not what it can reach.
 _BASE_: ../base.yaml
 MODEL:
   WEIGHTS: timm://resnet18.tv_in1k
@@ -31,16 +31,16 @@ DATALOADER:
 SOLVER:
   IMG_PER_BATCH_LABEL: 2
   IMG_PER_BATCH_UNLABEL: 2
-  MAX_ITER: 160
+  MAX_ITER: 200
   WARMUP_ITERS: 20
   CHECKPOINT_PERIOD: 60
   CLIP_GRADIENTS:
     ENABLED: True
     CLIP_VALUE: 5.0
 SEMISUPNET:
-  BURN_UP_STEP: 120
-  BBOX_THRESHOLD: 0.15 # a teacher this young is seldom surer
+  BURN_UP_STEP: 160
+  BBOX_THRESHOLD: 0.2  # a teacher this young is seldom surer
   EMA_KEEP_RATE: 0.95
   UNSUP_LOSS_WEIGHT: 1.0
 TEST:
-  EVAL_PERIOD: 120
+  EVAL_PERIOD: 160

@@ -1,29 +1,177 @@
-"""The `cst-d2` command."""
+"""The `cst-d2` command. Each command imports what it needs, so that help is instant and needs no Detectron2."""
 
+import json
+import sys
+from enum import Enum
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
 import typer
+from typer import Argument, Option
 
 from cst_d2.console import logging_to_console
-from cst_d2.errors import exit_on_user_error
+from cst_d2.errors import UserError, exit_on_user_error
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app = typer.Typer(
+    help="Train object detectors from a few labelled images and many unlabelled ones.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+Method = Enum("Method", {name: name for name in ("cst", "ut", "supervised")})  # type: ignore[misc]
+Model = Enum("Model", {"faster_rcnn": "faster_rcnn"})
+Preset = Enum("Preset", {name: name for name in ("small", "medium", "paper")})  # type: ignore[misc]
+Labels = Enum("Labels", {name: name for name in ("coco", "yolo", "csv")})  # type: ignore[misc]
+Export = Enum("Export", {name: name for name in ("detectron2", "onnx")})  # type: ignore[misc]
+
+_DATA = "A COCO JSON file, a YOLO data.yaml, or a VOC or LabelMe folder."
+Run = Annotated[Path, Argument(metavar="RUN", help="A run's folder.")]
+Images = Annotated[Path | None, Option(help="The images' folder, if it is not in a usual place.")]
+AsJson = Annotated[bool, Option("--json", help="Print JSON alone.")]
+Seed = Annotated[int, Option(min=0, help="Decides the starting weights, the data order and any draw of images.")]
 
 
-@app.callback()
-def _about() -> None:
-    """Train object detectors from a few labelled images and many unlabelled ones."""
+def _need_detectron2() -> None:
+    if find_spec("detectron2") is None:
+        raise UserError("This needs Detectron2: run `cst-d2 setup DIR` once, then use DIR/bin/cst-d2.")
 
 
 @app.command()
-def demo(out: Annotated[Path | None, typer.Option(help="The run's folder.")] = None) -> None:
+def setup(folder: Annotated[Path, Argument(metavar="DIR")]) -> None:
+    """Build an environment that has Detectron2 and this package."""
+    from cst_d2.environment import build_environment
+
+    build_environment(folder)
+    print(f"Ready. Try: {folder.resolve() / 'bin' / 'cst-d2'} demo")
+
+
+@app.command()
+def demo(
+    out: Annotated[Path | None, Option(metavar="RUN", help="By default a new folder in output/.")] = None,
+    seed: Seed = 0,
+) -> None:
     """Train on generated images, in a few minutes on a CPU."""
+    _need_detectron2()
     from cst_d2.engine.demo import run_demo
 
-    run_demo(out)
+    run_demo(out, seed)
+
+
+@app.command()
+def check(
+    data: Annotated[Path, Argument(metavar="DATA", help=_DATA)],
+    split: Annotated[str | None, Option(help="One split; by default all.")] = None,
+    images: Images = None,
+    as_json: AsJson = False,
+) -> None:
+    """Count images and boxes, and list every problem."""
+    from cst_d2.data.check import check_data, format_summary
+
+    summary = check_data(data, split=split, images=images)
+    print(json.dumps(summary, indent=2) if as_json else format_summary(summary))
+
+
+@app.command()
+def train(
+    labeled: Annotated[Path, Option(metavar="DATA", help=_DATA)],
+    out: Annotated[Path, Option(metavar="RUN", help="A new or empty folder.")],
+    settings: Annotated[list[str] | None, Argument(metavar="[KEY VALUE]...", help="Config keys to set.")] = None,
+    unlabeled: Annotated[Path | None, Option(help="A folder of images.")] = None,
+    val: Annotated[Path | None, Option(metavar="DATA", help="By default the data's own, or a held-out fifth.")] = None,
+    images: Images = None,
+    method: Annotated[Method | None, Option(help="By default cst; supervised if nothing is unlabelled.")] = None,
+    model: Annotated[Model, Option(help="The detector.")] = Model.faster_rcnn,
+    preset: Annotated[Preset | None, Option(help="By default small on a CPU and medium on a GPU.")] = None,
+    labeled_count: Annotated[int | None, Option(min=1, help="Keep the labels of this many images only.")] = None,
+    init: Annotated[str | None, Option(metavar="CHECKPOINT", help="A detector to start from.")] = None,
+    seed: Seed = 0,
+    num_gpus: Annotated[int, Option(min=1, help="Without a GPU, as many CPU processes.")] = 1,
+    resume: Annotated[bool, Option("--resume", help="Go on from the last checkpoint, if any.")] = False,
+) -> None:
+    """Check the data, choose settings for it, and train."""
+    _need_detectron2()
+    from cst_d2.engine.own_data import Request, train_on_files
+
+    request = Request(
+        labeled=labeled,
+        unlabeled=unlabeled,
+        val=val,
+        images=images,
+        method=method.value if method else None,
+        preset=preset.value if preset else None,
+        labeled_count=labeled_count,
+        init=init,
+        seed=seed,
+    )
+    train_on_files(request, out, resume=resume, processes=num_gpus, overrides=settings or [])
+
+
+@app.command("eval")
+def evaluate(
+    run: Run,
+    data: Annotated[Path, Option("--data", metavar="DATA", help=_DATA)],
+    split: Annotated[str | None, Option(help="By default val, if the data has splits.")] = None,
+    images: Images = None,
+    as_json: AsJson = False,
+) -> None:
+    """Score a run's teachers and their fusion on labelled data."""
+    _need_detectron2()
+    from cst_d2.evaluation.rescore import score_run
+    from cst_d2.evaluation.scores import format_results
+
+    results = score_run(run, data, split, images)
+    print(json.dumps(results, indent=2) if as_json else format_results(results))
+
+
+@app.command()
+def predict(
+    run: Run,
+    inputs: Annotated[list[Path], Argument(metavar="IMAGES...", help="Files and folders.")],
+    out: Annotated[Path, Option(metavar="DIR", help="A new or empty folder.")],
+    formats: Annotated[list[Labels] | None, Option("--format", help="By default coco. May be repeated.")] = None,
+    network: Annotated[str, Option(help="teacher1, teacher2 or fused.")] = "teacher1",
+    threshold: Annotated[float | None, Option(help="By default the one with the best F1 in validation.")] = None,
+    pictures: Annotated[bool, Option(help="Draw the boxes on copies of the images.")] = True,
+) -> None:
+    """Detect objects in images."""
+    _need_detectron2()
+    from cst_d2.inference.predict import predict_files
+    from cst_d2.inference.run import TrainedRun
+
+    names = [choice.value for choice in formats] if formats else ["coco"]
+    predict_files(TrainedRun(run, network, threshold), inputs, out, names, pictures)
+
+
+@app.command()
+def export(
+    run: Run,
+    kind: Annotated[Export, Option("--format")],
+    out: Annotated[Path, Option(help="A new folder for detectron2, a new file for onnx.")],
+    network: Annotated[str, Option(help="teacher1 or teacher2.")] = "teacher1",
+) -> None:
+    """Write one teacher in a form that works without this package."""
+    _need_detectron2()
+    from cst_d2.inference.export import export_run
+    from cst_d2.inference.run import TrainedRun
+
+    print(*export_run(TrainedRun(run, network), kind.value, out), sep="\n")
+
+
+@app.command()
+def report(
+    runs: Annotated[list[Path], Argument(metavar="RUN...")],
+    out: Annotated[Path | None, Option(metavar="FILE", help="By default RUN/report.html, or comparison.html.")] = None,
+) -> None:
+    """Write one HTML page about a run, or one that compares several."""
+    from cst_d2.evaluation.report import write_report
+
+    print(write_report(runs, out))
 
 
 def main() -> None:
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # names that the terminal lacks
     with exit_on_user_error(), logging_to_console():
         app()

@@ -1,4 +1,4 @@
-"""Data sets by name: Detectron2's catalogue, and the two unlabelled COCO sets of Unbiased Teacher."""
+"""Data sets by name: Detectron2's catalogue, Unbiased Teacher's two unlabelled COCO sets, or a path to labels."""
 
 import contextlib
 import io
@@ -13,7 +13,9 @@ from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.data.datasets import load_coco_json, register_coco_instances
 from detectron2.structures import BoxMode
 
+from cst_d2.data.check import log_problems
 from cst_d2.data.dataset import Annotation, Dataset, Sample
+from cst_d2.data.readers import read_labels
 from cst_d2.errors import UserError
 
 _UNLABELED_COCO = {
@@ -30,9 +32,7 @@ def datasets_root() -> Path:
 def _metadata(name: str) -> Any:
     if name in _UNLABELED_COCO and name not in DatasetCatalog:
         register_coco_instances(name, {}, *(str(datasets_root() / part) for part in _UNLABELED_COCO[name]))
-    if name not in DatasetCatalog:
-        raise UserError(f"No data set is registered under the name {name}.")
-    return MetadataCatalog.get(name)
+    return MetadataCatalog.get(name) if name in DatasetCatalog else None
 
 
 def _is_voc(metadata: Any) -> bool:
@@ -51,7 +51,9 @@ def missing_paths(name: str) -> list[Path]:
     """The label files and image folders of a data set that are not there. Reads none of them."""
     metadata = _metadata(name)
     paths = []
-    if _is_voc(metadata):
+    if metadata is None:
+        paths = [Path(name)]
+    elif _is_voc(metadata):
         paths = [_voc_list(metadata), Path(metadata.dirname, "Annotations"), Path(metadata.dirname, "JPEGImages")]
     elif _is_coco(metadata):
         paths = [Path(metadata.json_file), Path(metadata.image_root)]
@@ -70,6 +72,10 @@ def load_datasets(names: Sequence[str]) -> Dataset:
 
 def load_dataset(name: str) -> Dataset:
     metadata = _metadata(name)
+    if metadata is None:
+        dataset = read_labels(Path(name), decode=False)
+        log_problems(dataset)
+        return dataset
     try:
         samples = _voc_samples(metadata) if _is_voc(metadata) else [_sample(r) for r in _records(name, metadata)]
     except (json.JSONDecodeError, AssertionError, KeyError) as error:

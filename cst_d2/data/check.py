@@ -1,6 +1,7 @@
 """What a data set holds and what is wrong with it, alone or beside another."""
 
 import hashlib
+import logging
 import math
 import unicodedata
 from collections import Counter, defaultdict
@@ -28,7 +29,7 @@ _TITLES = {
 
 
 def align_classes(dataset: Dataset, classes: list[str]) -> Dataset:
-    """The data set with `classes` for its own, matched by name."""
+    """The data set with `classes` for its own, matched by name. Further classes that it has boxes of come last."""
     wanted, own = ([unicodedata.normalize("NFC", name.strip()) for name in each] for each in (classes, dataset.classes))
     positions = {}
     for index, name in enumerate(own):
@@ -37,17 +38,15 @@ def align_classes(dataset: Dataset, classes: list[str]) -> Dataset:
             fitting = [number for number, other in enumerate(wanted) if folded(other) == folded(name)]
         if len(fitting) == 1:
             positions[index] = fitting[0]
+    classes = list(classes)
+    for index in sorted({label.category for sample in dataset.samples for label in sample.annotations} - {*positions}):
+        positions[index] = len(classes)
+        classes.append(dataset.classes[index])
     samples = []
     for sample in dataset.samples:
-        for annotation in sample.annotations:
-            if annotation.category not in positions:
-                raise UserError(
-                    f"{dataset.name} has boxes of the class {dataset.classes[annotation.category]!r}, as on "
-                    f"{sample.file}, but the classes are {', '.join(map(repr, classes))}."
-                )
         annotations = tuple(replace(each, category=positions[each.category]) for each in sample.annotations)
         samples.append(replace(sample, annotations=annotations))
-    return replace(dataset, classes=list(classes), samples=samples)
+    return replace(dataset, classes=classes, samples=samples)
 
 
 def shared_images(first: Dataset, second: Dataset) -> list[tuple[str, str]]:
@@ -164,6 +163,11 @@ def _object_sizes(dataset: Dataset) -> dict[str, float] | None:
     least, median, most = np.percentile(sides, (0, 50, 100)).round(1).tolist()
     medium = sides.size - small - large
     return {"min": least, "median": median, "max": most, "small": small, "medium": medium, "large": large}
+
+
+def log_problems(dataset: Dataset) -> None:
+    for problem in dataset.problems:
+        logging.getLogger(__name__).warning("%s", _harmless(f"{problem.file}: {problem.message}"))
 
 
 def format_summary(summary: dict[str, Any]) -> str:

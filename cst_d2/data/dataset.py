@@ -20,6 +20,7 @@ class Sample:
     width: int
     height: int
     annotations: tuple[Annotation, ...] = ()
+    has_label_file: bool = field(default=True, compare=False)  # without, it may be empty or merely not labelled
 
     @property
     def objects(self) -> list[Annotation]:

@@ -22,10 +22,12 @@ from cst_d2.config import burn_in_steps
 from cst_d2.data.dataset import Sample
 from cst_d2.data.mapper import Views, WeakStrongMapper
 from cst_d2.data.splits import TrainingData
+from cst_d2.data.warp import Warp
 from cst_d2.errors import UserError
 from cst_d2.hardware import usable_cores
 
 logger = logging.getLogger(__name__)
+_Mapper = Callable[[Sample, np.random.Generator], Views]
 _LABELED, _UNLABELED, _MODEL = range(3)  # independent random streams
 
 
@@ -34,20 +36,22 @@ class Batch:
     """One pass. Images are (3, H, W) and 8-bit; the unlabelled lists are empty during burn-in."""
 
     labeled: list[torch.Tensor]  # the weak views, then the strong ones
-    targets: list[Instances]  # one for each weak view; the strong view has the same
+    targets: list[Instances]  # one for each of those; views with the same geometry share theirs
     weak: list[torch.Tensor] = field(default_factory=list)
     strong: list[torch.Tensor] = field(default_factory=list)
+    warps: list[Warp] = field(default_factory=list)  # from each weak view to its strong one, if they differ
     labeled_share: float = 1.0  # this pass's part of the update
     unlabeled_share: float = 1.0
     seed: int = 0  # for the model's own sampling
 
     def _map(self, move: Callable[[torch.Tensor], torch.Tensor]) -> "Batch":
-        targets = [
-            Instances(
-                target.image_size, gt_boxes=Boxes(move(target.gt_boxes.tensor)), gt_classes=move(target.gt_classes)
+        moved = {
+            id(old): Instances(
+                old.image_size, gt_boxes=Boxes(move(old.gt_boxes.tensor)), gt_classes=move(old.gt_classes)
             )
-            for target in self.targets
-        ]
+            for old in self.targets
+        }
+        targets = [moved[id(old)] for old in self.targets]
         labeled, weak, strong = ([move(image) for image in views] for views in (self.labeled, self.weak, self.strong))
         return replace(self, labeled=labeled, targets=targets, weak=weak, strong=strong)
 
@@ -76,7 +80,7 @@ class _Stream:
             self._epoch = epoch, np.random.default_rng([*self._seed, 0, epoch]).permutation(len(self._samples))
         return int(self._epoch[1][offset])
 
-    def views(self, step: int, part: int, parts: int, mapper: WeakStrongMapper) -> list[Views]:
+    def views(self, step: int, part: int, parts: int, mapper: _Mapper) -> list[Views]:
         # Images of like shape share a pass, so that little of it is padding.
         indices = [self._index(step * self.batch + slot) for slot in range(self.batch)]
         indices.sort(key=self._aspect.__getitem__)
@@ -85,7 +89,7 @@ class _Stream:
             for slot in np.array_split(np.arange(self.batch), parts)[part].tolist()
         ]
 
-    def _read(self, first: int, mapper: WeakStrongMapper, rng: np.random.Generator) -> Views:
+    def _read(self, first: int, mapper: _Mapper, rng: np.random.Generator) -> Views:
         for offset in range(len(self._samples)):
             index = (first + offset) % len(self._samples)
             try:
@@ -116,17 +120,18 @@ class Passes(Dataset):
     def __getitem__(self, key: tuple[int, int]) -> Batch | UserError:
         step, number = key
         try:
-            labeled = self._labeled.views(step, number, self.per_step, self._mapper)
+            labeled = self._labeled.views(step, number, self.per_step, self._mapper.labeled)
             unlabeled = []
             if step >= self._burn_in:
-                unlabeled = self._unlabeled.views(step - self._burn_in, number, self.per_step, self._mapper)
+                unlabeled = self._unlabeled.views(step - self._burn_in, number, self.per_step, self._mapper.unlabeled)
         except UserError as error:
             return error  # raised in a worker, it would reach the user wrapped in a traceback
         return Batch(
             labeled=[views.weak for views in labeled] + [views.strong for views in labeled],
-            targets=[views.instances for views in labeled],
+            targets=[views.weak_labels for views in labeled] + [views.strong_labels for views in labeled],
             weak=[views.weak for views in unlabeled],
             strong=[views.strong for views in unlabeled],
+            warps=[views.warp for views in unlabeled if views.warp],
             labeled_share=len(labeled) / self._labeled.batch,
             unlabeled_share=len(unlabeled) / self._unlabeled.batch,
             seed=int(np.random.default_rng([self._seed, _MODEL, step, number]).integers(2**62)),

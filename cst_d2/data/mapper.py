@@ -12,6 +12,7 @@ from detectron2.structures import Boxes, Instances
 from cst_d2.data.augment import StrongAugmentation
 from cst_d2.data.dataset import Sample, as_arrays
 from cst_d2.data.images import read_image, resize, scaled_size
+from cst_d2.data.warp import Warp
 from cst_d2.errors import UserError
 
 
@@ -25,7 +26,9 @@ def to_tensor(image: np.ndarray, image_format: str) -> torch.Tensor:
 class Views:
     weak: torch.Tensor  # (3, H, W), 8-bit
     strong: torch.Tensor
-    instances: Instances  # `gt_boxes` and `gt_classes`, for both views
+    weak_labels: Instances  # `gt_boxes` and `gt_classes`
+    strong_labels: Instances
+    warp: Warp | None = None  # from an unlabelled image's weak view to its strong one; None if nothing moves
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +38,7 @@ class WeakStrongMapper:
     short_sides: Sequence[int]
     longest: int
     flip: str
+    zoom: Sequence[float]
     strong: StrongAugmentation
     image_format: str
 
@@ -45,11 +49,48 @@ class WeakStrongMapper:
             short_sides=range(sides[0], sides[-1] + 1) if cfg.INPUT.MIN_SIZE_TRAIN_SAMPLING == "range" else sides,
             longest=cfg.INPUT.MAX_SIZE_TRAIN,
             flip=cfg.INPUT.RANDOM_FLIP,
+            zoom=cfg.INPUT.ZOOM,
             strong=StrongAugmentation.from_config(cfg),
             image_format=cfg.INPUT.FORMAT,
         )
 
-    def __call__(self, sample: Sample, rng: np.random.Generator) -> Views:
+    def labeled(self, sample: Sample, rng: np.random.Generator) -> Views:
+        image, labels = self._read(sample, rng)
+        if not self._zooms:
+            return self._aligned(image, labels, rng)
+        first, second = self._warp(labels, rng), self._warp(labels, rng)
+        pixels = self._tensors(first.image(image), self.strong(second.image(image), rng))
+        return Views(*pixels, first.instances(labels), second.instances(labels))
+
+    def unlabeled(self, sample: Sample, rng: np.random.Generator) -> Views:
+        """The teacher gets the whole image at its usual size, whatever the zoom."""
+        image, labels = self._read(sample, rng)
+        if not self._zooms:
+            return self._aligned(image, labels, rng)
+        warp = self._warp(labels, rng)
+        pixels = self._tensors(resize(image, *labels.image_size, exact=False), self.strong(warp.image(image), rng))
+        return Views(*pixels, labels, labels, warp)
+
+    @property
+    def _zooms(self) -> bool:
+        return tuple(self.zoom) != (1, 1)
+
+    def _warp(self, labels: Instances, rng: np.random.Generator) -> Warp:
+        return Warp.draw(labels.image_size, self.zoom, self._draw_flip(rng), rng)
+
+    def _draw_flip(self, rng: np.random.Generator) -> int | None:
+        """The axis to mirror, 0 being x."""
+        return None if self.flip == "none" or rng.random() >= 0.5 else int(self.flip == "vertical")
+
+    def _tensors(self, weak: np.ndarray, strong: np.ndarray) -> tuple[torch.Tensor, torch.Tensor]:
+        return to_tensor(weak, self.image_format), to_tensor(strong, self.image_format)
+
+    def _aligned(self, image: np.ndarray, labels: Instances, rng: np.random.Generator) -> Views:
+        weak = resize(image, *labels.image_size, exact=False)
+        return Views(*self._tensors(weak, self.strong(weak, rng)), labels, labels)
+
+    def _read(self, sample: Sample, rng: np.random.Generator) -> tuple[np.ndarray, Instances]:
+        """The image, perhaps flipped but not yet resized, and its labels at the size drawn for it."""
         image = read_image(sample.file)
         if sample.annotations and image.shape[:2] != (sample.height, sample.width):
             found = f"{image.shape[1]}×{image.shape[0]}"
@@ -59,17 +100,11 @@ class WeakStrongMapper:
         short = self.short_sides[int(rng.integers(len(self.short_sides)))]
         height, width = scaled_size(image.shape[0], image.shape[1], short, self.longest)
         boxes *= [width / image.shape[1], height / image.shape[0]] * 2
-        if self.flip != "none" and rng.random() < 0.5:
-            axis = 0 if self.flip == "horizontal" else 1
+        if (axis := self._draw_flip(rng)) is not None:
             image = cv2.flip(image, 1 - axis)
             boxes[:, [axis, axis + 2]] = (width, height)[axis] - boxes[:, [axis + 2, axis]]
-        weak = resize(image, height, width, exact=False)
 
-        instances = Instances((height, width), gt_boxes=Boxes(torch.from_numpy(boxes).float()))
-        instances.gt_classes = torch.from_numpy(classes)
-        instances.gt_boxes.clip((height, width))
-        return Views(
-            to_tensor(weak, self.image_format),
-            to_tensor(self.strong(weak, rng), self.image_format),
-            instances[instances.gt_boxes.nonempty(1e-5)],
-        )
+        labels = Instances((height, width), gt_boxes=Boxes(torch.from_numpy(boxes).float()))
+        labels.gt_classes = torch.from_numpy(classes)
+        labels.gt_boxes.clip((height, width))
+        return image, labels[labels.gt_boxes.nonempty(1e-5)]

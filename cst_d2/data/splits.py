@@ -39,7 +39,7 @@ def _split_file(cfg: CfgNode) -> Path | None:
 def require_data(cfg: CfgNode, *, training: bool) -> None:
     """Report everything that is missing at once, without reading a file."""
     names = [*_labeled_names(cfg), *_unlabeled_names(cfg), *cfg.DATASETS.TEST] if training else cfg.DATASETS.TEST
-    missing = [f"{path} ({name})" for name in names for path in missing_paths(name)]
+    missing = [f"{path} (the data set {name})" for name in names for path in missing_paths(name)]
     if training and (file := _split_file(cfg)) and not file.is_file():
         missing.append(f'{file} (the published split; DATALOADER.RANDOM_DATA_SEED_PATH "" draws one instead)')
     if missing:

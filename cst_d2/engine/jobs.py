@@ -8,15 +8,16 @@ from pathlib import Path
 from detectron2.config import CfgNode
 from detectron2.utils import comm
 
-from cst_d2.config import burn_in_steps, dump_config
+from cst_d2.config import burn_in_steps, dump_config, load_config
 from cst_d2.console import logging_to_file
-from cst_d2.data.splits import load_test_data, load_training_data, require_data
+from cst_d2.data.splits import TrainingData, load_test_data, load_training_data, require_data
 from cst_d2.engine.trainer import CycleTrainer, save_results
 from cst_d2.errors import UserError
 from cst_d2.evaluation.evaluate import evaluate, require_scorable
+from cst_d2.evaluation.report import write_report
 from cst_d2.evaluation.scores import format_results
 from cst_d2.files import write_json, write_text
-from cst_d2.modeling.weight_files import read_weights
+from cst_d2.modeling.weight_files import Weights, read_weights
 from cst_d2.modeling.weights import load_teachers
 from cst_d2.run_folder import RunFolder
 
@@ -47,11 +48,15 @@ def train(cfg: CfgNode, *, resume: bool = False) -> CycleTrainer:
         raise UserError(f"{folder.path} already holds a run. Go on with --resume, or choose another OUTPUT_DIR.")
     trainer = build_trainer(cfg, resume=resume)
     cfg, data = trainer.cfg, trainer.data
+    if trainer.step:
+        _require_same_draw(cfg, data, folder)
+    comm.synchronize()
     if main:
         folder.path.mkdir(parents=True, exist_ok=True)
         write_text(folder.config, dump_config(cfg))
         split = {"labeled": [sample.file for sample in data.labeled], "unlabeled_images": len(data.unlabeled)}
-        write_json(folder.split, split)
+        if not trainer.step:
+            write_json(folder.split, split)
 
     with logging_to_file(folder.log) if main else nullcontext():
         images = f"{len(data.labeled):,} labelled and {len(data.unlabeled):,} unlabelled images"
@@ -65,8 +70,38 @@ def train(cfg: CfgNode, *, resume: bool = False) -> CycleTrainer:
             results = json.loads(folder.results.read_text())
             scored = f"The {cfg.TEST.RESULT} checkpoint, of step {results['teacher1']['step']}"
             logger.info("%s, on %d images:\n%s", scored, results["teacher1"]["images"], format_results(results))
-        logger.info("The run is in %s.", folder.path)
+        elif main:
+            trainer.save_evidence(None)
+        if main:
+            logger.info("The run is in %s. Its report: %s", folder.path, write_report([folder.path]))
     return trainer
+
+
+def _require_same_draw(cfg: CfgNode, data: TrainingData, folder: RunFolder) -> None:
+    """A resumed run that got another seed or split would have seen more labels than its records say."""
+    if folder.config.exists() and (seed := load_config(folder.config).SEED) != cfg.SEED:
+        raise UserError(f"{folder.path} was started with SEED {seed}, so it cannot be resumed with SEED {cfg.SEED}.")
+    if folder.split.exists():
+        known = {Path(file).name for file in json.loads(folder.split.read_text())["labeled"]}  # data may be moved
+        if new := [sample.file for sample in data.labeled if Path(sample.file).name not in known]:
+            raise UserError(
+                f"{len(new)} labelled images, such as {new[0]}, are not in {folder.split}. "
+                "Resume with the DATASETS and DATALOADER settings that the run was started with."
+            )
+
+
+def _results_folder(run: RunFolder, weights: Weights, dataset: str) -> RunFolder:
+    """OUTPUT_DIR; but figures that a run in it does not own go beside it, in eval/ and the weights' name."""
+    source = Path(weights.source)
+    if not any(run.path.glob("model_*.pth")):
+        return run
+    own = json.loads(run.results.read_text())["teacher1"] if run.results.exists() else {}
+    if source.resolve().parent == run.path.resolve() and (own.get("step"), own.get("dataset")) == (
+        weights.step,
+        dataset,
+    ):
+        return run
+    return RunFolder(run.path / "eval" / source.stem)
 
 
 def evaluate_weights(cfg: CfgNode) -> None:
@@ -80,7 +115,7 @@ def evaluate_weights(cfg: CfgNode) -> None:
     require_scorable(test, weights.classes or test.classes)
     cfg = _with_classes(cfg, test.classes)
     if evaluation := evaluate(cfg, load_teachers(cfg, weights), test):
-        folder = RunFolder(Path(cfg.OUTPUT_DIR))
+        folder = _results_folder(RunFolder(Path(cfg.OUTPUT_DIR)), weights, test.name)
         folder.path.mkdir(parents=True, exist_ok=True)
         save_results(folder, evaluation, weights.step)
         logger.info("%s on %s:\n%s", weights.source, test.name, format_results(evaluation.results))

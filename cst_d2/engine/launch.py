@@ -32,11 +32,8 @@ def launch(
         return
     if processes < 1 or not 0 <= machine_rank < machines:
         raise UserError("--num-gpus must be at least 1, and --machine-rank between 0 and --num-machines − 1.")
-    if cuda and processes > torch.cuda.device_count():
-        raise UserError(
-            f"--num-gpus is {processes}, but this machine has {torch.cuda.device_count()}. "
-            "Fewer GPUs make the same update, by gradient accumulation."
-        )
+    if cuda:
+        _require_gpus(processes)
     if processes * machines == 1:
         with logging_to_console():
             job()
@@ -57,6 +54,14 @@ def launch(
         raise UserError(mistakes.get()) from None
 
 
+def _require_gpus(count: int) -> None:
+    if count > torch.cuda.device_count():
+        raise UserError(
+            f"{count} GPUs are asked for, but this machine has {torch.cuda.device_count()}. "
+            "Fewer make the same update, by gradient accumulation."
+        )
+
+
 def _spawned(
     local_rank: int, job: Job, cuda: bool, url: str, processes: int, machines: int, machine: int, mistakes: SimpleQueue
 ) -> None:
@@ -70,6 +75,7 @@ def _spawned(
 
 def _join(job: Job, cuda: bool, url: str, local_rank: int, rank: int, world: int) -> None:
     if cuda:
+        _require_gpus(local_rank + 1)
         torch.cuda.set_device(local_rank)
     distributed.init_process_group("nccl" if cuda else "gloo", url, _TIMEOUT, world, rank)
     with logging_to_console(logging.INFO if rank == 0 else logging.WARNING):

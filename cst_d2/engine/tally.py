@@ -20,9 +20,10 @@ class Tally:
         for name, loss in outcome.losses.items():
             self._losses[name] += loss
         if images := [image for labels in outcome.pseudo_labels for image in labels]:
-            weights = torch.cat([image.gt_weights for image in images])
+            sure = (~torch.cat([image.gt_ignore for image in images])).float()
+            weights = torch.cat([image.gt_weights for image in images]) * sure
             classes = torch.cat([image.gt_classes for image in images])
-            counts = weights.new_zeros(len(self._classes)).index_add_(0, classes, torch.ones_like(weights))
+            counts = weights.new_zeros(len(self._classes)).index_add_(0, classes, sure)
             self._pseudo += torch.cat([weights.new_full((1,), len(images)), weights.sum()[None], counts])
 
     def means(self, steps: int) -> dict[str, float]:

@@ -20,6 +20,7 @@ from cst_d2.engine.tally import Tally
 from cst_d2.engine.updater import Updater
 from cst_d2.errors import UserError
 from cst_d2.evaluation.evaluate import Evaluation, evaluate
+from cst_d2.evaluation.evidence import save_evidence
 from cst_d2.files import write_json
 from cst_d2.hardware import keep_freed_memory
 from cst_d2.modeling.weight_files import read_weights
@@ -61,8 +62,14 @@ class CycleTrainer:
         device = torch.device(self.cfg.MODEL.DEVICE)
         for batch in batches:
             torch.manual_seed(batch.seed)
-            with self.updater.autocast():
-                self.tally.add(self.model.accumulate_gradients(batch.to(device), self.updater.backward))
+            try:
+                with self.updater.autocast():
+                    self.tally.add(self.model.accumulate_gradients(batch.to(device), self.updater.backward))
+            except torch.cuda.OutOfMemoryError as error:
+                raise UserError(
+                    f"The GPU ran out of memory. Lower SOLVER.IMG_PER_PASS (now {self.cfg.SOLVER.IMG_PER_PASS}), "
+                    "which keeps the batch, and go on with --resume."
+                ) from error
         self.updater.step(self.step)
         self.step += 1
         self.model.update_teachers(self.step)
@@ -109,7 +116,12 @@ class CycleTrainer:
             monitor.log_scores(self.step, evaluation.results, best=best)
             if best or self.cfg.TEST.RESULT == "last":
                 save_results(self.folder, evaluation, self.step)
+                self.save_evidence(evaluation)
         return evaluation
+
+    def save_evidence(self, evaluation: Evaluation | None) -> None:
+        unlabeled = self.data.unlabeled if burn_in_steps(self.cfg) < self.cfg.SOLVER.MAX_ITER else []
+        save_evidence(self.folder, self.cfg, self.model, evaluation, unlabeled, self.data.classes)
 
 
 def save_results(folder: RunFolder, evaluation: Evaluation, step: int | None) -> None:

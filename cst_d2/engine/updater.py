@@ -11,6 +11,7 @@ from detectron2.utils import comm
 from torch import Tensor, distributed, nn
 
 from cst_d2.engine.precision import reduced_dtype
+from cst_d2.modeling.weight_files import BACKBONE
 
 
 def _flat_gradient(student: nn.Module) -> Tensor:
@@ -25,18 +26,19 @@ def _flat_gradient(student: nn.Module) -> Tensor:
 
 def _build_optimizer(cfg: CfgNode, students: nn.Module) -> torch.optim.Optimizer:
     solver = cfg.SOLVER
+    pretrained = {id(parameter) for name, parameter in students.named_parameters() if BACKBONE in name}
+    decays = solver.WEIGHT_DECAY, solver.WEIGHT_DECAY_NORM
     # Detectron2 0.6 makes a group of each parameter, which defeats the fused kernel.
     groups: dict[tuple[float, float], list[Tensor]] = defaultdict(list)
     for group in get_default_optimizer_params(
-        students,
-        solver.BASE_LR,
-        solver.WEIGHT_DECAY,
-        solver.WEIGHT_DECAY_NORM,
-        solver.BIAS_LR_FACTOR,
-        solver.WEIGHT_DECAY_BIAS,
+        students, solver.BASE_LR, *decays, solver.BIAS_LR_FACTOR, solver.WEIGHT_DECAY_BIAS
     ):
-        groups[group["lr"], group["weight_decay"]] += group["params"]
+        for parameter in group["params"]:
+            factor = solver.BACKBONE_LR_FACTOR if id(parameter) in pretrained else 1.0
+            groups[group["lr"] * factor, group["weight_decay"]].append(parameter)
     merged = [{"params": members, "lr": rate, "weight_decay": decay} for (rate, decay), members in groups.items()]
+    if solver.OPTIMIZER == "adamw":
+        return torch.optim.AdamW(merged, solver.BASE_LR, fused=True)
     optimizer = torch.optim.SGD(merged, solver.BASE_LR, solver.MOMENTUM, nesterov=solver.NESTEROV, fused=True)
     for members in groups.values():
         for parameter in members:  # the fused kernel would leave these uninitialised if the first step is skipped
@@ -97,7 +99,8 @@ class Updater:
         return {"optimizer": self.optimizer.state_dict(), "scaler": self.scaler.state_dict(), "skipped": self.skipped}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.optimizer.load_state_dict(state["optimizer"])
+        settings = self.optimizer.state_dict()["param_groups"]  # momentum and decay are the config's
+        self.optimizer.load_state_dict(state["optimizer"] | {"param_groups": settings})
         if state["scaler"]:  # empty if it was saved on hardware that needs none
             self.scaler.load_state_dict(state["scaler"])
         self.skipped.copy_(state["skipped"])

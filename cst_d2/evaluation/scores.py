@@ -18,7 +18,7 @@ def score(dataset: Dataset, detections: Sequence[Detections], max_detections: in
     if dataset.voc_year:
         figures["VOC_AP50"] = voc_ap50(dataset.samples, detections, eleven_point=dataset.voc_year == 2007)
     figures["F1"], figures["threshold"] = best_f1(dataset.samples, detections)
-    return figures | {"images": len(dataset.samples)}
+    return figures | {"dataset": dataset.name, "images": len(dataset.samples)}
 
 
 def format_results(results: Results) -> str:

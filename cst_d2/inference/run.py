@@ -12,6 +12,7 @@ from PIL import Image
 from cst_d2.config import load_config
 from cst_d2.data.images import read_image
 from cst_d2.errors import UserError
+from cst_d2.inference.detections import Detections
 from cst_d2.inference.predictor import Predictor
 from cst_d2.modeling.weight_files import read_weights
 from cst_d2.modeling.weights import load_teachers
@@ -28,7 +29,7 @@ class TrainedRun:
         if not self.folder.config.is_file():
             raise UserError(f"{folder} is not a run's folder: it has no {self.folder.config.name}.")
         self.cfg = load_config(self.folder.config)
-        weights = read_weights(str(self._checkpoint()))
+        self.weights = weights = read_weights(str(self._checkpoint()))
         if weights.classes is None:
             raise UserError(f"{weights.source} was not written by cst_d2.")
         self.classes: list[str] = weights.classes
@@ -58,12 +59,15 @@ class TrainedRun:
         logger.warning("The checkpoint of step %d was never validated, so its score threshold is 0.5.", self.step)
         return 0.5
 
+    def detect(self, image: np.ndarray) -> Detections:
+        return self.predictor(image, self.network)[self.network].above(self.threshold)
+
     def __call__(self, image: str | Path | Image.Image | np.ndarray) -> Instances:
         """`image` is a file, a Pillow image or an (H, W, 3) array of 8-bit RGB. Boxes are in its upright pixels."""
         pixels = image if isinstance(image, np.ndarray) else read_image(image)
         if pixels.dtype != np.uint8 or pixels.shape[2:] != (3,):
             raise UserError(f"An image array must be (H, W, 3) 8-bit RGB, not {pixels.shape} {pixels.dtype}.")
-        found = self.predictor(np.ascontiguousarray(pixels), self.network)[self.network].above(self.threshold)
+        found = self.detect(np.ascontiguousarray(pixels))
         return Instances(
             pixels.shape[:2],
             pred_boxes=Boxes(torch.from_numpy(found.boxes).float()),

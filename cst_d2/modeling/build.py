@@ -16,6 +16,9 @@ def build_detector(cfg: CfgNode, seed: int = 0) -> Detector:
         raise UserError(f"MODEL.DETECTOR must be one of {known}, not {cfg.MODEL.DETECTOR}.")
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        detector = DETECTOR_REGISTRY.get(cfg.MODEL.DETECTOR)(cfg)
+        try:
+            detector = DETECTOR_REGISTRY.get(cfg.MODEL.DETECTOR)(cfg)
+        except (AssertionError, KeyError) as error:  # how Detectron2's builders refuse a setting
+            raise UserError(f"The MODEL settings do not make a detector: {error}") from error
     speed_up_convolutions(detector)
     return detector

@@ -26,7 +26,8 @@ class Features:
 class Targets:
     """What one batch is trained towards."""
 
-    instances: list[Instances]  # `gt_boxes`, `gt_classes` and, unless every box counts fully, `gt_weights`
+    # `gt_boxes` and `gt_classes`; optionally `gt_weights`, and `gt_ignore` on what is neither object nor background.
+    instances: list[Instances]
     regress: bool = True
     separate_means: bool = False  # Equation 6 as printed: foreground and background each have their own mean
     # For work that depends on the targets but not on the weights, so that the second student need not repeat it.

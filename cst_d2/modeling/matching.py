@@ -2,6 +2,7 @@
 
 import torch
 from detectron2.modeling.matcher import Matcher
+from detectron2.structures import Instances
 from torch import Tensor
 
 
@@ -15,8 +16,10 @@ def box_iou(first: Tensor, second: Tensor) -> Tensor:
     return overlap.div_(union.clamp_(min=1e-12))
 
 
-def match(matcher: Matcher, targets: Tensor, boxes: Tensor) -> tuple[Tensor, Tensor]:
+def match(matcher: Matcher, targets: Instances, boxes: Tensor) -> tuple[Tensor, Tensor]:
     """What `matcher` gives on the IoU of the two, without its waits for the device.
+
+    A target marked `gt_ignore` matches nothing, but keeps the boxes that overlap it from being negatives.
 
     Returns:
         For each of M boxes, its best target (0 if there is none), and a label: 1 positive, 0 negative, −1 neither.
@@ -24,12 +27,15 @@ def match(matcher: Matcher, targets: Tensor, boxes: Tensor) -> tuple[Tensor, Ten
     labels = torch.full((len(boxes),), matcher.labels[0], dtype=torch.int8, device=boxes.device)
     if len(targets) == 0:
         return torch.zeros_like(labels, dtype=torch.int64), labels
-    iou = box_iou(targets, boxes)
+    iou = box_iou(targets.gt_boxes.tensor, boxes)
+    if targets.has("gt_ignore"):
+        labels.masked_fill_(iou.amax(dim=0) >= matcher.thresholds[1], -1)
+        iou.masked_fill_(targets.gt_ignore[:, None], -1)
     best_iou, best = iou.max(dim=0)
     for label, threshold in zip(matcher.labels[1:], matcher.thresholds[1:], strict=False):
         labels.masked_fill_(best_iou >= threshold, label)
     if matcher.allow_low_quality_matches:
-        labels.masked_fill_((iou == iou.amax(dim=1, keepdim=True)).any(dim=0), 1)
+        labels.masked_fill_((iou == iou.amax(dim=1, keepdim=True).clamp(min=0)).any(dim=0), 1)
     return best, labels
 
 

@@ -70,7 +70,7 @@ class WeightedROIHeads(StandardROIHeads):
             weights = instances.gt_weights if instances.has("gt_weights") else wanted.new_ones(len(wanted))
             if self.proposal_append_gt:
                 boxes = torch.cat([boxes, wanted])
-            matched, labels = match(self.proposal_matcher, wanted, boxes)
+            matched, labels = match(self.proposal_matcher, instances, boxes)
             inherited = (of_matched(values, matched) for values in (wanted, instances.gt_classes, weights))
             candidates.append((labels == 1, labels == 0, boxes, *inherited))
         positive, negative, *values = (pad_sequence(list(c), batch_first=True) for c in zip(*candidates, strict=True))

@@ -68,7 +68,7 @@ class SampledRPN(RPN):
         """Both students, and both views of a labelled image, have the same anchors and boxes: match them once."""
         key = ("anchors", id(instances), grid)
         if key not in targets.memo:
-            matched, labels = match(self.anchor_matcher, instances.gt_boxes.tensor, anchors)
+            matched, labels = match(self.anchor_matcher, instances, anchors)
             if self.anchor_boundary_thresh >= 0:
                 labels.masked_fill_(~Boxes(anchors).inside_box(instances.image_size, self.anchor_boundary_thresh), -1)
             targets.memo[key] = matched, labels

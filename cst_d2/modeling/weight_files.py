@@ -102,6 +102,7 @@ def read_weights(source: str) -> Weights:
         return Weights(source, teachers, content["classes"], content["step"])
     if "conv1_w" in state:
         state = convert_c2_detectron_names(state)[0]
+        state.pop("stem.conv1.bias", None)  # in MSRA's files; Detectron2's ResNet has none and passes over it too
     if "stem.conv1.weight" in state:
         state = {BACKBONE + key: value for key, value in state.items() if key.startswith(("stem.", "res"))}
     return Weights(source, [_unbiased_teacher(state) or state])

@@ -41,7 +41,9 @@ class CycleSelfTraining(nn.Module):
         cycle: bool = True,
         unlabeled_weight: float = 4.0,
         separate_means: bool = False,
+        regress_pseudo_boxes: bool = False,
         burn_in: int = 0,
+        average_in_burn_in: bool = False,
         keep_rate: float = 0.9996,
         teacher_period: int = 1,
     ) -> None:
@@ -54,7 +56,9 @@ class CycleSelfTraining(nn.Module):
         self.cycle = cycle
         self.unlabeled_weight = unlabeled_weight
         self.separate_means = separate_means
+        self.regress_pseudo_boxes = regress_pseudo_boxes
         self.burn_in = burn_in
+        self.average_in_burn_in = average_in_burn_in
         self.keep_rate = keep_rate
         self.teacher_period = teacher_period
 
@@ -67,7 +71,9 @@ class CycleSelfTraining(nn.Module):
             "cycle": semi.CYCLE,
             "unlabeled_weight": semi.UNSUP_LOSS_WEIGHT,
             "separate_means": semi.NORMALIZER == "separate",
+            "regress_pseudo_boxes": semi.REGRESS_PSEUDO_BOXES,
             "burn_in": burn_in_steps(cfg),
+            "average_in_burn_in": semi.AVERAGE_IN_BURN_IN,
             "keep_rate": semi.EMA_KEEP_RATE,
             "teacher_period": semi.TEACHER_UPDATE_ITER,
         }
@@ -86,7 +92,7 @@ class CycleSelfTraining(nn.Module):
             outcome.losses.update({f"{name}/{key}": loss.detach() * share for key, loss in losses.items()})
 
         # Lines 8-10: every student learns from the weak and the strong view of the labelled images.
-        labeled, truth = self.stem.view(batch.labeled), Targets(batch.targets * 2)
+        labeled, truth = self.stem.view(batch.labeled), Targets(batch.targets)
         for number, student in enumerate(self.students, start=1):
             learn(f"student{number}/labeled", student.losses(labeled(student), truth), batch.labeled_share)
         del labeled, truth
@@ -96,23 +102,28 @@ class CycleSelfTraining(nn.Module):
         # Lines 4-7: every teacher labels the weak view, and each of its boxes gets a consistency.
         outcome.pseudo_labels = self.labeler(self.stem.view(batch.weak), list(self.teachers), list(self.students))
 
-        # Lines 11-15: on the strong view, S1 learns from T2 and S2 from T1, by classification alone.
+        # Lines 11-15: on the strong view, S1 learns from T2 and S2 from T1.
         strong = self.stem.view(batch.strong)
         lessons = outcome.pseudo_labels[::-1] if self.cycle else outcome.pseudo_labels
         for number, (student, labels) in enumerate(zip(self.students, lessons, strict=True), start=1):
-            targets = Targets(labels, regress=False, separate_means=self.separate_means)
+            if batch.warps:
+                labels = [warp.instances(image) for warp, image in zip(batch.warps, labels, strict=True)]
+            targets = Targets(labels, regress=self.regress_pseudo_boxes, separate_means=self.separate_means)
             losses = student.losses(strong(student), targets)
             learn(f"student{number}/unlabeled", losses, batch.unlabeled_share, self.unlabeled_weight)
         return outcome
 
     def update_teachers(self, steps_done: int) -> None:
-        """Line 17. Up to the end of the burn-in a teacher is a copy of its student, so it is never untrained."""
+        """Line 17. A teacher follows its student during the burn-in too, so it is never untrained."""
         since_burn_in = steps_done - self.burn_in
         if since_burn_in > 0 and since_burn_in % self.teacher_period:
             return
+        if self.average_in_burn_in:  # over the last tenth of the steps at most, so that the start fades fast
+            keep_rate = min(self.keep_rate, max(0.0, 1 - 10 / max(steps_done, 1)))
+        else:
+            keep_rate = self.keep_rate if since_burn_in > 0 else 0.0
         shared = self.stem.is_shared()
         for teacher, student in zip(self.teachers, self.students, strict=True):
-            keep_rate = self.keep_rate if since_burn_in > 0 else 0.0
             update_average(teacher, student, keep_rate, skip=teacher.frozen_tensors() if shared else ())
 
     @torch.no_grad()

@@ -19,36 +19,42 @@ class PseudoLabeler:
     threshold: float  # τ
     consistency: Callable[[Tensor, Tensor], Tensor] | None  # None gives every box the weight 1
     partner: str = "other_teacher"
+    unsure_threshold: float = 1.0
 
     @classmethod
     def from_config(cls, cfg: CfgNode) -> "PseudoLabeler":
         dcr = cfg.SEMISUPNET.DCR
         measure = l1_consistency if dcr.MEASURE == "l1" else partial(js_consistency, power=dcr.JS_POWER)
         return cls(
-            threshold=cfg.SEMISUPNET.BBOX_THRESHOLD, consistency=measure if dcr.ENABLED else None, partner=dcr.PARTNER
+            threshold=cfg.SEMISUPNET.BBOX_THRESHOLD,
+            consistency=measure if dcr.ENABLED else None,
+            partner=dcr.PARTNER,
+            unsure_threshold=cfg.SEMISUPNET.UNSURE_THRESHOLD,
         )
 
     @torch.no_grad()
     def __call__(self, weak: View, teachers: Sequence[Detector], students: Sequence[Detector]) -> list[list[Instances]]:
-        """For each teacher and image: `gt_boxes`, `gt_classes`, `scores`, and the consistency as `gt_weights`."""
+        """For each teacher and image: `gt_boxes`, `gt_classes`, `scores`, the consistency as `gt_weights`, and
+        `gt_ignore` on the boxes that are too unsure to be labels.
+        """
         features = cache(weak)  # a network that detects and also gives a second opinion runs its backbone once
         partners = {"other_teacher": teachers[::-1], "own_student": students, "other_student": students[::-1]}
-        labels = []
+        labels, floor = [], min(self.threshold, self.unsure_threshold)
         for teacher, partner in zip(teachers, partners[self.partner], strict=True):
-            found = [image[image.pred_boxes.nonempty()] for image in teacher.detect(features(teacher), self.threshold)]
+            found = [image[image.pred_boxes.nonempty()] for image in teacher.detect(features(teacher), floor)]
             boxes = [image.pred_boxes for image in found]
             weights = torch.ones(sum(map(len, boxes)), device=teacher.device)
             if self.consistency and len(weights):
                 weights = self.consistency(*(net.classify(features(net), boxes) for net in (teacher, partner)))
-            labels.append(list(map(_as_targets, found, weights.split([len(image) for image in found]))))
+            labels.append(list(map(self._as_targets, found, weights.split([len(image) for image in found]))))
         return labels
 
-
-def _as_targets(found: Instances, weights: Tensor) -> Instances:
-    return Instances(
-        found.image_size,
-        gt_boxes=found.pred_boxes,
-        gt_classes=found.pred_classes,
-        gt_weights=weights,
-        scores=found.scores,
-    )
+    def _as_targets(self, found: Instances, weights: Tensor) -> Instances:
+        return Instances(
+            found.image_size,
+            gt_boxes=found.pred_boxes,
+            gt_classes=found.pred_classes,
+            gt_weights=weights,
+            gt_ignore=found.scores <= self.threshold,
+            scores=found.scores,
+        )

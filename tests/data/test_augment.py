@@ -54,9 +54,9 @@ def test_boxes_follow_the_object_and_the_strong_view_leaves_the_weak_one_alone(f
     mapper = WeakStrongMapper.from_config(tiny_config(f"INPUT.MIN_SIZE_TRAIN (25,70,100) INPUT.RANDOM_FLIP {flip}"))
     seen = set()
     for seed in range(40):
-        views = mapper(Sample(str(tmp_path / "red.png"), 80, 50, labels), np.random.default_rng(seed))
+        views = mapper.labeled(Sample(str(tmp_path / "red.png"), 80, 50, labels), np.random.default_rng(seed))
         ys, xs = np.nonzero(views.weak[2].numpy() > 127)  # red is last in BGR
-        (box,) = views.instances.gt_boxes.tensor.tolist()
+        (box,) = views.weak_labels.gt_boxes.tensor.tolist()
         assert box == pytest.approx([xs.min(), ys.min(), xs.max() + 1, ys.max() + 1], abs=1)
         assert views.strong.shape == views.weak.shape
         assert not views.weak[:2].any()

@@ -9,7 +9,6 @@ from PIL import Image
 from cst_d2.data.check import align_classes, check_data, format_summary, shared_images, summarize
 from cst_d2.data.dataset import Dataset, Problem
 from cst_d2.data.readers import read_labels
-from cst_d2.errors import UserError
 
 
 @pytest.fixture
@@ -112,9 +111,9 @@ def test_d4_classes_are_matched_by_name():
 
 
 @pytest.mark.parametrize(("own", "classes"), [(["dog"], ["cat"]), (["dog"], ["Dog", "DOG"]), (["dog", "Dog"], ["Dog"])])
-def test_d4_boxes_of_an_unknown_or_ambiguous_class_are_refused(own, classes):
-    with pytest.raises(UserError, match=r"val\.json .*'dog'"):
-        align_classes(Dataset("val.json", own, [sample((0, 0, 9, 9, 0))]), classes)
+def test_d4_an_unknown_or_ambiguous_class_is_never_taken_for_a_known_one(own, classes):
+    aligned = align_classes(Dataset("val.json", own, [sample((0, 0, 9, 9, 0))]), classes)
+    assert (aligned.classes, aligned.samples[0].annotations[0].category) == ([*classes, "dog"], len(classes))
 
 
 def test_user_text_cannot_steer_the_terminal():

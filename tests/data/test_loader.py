@@ -24,7 +24,7 @@ def steps(cfg, samples, start=0, rank=0, processes=1):
 
 
 def weak_numbers(batches):
-    return [int(image[0, 0, 0]) for batch in batches for image in batch.labeled[: len(batch.targets)]]
+    return [int(image[0, 0, 0]) for batch in batches for image in batch.labeled[: len(batch.labeled) // 2]]
 
 
 def pixels(batches):

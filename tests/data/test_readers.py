@@ -350,7 +350,7 @@ def test_d7_empty_missing_and_orphaned_label_files(tmp_path):
     text(tmp_path / "labels/train/classes.txt", "cat")
     dataset = read_labels(path)
     assert (len(dataset.samples), boxes(dataset), len(dataset.problems)) == (2, [], 2)
-    assert "count as background: 1" in said(dataset)
+    assert "without a label file: 1" in said(dataset)
     assert "c.txt: the image c was not found" in said(dataset)
 
 

@@ -11,6 +11,7 @@ from cst_d2.engine.jobs import build_trainer, evaluate_weights, train
 from cst_d2.engine.trainer import CycleTrainer
 from cst_d2.engine.updater import Updater
 from cst_d2.errors import UserError
+from cst_d2.modeling.build import build_detector
 
 pytestmark = pytest.mark.usefixtures("shapes")
 
@@ -75,7 +76,12 @@ def test_a_run_is_never_overwritten_but_can_be_made_longer(tmp_path):
         train(config(tmp_path))
     with pytest.raises(UserError, match="another model"):
         train(config(tmp_path, "MODEL.FPN.OUT_CHANNELS 16"), resume=True)
-    train(config(tmp_path, "SOLVER.MAX_ITER 3"), resume=True)
+    with pytest.raises(UserError, match=r"are not in .*split\.json"):  # T11
+        train(config(tmp_path, "DATALOADER.RANDOM_DATA_SEED 5"), resume=True)
+    with pytest.raises(UserError, match="started with SEED 0"):
+        train(config(tmp_path, "SEED 5"), resume=True)
+    trainer = train(config(tmp_path, "SOLVER.MAX_ITER 3 SOLVER.MOMENTUM 0.5"), resume=True)
+    assert trainer.updater.optimizer.param_groups[0]["momentum"] == 0.5
     assert final(tmp_path)["step"] == 3
 
 
@@ -101,6 +107,25 @@ def test_a_run_leaves_its_figures_and_eval_only_repeats_them(tmp_path):
 
     evaluate_weights(config(tmp_path / "again", f"{GUESSING} MODEL.WEIGHTS {tmp_path}/model_final.pth"))
     assert json.loads((tmp_path / "again" / "results.json").read_text()) == results
+
+    torch.save(
+        {"model": build_detector(tiny_config("MODEL.ROI_HEADS.NUM_CLASSES 80")).state_dict()}, tmp_path / "stock.pth"
+    )
+    evaluate_weights(config(tmp_path, f"MODEL.WEIGHTS {tmp_path}/stock.pth"))
+    assert list(json.loads((tmp_path / "eval" / "stock" / "results.json").read_text())) == ["teacher1"]
+    assert json.loads((tmp_path / "results.json").read_text()) == results
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_mixed_precision_trains_as_fp32_does(dtype, tmp_path, monkeypatch):
+    monkeypatch.setattr("cst_d2.engine.updater.reduced_dtype", lambda device: dtype)
+    losses = []
+    for enabled in (False, True):
+        trainer = build_trainer(config(tmp_path, f"SOLVER.AMP.ENABLED {enabled}"))
+        trainer.run_step([random_batch()])
+        losses.append(trainer.tally.means(1)["loss/labeled"])
+    assert trainer.updater.scaler.is_enabled() == (dtype is torch.float16)
+    assert losses[0] != losses[1] == pytest.approx(losses[0], rel=0.02)
 
 
 def test_t2_a_run_that_ends_in_burn_in_saves_trained_teachers(tmp_path):

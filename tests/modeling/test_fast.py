@@ -86,3 +86,13 @@ def test_rpn_on_patches():
     ]
     expected = torch.cat(dense, dim=2).gather(1, anchors[..., None].expand(-1, -1, 5))
     assert_same(torch.cat([logits[..., None], deltas], dim=2), (*maps, *head.parameters()), expected)
+
+
+@pytest.mark.parametrize("kind", ["ROIAlignV2", "ROIAlign"])  # the second takes the path of a GPU
+def test_sixteen_bit_maps_do_not_round_the_boxes(kind):
+    torch.manual_seed(0)
+    maps, boxes = [torch.randn(1, 2, 8, 300).bfloat16()], torch.tensor([[1100.5, 3, 1107.5, 20]])
+    pooler = ROIPooler(7, [1 / 4], 0, kind)
+    with torch.autocast("cpu", torch.bfloat16):
+        pooled = pool(pooler, maps, [boxes])
+    torch.testing.assert_close(pooled, pooler([maps[0].float()], [Boxes(boxes)]).bfloat16())

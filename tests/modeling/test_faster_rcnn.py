@@ -7,7 +7,7 @@ from helpers import instances, liven, random_image, stock_model, tiny_config
 
 from cst_d2.modeling.build import build_detector
 from cst_d2.modeling.detector import Targets
-from cst_d2.modeling.matching import box_iou
+from cst_d2.modeling.matching import box_iou, match
 from cst_d2.modeling.sampling import sample_balanced
 
 WIDE = "MODEL.FPN.OUT_CHANNELS 64"  # wide enough for Winograd's convolution
@@ -111,3 +111,12 @@ def test_a_diverged_network_gives_a_non_finite_loss_and_does_not_raise():
     features = detector.features(detector.stem([random_image()]))
     assert not sum(detector.train().losses(features, Targets([instances([], [])])).values()).isfinite()
     assert len(detector.eval().detect(features)[0]) == 0
+
+
+def test_an_unsure_box_is_neither_object_nor_background():
+    matcher = build_detector(tiny_config()).proposal_generator.anchor_matcher
+    targets = instances([[0, 0, 20, 20], [0, 0, 20, 21], [50, 0, 70, 20]], [0, 1, 1])
+    targets.gt_ignore = torch.tensor([False, True, True])
+    boxes = torch.tensor([[0, 0, 20, 21], [50, 0, 70, 20], [50, 0, 60, 20], [50, 40, 70, 60.0]])
+    matched, labels = match(matcher, targets, boxes)
+    assert (labels.tolist(), matched[0]) == ([1, -1, -1, 0], 0)

@@ -101,7 +101,7 @@ def test_c5_a_detector_for_other_classes_is_a_start_and_its_new_layers_are_liste
 
 def test_msras_caffe2_backbone_fills_every_stage_of_both_students(tmp_path):
     backbone = stock_model(tiny_config()).backbone.bottom_up.state_dict()
-    blobs = {"fc1000_w": np.zeros((2, 2), np.float32)}
+    blobs = {"fc1000_w": np.zeros((2, 2), np.float32), "conv1_b": np.zeros(8, np.float32)}
     for key, value in backbone.items():
         if "running" not in key:
             value.normal_()

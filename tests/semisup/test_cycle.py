@@ -6,6 +6,7 @@ from detectron2.modeling import build_model
 from helpers import liven, random_batch, same_tensors, tiny_config
 from torch import nn
 
+from cst_d2.data.warp import Warp
 from cst_d2.semisup.average import update_average
 from cst_d2.semisup.consistency import js_consistency, l1_consistency
 from cst_d2.semisup.cycle import CycleSelfTraining
@@ -180,3 +181,25 @@ def test_the_students_start_differently():
     assert all(
         not torch.equal(first[key], second[key]) for key in first if key.endswith("weight") and "norm" not in key
     )
+
+
+def test_pseudo_labels_follow_the_students_warp_and_can_be_regressed(monkeypatch):
+    model, batch, seen = make("SEMISUPNET.REGRESS_PSEUDO_BOXES True"), random_batch(), []
+    batch.warps = [Warp((64, 96), (64, 96), (0, 0), (64, 96), flip=0)]
+    losses = model.students[1].losses
+    monkeypatch.setattr(model.students[1], "losses", lambda *given: seen.append(given[1]) or losses(*given))
+    outcome = model.accumulate_gradients(batch, lambda loss: None)
+    x1, y1, x2, y2 = outcome.pseudo_labels[0][0].gt_boxes.tensor.T
+    torch.testing.assert_close(seen[1].instances[0].gt_boxes.tensor, torch.stack([96 - x2, y1, 96 - x1, y2], dim=1))
+    assert outcome.losses["student2/unlabeled/loss_rpn_loc"] > 0
+
+
+@pytest.mark.parametrize(("step", "keep_rate"), [(5, 0), (40, 0.75), (900, 0.9)])
+def test_an_average_in_burn_in_starts_short(step, keep_rate):
+    model = make(
+        "SEMISUPNET.AVERAGE_IN_BURN_IN True SEMISUPNET.EMA_KEEP_RATE 0.9 SEMISUPNET.BURN_UP_STEP 99 SOLVER.MAX_ITER 999"
+    )
+    teacher, student = (pair[0].roi_heads.box_predictor.cls_score.bias for pair in (model.teachers, model.students))
+    expected = keep_rate * teacher + (1 - keep_rate) * student
+    model.update_teachers(step)
+    torch.testing.assert_close(teacher, expected)

@@ -26,7 +26,9 @@ def assemble(labels: Labels, *, decode: bool) -> Dataset:
             problems.append(header)
         else:
             annotations = _usable(record, _in_pixels(record, header, problems), header, problems)
-            samples.append(Sample(str(record.file), header.width, header.height, annotations))
+            samples.append(
+                Sample(str(record.file), header.width, header.height, annotations, record.source != record.file)
+            )
     spellings = defaultdict(list)
     for name in labels.classes:
         spellings[folded(name)].append(name)

@@ -198,7 +198,7 @@ def _fill(labels: Labels, positions: list[int], *, keypoints: bool) -> Labels:
     """Reads the label files. An image that has none is its own `source`."""
     labels.records = list({(record.source, record.file): record for record in labels.records}.values())
     if bare := [record.source for record in labels.records if record.source == record.file]:
-        labels.note(labels.path, f"images without a label file count as background: {len(bare):,}, such as {bare[0]}")
+        labels.note(labels.path, f"images without a label file: {len(bare):,}, such as {bare[0]}")
     for record in labels.records:
         for number, line in enumerate(read_lines(record.source) if record.source != record.file else [], start=1):
             if not line or line.startswith("#"):

@@ -19,7 +19,8 @@ def pool(pooler: ROIPooler, maps: list[Tensor], boxes: list[Tensor]) -> Tensor:
     """What `pooler` gives for the (R_i, 4) boxes of each image: (R, C, P, P)."""
     wrapped, first = [Boxes(image_boxes) for image_boxes in boxes], pooler.level_poolers[0]
     if not (maps[0].is_cpu and isinstance(first, ROIAlign) and first.aligned and sum(map(len, boxes))):
-        return pooler(maps, wrapped)
+        # Detectron2 casts the boxes to the maps' type, and bf16 would move a corner by up to 4 pixels.
+        return pooler([level.float() for level in maps], wrapped).to(maps[0].dtype)
     levels = assign_boxes_to_levels(
         wrapped, pooler.min_level, pooler.max_level, pooler.canonical_box_size, pooler.canonical_level
     )

@@ -1,0 +1,24 @@
+# ResNet-18 with a narrow neck and heads: minutes on two CPU cores.
+_BASE_: base.yaml
+MODEL:
+  WEIGHTS: timm://resnet18.tv_in1k
+  PIXEL_MEAN: [123.675, 116.28, 103.53]
+  PIXEL_STD: [58.395, 57.12, 57.375]
+  RESNETS:
+    DEPTH: 18
+    RES2_OUT_CHANNELS: 64
+  FPN:
+    OUT_CHANNELS: 64
+  RPN:
+    BATCH_SIZE_PER_IMAGE: 128
+    PRE_NMS_TOPK_TRAIN: 200
+    PRE_NMS_TOPK_TEST: 200
+    POST_NMS_TOPK_TRAIN: 100
+    POST_NMS_TOPK_TEST: 100
+  ROI_HEADS:
+    BATCH_SIZE_PER_IMAGE: 48
+    POSITIVE_FRACTION: 0.5
+  ROI_BOX_HEAD:
+    FC_DIM: 256
+INPUT:
+  FORMAT: RGB

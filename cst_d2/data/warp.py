@@ -1,0 +1,49 @@
+"""A zoom, crop and flip that can be applied to an image now and to a teacher's boxes later."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import cv2
+import numpy as np
+import torch
+from detectron2.structures import Boxes, Instances
+
+from cst_d2.data.images import resize
+
+_LEAST_VISIBLE = 0.3  # of a box's area; an object that the crop cuts further is no longer a label
+Size = tuple[int, int]  # height, width
+
+
+@dataclass(frozen=True)
+class Warp:
+    source: Size
+    zoomed: Size
+    corner: tuple[int, int]  # top and left of the crop
+    size: Size  # of the result, never more than the source's
+    flip: int | None  # the axis mirrored at the end, 0 being x
+
+    @classmethod
+    def draw(cls, source: Size, zoom: Sequence[float], flip: int | None, rng: np.random.Generator) -> "Warp":
+        factor = math.exp(rng.uniform(math.log(zoom[0]), math.log(zoom[1])))
+        height, width = (max(1, round(side * factor)) for side in source)
+        size = min(height, source[0]), min(width, source[1])
+        corner = int(rng.integers(height - size[0] + 1)), int(rng.integers(width - size[1] + 1))
+        return cls(source, (height, width), corner, size, flip)
+
+    def image(self, image: np.ndarray) -> np.ndarray:
+        """`image` shows what the source does, at any resolution."""
+        (top, left), (height, width) = self.corner, self.size
+        crop = resize(image, *self.zoomed, exact=False)[top : top + height, left : left + width]
+        return np.ascontiguousarray(crop) if self.flip is None else cv2.flip(crop, 1 - self.flip)
+
+    def instances(self, labels: Instances) -> Instances:
+        ends = []
+        for axis in (0, 1):
+            along = 1 - axis  # sizes are height first
+            pair = labels.gt_boxes.tensor[:, axis::2] * (self.zoomed[along] / self.source[along]) - self.corner[along]
+            ends.append((self.size[along] - pair).flip(1) if axis == self.flip else pair)
+        boxes = Boxes(torch.stack(ends, dim=2).flatten(1))
+        whole = boxes.area()
+        boxes.clip(self.size)
+        return Instances(self.size, **labels.get_fields() | {"gt_boxes": boxes})[boxes.area() > _LEAST_VISIBLE * whole]

@@ -1,0 +1,117 @@
+"""`cst-d2 train`: from a user's files to a run that train_net.py could have made."""
+
+import json
+import logging
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from detectron2.config import CfgNode
+
+from cst_d2.config import default_device, load_config
+from cst_d2.data.selection import select_images
+from cst_d2.data.snapshot import write_coco
+from cst_d2.engine.jobs import train
+from cst_d2.engine.launch import launch
+from cst_d2.engine.plan import PRESETS, describe_plan, plan_run, small_object_side
+from cst_d2.errors import UserError
+from cst_d2.files import write_json
+from cst_d2.modeling.weight_files import read_weights
+from cst_d2.resources import CONFIGS
+from cst_d2.run_folder import RunFolder
+
+logger = logging.getLogger(__name__)
+_DATASET_KEYS = {"labeled": "TRAIN_LABEL", "unlabeled": "TRAIN_UNLABEL", "val": "TEST"}
+_LEAST_OBJECT_SIDE = 6  # pixels; the finest feature map has a cell for every 4
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """What the user asked for. A run is resumed only by the same request."""
+
+    labeled: Path
+    unlabeled: Path | None = None
+    val: Path | None = None
+    images: Path | None = None
+    method: str | None = None
+    preset: str | None = None
+    labeled_count: int | None = None
+    init: str | None = None
+    seed: int = 0
+
+    def as_json(self) -> dict[str, Any]:
+        return {key: str(value.resolve()) if isinstance(value, Path) else value for key, value in asdict(self).items()}
+
+
+def train_on_files(
+    request: Request, out: Path, *, resume: bool = False, processes: int = 1, overrides: Sequence[Any] = ()
+) -> None:
+    folder = RunFolder(out.resolve())
+    names = {path.name for path in out.iterdir()} if out.exists() else set()
+    if resume and folder.config.exists() and folder.request.exists():
+        _require_same(request, folder)
+        _launch(load_config(folder.config, overrides), folder, processes)
+    elif not names or (names == {folder.data.name} and folder.request.exists()):  # a start that failed
+        start_run(request, out, processes, overrides)
+    else:
+        hint = "Go on with --resume, or choose" if folder.request.exists() else "Choose"
+        raise UserError(f"{out} is not empty. {hint} another --out.")
+
+
+def _launch(cfg: CfgNode, folder: RunFolder, processes: int) -> None:
+    cfg.OUTPUT_DIR = str(folder.path)  # the paths are set anew each time, so that a run's folder can be moved
+    for role, key in _DATASET_KEYS.items():
+        cfg.DATASETS[key] = tuple(map(str, folder.data.glob(f"{role}.json")))
+    launch(partial(train, cfg, resume=True), cfg.MODEL.DEVICE, processes)
+
+
+def _require_same(request: Request, folder: RunFolder) -> None:
+    first = json.loads(folder.request.read_text())
+    for key, value in request.as_json().items():
+        if value is not None and value != first.get(key):
+            option = "--" + key.replace("_", "-")
+            started = f"without {option}" if first.get(key) is None else f"with {option} {first[key]}"
+            raise UserError(f"{folder.path} was started {started}, so it cannot be resumed with {option} {value}.")
+
+
+def start_run(request: Request, out: Path, processes: int = 1, overrides: Sequence[Any] = ()) -> None:
+    """Select the images, plan the settings and train. The caller has made sure that `out` holds no run."""
+    folder = RunFolder(out.resolve())
+    preset = request.preset or _default_preset(request.init)
+    start = ["SEED", request.seed, *overrides, *(["MODEL.WEIGHTS", request.init] if request.init else [])]
+    load_config(CONFIGS / "custom" / f"{preset}.yaml", ["SEMISUPNET.DCR.ENABLED", False, *start])  # a typo stops here
+
+    selection = select_images(
+        request.labeled, request.unlabeled, request.val, request.images, request.labeled_count, request.seed
+    )
+    method = request.method or ("cst" if selection.unlabeled.samples else "supervised")
+    if method != "supervised" and not selection.unlabeled.samples:
+        raise UserError(f"--method {method} needs unlabelled images: give --unlabeled or --labeled-count.")
+    cfg = plan_run(selection, preset, method, processes, start)
+    logger.info("Method %s, preset %s:\n%s\n", method, preset, describe_plan(cfg, selection.labeled.classes))
+    if (side := small_object_side(cfg, selection)) < _LEAST_OBJECT_SIDE:
+        logger.warning(
+            "At this image size a tenth of the objects measure %.1f pixels or less, too few to be found. "
+            "Choose a larger --preset, or raise INPUT.MAX_SIZE_TEST.",
+            side,
+        )
+
+    folder.data.mkdir(parents=True, exist_ok=True)
+    write_json(folder.request, replace(request, method=method, preset=preset).as_json())
+    for role in _DATASET_KEYS:
+        file, dataset = folder.data / f"{role}.json", getattr(selection, role)
+        file.unlink(missing_ok=True)
+        if dataset.samples:
+            write_coco(dataset, file)
+    _launch(cfg, folder, processes)
+
+
+def _default_preset(init: str | None) -> str:
+    """The one whose neck is as wide as that of the starting detector; otherwise the one that suits the device."""
+    neck = read_weights(init).networks[0].get("backbone.fpn_lateral2.weight") if init else None
+    for name in PRESETS:
+        if neck is not None and len(neck) == load_config(CONFIGS / "custom" / f"{name}.yaml").MODEL.FPN.OUT_CHANNELS:
+            return name
+    return "small" if default_device() == "cpu" else "medium"

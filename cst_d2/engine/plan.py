@@ -1,0 +1,132 @@
+"""The settings that follow from the data and the device."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from detectron2.config import CfgNode
+
+from cst_d2.config import burn_in_steps, load_config, override_config
+from cst_d2.data.dataset import as_arrays
+from cst_d2.data.selection import Selection
+from cst_d2.hardware import usable_cores
+from cst_d2.inference.limits import make_room
+from cst_d2.resources import CONFIGS
+
+
+@dataclass(frozen=True)
+class Preset:
+    long_side: tuple[int, int]  # least and most, in pixels
+    object_side: int  # what all but the smallest tenth of the objects should measure
+    steps: tuple[int, int]  # least and most
+    pixel_steps: float = math.inf  # most steps × pixels of an image, which bounds the time
+
+
+PRESETS = {
+    "small": Preset(long_side=(128, 384), object_side=20, steps=(1000, 2000), pixel_steps=3.6e7),
+    "medium": Preset(long_side=(384, 1024), object_side=32, steps=(3000, 30_000)),
+    "paper": Preset(long_side=(800, 1344), object_side=32, steps=(6000, 90_000)),
+}
+METHODS: dict[str, dict[str, Any]] = {
+    "cst": {},
+    "ut": {"SEMISUPNET.PAIRS": 1, "SEMISUPNET.DCR.ENABLED": False},
+    "supervised": {"SEMISUPNET.PAIRS": 1, "SEMISUPNET.DCR.ENABLED": False, "SEMISUPNET.UNSUP_LOSS_WEIGHT": 0},
+}
+_EVALUATIONS = 4  # in a short run
+_MOST_ENLARGED = 2
+
+
+def _relative_sizes(selection: Selection) -> np.ndarray:
+    """Width and height of every labelled box, as parts of its image's long side: (N, 2)."""
+    boxes = [as_arrays(s.objects)[0] / max(s.width, s.height) for s in selection.labeled.samples]
+    return np.concatenate([each[:, 2:] - each[:, :2] for each in boxes])
+
+
+def small_object_side(cfg: CfgNode, selection: Selection) -> float:
+    """The tenth percentile of √area, at the size at which the network sees the images."""
+    return float(np.quantile(np.sqrt(_relative_sizes(selection).prod(axis=1)), 0.1)) * cfg.INPUT.MAX_SIZE_TEST
+
+
+def _pairs(settings: dict[str, Any]) -> list[Any]:
+    return [item for pair in settings.items() for item in pair]
+
+
+def plan_run(selection: Selection, preset_name: str, method: str, processes: int, overrides: Sequence[Any]) -> CfgNode:
+    """The preset, then what follows from the data and the device. `overrides` win, and the rest follows from them."""
+    preset, samples = PRESETS[preset_name], selection.labeled.samples
+    cfg = load_config(CONFIGS / "custom" / f"{preset_name}.yaml", [*_pairs(METHODS[method]), *overrides])
+    on_cpu = cfg.MODEL.DEVICE == "cpu"
+
+    def settle(settings: dict[str, Any]) -> None:
+        override_config(cfg, [*_pairs(settings), *overrides])
+
+    # Image size: large enough for the small objects, within the preset's range, without inventing much detail.
+    native = float(np.median([max(sample.width, sample.height) for sample in samples]))
+    needed = min(
+        cfg.INPUT.MAX_SIZE_TEST * preset.object_side / small_object_side(cfg, selection), _MOST_ENLARGED * native
+    )
+    side = 32 * round(float(np.clip(needed, *preset.long_side)) / 32)
+    settle({"INPUT.MAX_SIZE_TEST": side})
+    side = cfg.INPUT.MAX_SIZE_TEST
+    settle({"INPUT.MIN_SIZE_TEST": side, "INPUT.MIN_SIZE_TRAIN": (side,), "INPUT.MAX_SIZE_TRAIN": side})
+
+    # Anchors: the finest level gets the small objects, and each further level twice the size.
+    finest = round(float(np.clip(small_object_side(cfg, selection), 8, 32)))
+    sizes = _relative_sizes(selection)
+    flat, usual, tall = np.quantile(sizes[:, 1] / sizes[:, 0], [0.05, 0.5, 0.95]).clip(1 / 8, 8).tolist()
+    ratios = [round(ratio, 2) for ratio in (min(flat, usual / 1.5), usual, max(tall, usual * 1.5))]
+    make_room(cfg, max(len(sample.objects) for sample in samples + selection.val.samples))
+    settle(
+        {
+            "MODEL.ROI_HEADS.NUM_CLASSES": len(selection.labeled.classes),
+            "MODEL.ANCHOR_GENERATOR.SIZES": [[finest * 2**level] for level in range(5)],
+            "MODEL.ANCHOR_GENERATOR.ASPECT_RATIOS": [ratios],
+        }
+    )
+
+    per_pass = 2 if on_cpu or side > 1024 else 4
+    settle({"SOLVER.IMG_PER_PASS": per_pass, "SOLVER.IMG_PER_BATCH_LABEL": (2 if on_cpu else 4) * processes})
+    batch = cfg.SOLVER.IMG_PER_BATCH_LABEL
+    settle(
+        {
+            "SOLVER.IMG_PER_BATCH_UNLABEL": batch,
+            "SOLVER.BASE_LR": round(cfg.SOLVER.BASE_LR * min(2.0, math.sqrt(batch / 2)), 6),
+            "DATALOADER.NUM_WORKERS": min(4, usable_cores() // processes // (4 if on_cpu else 1)),
+        }
+    )
+
+    # Schedule: 30 epochs of the labelled images or 2 of the unlabelled, whichever is longer.
+    pixels = side**2 * np.mean([min(s.width, s.height) / max(s.width, s.height) for s in samples])
+    steps = float(np.clip(max(30 * len(samples), 2 * len(selection.unlabeled.samples)) / batch, *preset.steps))
+    settle({"SOLVER.MAX_ITER": 20 * round(min(steps, preset.pixel_steps / pixels) / 20)})
+    total = cfg.SOLVER.MAX_ITER
+    period = min(math.ceil(total / _EVALUATIONS), 2000)
+    settle(
+        {
+            "SOLVER.WARMUP_ITERS": min(total // 20, 1000),
+            "SEMISUPNET.BURN_UP_STEP": total // 2,
+            "SEMISUPNET.EMA_KEEP_RATE": round(1 - 10 / max(total, 20), 5),  # it spans a tenth of the run
+            "SOLVER.CHECKPOINT_PERIOD": math.ceil(period / 2),
+            "TEST.EVAL_PERIOD": period,
+        }
+    )
+    return cfg
+
+
+def describe_plan(cfg: CfgNode, classes: list[str]) -> str:
+    solver, anchors = cfg.SOLVER, cfg.MODEL.ANCHOR_GENERATOR
+    unlabeled = f" and {solver.IMG_PER_BATCH_UNLABEL} unlabelled" * (burn_in_steps(cfg) < solver.MAX_ITER)
+    rows = {
+        "classes": ", ".join(classes),
+        "image size": f"{cfg.INPUT.MAX_SIZE_TEST} pixels on the long side",
+        "anchors": f"sizes {anchors.SIZES}, aspect ratios {anchors.ASPECT_RATIOS[0]}",
+        "detection cap": f"{cfg.TEST.DETECTIONS_PER_IMAGE} an image",
+        "batch": f"{solver.IMG_PER_BATCH_LABEL} labelled{unlabeled} images",
+        "rate": f"{solver.BASE_LR:g} ({solver.OPTIMIZER})",
+        "schedule": f"{solver.MAX_ITER:,} steps, scored every {cfg.TEST.EVAL_PERIOD:,}",
+        "burn-in": f"{burn_in_steps(cfg):,} steps",
+        "moving average": f"{cfg.SEMISUPNET.EMA_KEEP_RATE:g}",
+    }
+    return "\n".join(f"  {name:<16}{value}" for name, value in rows.items())

@@ -1,0 +1,73 @@
+import json
+import shutil
+
+import pytest
+
+from cst_d2.data.demo import write_shapes
+from cst_d2.data.selection import select_images
+
+
+def files(dataset):
+    return {sample.file for sample in dataset.samples}
+
+
+def test_a_fifth_is_held_out_whatever_the_seed_and_hidden_labels_are_gone(tmp_path):
+    labels = write_shapes(tmp_path / "train", 20, seed=0, size=48)
+    first, second = (select_images(labels, None, None, None, 5, seed) for seed in (0, 1))
+    assert [len(files(part)) for part in (first.labeled, first.unlabeled, first.val)] == [5, 11, 4]
+    assert len(files(first.labeled) | files(first.unlabeled) | files(first.val)) == 20
+    assert not any(sample.annotations for sample in first.unlabeled.samples)
+    assert files(first.val) == files(second.val)
+    assert files(first.labeled) != files(second.labeled)
+
+
+@pytest.mark.parametrize("image", range(1, 6))
+def test_the_only_image_of_a_class_is_never_held_out(image, tmp_path):
+    labels = write_shapes(tmp_path / "train", 5, seed=0, size=48)
+    coco = json.loads(labels.read_text())
+    for label in coco["annotations"]:
+        label["category_id"] = 2 if label["image_id"] == image else 1
+    labels.write_text(json.dumps(coco))
+    (held,) = select_images(labels, None, None, None, None, 0).val.samples
+    assert not held.file.endswith(f"{image}.png")
+
+
+def test_d12_a_validation_image_is_reported_and_never_trained_on(tmp_path, caplog):
+    train, val = (
+        write_shapes(tmp_path / "train", 6, seed=0, size=48),
+        write_shapes(tmp_path / "val", 2, seed=0, size=48),
+    )
+    write_shapes(tmp_path / "pool", 3, seed=1, size=48)
+    shutil.copy(tmp_path / "val" / "0001.png", tmp_path / "pool" / "copy.png")
+    selection = select_images(train, tmp_path / "pool", val, None, None, 0)
+    assert [len(files(part)) for part in (selection.labeled, selection.unlabeled, selection.val)] == [4, 3, 2]
+    assert "2 labelled images are also in the validation set" in caplog.text
+    assert "copy.png" in caplog.text
+
+
+def test_d12_a_validation_set_that_is_the_training_set_is_replaced(tmp_path):
+    labels = write_shapes(tmp_path / "train", 10, seed=0, size=48)
+    selection = select_images(labels, None, labels, None, None, 0)
+    assert (len(files(selection.labeled) - files(selection.val)), len(files(selection.val))) == (8, 2)
+
+
+def test_d7_an_image_without_a_label_file_is_unlabelled_and_one_with_an_empty_file_is_background(tmp_path):
+    write_shapes(tmp_path / "images", 4, seed=0, size=48)
+    (tmp_path / "labels").mkdir()
+    (tmp_path / "labels" / "0001.txt").write_text("0 0.5 0.5 0.2 0.2")
+    (tmp_path / "labels" / "0002.txt").touch()
+    (tmp_path / "data.yaml").write_text("train: images\nnames: [a]")
+    selection = select_images(tmp_path / "data.yaml", None, None, None, None, 0)
+    assert [len(sample.annotations) for sample in selection.labeled.samples] == [1, 0]
+    assert len(selection.unlabeled.samples) == 2
+
+
+def test_a_class_that_only_the_validation_set_has_is_named(tmp_path, caplog):
+    train, val = (
+        write_shapes(tmp_path / "train", 4, seed=0, size=48),
+        write_shapes(tmp_path / "val", 4, seed=1, size=48),
+    )
+    val.write_text(val.read_text().replace("disc", "disk"))
+    selection = select_images(train, None, val, None, None, 0)
+    assert selection.labeled.classes == selection.val.classes == ["disc", "square", "triangle", "disk"]
+    assert "cannot be learned: disk" in caplog.text
