@@ -45,12 +45,11 @@ class Batch:
     seed: int = 0  # for the model's own sampling
 
     def _map(self, move: Callable[[torch.Tensor], torch.Tensor]) -> "Batch":
-        moved = {
-            id(old): Instances(
-                old.image_size, gt_boxes=Boxes(move(old.gt_boxes.tensor)), gt_classes=move(old.gt_classes)
-            )
-            for old in self.targets
-        }
+        def moved_fields(old: Instances) -> Instances:
+            fields = {name: move(value) for name, value in old.get_fields().items() if name != "gt_boxes"}
+            return Instances(old.image_size, gt_boxes=Boxes(move(old.gt_boxes.tensor)), **fields)
+
+        moved = {id(old): moved_fields(old) for old in self.targets}
         targets = [moved[id(old)] for old in self.targets]
         labeled, weak, strong = ([move(image) for image in views] for views in (self.labeled, self.weak, self.strong))
         return replace(self, labeled=labeled, targets=targets, weak=weak, strong=strong)

@@ -9,9 +9,10 @@ import numpy as np
 import torch
 from detectron2.structures import Boxes, Instances
 
+from cst_d2.boxes import clip_boxes
 from cst_d2.data.images import resize
 
-_LEAST_VISIBLE = 0.3  # of a box's area; an object that the crop cuts further is no longer a label
+_LEAST_VISIBLE = 0.3  # of a box's area; an object that the crop cuts further is neither object nor background
 Size = tuple[int, int]  # height, width
 
 
@@ -45,5 +46,7 @@ class Warp:
             ends.append((self.size[along] - pair).flip(1) if axis == self.flip else pair)
         boxes = Boxes(torch.stack(ends, dim=2).flatten(1))
         whole = boxes.area()
-        boxes.clip(self.size)
-        return Instances(self.size, **labels.get_fields() | {"gt_boxes": boxes})[boxes.area() > _LEAST_VISIBLE * whole]
+        clip_boxes(boxes.tensor, self.size)
+        cut = boxes.area() <= _LEAST_VISIBLE * whole
+        ignored = cut | labels.gt_ignore if labels.has("gt_ignore") else cut
+        return Instances(self.size, **labels.get_fields() | {"gt_boxes": boxes, "gt_ignore": ignored})

@@ -1,13 +1,13 @@
-"""COCO-style AP through pycocotools, from labels in memory: nothing is cached, so nothing goes stale."""
+"""COCO-style AP, from labels in memory: nothing is cached, so nothing goes stale.
 
-import contextlib
-import io
+faster-coco-eval is pycocotools' algorithm in C++. The tests hold its figures to those of pycocotools itself.
+"""
+
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
-from pycocotools.coco import COCO
-from pycocotools.cocoeval import COCOeval
+from faster_coco_eval import COCO, COCOeval_faster
 
 from cst_d2.data.dataset import Sample
 from cst_d2.inference.detections import Detections
@@ -24,7 +24,7 @@ def _index(images: int, classes: int, records: Iterable[dict[str, Any]]) -> COCO
     coco.dataset = {
         "images": [{"id": index} for index in range(images)],
         "categories": [{"id": index} for index in range(classes)],
-        # From 1, because pycocotools takes a match with the id 0 for no match.
+        # From 1, because a match with the id 0 is taken for no match.
         "annotations": [record | {"id": number} for number, record in enumerate(records, start=1)],
     }
     coco.createIndex()
@@ -50,11 +50,10 @@ def coco_ap(
         for image, each in enumerate(detections)
         for box, score, category in zip(each.boxes.tolist(), each.scores.tolist(), each.classes.tolist(), strict=True)
     )
-    with contextlib.redirect_stdout(io.StringIO()):
-        scorer = COCOeval(_index(len(samples), len(classes), truth), _index(len(samples), len(classes), found), "bbox")
-        scorer.params.maxDets = [max_detections]
-        scorer.evaluate()
-        scorer.accumulate()
+    scorer = COCOeval_faster(*(_index(len(samples), len(classes), records) for records in (truth, found)), "bbox")
+    scorer.params.maxDets = [max_detections]
+    scorer.evaluate()
+    scorer.accumulate()
     precision = scorer.eval["precision"][..., 0]  # IoU × recall × class × size, the first size being "all"
     return {
         "AP": _percent(precision[..., 0]),

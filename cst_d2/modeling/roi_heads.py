@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 from detectron2.config import CfgNode, configurable
-from detectron2.layers import ShapeSpec
+from detectron2.layers import ShapeSpec, batched_nms
 from detectron2.modeling import ROI_HEADS_REGISTRY, StandardROIHeads
-from detectron2.modeling.roi_heads.fast_rcnn import fast_rcnn_inference
-from detectron2.structures import Instances
+from detectron2.structures import Boxes, Instances
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from cst_d2.boxes import clip_boxes
 from cst_d2.modeling.detector import Features, Targets
 from cst_d2.modeling.fast.roi_align import pool
 from cst_d2.modeling.losses import box_regression_loss, reweighted_loss, softmax_focal_loss
@@ -29,6 +29,11 @@ class SampledBoxes:
     weights: Tensor  # (N, S)
     foreground: Tensor  # (N, S); filler is neither foreground nor background
     background: Tensor
+
+
+def _class_deltas(deltas: Tensor, rows: Tensor, classes: Tensor) -> Tensor:
+    """(R, 4) from a head that has four deltas for each class, or four for all."""
+    return deltas.unflatten(1, (-1, 4))[rows, classes.clamp(max=deltas.shape[1] // 4 - 1)]
 
 
 @ROI_HEADS_REGISTRY.register()
@@ -50,17 +55,28 @@ class WeightedROIHeads(StandardROIHeads):
     def classify(self, features: Features, boxes: list[Tensor]) -> Tensor:
         return self.box_predictor.cls_score(self.embed(features, boxes)).float().softmax(dim=1)
 
+    @torch.no_grad()
     def detect(self, features: Features, proposals: list[Tensor], min_score: float | None) -> list[Instances]:
-        predictor, counts = self.box_predictor, [len(boxes) for boxes in proposals]
+        """Detectron2's inference, but with the score floor first, so that only the boxes above it are decoded."""
+        predictor = self.box_predictor
         logits, deltas = predictor(self.embed(features, proposals))
-        return fast_rcnn_inference(
-            predictor.box2box_transform.apply_deltas(deltas, torch.cat(proposals)).split(counts),
-            logits.float().softmax(dim=1).split(counts),
-            features.image_sizes,
-            predictor.test_score_thresh if min_score is None else min_score,
-            predictor.test_nms_thresh,
-            predictor.test_topk_per_image,
-        )[0]
+        probabilities = logits.float().softmax(dim=1)[:, :-1]
+        floor = predictor.test_score_thresh if min_score is None else min_score
+        above = (probabilities > floor) & deltas.isfinite().all(dim=1, keepdim=True)
+        counts = torch.stack([part.sum() for part in above.split([len(boxes) for boxes in proposals])]).tolist()
+        rows, classes = above.nonzero().unbind(1)
+        moves = _class_deltas(deltas, rows, classes)
+        decoded = (
+            predictor.box2box_transform.apply_deltas(moves, torch.cat(proposals)[rows]) if len(rows) else moves.float()
+        )
+
+        found = []
+        by_image = (values.split(counts) for values in (decoded, probabilities[rows, classes], classes))
+        for size, boxes, scores, names in zip(features.image_sizes, *by_image, strict=True):
+            kept = batched_nms(clip_boxes(boxes, size), scores, names, predictor.test_nms_thresh)
+            kept = kept[: predictor.test_topk_per_image]
+            found.append(Instances(size, pred_boxes=Boxes(boxes[kept]), scores=scores[kept], pred_classes=names[kept]))
+        return found
 
     @torch.no_grad()
     def sample(self, proposals: list[Tensor], targets: list[Instances]) -> SampledBoxes:
@@ -72,7 +88,8 @@ class WeightedROIHeads(StandardROIHeads):
                 boxes = torch.cat([boxes, wanted])
             matched, labels = match(self.proposal_matcher, instances, boxes)
             inherited = (of_matched(values, matched) for values in (wanted, instances.gt_classes, weights))
-            candidates.append((labels == 1, labels == 0, boxes, *inherited))
+            has_area = (boxes[:, 2:] > boxes[:, :2]).all(dim=1)  # an appended target that is ignored may have none
+            candidates.append((labels == 1, (labels == 0) & has_area, boxes, *inherited))
         positive, negative, *values = (pad_sequence(list(c), batch_first=True) for c in zip(*candidates, strict=True))
 
         drawn, real = sample_balanced(positive, negative, self.batch_size_per_image, self.positive_fraction)
@@ -92,10 +109,8 @@ class WeightedROIHeads(StandardROIHeads):
             )
         }
         if targets.regress:
-            deltas = predictor.bbox_pred(vectors).unflatten(1, (-1, 4))  # one box for each class, or one for all
-            own = classes.clamp(max=deltas.shape[1] - 1)[:, None, None].expand(-1, 1, 4)
             errors = box_regression_loss(
-                deltas.gather(1, own)[:, 0],
+                _class_deltas(predictor.bbox_pred(vectors), torch.arange(len(classes), device=classes.device), classes),
                 sampled.boxes.flatten(0, 1),
                 sampled.target_boxes.flatten(0, 1),
                 sampled.foreground.flatten(),

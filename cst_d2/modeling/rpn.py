@@ -8,6 +8,7 @@ from detectron2.structures import Boxes, Instances
 from torch import Tensor
 from torch.nn import functional as F
 
+from cst_d2.boxes import clip_boxes
 from cst_d2.modeling.detector import Features, Targets
 from cst_d2.modeling.fast.rpn_patches import predict_at, runs_on_patches
 from cst_d2.modeling.losses import box_regression_loss
@@ -87,12 +88,15 @@ class SampledRPN(RPN):
         scores, moves, starts, levels = (torch.cat(part, dim=1) for part in zip(*picked, strict=True))
         decoded = self.box2box_transform.apply_deltas(moves.flatten(0, 1), starts.flatten(0, 1)).view_as(starts)
 
+        usable = decoded.isfinite().all(dim=2) & scores.isfinite()
+        for boxes, size in zip(decoded, image_sizes, strict=True):
+            clip_boxes(boxes, size)
+        usable &= (decoded[..., 2:] - decoded[..., :2] > self.min_box_size).all(dim=2)
+        # Without area and with the lowest score, the others suppress nothing and come last: one wait counts them.
+        decoded.masked_fill_(~usable[..., None], 0)
+        scores.masked_fill_(~usable, -torch.inf)
         proposals = []
-        for boxes, score, level_of, (height, width) in zip(decoded, scores, levels, image_sizes, strict=True):
-            finite = boxes.isfinite().all(dim=1) & score.isfinite()
-            boxes[:, 0::2].clamp_(0, width)
-            boxes[:, 1::2].clamp_(0, height)
-            usable = (finite & (boxes[:, 2:] - boxes[:, :2] > self.min_box_size).all(dim=1)).nonzero()[:, 0]
-            kept = batched_nms(boxes[usable], score[usable], level_of[usable], self.nms_thresh)
-            proposals.append(boxes[usable[kept[: self.post_nms_topk[self.training]]]])
+        for boxes, score, level_of, unusable in zip(decoded, scores, levels, (~usable).sum(1).tolist(), strict=True):
+            kept = batched_nms(boxes, score, level_of, self.nms_thresh)
+            proposals.append(boxes[kept[: min(len(kept) - unusable, self.post_nms_topk[self.training])]])
         return proposals

@@ -41,7 +41,7 @@ class PseudoLabeler:
         partners = {"other_teacher": teachers[::-1], "own_student": students, "other_student": students[::-1]}
         labels, floor = [], min(self.threshold, self.unsure_threshold)
         for teacher, partner in zip(teachers, partners[self.partner], strict=True):
-            found = [image[image.pred_boxes.nonempty()] for image in teacher.detect(features(teacher), floor)]
+            found = teacher.detect(features(teacher), floor)
             boxes = [image.pred_boxes for image in found]
             weights = torch.ones(sum(map(len, boxes)), device=teacher.device)
             if self.consistency and len(weights):
@@ -55,6 +55,6 @@ class PseudoLabeler:
             gt_boxes=found.pred_boxes,
             gt_classes=found.pred_classes,
             gt_weights=weights,
-            gt_ignore=found.scores <= self.threshold,
+            gt_ignore=(found.scores <= self.threshold) | ~found.pred_boxes.nonempty(),
             scores=found.scores,
         )

@@ -15,7 +15,7 @@ def test_a_box_lands_on_its_object(flip):
         moved, pixels = warp.instances(instances([[10, 5, 35, 25]], [2], (60, 90), gt_weights=[0.5])), warp.image(image)
         ys, xs = np.nonzero(pixels[..., 0] > 127)
         assert pixels.shape[:2] == moved.image_size <= (60, 90)
-        if len(moved):
+        if not moved.gt_ignore:
             kept += 1
             assert moved.gt_boxes.tensor[0].tolist() == pytest.approx(
                 [xs.min(), ys.min(), xs.max() + 1, ys.max() + 1], abs=1

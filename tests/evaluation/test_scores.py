@@ -91,3 +91,12 @@ def test_e6_the_fusion_gets_a_threshold_for_its_own_scores():
     fused = fuse([both, both[:1]], iou=0.55)
     assert len(fused.above(score(dataset, [both])["threshold"])) == 1
     assert len(fused.above(score(dataset, [fused])["threshold"])) == 2
+
+
+def test_e2_more_than_a_hundred_objects_can_all_be_found():
+    grid = [[x, y, x + 4, y + 4] for x in range(0, 75, 5) for y in range(0, 50, 5)]
+    dataset, found = (
+        Dataset("x", ["a"], [sample(*([*box, 0] for box in grid))]),
+        detections(*([*box, 0.9, 0] for box in grid)),
+    )
+    assert [score(dataset, [found], cap)["AP"] for cap in (100, 250)] == pytest.approx([6700 / 101, 100])

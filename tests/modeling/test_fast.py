@@ -61,16 +61,16 @@ def test_convolutions(options, norm, size):
     assert_same(fast(x), (x, *fast.parameters()), plain(x), (x, *plain.parameters()))
 
 
-@pytest.mark.parametrize("sampling_ratio", [0, 2])
+@pytest.mark.parametrize(("sampling_ratio", "kind"), [(0, "ROIAlignV2"), (2, "ROIAlignV2"), (0, "ROIAlign")])
 @pytest.mark.parametrize("seed", range(4))
-def test_roi_align(seed, sampling_ratio):
+def test_roi_align(seed, sampling_ratio, kind):
     torch.manual_seed(seed)
     maps = [torch.randn(3, 4, 320 // stride, 448 // stride, requires_grad=True) for stride in (4, 8, 16, 32)]
     corners = torch.rand(60, 2) * 500 - 60  # some lie partly or wholly outside the image
     boxes = torch.cat([corners, corners + torch.rand(60, 2) ** 3 * 600], dim=1)
     special = torch.tensor([[0, 0, 0, 0], [9, 9, 9, 50], [0, 0, 448, 320], [0, 0, 900, 900], [20, 20, 21, 21.0]])
     batch = [boxes, boxes[:0], special]
-    pooler = ROIPooler(7, [1 / 4, 1 / 8, 1 / 16, 1 / 32], sampling_ratio, "ROIAlignV2")
+    pooler = ROIPooler(7, [1 / 4, 1 / 8, 1 / 16, 1 / 32], sampling_ratio, kind)
     assert_same(pool(pooler, maps, batch), maps, pooler(maps, [Boxes(each) for each in batch]))
 
 

@@ -11,19 +11,19 @@ from detectron2.layers import ROIAlign
 from detectron2.modeling.poolers import ROIPooler, assign_boxes_to_levels
 from detectron2.structures import Boxes
 from torch import Tensor
+from torch.nn import functional as F
 
 _Window = tuple[int, int, slice, slice, Tensor, Tensor]  # level, image, rows, columns, and the two matrices
 
 
 def pool(pooler: ROIPooler, maps: list[Tensor], boxes: list[Tensor]) -> Tensor:
     """What `pooler` gives for the (R_i, 4) boxes of each image: (R, C, P, P)."""
-    wrapped, first = [Boxes(image_boxes) for image_boxes in boxes], pooler.level_poolers[0]
-    if not (maps[0].is_cpu and isinstance(first, ROIAlign) and first.aligned and sum(map(len, boxes))):
-        # Detectron2 casts the boxes to the maps' type, and bf16 would move a corner by up to 4 pixels.
-        return pooler([level.float() for level in maps], wrapped).to(maps[0].dtype)
+    first, wrapped = pooler.level_poolers[0], [Boxes(image_boxes) for image_boxes in boxes]
     levels = assign_boxes_to_levels(
         wrapped, pooler.min_level, pooler.max_level, pooler.canonical_box_size, pooler.canonical_level
     )
+    if not (maps[0].is_cpu and isinstance(first, ROIAlign) and first.aligned and len(levels)):
+        return _pool_by_level(pooler, maps, boxes, levels)
     scales = torch.tensor([level.spatial_scale for level in pooler.level_poolers])[levels]
     heights, widths = torch.tensor([level.shape[2:] for level in maps])[levels].T
     x1, y1, x2, y2 = torch.cat(boxes).T * scales - 0.5
@@ -33,6 +33,19 @@ def pool(pooler: ROIPooler, maps: list[Tensor], boxes: list[Tensor]) -> Tensor:
     windows = list(zip(levels.tolist(), images, rows[0], columns[0], rows[1], columns[1], strict=True))
     pooled = _Pool.apply(windows, *(level.float().permute(0, 2, 3, 1).contiguous() for level in maps))
     return pooled.permute(0, 3, 1, 2).to(maps[0].dtype)
+
+
+def _pool_by_level(pooler: ROIPooler, maps: list[Tensor], boxes: list[Tensor], levels: Tensor) -> Tensor:
+    """The stock kernels, as on a GPU. `pooler` itself waits for the device at every level; this waits once."""
+    order = levels.argsort(stable=True)
+    counts = (levels[:, None] == torch.arange(len(maps), device=levels.device)).sum(dim=0).tolist()
+    rois = torch.cat([F.pad(image_boxes, (1, 0), value=image) for image, image_boxes in enumerate(boxes)])
+    # In fp32, because Detectron2 casts the boxes to the maps' type, and bf16 would move a corner by up to 4 pixels.
+    parts = [
+        level_pooler(level.float(), level_rois)
+        for level_pooler, level, level_rois in zip(pooler.level_poolers, maps, rois[order].split(counts), strict=True)
+    ]
+    return torch.cat(parts).to(maps[0].dtype).index_select(0, order.argsort())
 
 
 def _axis(start: Tensor, end: Tensor, size: Tensor, bins: int, sampling_ratio: int) -> tuple[list[slice], list[Tensor]]:

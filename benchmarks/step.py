@@ -1,0 +1,57 @@
+#!/usr/bin/env python
+"""Times a plain Unbiased Teacher step on stock Detectron2, and this project's UT and CST steps."""
+
+import argparse
+import json
+import multiprocessing
+import resource
+import statistics
+import time
+from concurrent.futures import ProcessPoolExecutor
+
+import torch
+from workload import Workload, plain_step, product_step
+
+CUDA = torch.cuda.is_available()
+
+
+def measure(name: str, workload: Workload, steps: int) -> dict[str, float]:
+    step = plain_step(workload) if name == "plain" else product_step(workload, pairs=2 if name == "cst" else 1)
+    seconds = []
+    for _ in range(1 + steps):
+        start = time.perf_counter()
+        step()  # reads a result, so it ends when the device has
+        seconds.append(time.perf_counter() - start)
+    peak = torch.cuda.max_memory_allocated() if CUDA else 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return {"seconds_per_step": round(statistics.median(seconds[1:]), 3), "peak_mb": peak // 2**20}
+
+
+def workload_parser(description: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--size", type=int, nargs=2, default=(800, 1067), metavar=("H", "W"))
+    parser.add_argument("--batch", type=int, default=4 if CUDA else 1, help="labelled images, and as many unlabelled")
+    parser.add_argument("--config", default=Workload.config, help="under configs/, such as custom/small")
+    return parser
+
+
+def main() -> None:
+    parser = workload_parser(__doc__)
+    parser.add_argument("--steps", type=int, default=20 if CUDA else 3, help="timed steps, after one to warm up")
+    parser.add_argument("--json", action="store_true")
+    args = parser.parse_args()
+    workload = Workload(args.size[0], args.size[1], args.batch, args.config)
+
+    results = {}
+    for name in ("plain", "ut", "cst"):
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            results[name] = figures = process.submit(measure, name, workload, args.steps).result()
+        if not args.json:
+            time_ratio, memory_ratio = (figures[key] / results["plain"][key] for key in figures)
+            seconds, peak = figures.values()
+            print(f"{name:<6}{seconds:8.3f} s  {time_ratio:.2f}×{peak:8} MB  {memory_ratio:.2f}×", flush=True)
+    if args.json:
+        print(json.dumps(results))
+
+
+if __name__ == "__main__":
+    main()
