@@ -89,7 +89,7 @@ def plain_step(workload: Workload) -> Step:
         assert all(len(each) == PSEUDO_BOXES for each in found)
         pseudo = [Instances(each.image_size, gt_boxes=each.pred_boxes, gt_classes=each.pred_classes) for each in found]
         with EventStorage():
-            loss = sum(student(inputs(batch.labeled, batch.targets)).values())
+            loss: Any = sum(student(inputs(batch.labeled, batch.targets)).values())
             terms = student(inputs(batch.strong, pseudo))
         loss = loss + sum(term * 4 * name.endswith("cls") for name, term in terms.items())
         optimizer.zero_grad()
