@@ -190,6 +190,8 @@ def _check(cfg: CfgNode) -> None:
     for key in ("INPUT.MIN_SIZE_TRAIN", "INPUT.ZOOM"):
         if not (value(key) and all(isinstance(number, int | float) and number > 0 for number in value(key))):
             raise UserError(f"{key} must list numbers above 0, not {value(key)}.")
+    if len(cfg.INPUT.ZOOM) != 2 or cfg.INPUT.ZOOM[0] > cfg.INPUT.ZOOM[1]:
+        raise UserError(f"INPUT.ZOOM must be the least and the most zoom, not {cfg.INPUT.ZOOM}.")
     if not re.fullmatch(r"cpu|cuda(:\d+)?", cfg.MODEL.DEVICE):
         raise UserError(f"MODEL.DEVICE must be cpu or cuda, not {cfg.MODEL.DEVICE}.")
     if cfg.MODEL.DEVICE.startswith("cuda") and not torch.cuda.is_available():

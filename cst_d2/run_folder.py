@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from cst_d2.errors import UserError
+
 
 @dataclass(frozen=True)
 class RunFolder:
@@ -51,3 +53,11 @@ class RunFolder:
     def checkpoints(self) -> list[Path]:
         """The periodic ones, oldest first."""
         return sorted(self.path.glob("model_" + "[0-9]" * 7 + ".pth"))
+
+    def result_checkpoint(self, which: str) -> Path:
+        """The `best` or the `last` one; the other, if the run has only that."""
+        last = [*self.checkpoints()[-1:], self.final]
+        for path in [self.best, *last] if which == "best" else [*last, self.best]:
+            if path.is_file():
+                return path
+        raise UserError(f"{self.path} has no checkpoint yet.")

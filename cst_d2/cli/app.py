@@ -86,7 +86,10 @@ def train(
     model: Annotated[Model, Option(help="The detector.")] = Model.faster_rcnn,
     preset: Annotated[Preset | None, Option(help="By default small on a CPU and medium on a GPU.")] = None,
     labeled_count: Annotated[int | None, Option(min=1, help="Keep the labels of this many images only.")] = None,
-    init: Annotated[str | None, Option(metavar="CHECKPOINT", help="A detector to start from.")] = None,
+    init: Annotated[str | None, Option(metavar="CHECKPOINT", help="A detector or a run to start from.")] = None,
+    empty_is_background: Annotated[
+        bool, Option("--empty-is-background", help="Trust that every image without boxes shows no object.")
+    ] = False,
     seed: Seed = 0,
     num_gpus: Annotated[int, Option(min=1, help="Without a GPU, as many CPU processes.")] = 1,
     resume: Annotated[bool, Option("--resume", help="Go on from the last checkpoint, if any.")] = False,
@@ -105,6 +108,7 @@ def train(
         labeled_count=labeled_count,
         init=init,
         seed=seed,
+        empty_is_background=empty_is_background,
     )
     train_on_files(request, out, resume=resume, processes=num_gpus, overrides=settings or [])
 

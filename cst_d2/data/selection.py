@@ -1,7 +1,7 @@
 """From a user's files to labelled, unlabelled and validation images that have nothing in common."""
 
 import logging
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -14,6 +14,7 @@ from cst_d2.errors import UserError
 
 logger = logging.getLogger(__name__)
 _HELD_OUT_SHARE, _HELD_OUT_MOST = 0.2, 500
+_SPLIT_FOLDERS = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
 
 
 @dataclass
@@ -23,10 +24,19 @@ class Selection:
     val: Dataset
 
 
-def read_split(path: Path, preferred: tuple[str, ...], images: Path | None = None) -> Dataset:
-    """The first of the `preferred` splits that the data has, or else all of it."""
+def read_split(path: Path, preferred: tuple[str, ...], images: Path | None = None) -> tuple[str | None, Dataset]:
+    """The first of the `preferred` splits that the data has, by its own lists or by folder; or else all of it."""
     splits = list_splits(path)
-    return read_labels(path, split=next((name for name in preferred if name in splits), None), images=images)
+    name = next((name for name in preferred if name in splits), None)
+    dataset = read_labels(path, split=name, images=images)
+    if splits or not path.is_dir():
+        return name, dataset
+    depth, groups = len(path.resolve().parts), defaultdict(list)
+    for sample in dataset.samples:
+        folders = (_SPLIT_FOLDERS.get(part.lower()) for part in Path(sample.file).parent.resolve().parts[depth:])
+        groups[next(filter(None, folders), "train")].append(sample)
+    name = next((name for name in preferred if name in groups and len(groups) > 1), None)
+    return name, replace(dataset, samples=groups[name]) if name else dataset
 
 
 def _reported(role: str, dataset: Dataset) -> Dataset:
@@ -35,24 +45,34 @@ def _reported(role: str, dataset: Dataset) -> Dataset:
 
 
 def select_images(
-    labeled: Path, unlabeled: Path | None, val: Path | None, images: Path | None, count: int | None, seed: int
+    labeled: Path,
+    unlabeled: Path | None = None,
+    val: Path | None = None,
+    *,
+    images: Path | None = None,
+    count: int | None = None,
+    seed: int = 0,
+    empty_is_background: bool = False,
 ) -> Selection:
     """Read and check everything. With `count`, only that many images keep their labels."""
     if unlabeled and not unlabeled.exists():
         raise UserError(f"{unlabeled} does not exist.")
-    train = _reported("Labelled", read_split(labeled, ("train", "trainval"), images))
-    if not any(sample.objects for sample in train.samples):
+    split, train = read_split(labeled, ("train", "trainval"), images)
+    if not any(sample.objects for sample in _reported("Labelled", train).samples):
         raise UserError(f"{labeled} has no box to train on.")
+    pool = read_unlabeled(unlabeled) if unlabeled else replace(train, samples=[], problems=[])
+    log_problems(pool)
+    if not empty_is_background:
+        train, doubtful = _take_unlabeled(train, pool)
+        pool.samples = list({sample.file: sample for sample in doubtful + pool.samples}.values())
 
-    bare = [sample for sample in train.samples if not sample.has_label_file]
-    if bare:  # training on objects as background would do far more harm than passing over true background
-        logger.info("%d images without a label file count as unlabelled; an empty file marks background.", len(bare))
-        train = replace(train, samples=[sample for sample in train.samples if sample.has_label_file])
-
-    held = replace(train, samples=[], problems=[])
-    if val or {"train", "val"} <= set(list_splits(labeled)):
-        given = _reported("Validation", read_split(val or labeled, ("val", "test"), None if val else images))
-        if not any(sample.objects for sample in given.samples):
+    held, given = replace(train, samples=[], problems=[]), None
+    if val:
+        given = read_split(val, ("val", "test"))[1]
+    elif split == "train" and (own := read_split(labeled, ("val",), images))[0]:
+        given = own[1]
+    if given:
+        if not any(sample.objects for sample in _reported("Validation", given).samples):
             raise UserError(f"The validation set in {val or labeled} has no box to score against.")
         held = align_classes(given, train.classes)
         train = replace(train, classes=held.classes)
@@ -65,10 +85,6 @@ def select_images(
     if not held.samples:
         train, held = _hold_out(train)
 
-    pool = replace(train, samples=bare, problems=[])
-    if unlabeled:
-        log_problems(folder := read_unlabeled(unlabeled))
-        pool.samples = list({sample.file: sample for sample in bare + folder.samples}.values())
     pool = _without(_without(pool, held, "unlabelled", "validation"), train, "unlabelled", "labelled")
     if count is not None:
         train, hidden = _keep_labels(train, count, seed)
@@ -80,12 +96,30 @@ def select_images(
     return Selection(train, pool, held)
 
 
+def _take_unlabeled(train: Dataset, pool: Dataset) -> tuple[Dataset, list[Sample]]:
+    """Takes out the images without boxes that may just not be labelled yet; tools export those too.
+
+    Training on objects as background would do far more harm than passing over true background.
+    """
+    empty = replace(train, samples=[sample for sample in train.samples if not sample.annotations])
+    offered = {file for _, file in shared_images(pool, empty)}
+    mostly = sum(sample.has_label_file for sample in empty.samples) > len(train.samples) - len(empty.samples)
+    doubtful = {s.file: s for s in empty.samples if mostly or not s.has_label_file or s.file in offered}
+    if doubtful:
+        logger.warning(
+            "%d images without boxes count as unlabelled. If they show no object, pass --empty-is-background.",
+            len(doubtful),
+        )
+    rest = [sample for sample in train.samples if sample.file not in doubtful]
+    return replace(train, samples=rest), [sample for file, sample in doubtful.items() if file not in offered]
+
+
 def _without(dataset: Dataset, other: Dataset, role: str, other_role: str) -> Dataset:
-    if pairs := shared_images(dataset, other):
-        lines = [first if first == second else f"{first} = {second}" for first, second in pairs[:5]]
+    if pairs := shared_images(other, dataset):
+        lines = [file if file == twin else f"{file} = {twin}" for twin, file in pairs[:5]]
         heading = f"{len(pairs)} {role} images are also in the {other_role} set, and are used only there:"
         logger.warning("\n  ".join([heading, *lines, *["..."] * (len(pairs) > 5)]))
-    shared = {first for first, _ in pairs}
+    shared = {file for _, file in pairs}
     return replace(dataset, samples=[sample for sample in dataset.samples if sample.file not in shared])
 
 

@@ -40,6 +40,7 @@ class Request:
     labeled_count: int | None = None
     init: str | None = None
     seed: int = 0
+    empty_is_background: bool = False
 
     def as_json(self) -> dict[str, Any]:
         return {key: str(value.resolve()) if isinstance(value, Path) else value for key, value in asdict(self).items()}
@@ -48,10 +49,14 @@ class Request:
 def train_on_files(
     request: Request, out: Path, *, resume: bool = False, processes: int = 1, overrides: Sequence[Any] = ()
 ) -> None:
+    load_config(CONFIGS / "custom" / "base.yaml", overrides)  # a typo stops here, before any data is read
+    if own := [key for key in overrides[::2] if key.startswith(("DATASETS.", "OUTPUT_DIR"))]:
+        raise UserError(f"{own[0]} cannot be set here: --labeled, --unlabeled, --val and --out decide it.")
     folder = RunFolder(out.resolve())
     names = {path.name for path in out.iterdir()} if out.exists() else set()
     if resume and folder.config.exists() and folder.request.exists():
         _require_same(request, folder)
+        logger.info("The images and labels are those read at the start, as listed in %s.", folder.data)
         _launch(load_config(folder.config, overrides), folder, processes)
     elif not names or (names == {folder.data.name} and folder.request.exists()):  # a start that failed
         start_run(request, out, processes, overrides)
@@ -79,18 +84,26 @@ def _require_same(request: Request, folder: RunFolder) -> None:
 def start_run(request: Request, out: Path, processes: int = 1, overrides: Sequence[Any] = ()) -> None:
     """Select the images, plan the settings and train. The caller has made sure that `out` holds no run."""
     folder = RunFolder(out.resolve())
-    preset = request.preset or _default_preset(request.init)
-    start = ["SEED", request.seed, *overrides, *(["MODEL.WEIGHTS", request.init] if request.init else [])]
-    load_config(CONFIGS / "custom" / f"{preset}.yaml", ["SEMISUPNET.DCR.ENABLED", False, *start])  # a typo stops here
+    init = request.init
+    if init and Path(init).is_dir():
+        init = str(RunFolder(Path(init)).result_checkpoint("best"))
+    preset = request.preset or _default_preset(init)
+    start = ["SEED", request.seed, *overrides, *(["MODEL.WEIGHTS", init] if init else [])]
 
     selection = select_images(
-        request.labeled, request.unlabeled, request.val, request.images, request.labeled_count, request.seed
+        request.labeled,
+        request.unlabeled,
+        request.val,
+        images=request.images,
+        count=request.labeled_count,
+        seed=request.seed,
+        empty_is_background=request.empty_is_background,
     )
     method = request.method or ("cst" if selection.unlabeled.samples else "supervised")
     if method != "supervised" and not selection.unlabeled.samples:
         raise UserError(f"--method {method} needs unlabelled images: give --unlabeled or --labeled-count.")
     cfg = plan_run(selection, preset, method, processes, start)
-    logger.info("Method %s, preset %s:\n%s\n", method, preset, describe_plan(cfg, selection.labeled.classes))
+    logger.info("Method %s, preset %s:\n%s\n", method, preset, describe_plan(cfg, selection))
     if (side := small_object_side(cfg, selection)) < _LEAST_OBJECT_SIDE:
         logger.warning(
             "At this image size a tenth of the objects measure %.1f pixels or less, too few to be found. "

@@ -68,7 +68,13 @@ def plan_run(selection: Selection, preset_name: str, method: str, processes: int
         cfg.INPUT.MAX_SIZE_TEST * preset.object_side / small_object_side(cfg, selection), _MOST_ENLARGED * native
     )
     side = 32 * round(float(np.clip(needed, *preset.long_side)) / 32)
-    settle({"INPUT.MAX_SIZE_TEST": side})
+    aspect = float(np.mean([min(s.width, s.height) / max(s.width, s.height) for s in samples]))
+    asked = {
+        "INPUT.MAX_SIZE_TRAIN": cfg.INPUT.MAX_SIZE_TRAIN,
+        "INPUT.MIN_SIZE_TRAIN": math.ceil(max(cfg.INPUT.MIN_SIZE_TRAIN) / aspect),
+        "INPUT.MIN_SIZE_TEST": math.ceil(cfg.INPUT.MIN_SIZE_TEST / aspect),
+    }
+    settle({"INPUT.MAX_SIZE_TEST": max((asked[key] for key in asked if key in overrides), default=side)})
     side = cfg.INPUT.MAX_SIZE_TEST
     settle({"INPUT.MIN_SIZE_TEST": side, "INPUT.MIN_SIZE_TRAIN": (side,), "INPUT.MAX_SIZE_TRAIN": side})
 
@@ -98,7 +104,7 @@ def plan_run(selection: Selection, preset_name: str, method: str, processes: int
     )
 
     # Schedule: 30 epochs of the labelled images or 2 of the unlabelled, whichever is longer.
-    pixels = side**2 * np.mean([min(s.width, s.height) / max(s.width, s.height) for s in samples])
+    pixels = side**2 * aspect
     steps = float(np.clip(max(30 * len(samples), 2 * len(selection.unlabeled.samples)) / batch, *preset.steps))
     settle({"SOLVER.MAX_ITER": 20 * round(min(steps, preset.pixel_steps / pixels) / 20)})
     total = cfg.SOLVER.MAX_ITER
@@ -115,11 +121,11 @@ def plan_run(selection: Selection, preset_name: str, method: str, processes: int
     return cfg
 
 
-def describe_plan(cfg: CfgNode, classes: list[str]) -> str:
+def describe_plan(cfg: CfgNode, selection: Selection) -> str:
     solver, anchors = cfg.SOLVER, cfg.MODEL.ANCHOR_GENERATOR
     unlabeled = f" and {solver.IMG_PER_BATCH_UNLABEL} unlabelled" * (burn_in_steps(cfg) < solver.MAX_ITER)
     rows = {
-        "classes": ", ".join(classes),
+        "classes": ", ".join(selection.labeled.classes),
         "image size": f"{cfg.INPUT.MAX_SIZE_TEST} pixels on the long side",
         "anchors": f"sizes {anchors.SIZES}, aspect ratios {anchors.ASPECT_RATIOS[0]}",
         "detection cap": f"{cfg.TEST.DETECTIONS_PER_IMAGE} an image",
@@ -129,4 +135,7 @@ def describe_plan(cfg: CfgNode, classes: list[str]) -> str:
         "burn-in": f"{burn_in_steps(cfg):,} steps",
         "moving average": f"{cfg.SEMISUPNET.EMA_KEEP_RATE:g}",
     }
+    drawn = (solver.MAX_ITER - burn_in_steps(cfg)) * solver.IMG_PER_BATCH_UNLABEL
+    if 0 < drawn < (count := len(selection.unlabeled.samples)):
+        rows["unlabelled"] = f"{drawn:,} of {count:,} images are seen; a higher SOLVER.MAX_ITER uses more"
     return "\n".join(f"  {name:<16}{value}" for name, value in rows.items())

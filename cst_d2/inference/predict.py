@@ -24,7 +24,8 @@ def output_names(files: Sequence[Path]) -> list[PurePosixPath]:
     root = os.path.commonpath([path.parent for path in paths])
     names, taken = [], set()
     for path in paths:
-        name = PurePosixPath(path.relative_to(root))
+        # YOLO finds a label file by replacing the last `images` of a path, which must be ours.
+        name = PurePosixPath(*(part + "_" * (part.lower() == "images") for part in path.relative_to(root).parts))
         while (key := str(name.with_suffix("")).casefold()) in taken:
             name = name.with_stem(f"{name.stem}_{name.suffix[1:]}")
         taken.add(key)

@@ -29,7 +29,7 @@ class TrainedRun:
         if not self.folder.config.is_file():
             raise UserError(f"{folder} is not a run's folder: it has no {self.folder.config.name}.")
         self.cfg = load_config(self.folder.config)
-        self.weights = weights = read_weights(str(self._checkpoint()))
+        self.weights = weights = read_weights(str(self.folder.result_checkpoint(self.cfg.TEST.RESULT)))
         if weights.classes is None:
             raise UserError(f"{weights.source} was not written by cst_d2.")
         self.classes: list[str] = weights.classes
@@ -42,14 +42,6 @@ class TrainedRun:
             raise UserError(f"The threshold must be between 0 and 1, not {threshold}.")
         self.network = network
         self.threshold = self._validated_threshold() if threshold is None else threshold
-
-    def _checkpoint(self) -> Path:
-        last = [*self.folder.checkpoints()[-1:], self.folder.final]
-        preferred = [self.folder.best, *last] if self.cfg.TEST.RESULT == "best" else [*last, self.folder.best]
-        for path in preferred:
-            if path.is_file():
-                return path
-        raise UserError(f"{self.folder.path} has no checkpoint yet.")
 
     def _validated_threshold(self) -> float:
         results = json.loads(self.folder.results.read_text()) if self.folder.results.is_file() else {}

@@ -78,7 +78,9 @@ def _yolo(out: Path, classes: list[str]) -> Iterator[Write]:
 
     description = yaml.safe_dump({"train": "images", "names": dict(enumerate(classes))}, allow_unicode=True)
     write_text(out / "data.yaml", f"# Model-labelled by cst_d2\n{description}")
-    write_text(out / "classes.txt", "".join(f"{name}\n" for name in classes))
+    (out / "labels").mkdir()
+    for folder in (out, out / "labels"):  # where Label Studio has it, and where LabelImg looks
+        write_text(folder / "classes.txt", "".join(f"{name}\n" for name in classes))
     yield write
 
 

@@ -90,6 +90,11 @@ def test_e3_e4_d4_eval_takes_the_labels_as_they_are_now_whatever_their_numbers(r
     assert score(coco) == 0
 
 
+def test_eval_says_when_it_scores_training_images(run, data, caplog):
+    assert cli("eval", run, "--data", data / "train.json") is None
+    assert "trained on 10 of these 10 images" in caplog.text
+
+
 def test_train_net_takes_the_saved_config_and_makes_the_same_run(run, tmp_path):
     train(load_config(run / "config.yaml", ["OUTPUT_DIR", tmp_path, "MODEL.DEVICE", "cpu"]))
     assert same_tensors(*(torch.load(folder / "model_final.pth")["model"] for folder in (run, tmp_path)))
@@ -123,7 +128,7 @@ def test_t6_one_switch_trains_the_baseline_on_the_same_images(data, tmp_path):
 
 def test_c5_init_takes_a_detector_for_other_classes(run, tmp_path, caplog):
     write_shapes(tmp_path / "train", 5, seed=9, size=64)
-    assert train_command(tmp_path, tmp_path / "run", "--init", run / "model_best.pth") is None
+    assert train_command(tmp_path, tmp_path / "run", "--init", run) is None
     assert "start anew: roi_heads.box_predictor.cls_score.weight" in caplog.text
 
 
@@ -133,13 +138,14 @@ def test_mistakes_are_one_message_and_leave_nothing_in_the_way(data, tmp_path):
     assert "between 1 and 8" in train_command(data, out, "--labeled-count", 9)
     assert "nowhere does not exist" in train_command(data, out, "--unlabeled", tmp_path / "nowhere")
     assert "no setting named SOLVER.LR" in train_command(data, out, settings=["SOLVER.LR", 1])
+    assert "DATASETS.TEST cannot be set" in train_command(data, out, settings=["DATASETS.TEST", "()"])
     assert "gone.pth does not exist" in train_command(data, out, settings=["MODEL.WEIGHTS", "gone.pth"])
     assert "not a run's folder" in cli("predict", tmp_path, data, "--out", tmp_path / "p")
     assert train_command(data, out) is None
 
 
 def test_predictions_in_every_format_agree_and_read_back(run, data, tmp_path, caplog):
-    inputs, out = shutil.copytree(data / "pool", tmp_path / "in" / "-deep"), tmp_path / "out"
+    inputs, out = shutil.copytree(data / "pool", tmp_path / "in" / "images"), tmp_path / "out"
     Image.open(inputs / "0001.png").resize((300, 200)).save(inputs / "0001.JPG")
     (inputs / "broken.png").write_bytes(b"not a picture")
     formats = ["--format", "coco", "--format", "yolo", "--format", "csv"]

@@ -5,6 +5,7 @@ import pytest
 
 from cst_d2.data.demo import write_shapes
 from cst_d2.data.selection import select_images
+from cst_d2.errors import UserError
 
 
 def files(dataset):
@@ -13,7 +14,7 @@ def files(dataset):
 
 def test_a_fifth_is_held_out_whatever_the_seed_and_hidden_labels_are_gone(tmp_path):
     labels = write_shapes(tmp_path / "train", 20, seed=0, size=48)
-    first, second = (select_images(labels, None, None, None, 5, seed) for seed in (0, 1))
+    first, second = (select_images(labels, count=5, seed=seed) for seed in (0, 1))
     assert [len(files(part)) for part in (first.labeled, first.unlabeled, first.val)] == [5, 11, 4]
     assert len(files(first.labeled) | files(first.unlabeled) | files(first.val)) == 20
     assert not any(sample.annotations for sample in first.unlabeled.samples)
@@ -28,7 +29,7 @@ def test_the_only_image_of_a_class_is_never_held_out(image, tmp_path):
     for label in coco["annotations"]:
         label["category_id"] = 2 if label["image_id"] == image else 1
     labels.write_text(json.dumps(coco))
-    (held,) = select_images(labels, None, None, None, None, 0).val.samples
+    (held,) = select_images(labels).val.samples
     assert not held.file.endswith(f"{image}.png")
 
 
@@ -39,7 +40,8 @@ def test_d12_a_validation_image_is_reported_and_never_trained_on(tmp_path, caplo
     )
     write_shapes(tmp_path / "pool", 3, seed=1, size=48)
     shutil.copy(tmp_path / "val" / "0001.png", tmp_path / "pool" / "copy.png")
-    selection = select_images(train, tmp_path / "pool", val, None, None, 0)
+    shutil.copy(tmp_path / "val" / "0001.png", tmp_path / "pool" / "second copy.png")
+    selection = select_images(train, tmp_path / "pool", val)
     assert [len(files(part)) for part in (selection.labeled, selection.unlabeled, selection.val)] == [4, 3, 2]
     assert "2 labelled images are also in the validation set" in caplog.text
     assert "copy.png" in caplog.text
@@ -47,7 +49,7 @@ def test_d12_a_validation_image_is_reported_and_never_trained_on(tmp_path, caplo
 
 def test_d12_a_validation_set_that_is_the_training_set_is_replaced(tmp_path):
     labels = write_shapes(tmp_path / "train", 10, seed=0, size=48)
-    selection = select_images(labels, None, labels, None, None, 0)
+    selection = select_images(labels, None, labels)
     assert (len(files(selection.labeled) - files(selection.val)), len(files(selection.val))) == (8, 2)
 
 
@@ -57,7 +59,7 @@ def test_d7_an_image_without_a_label_file_is_unlabelled_and_one_with_an_empty_fi
     (tmp_path / "labels" / "0001.txt").write_text("0 0.5 0.5 0.2 0.2")
     (tmp_path / "labels" / "0002.txt").touch()
     (tmp_path / "data.yaml").write_text("train: images\nnames: [a]")
-    selection = select_images(tmp_path / "data.yaml", None, None, None, None, 0)
+    selection = select_images(tmp_path / "data.yaml")
     assert [len(sample.annotations) for sample in selection.labeled.samples] == [1, 0]
     assert len(selection.unlabeled.samples) == 2
 
@@ -68,6 +70,38 @@ def test_a_class_that_only_the_validation_set_has_is_named(tmp_path, caplog):
         write_shapes(tmp_path / "val", 4, seed=1, size=48),
     )
     val.write_text(val.read_text().replace("disc", "disk"))
-    selection = select_images(train, None, val, None, None, 0)
+    selection = select_images(train, None, val)
     assert selection.labeled.classes == selection.val.classes == ["disc", "square", "triangle", "disk"]
     assert "cannot be learned: disk" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("annotated", "options", "expected"),
+    [
+        (5, {}, (5, 7)),
+        (10, {}, (12, 0)),
+        (10, {"unlabeled": "train"}, (10, 2)),
+        (5, {"empty_is_background": True}, (12, 0)),
+    ],
+)
+def test_a_partly_labelled_export_does_not_teach_background(annotated, options, expected, tmp_path):
+    coco = json.loads((labels := write_shapes(tmp_path / "train", 12, seed=0, size=48)).read_text())
+    coco["annotations"] = [label for label in coco["annotations"] if label["image_id"] <= annotated]
+    labels.write_text(json.dumps(coco))
+    selection = select_images(labels, **{k: tmp_path / v if k == "unlabeled" else v for k, v in options.items()})
+    assert (len(files(selection.labeled) | files(selection.val)), len(selection.unlabeled.samples)) == expected
+
+
+def test_folders_named_after_splits_are_splits(tmp_path):
+    for seed, (split, count) in enumerate({"train": 3, "valid": 2, "test": 1}.items()):
+        write_shapes(tmp_path / "set" / "images" / split, count, seed, size=48).unlink()
+        (tmp_path / "set" / "labels" / split).mkdir(parents=True)
+        for number in range(1, count + 1):
+            (tmp_path / "set" / "labels" / split / f"000{number}.txt").write_text("0 0.5 0.5 0.2 0.2")
+    (tmp_path / "set" / "classes.txt").write_text("a")
+    selection = select_images(tmp_path / "set")
+    folders = [[file.split("/")[-2] for file in files(part)] for part in (selection.labeled, selection.val)]
+    assert folders == [["train"] * 3, ["valid"] * 2]
+    (tmp_path / "set" / "images" / "train" / "0001.txt").write_text("0 0.4 0.4 0.2 0.2")
+    with pytest.raises(UserError, match="two label files that differ"):
+        select_images(tmp_path / "set")

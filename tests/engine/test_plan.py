@@ -53,3 +53,7 @@ def test_t9_no_box_is_trained_on_whose_object_was_erased(preset, tmp_path):
         )
         x1, y1, x2, y2 = views.strong_labels.gt_boxes.tensor[0].round().int().tolist()
         assert views.strong[:, y1 + 2 : y2 - 2, x1 + 2 : x2 - 2].min() > 70
+
+
+def test_a_short_side_that_the_user_sets_is_not_capped():
+    assert plan(overrides=["INPUT.MIN_SIZE_TEST", "1200"]).INPUT.MAX_SIZE_TRAIN == 1600

@@ -155,6 +155,8 @@ def _add_images(labels: Labels, files: list[Path], root: Path) -> set[Path]:
     pairs = _pair(files, root)
     uses = Counter(pairs.values())
     for file, source in pairs.items():
+        if source and (beside := file.with_suffix(".txt")).is_file() and read_lines(beside) != read_lines(source):
+            raise UserError(f"{file} has two label files that differ: {source} and {beside}. Delete one.")
         if source and uses[source] > 1:
             labels.note(file, f"{source.name} could belong to this image or to another of the same name; left out")
         else:
