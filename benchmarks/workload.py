@@ -41,6 +41,7 @@ class Workload:
             "SEMISUPNET.DCR.ENABLED": pairs == 2,
             "SEMISUPNET.BURN_UP_STEP": 0,
             "SEMISUPNET.BBOX_THRESHOLD": 0.05,
+            "SEMISUPNET.CLASS_QUOTA": 0,
             "TEST.DETECTIONS_PER_IMAGE": PSEUDO_BOXES,
         }
         return load_config(CONFIGS / f"{self.config}.yaml", [item for pair in changes.items() for item in pair])

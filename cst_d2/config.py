@@ -52,6 +52,7 @@ _RANGES = {
     "SEED": (0, 2**31),
     "SEMISUPNET.BBOX_THRESHOLD": (0, 1),
     "SEMISUPNET.UNSURE_THRESHOLD": (0, 1),
+    "SEMISUPNET.CLASS_QUOTA": (0, None),
     "SEMISUPNET.BURN_UP_STEP": (0, None),
     "SEMISUPNET.EMA_KEEP_RATE": (0, 1),
     "SEMISUPNET.TEACHER_UPDATE_ITER": (1, None),
@@ -100,6 +101,7 @@ def add_cst_config(cfg: CfgNode) -> None:
     semi.NORMALIZER = "pooled"  # "separate" is Equation 6 as printed
     semi.AVERAGE_IN_BURN_IN = False  # otherwise a teacher is a copy of its student until the burn-in ends
     semi.UNSURE_THRESHOLD = 1.0  # a box between this score and τ is trained neither as object nor as background
+    semi.CLASS_QUOTA = 0.0  # above 0: the most pseudo-labels of a class, as a share of its boxes per labelled image
     semi.REGRESS_PSEUDO_BOXES = False
     semi.DCR = CfgNode()
     semi.DCR.ENABLED = True

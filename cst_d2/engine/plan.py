@@ -25,7 +25,7 @@ class Preset:
 
 
 PRESETS = {
-    "small": Preset(long_side=(128, 384), object_side=20, steps=(1000, 2000), pixel_steps=3.6e7),
+    "small": Preset(long_side=(160, 320), object_side=16, steps=(1200, 1200), pixel_steps=2.2e7),
     "medium": Preset(long_side=(384, 1024), object_side=32, steps=(3000, 30_000)),
     "paper": Preset(long_side=(800, 1344), object_side=32, steps=(6000, 90_000)),
 }
@@ -35,7 +35,8 @@ METHODS: dict[str, dict[str, Any]] = {
     "supervised": {"SEMISUPNET.PAIRS": 1, "SEMISUPNET.DCR.ENABLED": False, "SEMISUPNET.UNSUP_LOSS_WEIGHT": 0},
 }
 _EVALUATIONS = 4  # in a short run
-_MOST_ENLARGED = 2
+_FEWEST_STEPS = 400  # however large the images
+_BURN_IN = 0.4  # of the steps
 
 
 def _relative_sizes(selection: Selection) -> np.ndarray:
@@ -62,11 +63,9 @@ def plan_run(selection: Selection, preset_name: str, method: str, processes: int
     def settle(settings: dict[str, Any]) -> None:
         override_config(cfg, [*_pairs(settings), *overrides])
 
-    # Image size: large enough for the small objects, within the preset's range, without inventing much detail.
+    # Image size: large enough for the small objects, within the preset's range, and no larger than the files.
     native = float(np.median([max(sample.width, sample.height) for sample in samples]))
-    needed = min(
-        cfg.INPUT.MAX_SIZE_TEST * preset.object_side / small_object_side(cfg, selection), _MOST_ENLARGED * native
-    )
+    needed = min(cfg.INPUT.MAX_SIZE_TEST * preset.object_side / small_object_side(cfg, selection), native)
     side = 32 * round(float(np.clip(needed, *preset.long_side)) / 32)
     aspect = float(np.mean([min(s.width, s.height) / max(s.width, s.height) for s in samples]))
     asked = {
@@ -92,12 +91,12 @@ def plan_run(selection: Selection, preset_name: str, method: str, processes: int
         }
     )
 
-    per_pass = 2 if on_cpu or side > 1024 else 4
-    settle({"SOLVER.IMG_PER_PASS": per_pass, "SOLVER.IMG_PER_BATCH_LABEL": (2 if on_cpu else 4) * processes})
+    settle({"SOLVER.IMG_PER_BATCH_LABEL": (2 if on_cpu else 4) * processes})
     batch = cfg.SOLVER.IMG_PER_BATCH_LABEL
     settle(
         {
-            "SOLVER.IMG_PER_BATCH_UNLABEL": batch,
+            "SOLVER.IMG_PER_BATCH_UNLABEL": 2 * batch,
+            "SOLVER.IMG_PER_PASS": 2 if side > 1024 else 4,
             "SOLVER.BASE_LR": round(cfg.SOLVER.BASE_LR * min(2.0, math.sqrt(batch / 2)), 6),
             "DATALOADER.NUM_WORKERS": min(4, usable_cores() // processes // (4 if on_cpu else 1)),
         }
@@ -105,14 +104,15 @@ def plan_run(selection: Selection, preset_name: str, method: str, processes: int
 
     # Schedule: 30 epochs of the labelled images or 2 of the unlabelled, whichever is longer.
     pixels = side**2 * aspect
-    steps = float(np.clip(max(30 * len(samples), 2 * len(selection.unlabeled.samples)) / batch, *preset.steps))
-    settle({"SOLVER.MAX_ITER": 20 * round(min(steps, preset.pixel_steps / pixels) / 20)})
+    unlabeled_epoch = len(selection.unlabeled.samples) / cfg.SOLVER.IMG_PER_BATCH_UNLABEL / (1 - _BURN_IN)
+    steps = float(np.clip(max(30 * len(samples) / batch, 2 * unlabeled_epoch), *preset.steps))
+    settle({"SOLVER.MAX_ITER": 20 * round(max(_FEWEST_STEPS, min(steps, preset.pixel_steps / pixels)) / 20)})
     total = cfg.SOLVER.MAX_ITER
     period = min(math.ceil(total / _EVALUATIONS), 2000)
     settle(
         {
             "SOLVER.WARMUP_ITERS": min(total // 20, 1000),
-            "SEMISUPNET.BURN_UP_STEP": total // 2,
+            "SEMISUPNET.BURN_UP_STEP": int(_BURN_IN * total),
             "SEMISUPNET.EMA_KEEP_RATE": round(1 - 10 / max(total, 20), 5),  # it spans a tenth of the run
             "SOLVER.CHECKPOINT_PERIOD": math.ceil(period / 2),
             "TEST.EVAL_PERIOD": period,

@@ -41,6 +41,8 @@ class CycleTrainer:
             keep_freed_memory()
         self.passes = Passes(cfg, data, comm.get_world_size())
         self.model: CycleSelfTraining = build_model(cfg).train()
+        if self.model.quota:
+            self.model.quota.set_labeled(data.labeled)
         self.updater = Updater(cfg, self.model.students)
         self.checkpoints = Checkpoints(self.folder, self.model, self.updater, data.classes)
         self.tally = Tally(data.classes)

@@ -53,6 +53,7 @@ class CycleSelfTraining(nn.Module):
         self.teachers: Any = nn.ModuleList(teachers)
         self.stem = SharedStem([*students, *teachers])
         self.labeler = labeler
+        self.quota = labeler.quota  # a module, so that checkpoints hold its counts
         self.cycle = cycle
         self.unlabeled_weight = unlabeled_weight
         self.separate_means = separate_means
@@ -101,6 +102,8 @@ class CycleSelfTraining(nn.Module):
 
         # Lines 4-7: every teacher labels the weak view, and each of its boxes gets a consistency.
         outcome.pseudo_labels = self.labeler(self.stem.view(batch.weak), list(self.teachers), list(self.students))
+        if self.quota:
+            self.quota.observe(outcome.pseudo_labels)
 
         # Lines 11-15: on the strong view, S1 learns from T2 and S2 from T1.
         strong = self.stem.view(batch.strong)
@@ -116,6 +119,8 @@ class CycleSelfTraining(nn.Module):
     def update_teachers(self, steps_done: int) -> None:
         """Line 17. A teacher follows its student during the burn-in too, so it is never untrained."""
         since_burn_in = steps_done - self.burn_in
+        if self.quota and since_burn_in > 0:
+            self.quota.update()
         if since_burn_in > 0 and since_burn_in % self.teacher_period:
             return
         if self.average_in_burn_in:  # over the last tenth of the steps at most, so that the start fades fast

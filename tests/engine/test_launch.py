@@ -12,7 +12,7 @@ from helpers import BASE, GUESSING, ROOT, TINY, metrics, run_python, same_tensor
 from cst_d2.engine.jobs import train
 
 pytestmark = pytest.mark.usefixtures("shapes")
-SETTINGS = f"{GUESSING} MODEL.DEVICE cpu SOLVER.IMG_PER_PASS 1 SEMISUPNET.BBOX_THRESHOLD 0.01"
+SETTINGS = f"{GUESSING} MODEL.DEVICE cpu SOLVER.IMG_PER_PASS 1 SEMISUPNET.CLASS_QUOTA 9 SEMISUPNET.BBOX_THRESHOLD 0.01"
 
 
 def train_net(folder, *options, settings=""):

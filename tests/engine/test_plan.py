@@ -37,7 +37,7 @@ def test_e2_the_caps_follow_the_fullest_image(preset):
 
 def test_what_the_user_sets_stands_and_the_rest_follows_from_it():
     cfg = plan(overrides=["SOLVER.MAX_ITER", "100", "INPUT.MAX_SIZE_TEST", "512"], processes=4)
-    assert (cfg.SOLVER.MAX_ITER, cfg.INPUT.MAX_SIZE_TRAIN, cfg.SOLVER.IMG_PER_BATCH_UNLABEL) == (100, 512, 8)
+    assert (cfg.SOLVER.MAX_ITER, cfg.INPUT.MAX_SIZE_TRAIN, cfg.SOLVER.IMG_PER_BATCH_UNLABEL) == (100, 512, 16)
     assert 0 < cfg.SOLVER.WARMUP_ITERS < burn_in_steps(cfg) < 100
 
 

@@ -30,6 +30,7 @@ class Waits(TorchFunctionMode):
 
 def test_an_update_waits_only_where_a_shape_depends_on_the_data(shapes):
     settings = "MODEL.ROI_BOX_HEAD.POOLER_TYPE ROIAlign SEMISUPNET.BBOX_THRESHOLD 0.01 MODEL.RPN.PRE_NMS_TOPK_TRAIN 50"
+    settings += " SEMISUPNET.CLASS_QUOTA 1 SEMISUPNET.BURN_UP_STEP 0"
     trainer = build_trainer(tiny_config(f"{settings} MODEL.RPN.PRE_NMS_TOPK_TEST 50 MODEL.RPN.POST_NMS_TOPK_TEST 5"))
     for network in (*trainer.model.students, *trainer.model.teachers):  # one backbone, as from pretrained weights
         network.backbone.load_state_dict(trainer.model.students[0].backbone.state_dict())
