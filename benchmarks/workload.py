@@ -122,7 +122,7 @@ def product_step(workload: Workload, *, pairs: int) -> Step:
 
     def step() -> None:
         trainer.run_step([batch])
-        assert trainer.tally.means(1)["pseudo/per_image"] == PSEUDO_BOXES
+        assert trainer.tally.means(1)["pseudo/per_image"] >= PSEUDO_BOXES - 1  # one may lie outside the image
         assert not trainer.updater.skipped
 
     return step

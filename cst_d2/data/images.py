@@ -42,14 +42,19 @@ class UnreadableImage(UserError):
     """Raised with the library's own error as its cause."""
 
 
-def read_image(file: str | Path | Image.Image) -> np.ndarray:
-    """The upright picture as (H, W, 3) 8-bit RGB."""
+def read_image(file: str | Path | Image.Image, *, at_least: int | None = None) -> np.ndarray:
+    """The upright picture as (H, W, 3) 8-bit RGB.
+
+    With `at_least`, a JPEG is decoded at a half, a quarter or an eighth if that leaves so many pixels on each side.
+    """
     if isinstance(file, Image.Image):
         with _decoding(getattr(file, "filename", "") or "The picture"):
             return _pixels(file)
     with _decoding(file), _opened(file) as image:
         if image is None:
             return _stretched(_deep_colour(file))
+        if at_least:
+            image.draft(None, (at_least, at_least))
         if not _has_deep_colour(image):
             return _pixels(image)
         orientation = _pending_orientation(image)
@@ -166,8 +171,10 @@ def scaled_size(height: int, width: int, short: int, longest: int) -> tuple[int,
     """Detectron2's rule: the short side becomes `short`, unless the long one would then pass `longest`."""
     if short == 0:
         return height, width
-    scale = min(short / min(height, width), longest / max(height, width))
-    return max(1, int(height * scale + 0.5)), max(1, int(width * scale + 0.5))
+    # In its two steps, because a side that comes out at a half rounds by the last bit.
+    sides = [short if side == min(height, width) else short / min(height, width) * side for side in (height, width)]
+    height, width = (max(1, int(side * min(1.0, longest / max(sides)) + 0.5)) for side in sides)
+    return height, width
 
 
 def resize(image: np.ndarray, height: int, width: int, *, exact: bool = True) -> np.ndarray:

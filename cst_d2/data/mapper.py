@@ -1,5 +1,6 @@
 """From a sample to its weak and strong view."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -91,15 +92,14 @@ class WeakStrongMapper:
 
     def _read(self, sample: Sample, rng: np.random.Generator) -> tuple[np.ndarray, Instances]:
         """The image, perhaps flipped but not yet resized, and its labels at the size drawn for it."""
-        image = read_image(sample.file)
-        if sample.annotations and image.shape[:2] != (sample.height, sample.width):
-            found = f"{image.shape[1]}×{image.shape[0]}"
-            raise UserError(f"{sample.file} is {found}, but its labels are for {sample.width}×{sample.height}")
-        boxes, classes = as_arrays(sample.objects)
-
         short = self.short_sides[int(rng.integers(len(self.short_sides)))]
-        height, width = scaled_size(image.shape[0], image.shape[1], short, self.longest)
-        boxes *= [width / image.shape[1], height / image.shape[0]] * 2
+        height, width = scaled_size(sample.height, sample.width, short, self.longest)
+        # Twice the pixels that any view needs, so that a photo is decoded fast and still smoothed as at test time.
+        image = read_image(sample.file, at_least=math.ceil(2 * self.zoom[1] * min(height, width)))
+        if image.shape[:2] not in [(-(-sample.height // part), -(-sample.width // part)) for part in (1, 2, 4, 8)]:
+            raise UserError(f"{sample.file} is not of its stated size, {sample.width}×{sample.height}")
+        boxes, classes = as_arrays(sample.objects)
+        boxes *= [width / sample.width, height / sample.height] * 2
         if (axis := self._draw_flip(rng)) is not None:
             image = cv2.flip(image, 1 - axis)
             boxes[:, [axis, axis + 2]] = (width, height)[axis] - boxes[:, [axis + 2, axis]]

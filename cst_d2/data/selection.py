@@ -60,6 +60,8 @@ def select_images(
     split, train = read_split(labeled, ("train", "trainval"), images)
     if not any(sample.objects for sample in _reported("Labelled", train).samples):
         raise UserError(f"{labeled} has no box to train on.")
+    if unlabeled:
+        logger.info("Checking the unlabelled images in %s ...", unlabeled)
     pool = read_unlabeled(unlabeled) if unlabeled else replace(train, samples=[], problems=[])
     log_problems(pool)
     if not empty_is_background:

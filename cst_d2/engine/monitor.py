@@ -34,6 +34,8 @@ class Monitor:
     def __init__(self, cfg: CfgNode, folder: RunFolder, start: int) -> None:
         self._folder, self._start = folder, start
         self._total, self._burn_in = cfg.SOLVER.MAX_ITER, burn_in_steps(cfg)
+        # What a self-training step adds to one of the burn-in. A student's image is three passes, a teacher's one.
+        self._extra_work = 4 * cfg.SOLVER.IMG_PER_BATCH_UNLABEL / (6 * cfg.SOLVER.IMG_PER_BATCH_LABEL)
         self._threshold = cfg.SEMISUPNET.BBOX_THRESHOLD
         self._clock = deque([(start, time.monotonic())], maxlen=1000)
         self._dry_since, self._patience = max(start, self._burn_in), _DROUGHT
@@ -57,7 +59,10 @@ class Monitor:
 
     def _seconds_left(self) -> int:
         (first, then), (last, now) = self._clock[0], self._clock[-1]
-        return round((self._total - last) * (now - then) / (last - first))
+        steps = self._total - last
+        if last <= self._burn_in:
+            steps += round((self._total - self._burn_in) * self._extra_work)
+        return round(steps * (now - then) / (last - first))
 
     def advance(self, step: int) -> None:
         if step == self._burn_in + 1:  # steps get slower here

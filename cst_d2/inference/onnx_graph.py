@@ -67,8 +67,9 @@ def _resize(image: Tensor, short: int, longest: int) -> Tensor:
     if short == 0:
         return image
     size = _size(image)[:2].double()
-    limits = torch.tensor([short, longest]).double() / torch.stack([size.min(), size.max()])
-    height, width = (size * limits.min() + 0.5).clamp(min=1).long().unbind()
+    wanted, most, least = torch.tensor([short]).double(), torch.tensor([longest]).double(), size.min()[None]
+    sides = torch.where(size == least, wanted, wanted / least * size)
+    height, width = (sides * (most / sides.max()[None]).clamp(max=1) + 0.5).clamp(min=1).long().unbind()
     return _resize_rows(_resize_rows(image.transpose(0, 1), width).transpose(0, 1), height)
 
 

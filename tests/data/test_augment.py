@@ -1,11 +1,15 @@
+import itertools
+
 import numpy as np
 import pytest
+from detectron2.data.transforms import ResizeShortestEdge
 from helpers import tiny_config
 from PIL import Image, ImageFilter
 from torchvision.transforms import functional as reference
 
 from cst_d2.data import augment
 from cst_d2.data.dataset import Annotation, Sample
+from cst_d2.data.images import read_image, scaled_size
 from cst_d2.data.mapper import WeakStrongMapper
 
 IMAGE = np.asarray(
@@ -62,3 +66,24 @@ def test_boxes_follow_the_object_and_the_strong_view_leaves_the_weak_one_alone(f
         assert not views.weak[:2].any()
         seen.add(tuple(box))
     assert len(seen) == 6
+
+
+def test_d8_boxes_land_on_the_object_of_a_large_rotated_photo(tmp_path):
+    image, exif = np.zeros((1501, 2003, 3), np.uint8), Image.Exif()
+    image[200:700, 300:1100] = 255
+    exif[0x0112] = 6
+    Image.fromarray(image).transpose(Image.Transpose.ROTATE_90).save(tmp_path / "photo.jpg", exif=exif)
+    photo = Sample(str(tmp_path / "photo.jpg"), 2003, 1501, (Annotation((300, 200, 1100, 700), 0),))
+    assert read_image(photo.file, at_least=128).shape == (188, 251, 3)
+    for seed in range(4):
+        views = WeakStrongMapper.from_config(tiny_config()).labeled(photo, np.random.default_rng(seed))
+        ys, xs = np.nonzero(views.weak[0].numpy() > 127)
+        (box,) = views.weak_labels.gt_boxes.tensor.tolist()
+        assert box == pytest.approx([xs.min(), ys.min(), xs.max() + 1, ys.max() + 1], abs=1)
+
+
+@pytest.mark.parametrize(("short", "longest"), [(800, 1333), (160, 160), (215, 215)])
+def test_the_scaled_size_is_detectron2s(short, longest):
+    for height, width in itertools.product(range(100, 700, 3), range(100, 700, 10)):
+        expected = ResizeShortestEdge.get_output_shape(height, width, short, longest)
+        assert scaled_size(height, width, short, longest) == expected
