@@ -37,9 +37,10 @@ def workload_parser(description: str) -> argparse.ArgumentParser:
 def main() -> None:
     parser = workload_parser(__doc__)
     parser.add_argument("--steps", type=int, default=20 if CUDA else 3, help="timed steps, after one to warm up")
+    parser.add_argument("--stock-kernels", action="store_true", help="leave out our convolutions, ROIAlign and RPN")
     parser.add_argument("--json", action="store_true")
     args = parser.parse_args()
-    workload = Workload(args.size[0], args.size[1], args.batch, args.config)
+    workload = Workload(args.size[0], args.size[1], args.batch, args.config, args.stock_kernels)
 
     results = {}
     for name in ("plain", "ut", "cst"):

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import torch
 from detectron2.config import CfgNode
@@ -28,6 +29,7 @@ class Workload:
     width: int
     batch: int  # labelled images, and as many unlabelled
     config: str = "coco/cst_1pct"
+    stock_kernels: bool = False  # in our step too, to show what ours gain
 
     def settings(self, *, pairs: int) -> CfgNode:
         """The config's defaults, but for untrained weights, whose five best boxes stand in for a threshold."""
@@ -42,6 +44,7 @@ class Workload:
             "SEMISUPNET.BURN_UP_STEP": 0,
             "SEMISUPNET.BBOX_THRESHOLD": 0.05,
             "SEMISUPNET.CLASS_QUOTA": 0,
+            "SEMISUPNET.AVERAGE_IN_BURN_IN": False,
             "TEST.DETECTIONS_PER_IMAGE": PSEUDO_BOXES,
         }
         return load_config(CONFIGS / f"{self.config}.yaml", [item for pair in changes.items() for item in pair])
@@ -62,9 +65,9 @@ class Workload:
 @torch.no_grad()
 def _like_trained(network: Any, *, teacher: bool) -> None:
     """Activations that stay finite, and for a teacher two classes above the score floor."""
-    for name, buffer in network.named_buffers():
-        if name.endswith("conv3.norm.weight"):
-            buffer.fill_(0.2)
+    for stage in network.backbone.bottom_up.stages:
+        for block in stage:
+            getattr(block, "conv3", block.conv2).norm.weight.fill_(0.2)
     if teacher:
         network.roi_heads.box_predictor.cls_score.bias[:2] = 2.5
 
@@ -105,10 +108,22 @@ def plain_step(workload: Workload) -> Step:
     return step
 
 
+def _use_stock_kernels() -> None:
+    for name, stock in {
+        "modeling.build.speed_up_convolutions": lambda model: model.to(memory_format=torch.channels_last),
+        "modeling.roi_heads.pool": lambda pooler, maps, boxes: pooler(maps, list(map(Boxes, boxes))),
+        "modeling.rpn.runs_on_patches": lambda head: False,
+        "engine.trainer.keep_freed_memory": lambda: None,
+    }.items():
+        mock.patch(f"cst_d2.{name}", stock).start()
+
+
 def product_step(workload: Workload, *, pairs: int) -> Step:
     """`CycleTrainer.run_step`, which is what train_net.py repeats."""
     from cst_d2.engine.trainer import CycleTrainer  # here, so that its imports do not count in the plain step's memory
 
+    if workload.stock_kernels:
+        _use_stock_kernels()
     batch, samples = workload.draw(), [Sample("never read", workload.width, workload.height)]
     trainer = CycleTrainer(
         workload.settings(pairs=pairs), TrainingData(list(map(str, range(CLASSES))), samples, samples)
