@@ -101,7 +101,8 @@ def test_every_paper_config_takes_a_burn_in_step_and_a_cycle_step(name, shapes, 
     assert "loss/unlabeled" not in first
     assert ("loss/unlabeled" in second) == ("supervised" not in name)
     assert ("pseudo/consistency" in second) == ("supervised" not in name)
-    assert (second.get("pseudo/consistency", 1) < 1) == paper(name).SEMISUPNET.DCR.ENABLED
+    dcr = paper(name).SEMISUPNET.DCR  # right after the copy, a teacher and its own student are the same
+    assert (second.get("pseudo/consistency", 1) < 1) == (dcr.ENABLED and dcr.PARTNER != "own_student")
     assert second["skipped_steps"] == 0
 
 
