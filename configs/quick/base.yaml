@@ -39,7 +39,7 @@ SOLVER:
     CLIP_VALUE: 5.0
 SEMISUPNET:
   BURN_UP_STEP: 160
-  BBOX_THRESHOLD: 0.2  # a teacher this young is seldom surer
+  BBOX_THRESHOLD: 0.18  # a teacher this young is seldom surer
   EMA_KEEP_RATE: 0.95
   UNSUP_LOSS_WEIGHT: 1.0
 TEST:

@@ -13,6 +13,7 @@ _SETTINGS = {
     "MODEL.WEIGHTS": "Initial weights",
     "INPUT.MIN_SIZE_TRAIN": "Short side in training",
     "INPUT.MIN_SIZE_TEST": "Short side in testing",
+    "INPUT.MAX_SIZE_TEST": "Long side in testing, at most",
     "SOLVER.MAX_ITER": "Steps",
     "SOLVER.BASE_LR": "Learning rate",
     "SOLVER.IMG_PER_BATCH_LABEL": "Labelled images per step",
