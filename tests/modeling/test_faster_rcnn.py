@@ -48,7 +48,9 @@ def test_a_stock_model_takes_the_weights_and_gives_the_same_detections(settings)
         "MODEL.RESNETS.NUM_GROUPS 2",
     ],
 )
-def test_losses_and_gradients_equal_stock_detectron2s(settings, first_candidates):
+def test_losses_and_gradients_equal_stock_detectron2s(settings, first_candidates, monkeypatch):
+    # Among the backbone's activations, rounding can put one on the other side of ReLU's kink. Smooth the kink.
+    monkeypatch.setattr(torch.nn.functional, "relu_", lambda x: x.copy_(torch.nn.functional.silu(x.clone())))
     ours, stock = pair(f"MODEL.ROI_HEADS.FOCAL_GAMMA 0 {settings}")
     truth = [instances([[5, 9, 40, 50], [60, 30, 118, 90], [30, 60, 50, 75]], [0, 2, 1], (96, 120))]
     truth.append(instances([], [], (70, 128)))
@@ -62,7 +64,7 @@ def test_losses_and_gradients_equal_stock_detectron2s(settings, first_candidates
     for (name, parameter), wanted in zip(ours.named_parameters(), stock.parameters(), strict=True):
         assert (parameter.grad is None) == (wanted.grad is None), name
         if wanted.grad is not None:
-            assert (parameter.grad - wanted.grad).norm() <= 1e-3 * wanted.grad.norm() + 1e-9, name
+            assert (parameter.grad - wanted.grad).norm() <= 1e-4 * wanted.grad.norm() + 1e-9, name
 
 
 @pytest.mark.parametrize("seed", range(5))
