@@ -10,11 +10,11 @@ import numpy as np
 from cst_d2.data.check import align_classes, format_summary, log_problems, shared_images, summarize
 from cst_d2.data.dataset import Dataset, Sample
 from cst_d2.data.readers import list_splits, read_labels, read_unlabeled
+from cst_d2.data.readers.yolo import SPLIT_NAMES
 from cst_d2.errors import UserError
 
 logger = logging.getLogger(__name__)
 _HELD_OUT_SHARE, _HELD_OUT_MOST = 0.2, 500
-_SPLIT_FOLDERS = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
 
 
 @dataclass
@@ -33,7 +33,7 @@ def read_split(path: Path, preferred: tuple[str, ...], images: Path | None = Non
         return name, dataset
     depth, groups = len(path.resolve().parts), defaultdict(list)
     for sample in dataset.samples:
-        folders = (_SPLIT_FOLDERS.get(part.lower()) for part in Path(sample.file).parent.resolve().parts[depth:])
+        folders = (SPLIT_NAMES.get(part.lower()) for part in Path(sample.file).parent.resolve().parts[depth:])
         groups[next(filter(None, folders), "train")].append(sample)
     name = next((name for name in preferred if name in groups and len(groups) > 1), None)
     return name, replace(dataset, samples=groups[name]) if name else dataset

@@ -13,8 +13,8 @@ from cst_d2.data.readers.paths import IMAGE_SUFFIXES, Finder, absolute, descend,
 from cst_d2.errors import UserError
 
 YAML_SUFFIXES = (".yaml", ".yml")
-_SPLITS = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
-_NOT_LABELS = {"classes", "readme", "license", *_SPLITS}
+SPLIT_NAMES = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
+_NOT_LABELS = {"classes", "readme", "license", *SPLIT_NAMES}
 _NULL = ("", "~", "null", "Null", "NULL", "None")
 _MOST_CLASSES = 100_000
 
@@ -78,7 +78,7 @@ def _root(path: Path, content: dict[str, Any]) -> Path:
 
 def _entries(path: Path, content: dict[str, Any]) -> dict[str, list[str]]:
     entries: dict[str, list[str]] = {}
-    for key, split in _SPLITS.items():
+    for key, split in SPLIT_NAMES.items():
         values = value if isinstance(value := content.get(key, ""), list) else [value]
         if not all(isinstance(each, str) for each in values):
             raise UserError(f"{path} cannot be read: {key} is neither a path nor a list of paths.")
@@ -94,7 +94,7 @@ def _place(root: Path, entry: str) -> Path:
     readings += [descend(root, *inside)] if len(inside) > 1 and not readings else []
     readings.append(descend(root, *steps))
     # A path from another machine loses its start, but never the name of its split.
-    last = len(inside) - (2 if inside and inside[-1].lower() == "images" and _SPLITS.keys() & inside[-2:] else 1)
+    last = len(inside) - (2 if inside and inside[-1].lower() == "images" and SPLIT_NAMES.keys() & inside[-2:] else 1)
     readings += [descend(root, *inside[start:]) for start in range(last + 1)]
     existing = (place for place in readings if os.path.exists(place))  # noqa: PTH110
     labelled = (place for place in readings if os.path.isdir(_label_folder(place)))  # noqa: PTH112
