@@ -24,6 +24,24 @@ def _flat_gradient(student: nn.Module) -> Tensor:
     return flat
 
 
+def _in_memory_order(parameter: Tensor) -> Tensor:
+    """A contiguous view of a weight and its gradient. The CPU's fused AdamW copies any other gradient at each step."""
+    if parameter.dim() != 4:
+        return parameter
+    view = parameter.detach().permute(0, 2, 3, 1)
+    view.grad = parameter.grad.permute(0, 2, 3, 1)  # type: ignore[union-attr]
+    return view
+
+
+def _permuted(state: dict[str, Any], *order: int) -> dict[str, Any]:
+    """An optimiser's state with the axes of its convolutions' moments in another order."""
+    moments = {
+        index: {name: value.permute(order) if value.dim() == 4 else value for name, value in own.items()}
+        for index, own in state["state"].items()
+    }
+    return state | {"state": moments}
+
+
 def _build_optimizer(cfg: CfgNode, students: nn.Module) -> torch.optim.Optimizer:
     solver = cfg.SOLVER
     pretrained = {id(parameter) for name, parameter in students.named_parameters() if BACKBONE in name}
@@ -35,7 +53,7 @@ def _build_optimizer(cfg: CfgNode, students: nn.Module) -> torch.optim.Optimizer
     ):
         for parameter in group["params"]:
             factor = solver.BACKBONE_LR_FACTOR if id(parameter) in pretrained else 1.0
-            groups[group["lr"] * factor, group["weight_decay"]].append(parameter)
+            groups[group["lr"] * factor, group["weight_decay"]].append(_in_memory_order(parameter))
     merged = [{"params": members, "lr": rate, "weight_decay": decay} for (rate, decay), members in groups.items()]
     if solver.OPTIMIZER == "adamw":
         return torch.optim.AdamW(merged, solver.BASE_LR, fused=True)
@@ -96,11 +114,12 @@ class Updater:
         torch._foreach_zero_(self._gradients)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"optimizer": self.optimizer.state_dict(), "scaler": self.scaler.state_dict(), "skipped": self.skipped}
+        optimizer = _permuted(self.optimizer.state_dict(), 0, 3, 1, 2)  # moments have the shapes of their weights
+        return {"optimizer": optimizer, "scaler": self.scaler.state_dict(), "skipped": self.skipped}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         settings = self.optimizer.state_dict()["param_groups"]  # momentum and decay are the config's
-        self.optimizer.load_state_dict(state["optimizer"] | {"param_groups": settings})
+        self.optimizer.load_state_dict(_permuted(state["optimizer"], 0, 2, 3, 1) | {"param_groups": settings})
         if state["scaler"]:  # empty if it was saved on hardware that needs none
             self.scaler.load_state_dict(state["scaler"])
         self.skipped.copy_(state["skipped"])

@@ -52,11 +52,14 @@ class _FastConv2d(Conv2d):
         return y if self.activation is None else self.activation(y)
 
     def _convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        plain = (self.dilation, self.groups) == ((1, 1), 1) and weight.requires_grad
         if x.is_cpu and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu"):
             if pays_off(self, x):
                 return winograd_conv2d(x, weight, bias)
-            if (self.dilation, self.groups) == ((1, 1), 1) and weight.requires_grad:
+            if plain:
                 return _ProductBackward.apply(x, weight, bias, self.stride, self.padding)
+        elif x.is_cpu and x.dtype == torch.bfloat16 and plain and bias is None:  # a small map under a large weight
+            return _ProductBackward.apply(x, weight.bfloat16(), None, self.stride, self.padding)
         return F.conv2d(x, weight, bias, self.stride, self.padding, self.dilation, self.groups)
 
 
