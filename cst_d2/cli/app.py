@@ -26,6 +26,7 @@ Model = Enum("Model", {"faster_rcnn": "faster_rcnn"})
 Preset = Enum("Preset", {name: name for name in ("small", "medium", "paper")})  # type: ignore[misc]
 Labels = Enum("Labels", {name: name for name in ("coco", "yolo", "csv")})  # type: ignore[misc]
 Export = Enum("Export", {name: name for name in ("detectron2", "onnx")})  # type: ignore[misc]
+TableFormat = Enum("TableFormat", {name: name for name in ("markdown", "csv", "latex")})  # type: ignore[misc]
 
 _DATA = "A COCO JSON file, a YOLO data.yaml, or a VOC or LabelMe folder."
 Run = Annotated[Path, Argument(metavar="RUN", help="A run's folder.")]
@@ -173,6 +174,28 @@ def report(
     from cst_d2.evaluation.report import write_report
 
     print(write_report(runs, out))
+
+
+@app.command()
+def tables(
+    runs: Annotated[list[Path] | None, Argument(metavar="RUN...", help="Runs, or folders that hold runs.")] = None,
+    table: Annotated[list[int] | None, Option(min=1, max=6, help="By default all six. May be repeated.")] = None,
+    kind: Annotated[TableFormat, Option("--format")] = TableFormat.markdown,  # type: ignore[attr-defined]
+    commands: Annotated[bool, Option("--commands", help="Print the commands that make the runs instead.")] = False,
+    seeds: Annotated[int | None, Option(min=1, help="With --commands. By default as many as the paper has.")] = None,
+    num_gpus: Annotated[int, Option(min=1, help="With --commands.")] = 8,
+) -> None:
+    """Print the paper's Tables 1 to 6, with your runs' figures beside the paper's."""
+    _need_detectron2()
+    from cst_d2.evaluation.tables.filling import fill_tables
+    from cst_d2.evaluation.tables.formats import FORMATS
+    from cst_d2.evaluation.tables.paper import TABLES, launch_commands
+
+    if bool(runs) == commands:
+        raise UserError("Give either the runs' folders, or --commands for the commands that make them.")
+    numbers = table or list(TABLES)
+    lines = FORMATS[kind.value](*fill_tables(runs, numbers)) if runs else launch_commands(numbers, seeds, num_gpus)
+    print(*lines, sep="\n")
 
 
 def main() -> None:

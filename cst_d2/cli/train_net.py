@@ -26,3 +26,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         cfg = load_config(args.config_file, args.opts)
         job = partial(evaluate_weights, cfg) if args.eval_only else partial(train, cfg, resume=args.resume)
         launch(job, cfg.MODEL.DEVICE, args.num_gpus, args.num_machines, args.machine_rank, args.dist_url)
+
+
+if __name__ == "__main__":
+    main()

@@ -16,10 +16,10 @@ class Record:
     """Only the config must exist: a run may have stopped at any point, or still be going."""
 
     def __init__(self, path: Path, name: str) -> None:
-        folder, self.name = RunFolder(path), name
+        folder, self.path, self.name = RunFolder(path), path, name
         if not folder.config.is_file():
             raise UserError(f"{path} is not a run's folder: it has no {folder.config.name}.")
-        self.settings = dict(_flatten(_load(folder.config, yaml.safe_load)))
+        self.settings = dict(flatten(_load(folder.config, yaml.safe_load)))
         if "SEMISUPNET.PAIRS" not in self.settings:
             raise UserError(f"{path} is not a run's folder: its {folder.config.name} was not written by cst_d2.")
         self.split = _load(folder.split, json.loads)
@@ -33,6 +33,12 @@ class Record:
         self.supervised = self.settings["SEMISUPNET.UNSUP_LOSS_WEIGHT"] == 0 or self.burn_in >= self.max_steps
         self.scores: dict[str, Any] = self.results.get("teacher1", {})
         self.classes: list[str] = list(self.scores.get("AP_per_class", self.evidence.get("classes", [])))
+
+    @property
+    def finished(self) -> bool:
+        """Whether it took all its steps and was then scored."""
+        scored = self.curves.get("teacher1/AP")
+        return bool(self.scores) and scored is not None and scored[-1, 0] >= self.max_steps
 
     @property
     def method(self) -> str:
@@ -70,10 +76,10 @@ def _load(file: Path, parse: Callable[[bytes], Any]) -> dict[str, Any]:
         raise UserError(f"{file} is damaged: {error}") from error
 
 
-def _flatten(node: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def flatten(node: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in node.items():
         if isinstance(value, dict):
-            yield from _flatten(value, f"{prefix}{key}.")
+            yield from flatten(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value
 

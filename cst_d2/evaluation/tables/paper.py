@@ -1,0 +1,118 @@
+"""What the paper's tables hold: for each cell the printed figure, and the config that should reproduce it."""
+
+import shlex
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from cst_d2.resources import CONFIGS
+
+_FOLDS = 5  # behind each figure that the paper gives with a spread
+
+
+@dataclass(frozen=True)
+class Cell:
+    row: str
+    column: str
+    config: str  # under configs/, without the suffix
+    printed: tuple[float, ...]  # the mean, and the standard deviation if there is one
+    network: str = "teacher1"
+    metric: str = "AP"
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    heading: str  # of the rows' names
+    digits: int
+    cells: Sequence[Cell]
+
+
+METHODS = {
+    "Supervised": ("supervised", "teacher1"),
+    "Unbiased Teacher": ("ut", "teacher1"),
+    "CST": ("cst", "teacher1"),
+    "CST*": ("cst", "fused"),
+}
+_COCO: dict[str, list[tuple[float, ...]]] = {  # in the order of METHODS
+    "0.5": [(6.83, 0.15), (16.94, 0.23), (19.20, 0.28), (19.65, 0.21)],
+    "1": [(9.05, 0.16), (20.75, 0.12), (22.20, 0.18), (22.73, 0.14)],
+    "2": [(12.70, 0.15), (24.30, 0.07), (26.17, 0.15), (26.94, 0.10)],
+    "5": [(18.47, 0.22), (28.27, 0.11), (29.75, 0.13), (30.83, 0.08)],
+    "10": [(23.86, 0.81), (31.50, 0.10), (32.65, 0.21), (33.90, 0.17)],
+    "100": [(37.63,), (41.30,), (42.05,), (43.37,)],
+}
+_VOC = {
+    ("VOC", "voc", "AP"): [45.3, 48.7, 50.3, 51.5],
+    ("VOC", "voc", "AP50"): [76.3, 77.4, 78.1, 78.7],
+    ("VOC-additional", "voc_additional", "AP"): [45.3, 50.3, 52.3, 53.5],
+    ("VOC-additional", "voc_additional", "AP50"): [76.3, 78.8, 79.6, 80.5],
+}
+
+
+def _coco(*percents: str) -> list[Cell]:
+    return [
+        Cell(row, f"{percent}%", f"coco/{method}_{percent}pct", printed, network)
+        for percent in percents
+        for (row, (method, network)), printed in zip(METHODS.items(), _COCO[percent], strict=True)
+    ]
+
+
+def _voc() -> list[Cell]:
+    return [
+        Cell(row, f"{name} {metric}", f"voc/{method}_{'voc' if method == 'supervised' else data}", (ap,), net, metric)
+        for (name, data, metric), figures in _VOC.items()
+        for (row, (method, net)), ap in zip(METHODS.items(), figures, strict=True)
+    ]
+
+
+def _ablation(*rows: tuple[str, str, float]) -> list[Cell]:
+    return [Cell(row, "AP", f"ablations/{config}", (ap,)) for row, config, ap in rows]
+
+
+TABLES = {
+    1: Table("AP on COCO, by share of labelled images", "Method", 2, _coco("1", "2", "5", "10", "100")),
+    2: Table("AP on COCO with 0.5% of the labels", "Method", 2, _coco("0.5")),
+    3: Table("Pascal VOC", "Method", 1, _voc()),
+    4: Table(
+        "AP with and without the cycle and DCR",
+        "Components",
+        1,
+        _ablation(
+            ("Neither", "table4_ut", 20.1),
+            ("Cycle", "table4_cycle_only", 21.4),
+            ("DCR", "table4_dcr_only", 21.2),
+            ("Cycle and DCR", "cst", 21.9),
+        ),
+    ),
+    5: Table(
+        "AP by measure of consistency",
+        "Measure",
+        1,
+        _ablation(("JS divergence", "table5_js", 21.5), ("L1 distance", "cst", 21.9)),
+    ),
+    6: Table(
+        "AP by whom a teacher is compared with",
+        "Partner",
+        1,
+        _ablation(
+            ("Its own student", "table6_own_student", 21.6),
+            ("The other student", "table6_other_student", 21.4),
+            ("The other teacher", "cst", 21.9),
+        ),
+    ),
+}
+
+
+def launch_commands(numbers: Sequence[int], seeds: int | None, gpus: int) -> Iterator[str]:
+    """A shell command for each run of these tables. It starts its run, resumes it, or finds it finished."""
+    folds = {cell.config: _FOLDS if cell.printed[1:] else 1 for number in numbers for cell in TABLES[number].cells}
+    for config, count in folds.items():
+        for seed in range(seeds or count):
+            yield shlex.join(
+                [
+                    *(sys.executable, "-m", "cst_d2.cli.train_net", "--num-gpus", str(gpus), "--resume"),
+                    *("--config-file", str(CONFIGS / f"{config}.yaml"), "SEED", str(seed)),
+                    *("DATALOADER.RANDOM_DATA_SEED", str(seed), "OUTPUT_DIR", f"output/{config}/seed{seed}"),
+                ]
+            )
