@@ -135,6 +135,7 @@ def add_cst_config(cfg: CfgNode) -> None:
     cfg.SOLVER.CLIP_GRADIENTS.CLIP_TYPE = "full_model"  # the norm of one student's whole gradient
     cfg.SOLVER.MAX_SKIPPED_STEPS = 30  # this many non-finite steps in a row end the run
     cfg.SOLVER.LOG_PERIOD = 20
+    cfg.SOLVER.PROBE_PERIOD = 1000  # steps between measurements of how far teachers and students differ; 0 for none
 
     cfg.TEST.FUSION_IOU = 0.6
     cfg.TEST.RESULT = "last"  # the checkpoint that results.json describes: "last" or "best"

@@ -71,7 +71,7 @@ def train(cfg: CfgNode, *, resume: bool = False) -> CycleTrainer:
             scored = f"The {cfg.TEST.RESULT} checkpoint, of step {results['teacher1']['step']}"
             logger.info("%s, on %d images:\n%s", scored, results["teacher1"]["images"], format_results(results))
         elif main:
-            trainer.save_evidence(None)
+            trainer.save_evidence()
         if main:
             logger.info("The run is in %s. Its report: %s", folder.path, write_report([folder.path]))
     return trainer

@@ -73,7 +73,7 @@ class Monitor:
 
     def log_training(self, step: int, figures: dict[str, float]) -> None:
         left = self._seconds_left()
-        self._write(step, figures | {"eta_seconds": left})
+        self.write(step, figures | {"eta_seconds": left})
         shown = ", ".join(f"{label} {figures[key]:.3f}" for key, label in _SHOWN.items() if key in figures)
         heading = f"{self._phase(step)} {step}/{self._total}"
         logger.info("%s: %s, %s left", heading, shown, timedelta(seconds=left), extra=ROUTINE)
@@ -95,11 +95,11 @@ class Monitor:
 
     def log_scores(self, step: int, results: Results, *, best: bool) -> None:
         flat = {f"{network}/{key}": value for network, figures in results.items() for key, value in figures.items()}
-        self._write(step, {key: value for key, value in flat.items() if isinstance(value, float)})
+        self.write(step, {key: value for key, value in flat.items() if isinstance(value, float)})
         shown = ", ".join(f"{network} {figures['AP']:.2f}" for network, figures in results.items())
         logger.info("Step %d, COCO-style AP: %s%s", step, shown, " (best so far)" * best)
 
-    def _write(self, step: int, figures: dict[str, float]) -> None:
+    def write(self, step: int, figures: dict[str, float]) -> None:
         finite = {key: value for key, value in figures.items() if math.isfinite(value)}
         with self._folder.metrics.open("a") as file:
             file.write(json.dumps({"iteration": step, **finite}) + "\n")

@@ -115,6 +115,7 @@ def plan_run(selection: Selection, preset_name: str, method: str, processes: int
             "SEMISUPNET.BURN_UP_STEP": int(_BURN_IN * total),
             "SEMISUPNET.EMA_KEEP_RATE": round(1 - 10 / max(total, 20), 5),  # it spans a tenth of the run
             "SOLVER.CHECKPOINT_PERIOD": math.ceil(period / 2),
+            "SOLVER.PROBE_PERIOD": math.ceil(period / 4),
             "TEST.EVAL_PERIOD": period,
         }
     )

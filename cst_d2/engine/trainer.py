@@ -19,6 +19,7 @@ from cst_d2.engine.monitor import Monitor
 from cst_d2.engine.tally import Tally
 from cst_d2.engine.updater import Updater
 from cst_d2.errors import UserError
+from cst_d2.evaluation.diagnostics import Audit, audit, coupling, spread
 from cst_d2.evaluation.evaluate import Evaluation, evaluate
 from cst_d2.evaluation.evidence import save_evidence
 from cst_d2.files import write_json
@@ -29,6 +30,7 @@ from cst_d2.run_folder import RunFolder
 from cst_d2.semisup.cycle import CycleSelfTraining
 
 logger = logging.getLogger(__name__)
+_AUDITED = 100  # validation images on which the pseudo-labels are checked
 
 
 class CycleTrainer:
@@ -90,11 +92,17 @@ class CycleTrainer:
                 if self._due(solver.LOG_PERIOD) or last or self.step == burn_in_steps(self.cfg):
                     self._log(monitor, self.step - logged)
                     logged = self.step
+                if monitor and self._due(solver.PROBE_PERIOD) and self._self_training:
+                    monitor.write(self.step, coupling(self.cfg, self.model, self.data.unlabeled))
                 if self._due(self.cfg.TEST.EVAL_PERIOD) and not last:
                     self._evaluate(monitor)
                 if (self._due(solver.CHECKPOINT_PERIOD) or last) and main:
                     self.checkpoints.save(self.step, final=last)
             return self._evaluate(monitor)
+
+    @property
+    def _self_training(self) -> bool:
+        return self.step > burn_in_steps(self.cfg)
 
     def _due(self, period: int) -> bool:
         return period > 0 and self.step % period == 0
@@ -116,14 +124,18 @@ class CycleTrainer:
         if evaluation and monitor:
             best = self.checkpoints.save_if_best(self.step, evaluation.results["teacher1"]["AP"])
             monitor.log_scores(self.step, evaluation.results, best=best)
+            checked = None
+            if self._self_training:
+                checked = audit(self.cfg, self.model, spread(evaluation.dataset.samples, _AUDITED))
+                monitor.write(self.step, checked.figures())
             if best or self.cfg.TEST.RESULT == "last":
                 save_results(self.folder, evaluation, self.step)
-                self.save_evidence(evaluation)
+                self.save_evidence(evaluation, checked)
         return evaluation
 
-    def save_evidence(self, evaluation: Evaluation | None) -> None:
+    def save_evidence(self, evaluation: Evaluation | None = None, checked: Audit | None = None) -> None:
         unlabeled = self.data.unlabeled if burn_in_steps(self.cfg) < self.cfg.SOLVER.MAX_ITER else []
-        save_evidence(self.folder, self.cfg, self.model, evaluation, unlabeled, self.data.classes)
+        save_evidence(self.folder, self.cfg, self.model, evaluation, checked, unlabeled, self.data.classes)
 
 
 def save_results(folder: RunFolder, evaluation: Evaluation, step: int | None) -> None:

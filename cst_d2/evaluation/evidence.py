@@ -10,23 +10,24 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from detectron2.config import CfgNode
 from PIL import Image
 
 from cst_d2.data.dataset import Sample, as_arrays
-from cst_d2.data.images import read_image, resize, scaled_size
-from cst_d2.data.mapper import to_tensor
+from cst_d2.data.images import read_image
 from cst_d2.errors import UserError
+from cst_d2.evaluation.diagnostics import Audit, pseudo_label, readable, spread
 from cst_d2.evaluation.evaluate import Evaluation
 from cst_d2.evaluation.matching import FALSE_ALARM, areas, box_iou, match_objects
 from cst_d2.files import write_json
 from cst_d2.inference.detections import Detections
 from cst_d2.inference.drawing import draw
+from cst_d2.inference.predictor import FUSED
 from cst_d2.run_folder import RunFolder
 from cst_d2.semisup.cycle import CycleSelfTraining
 
 _GALLERY, _GALLERY_SIDE, _CAPTIONS = 8, 400, 12
+_EXAMPLES, _EXAMPLE_SIDE = 4, 320
 _WORST, _WORST_PER_IMAGE, _CROP_SIDE = 12, 2, 200
 
 
@@ -44,14 +45,16 @@ def save_evidence(
     cfg: CfgNode,
     model: CycleSelfTraining,
     evaluation: Evaluation | None,
+    audit: Audit | None,
     unlabeled: list[Sample],
     classes: list[str],
 ) -> None:
-    """Write evidence.json, leaving the model and the random state as they were."""
-    device = torch.device(cfg.MODEL.DEVICE)
-    with torch.random.fork_rng([device] if device.type == "cuda" else []):
-        gallery = list(_gallery(cfg, model, unlabeled))
-    evidence = {"classes": classes, "validation": _validation(evaluation) if evaluation else None, "gallery": gallery}
+    evidence = {
+        "classes": classes,
+        "validation": _validation(evaluation) if evaluation else None,
+        "gallery": list(_gallery(cfg, model, unlabeled)),
+        "by_consistency": audit.by_consistency() if audit and cfg.SEMISUPNET.DCR.ENABLED else [],
+    }
     write_json(folder.path / "evidence.json", evidence, indent=None)
 
 
@@ -78,7 +81,24 @@ def _validation(evaluation: Evaluation) -> dict[str, Any]:
         "confusion": sorted([truth, guess, count] for (truth, guess), count in confusion.items()),
         "false_positives": _worst(false_positives),
         "misses": _worst(misses),
+        "examples": list(_examples(evaluation)),
     }
+
+
+def _examples(evaluation: Evaluation) -> Iterator[dict[str, str]]:
+    """A few images, the same for every run, with their labels and with each headline network's detections."""
+    samples = evaluation.dataset.samples
+    shown = sorted((sample for sample in samples if sample.objects), key=lambda sample: Path(sample.file).name)
+    for sample, image in readable(spread(shown, _EXAMPLES)):
+        boxes, truths = as_arrays(sample.objects)
+        drawn = {"labels": Detections(boxes, np.ones(len(boxes)), truths)}
+        for network in evaluation.detections.keys() & {"teacher1", FUSED}:
+            found = evaluation.detections[network][samples.index(sample)]
+            drawn[network] = found[found.scores.astype(np.float64) >= evaluation.results[network]["threshold"]]
+        yield {"file": sample.file} | {
+            name: _jpeg(draw(image, drawn[name], [""] * len(drawn[name]), long_side=_EXAMPLE_SIDE))
+            for name in sorted(drawn)
+        }
 
 
 def _confusions(wrong: Detections, missed: Sample, background: int) -> list[tuple[int, int]]:
@@ -142,24 +162,15 @@ def _crop(image: np.ndarray, mistake: _Mistake) -> Image.Image:
     return draw(image[top:bottom, left:right], inside, [""], long_side=_CROP_SIDE)
 
 
-@torch.no_grad()
 def _gallery(cfg: CfgNode, model: CycleSelfTraining, unlabeled: list[Sample]) -> Iterator[dict[str, Any]]:
-    for position in np.linspace(0, len(unlabeled) - 1, min(_GALLERY, len(unlabeled))).round().astype(int):
-        if (image := _read(file := unlabeled[position].file)) is None:
-            continue
-        size = scaled_size(image.shape[0], image.shape[1], cfg.INPUT.MIN_SIZE_TEST, cfg.INPUT.MAX_SIZE_TEST)
-        view = model.stem.view([to_tensor(resize(image, *size), cfg.INPUT.FORMAT).to(cfg.MODEL.DEVICE)])
-        labels = model.labeler(view, list(model.teachers), list(model.students))[0][0].to("cpu")
-        if labels.has("gt_ignore"):
-            labels = labels[~labels.gt_ignore]
-        boxes = labels.gt_boxes.tensor.float().numpy() * np.tile(np.divide(image.shape[:2], size)[::-1], 2)
-        found = Detections(boxes, labels.scores.float().numpy(), labels.gt_classes.numpy())
-        weights = labels.gt_weights.tolist() if cfg.SEMISUPNET.DCR.ENABLED else None
+    for sample, image in readable(spread(unlabeled, _GALLERY)):
+        found, consistency = pseudo_label(cfg, model, image)
+        weights = consistency.tolist() if cfg.SEMISUPNET.DCR.ENABLED else None
         captions = [""] * len(found)
         for index in np.argsort(weights or [])[:_CAPTIONS]:  # more would hide the image
-            captions[index] = f"{labels.gt_weights[index]:.2f}"
+            captions[index] = f"{consistency[index]:.2f}"
         jpeg = _jpeg(draw(image, found, captions, long_side=_GALLERY_SIDE, text_size=16))
-        yield {"file": file, "classes": found.classes.tolist(), "consistency": weights, "jpeg": jpeg}
+        yield {"file": sample.file, "classes": found.classes.tolist(), "consistency": weights, "jpeg": jpeg}
 
 
 def _read(file: str) -> np.ndarray | None:

@@ -24,7 +24,7 @@ FUSED = "fused"
 _Input = tuple[torch.Tensor, tuple[int, int]]  # the resized image, and the original's height and width
 
 
-def _prepare(cfg: CfgNode, image: np.ndarray) -> _Input:
+def prepare_image(cfg: CfgNode, image: np.ndarray) -> _Input:
     size = image.shape[0], image.shape[1]
     scaled = resize(image, *scaled_size(*size, cfg.INPUT.MIN_SIZE_TEST, cfg.INPUT.MAX_SIZE_TEST))
     return to_tensor(scaled, cfg.INPUT.FORMAT), size
@@ -39,7 +39,7 @@ class _Files(Dataset):
 
     def __getitem__(self, index: int) -> _Input | UserError:
         try:
-            return _prepare(self._cfg, read_image(self._files[index]))
+            return prepare_image(self._cfg, read_image(self._files[index]))
         except UserError as error:
             return error
 
@@ -55,7 +55,7 @@ class Predictor:
 
     def __call__(self, image: np.ndarray, network: str | None = None) -> dict[str, Detections]:
         """`image` is (H, W, 3) RGB. With `network`, only what that one needs is run."""
-        return self._detect(*_prepare(self._cfg, image), network)
+        return self._detect(*prepare_image(self._cfg, image), network)
 
     def stream(self, files: Sequence[str | Path], network: str | None = None) -> Iterator[dict[str, Detections] | None]:
         """One result for each file, in order. An unreadable file is named in the log and gives None."""

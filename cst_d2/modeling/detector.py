@@ -82,5 +82,9 @@ class Detector(nn.Module, ABC):
         """A distribution over the classes and the background for each box of each image: (R, K + 1)."""
 
     @abstractmethod
+    def embed(self, features: Features, boxes: list[Boxes]) -> Tensor:
+        """The vector that `classify` decides from, for each box of each image: (R, D). For diagnostics alone."""
+
+    @abstractmethod
     def losses(self, features: Features, targets: Targets) -> dict[str, Tensor]:
         """Finite scalars, also for images without targets. The names depend on `targets.regress` alone."""

@@ -51,6 +51,9 @@ class FasterRCNN(Detector):
     def classify(self, features: Features, boxes: list[Boxes]) -> Tensor:
         return self.roi_heads.classify(features, [image_boxes.tensor for image_boxes in boxes])
 
+    def embed(self, features: Features, boxes: list[Boxes]) -> Tensor:
+        return self.roi_heads.embed(features, [image_boxes.tensor for image_boxes in boxes])
+
     def losses(self, features: Features, targets: Targets) -> dict[str, Tensor]:
         proposals, losses = self.proposal_generator.propose(features, targets)
         return losses | self.roi_heads.losses(features, proposals, targets)

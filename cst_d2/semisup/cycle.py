@@ -101,7 +101,7 @@ class CycleSelfTraining(nn.Module):
             return outcome
 
         # Lines 4-7: every teacher labels the weak view, and each of its boxes gets a consistency.
-        outcome.pseudo_labels = self.labeler(self.stem.view(batch.weak), list(self.teachers), list(self.students))
+        outcome.pseudo_labels = self.label(batch.weak)
         if self.quota:
             self.quota.observe(outcome.pseudo_labels)
 
@@ -115,6 +115,10 @@ class CycleSelfTraining(nn.Module):
             losses = student.losses(strong(student), targets)
             learn(f"student{number}/unlabeled", losses, batch.unlabeled_share, self.unlabeled_weight)
         return outcome
+
+    def label(self, images: list[Tensor]) -> list[list[Instances]]:
+        """The pseudo-labels of each teacher for each image."""
+        return self.labeler(self.stem.view(images), list(self.teachers), list(self.students))
 
     def update_teachers(self, steps_done: int) -> None:
         """Line 17. A teacher follows its student during the burn-in too, so it is never untrained."""

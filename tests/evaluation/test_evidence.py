@@ -25,7 +25,7 @@ CAT, DOG, FOX, BACKGROUND = range(4)
 
 def evidence(folder, cfg=None, model=None, evaluation=None, unlabeled=()):
     cfg = cfg or tiny_config()
-    save_evidence(RunFolder(folder), cfg, model, evaluation, list(unlabeled), CLASSES)
+    save_evidence(RunFolder(folder), cfg, model, evaluation, None, list(unlabeled), CLASSES)
     return json.loads((folder / "evidence.json").read_text())
 
 

@@ -28,6 +28,7 @@ _STYLE = {
 class Chart:
     title: str
     svg: str  # in base 64
+    across: str  # what the horizontal axis shows
     legend: list[tuple[str, str, str]]  # name, colour, stroke
     marked: bool  # whether it shows the end of a burn-in
 
@@ -37,7 +38,9 @@ def thin(curve: np.ndarray, most: int = 300) -> np.ndarray:
     return np.array([part.mean(axis=0) for part in np.array_split(curve, min(most, len(curve)))])
 
 
-def chart(title: str, curves: Mapping[str, np.ndarray | None], burn_ins: Iterable[int] = ()) -> Chart | None:
+def chart(
+    title: str, curves: Mapping[str, np.ndarray | None], burn_ins: Iterable[int] = (), across: str = "step"
+) -> Chart | None:
     """None if there is no curve. A missing curve keeps its colour, so that a run has the same in every chart."""
     lines = [
         (name, _COLOURS[index % len(_COLOURS)], _STROKES[index // len(_COLOURS) % len(_STROKES)], thin(curve))
@@ -56,12 +59,15 @@ def chart(title: str, curves: Mapping[str, np.ndarray | None], burn_ins: Iterabl
         for _, colour, stroke, points in lines:
             marker = "o" if len(points) <= 20 else ""
             axes.plot(*points.T, color=colour, linestyle=stroke, marker=marker, markersize=3.5, clip_on=False)
-        axes.set(xlabel="step", xlim=(0, 1.02 * steps.max() or 1), ylim=(0, 1.08 * values.max() or 1))
-        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
-        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+        axes.set(xlabel=across, ylim=(0, 1.08 * values.max() or 1))
+        if across == "step":
+            axes.set_xlim(0, 1.02 * steps.max() or 1)
+            axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
+            axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         axes.grid(axis="y")
         figure.savefig(buffer := io.BytesIO(), format="svg", metadata={"Date": None, "Creator": None})
-    return Chart(title, base64.b64encode(buffer.getvalue()).decode(), [line[:3] for line in lines], bool(marks))
+    svg = base64.b64encode(buffer.getvalue()).decode()
+    return Chart(title, svg, across, [line[:3] for line in lines], bool(marks))
 
 
 def sparkline(curve: np.ndarray) -> str:

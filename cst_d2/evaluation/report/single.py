@@ -4,6 +4,7 @@ from collections import Counter
 from typing import Any
 
 from cst_d2.evaluation.report.charts import chart, sparkline, thin
+from cst_d2.evaluation.report.figures import accuracy_chart, coupling_charts
 from cst_d2.evaluation.report.record import Record
 
 _MATRIX_CLASSES, _CHART_CLASSES = 20, 6
@@ -47,6 +48,11 @@ def describe(run: Record) -> dict[str, Any]:
             chart(f"Per image, {which}", commonest if len(by_class) > 1 else {}, burn_in),
             chart("Mean consistency", {"all pseudo-labels": consistency}, burn_in),
         ],
+        "accuracy": [
+            chart("Precision and recall", {name: curve(f"pseudo/{name}") for name in ("precision", "recall")}, burn_in),
+            accuracy_chart([run]),
+        ],
+        "coupling": coupling_charts([run]),
         "trends": [
             (name, sparkline(each), *thin(each, 10)[[0, -1], 1])
             for name, each in by_class.items()
