@@ -67,6 +67,8 @@ _RANGES = {
     "SOLVER.WEIGHT_DECAY": (0, None),
     "SOLVER.MAX_SKIPPED_STEPS": (1, None),
     "DATALOADER.NUM_WORKERS": (0, None),
+    "INPUT.BLEND_PROB": (0, 1),
+    "INPUT.PASTED_OBJECTS": (0, 100),
     "INPUT.MAX_SIZE_TRAIN": (1, None),
     "INPUT.MAX_SIZE_TEST": (1, None),
     "TEST.DETECTIONS_PER_IMAGE": (1, None),
@@ -117,6 +119,8 @@ def add_cst_config(cfg: CfgNode) -> None:
     cfg.DATALOADER.RANDOM_DATA_SEED_PATH = "coco/COCO_supervision.txt"  # "" draws a split from the seed
 
     cfg.INPUT.ZOOM = (1.0, 1.0)  # a wider range gives each view of a student its own zoom, crop and flip
+    cfg.INPUT.BLEND_PROB = 0.0  # that an unlabelled strong view is the mean of two images (mixup)
+    cfg.INPUT.PASTED_OBJECTS = 0  # labelled objects pasted on each unlabelled strong view, at most
     strong = cfg.INPUT.STRONG = CfgNode()
     strong.JITTER = (0.4, 0.4, 0.4, 0.1)  # brightness, contrast, saturation, hue
     strong.JITTER_PROB = 0.8

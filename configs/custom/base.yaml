@@ -11,6 +11,8 @@ DATALOADER:
   FILTER_EMPTY_ANNOTATIONS: False  # an image without boxes teaches background
 INPUT:
   ZOOM: (0.67, 1.5)
+  BLEND_PROB: 0.5
+  PASTED_OBJECTS: 6
   STRONG:
     BLUR_SIGMA: (0.1, 1.0)
     ERASINGS: []  # they would wipe out small objects whose labels remain

@@ -19,6 +19,7 @@ from detectron2.structures import Boxes, Instances
 from torch.utils.data import DataLoader, Dataset
 
 from cst_d2.config import burn_in_steps
+from cst_d2.data.collage import Collage, Collager
 from cst_d2.data.dataset import Sample
 from cst_d2.data.mapper import Views, WeakStrongMapper
 from cst_d2.data.splits import TrainingData
@@ -28,7 +29,7 @@ from cst_d2.hardware import usable_cores
 
 logger = logging.getLogger(__name__)
 _Mapper = Callable[[Sample, np.random.Generator], Views]
-_LABELED, _UNLABELED, _MODEL = range(3)  # independent random streams
+_LABELED, _UNLABELED, _MODEL, _COLLAGE = range(4)  # independent random streams
 
 
 @dataclass
@@ -40,6 +41,7 @@ class Batch:
     weak: list[torch.Tensor] = field(default_factory=list)
     strong: list[torch.Tensor] = field(default_factory=list)
     warps: list[Warp] = field(default_factory=list)  # from each weak view to its strong one, if they differ
+    collages: list[Collage] = field(default_factory=list)  # what each strong view was then made of, if of more
     labeled_share: float = 1.0  # this pass's part of the update
     unlabeled_share: float = 1.0
     seed: int = 0  # for the model's own sampling
@@ -52,7 +54,14 @@ class Batch:
         moved = {id(old): moved_fields(old) for old in self.targets}
         targets = [moved[id(old)] for old in self.targets]
         labeled, weak, strong = ([move(image) for image in views] for views in (self.labeled, self.weak, self.strong))
-        return replace(self, labeled=labeled, targets=targets, weak=weak, strong=strong)
+        collages = [replace(old, patches=move(old.patches), pasted=moved_fields(old.pasted)) for old in self.collages]
+        return replace(self, labeled=labeled, targets=targets, weak=weak, strong=strong, collages=collages)
+
+    def strong_labels(self, labels: list[Instances]) -> list[Instances]:
+        """For the strong views, from a teacher's labels of the weak ones."""
+        if self.warps:
+            labels = [warp.instances(image) for warp, image in zip(self.warps, labels, strict=True)]
+        return [collage.labels(labels) for collage in self.collages] or labels
 
     def pin_memory(self) -> "Batch":
         return self._map(torch.Tensor.pin_memory)
@@ -106,6 +115,7 @@ class Passes(Dataset):
     def __init__(self, cfg: CfgNode, data: TrainingData, processes: int) -> None:
         self._seed, self._burn_in = cfg.SEED, burn_in_steps(cfg)
         self._mapper = WeakStrongMapper.from_config(cfg)
+        self._blend, self._paste = cfg.INPUT.BLEND_PROB, cfg.INPUT.PASTED_OBJECTS
         self._labeled = _Stream(data.labeled, cfg.SOLVER.IMG_PER_BATCH_LABEL, (cfg.SEED, _LABELED))
         self._unlabeled = _Stream(data.unlabeled, cfg.SOLVER.IMG_PER_BATCH_UNLABEL, (cfg.SEED, _UNLABELED))
         sizes = [self._labeled.batch] + [self._unlabeled.batch] * (self._burn_in < cfg.SOLVER.MAX_ITER)
@@ -125,7 +135,7 @@ class Passes(Dataset):
                 unlabeled = self._unlabeled.views(step - self._burn_in, number, self.per_step, self._mapper.unlabeled)
         except UserError as error:
             return error  # raised in a worker, it would reach the user wrapped in a traceback
-        return Batch(
+        batch = Batch(
             labeled=[views.weak for views in labeled] + [views.strong for views in labeled],
             targets=[views.weak_labels for views in labeled] + [views.strong_labels for views in labeled],
             weak=[views.weak for views in unlabeled],
@@ -135,6 +145,11 @@ class Passes(Dataset):
             unlabeled_share=len(unlabeled) / self._unlabeled.batch,
             seed=int(np.random.default_rng([self._seed, _MODEL, step, number]).integers(2**62)),
         )
+        if unlabeled and (self._blend or self._paste):
+            rng = np.random.default_rng([self._seed, _COLLAGE, step, number])
+            collager = Collager(batch.labeled, batch.targets, self._blend, self._paste, rng)
+            batch.strong, batch.collages = collager(batch.strong)
+        return batch
 
 
 def _one_thread(_worker: int) -> None:

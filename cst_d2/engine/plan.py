@@ -36,7 +36,7 @@ METHODS: dict[str, dict[str, Any]] = {
 }
 _EVALUATIONS = 4  # in a short run
 _FEWEST_STEPS = 400  # however large the images
-_BURN_IN = 0.4  # of the steps
+_BURN_IN = 1 / 3  # of the steps
 
 
 def _relative_sizes(selection: Selection) -> np.ndarray:

@@ -109,9 +109,7 @@ class CycleSelfTraining(nn.Module):
         strong = self.stem.view(batch.strong)
         lessons = outcome.pseudo_labels[::-1] if self.cycle else outcome.pseudo_labels
         for number, (student, labels) in enumerate(zip(self.students, lessons, strict=True), start=1):
-            if batch.warps:
-                labels = [warp.instances(image) for warp, image in zip(batch.warps, labels, strict=True)]
-            targets = Targets(labels, regress=self.regress_pseudo_boxes, separate_means=self.separate_means)
+            targets = Targets(batch.strong_labels(labels), self.regress_pseudo_boxes, self.separate_means)
             losses = student.losses(strong(student), targets)
             learn(f"student{number}/unlabeled", losses, batch.unlabeled_share, self.unlabeled_weight)
         return outcome
