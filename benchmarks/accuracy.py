@@ -26,7 +26,8 @@ SETS = {  # the folder, and how many images keep their labels
     "blood8": ("blood_cells", 8),
     "fruits90": ("fruits", 90),
 }
-_CHOOSING, _AUDITED = 100, 300  # images that choose the checkpoint; unlabelled ones whose pseudo-labels are checked
+_FUSED_CONTROL = ("pcb20", "blood2")  # where the supervised row trains two networks, so that it has a fusion
+_CHOOSING, _AUDITED = 100, 100  # images that choose the checkpoint; unlabelled ones whose pseudo-labels are checked
 # The paper's augmentation, loss and pseudo-labels. Optimiser, schedule and moving average stay those of a short run.
 _PAPER = """
     INPUT.ZOOM (1.0,1.0)  INPUT.STRONG.BLUR_SIGMA (0.1,2.0)  MODEL.ROI_HEADS.FOCAL_GAMMA 1.5
@@ -46,7 +47,7 @@ class Row:
 
 ROWS = {
     "default": Row("cst", "", 3, tuple(SETS)),
-    "supervised": Row("supervised", "SEMISUPNET.PAIRS 2", 3, tuple(SETS)),  # two, so that there is a fusion
+    "supervised": Row("supervised", "", 3, tuple(SETS)),
     "ut_paper": Row("ut", _PAPER, sets=tuple(SETS)),
     "cst_paper": Row("cst", _PAPER, sets=tuple(SETS)),
     "all_labels": Row("supervised", sets=("pcb20", "blood8", "fruits90")),
@@ -73,8 +74,11 @@ def run_one(data: Path, out: Path, name: str, row_name: str, seed: int) -> None:
     kept = None if row_name == "all_labels" else count
     request = Request(labeled=labels, val=choosing, method=row.method, preset="small", labeled_count=kept, seed=seed)
 
+    settings = f"DATALOADER.NUM_WORKERS 0 SOLVER.CHECKPOINT_PERIOD 300 {row.settings}"
+    if row_name == "supervised" and name in _FUSED_CONTROL:
+        settings += " SEMISUPNET.PAIRS 2"
     resumed, start = run.exists(), time.perf_counter()
-    train_on_files(request, run, resume=True, overrides=["DATALOADER.NUM_WORKERS", 0, *row.settings.split()])
+    train_on_files(request, run, resume=True, overrides=settings.split())
     minutes = None if resumed else (time.perf_counter() - start) / 60
 
     trained = TrainedRun(run)

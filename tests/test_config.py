@@ -14,7 +14,7 @@ PAPER = sorted(
     str(path.relative_to(CONFIGS).with_suffix(""))
     for folder in ("coco", "voc", "ablations")
     for path in (CONFIGS / folder).glob("*.yaml")
-    if path.stem != "base"
+    if path.stem != "base" and "plus" not in path.stem
 )
 BURN_IN = {"0.5": 1000, "1": 2000, "2": 6000, "5": 12000, "10": 20000, "100": 90000}
 
@@ -91,7 +91,14 @@ def test_an_ablation_changes_its_one_thing(name, changed):
     assert differences(f"ablations/{name}", "ablations/cst") == changed | {"OUTPUT_DIR": f"output/ablations/{name}"}
 
 
-@pytest.mark.parametrize("name", PAPER)
+@pytest.mark.parametrize("percent", BURN_IN)
+def test_cst_plus_changes_the_papers_row_only_towards_the_default_recipe(percent):
+    changed = differences(f"coco/cst_plus_{percent}pct", f"coco/cst_{percent}pct")
+    assert changed.pop("OUTPUT_DIR") == f"output/coco/cst_plus_{percent}pct"
+    assert len(changed) == 14 and changed.items() <= dict(flat(paper("custom/base"))).items()
+
+
+@pytest.mark.parametrize("name", [*PAPER, "coco/cst_plus_1pct"])
 def test_every_paper_config_takes_a_burn_in_step_and_a_cycle_step(name, shapes, tmp_path):
     schedule = ["SOLVER.MAX_ITER", 2, "SEMISUPNET.BURN_UP_STEP", 1, "SOLVER.LOG_PERIOD", 1, "DATASETS.TEST", "()"]
     split = ["DATALOADER.SUP_PERCENT", 50, "DATALOADER.RANDOM_DATA_SEED_PATH", ""]

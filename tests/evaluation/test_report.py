@@ -4,8 +4,9 @@ from html.parser import HTMLParser
 from pathlib import Path
 
 import pytest
+import torch
 import yaml
-from helpers import GUESSING, run_python, tiny_config
+from helpers import GUESSING, run_python, same_tensors, tiny_config
 
 from cst_d2.engine.jobs import train
 from cst_d2.errors import UserError
@@ -189,3 +190,18 @@ def test_a_report_needs_neither_torch_nor_detectron2(run):
     code = "import sys; sys.modules.update(torch=None, detectron2=None); import cst_d2.evaluation.report as r; "
     done = run_python("-c", code + "r.write_report(sys.argv[1:])", run, cwd=Path(__file__).parents[2])
     assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_the_papers_figures_come_from_real_runs_and_leave_training_as_it_was(shapes, tmp_path):
+    cst, plain = (
+        make_run(tmp_path / name, f"SOLVER.PROBE_PERIOD {period}") for name, period in (("cst", 1), ("plain", 0))
+    )
+    assert same_tensors(*(torch.load(run / "model_final.pth")["model"] for run in (cst, plain)))
+    figures = ["Figure 1a", "Figure 1b", "Figure 5a", "Figure 5b", "T1 and S2"]
+    assert all(
+        name in Page(cst / "report.html").text for name in [*figures, "T2 and its own S2", "Precision and recall"]
+    )
+    assert "Figure 1a" not in Page(plain / "report.html").text
+    page = Page(write_report([cst, plain], tmp_path / "both.html"))
+    assert all(name in page.text for name in [*figures, "Figure 4", "Figure 5c"])
+    assert page.text.count("Labels of") == page.text.count("cst, fused") == page.text.count("plain, teacher1") == 4
