@@ -81,9 +81,9 @@ class Detector(nn.Module, ABC):
     def classify(self, features: Features, boxes: list[Boxes]) -> Tensor:
         """A distribution over the classes and the background for each box of each image: (R, K + 1)."""
 
-    @abstractmethod
     def embed(self, features: Features, boxes: list[Boxes]) -> Tensor:
-        """The vector that `classify` decides from, for each box of each image: (R, D). For diagnostics alone."""
+        """For the report: the last features of each box of each image, (R, D). By default its class distribution."""
+        return self.classify(features, boxes)
 
     @abstractmethod
     def losses(self, features: Features, targets: Targets) -> dict[str, Tensor]:
