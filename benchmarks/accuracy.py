@@ -12,10 +12,12 @@ import sys
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import mean
 from typing import Any
+from unittest.mock import patch
 
 from cst_d2.files import write_json
 from cst_d2.hardware import usable_cores
@@ -54,6 +56,13 @@ ROWS = {
     "neither": Row("ut"),
     "cycle_only": Row("cst", "SEMISUPNET.DCR.ENABLED False"),
     "dcr_only": Row("cst", "SEMISUPNET.CYCLE False"),
+    # Each of these is "neither" with one thing taken away.
+    "no_new_images": Row("ut"),  # the labelled images stand in for the unlabelled ones
+    "no_pasting": Row("ut", "INPUT.PASTED_OBJECTS 0"),
+    "no_blending": Row("ut", "INPUT.BLEND_PROB 0"),
+    "no_quota": Row("ut", "SEMISUPNET.CLASS_QUOTA 0"),
+    "no_unsure": Row("ut", "SEMISUPNET.UNSURE_THRESHOLD 1"),
+    "no_regression": Row("ut", "SEMISUPNET.REGRESS_PSEUDO_BOXES False"),
 }
 
 
@@ -78,7 +87,8 @@ def run_one(data: Path, out: Path, name: str, row_name: str, seed: int) -> None:
     if row_name == "supervised" and name in _FUSED_CONTROL:
         settings += " SEMISUPNET.PAIRS 2"
     resumed, start = run.exists(), time.perf_counter()
-    train_on_files(request, run, resume=True, overrides=settings.split())
+    with _labeled_as_unlabeled() if row_name == "no_new_images" else nullcontext():
+        train_on_files(request, run, resume=True, overrides=settings.split())
     minutes = None if resumed else (time.perf_counter() - start) / 60
 
     trained = TrainedRun(run)
@@ -90,6 +100,18 @@ def run_one(data: Path, out: Path, name: str, row_name: str, seed: int) -> None:
     write_json(
         run / "accuracy.json", figures | (_against_hidden_labels(run, labels) if row.method != "supervised" else {})
     )
+
+
+def _labeled_as_unlabeled() -> AbstractContextManager[object]:
+    """`cst-d2 train` would take the labelled images out of the unlabelled ones."""
+    from cst_d2.data.selection import Selection, select_images
+
+    def select(*arguments: Any, **options: Any) -> Selection:
+        chosen = select_images(*arguments, **options)
+        stripped = [sample.without_labels() for sample in chosen.labeled.samples]
+        return replace(chosen, unlabeled=replace(chosen.unlabeled, samples=stripped))
+
+    return patch("cst_d2.engine.own_data.select_images", select)
 
 
 def _against_hidden_labels(run: Path, labels: Path) -> dict[str, float]:

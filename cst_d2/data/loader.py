@@ -125,6 +125,8 @@ class Passes(Dataset):
                 "Use fewer, or raise SOLVER.IMG_PER_BATCH_LABEL and SOLVER.IMG_PER_BATCH_UNLABEL."
             )
         self.per_step = min(max(math.ceil(max(sizes) / cfg.SOLVER.IMG_PER_PASS), processes), *sizes)
+        if self._blend and sizes[1:] and sizes[1] < 2 * self.per_step:
+            logger.warning("INPUT.BLEND_PROB blends within a pass, but some passes hold a single unlabelled image.")
 
     def __getitem__(self, key: tuple[int, int]) -> Batch | UserError:
         step, number = key

@@ -112,7 +112,7 @@ def start_run(request: Request, out: Path, processes: int = 1, overrides: Sequen
         )
 
     folder.data.mkdir(parents=True, exist_ok=True)
-    write_json(folder.request, replace(request, method=method, preset=preset).as_json())
+    write_json(folder.request, replace(request, method=method, preset=preset).as_json() | {"settings": overrides[::2]})
     for role in _DATASET_KEYS:
         file, dataset = folder.data / f"{role}.json", getattr(selection, role)
         file.unlink(missing_ok=True)

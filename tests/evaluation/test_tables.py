@@ -15,7 +15,7 @@ from cst_d2.evaluation.tables.paper import TABLES, launch_commands
 ALL = list(TABLES)
 
 
-def write_run(folder, config, ap, settings="", seed=0, own=False, steps=None):
+def write_run(folder, config, ap, settings="", seed=0, own=None, steps=None):
     cfg = load_config(ROOT / "configs" / f"{config}.yaml", ["SEED", seed, *settings.split()])
     (folder / "data").mkdir(parents=True)
     (folder / "config.yaml").write_text(dump_config(cfg))
@@ -26,8 +26,8 @@ def write_run(folder, config, ap, settings="", seed=0, own=False, steps=None):
     scores = {"teacher1": ap, "teacher2": 99, "fused": ap + 1}
     results = {name: {"AP": value, "AP50": value + 30, "images": 50} for name, value in scores.items()}
     (folder / "results.json").write_text(json.dumps(results))
-    if own:
-        (folder / "data" / "request.json").write_text("{}")
+    if own is not None:
+        (folder / "data" / "request.json").write_text(json.dumps({"labeled_count": 20, "settings": own}))
 
 
 def yours(table):
@@ -80,14 +80,40 @@ def test_a_run_with_other_settings_is_never_averaged_with_the_papers_recipe(tmp_
 
 def test_own_data_fills_the_methods_and_ablations_though_each_draw_has_its_own_plan(tmp_path):
     single = "SEMISUPNET.PAIRS 1 SEMISUPNET.DCR.ENABLED False"
-    write_run(tmp_path / "a", "custom/small", 40, "SOLVER.MAX_ITER 900", own=True)
-    write_run(tmp_path / "b", "custom/small", 42, "SOLVER.MAX_ITER 920", seed=1, own=True)
-    write_run(tmp_path / "c", "custom/small", 39, single, own=True)
-    write_run(tmp_path / "d", "custom/small", 35, f"{single} SEMISUPNET.UNSUP_LOSS_WEIGHT 0", own=True)
+    write_run(tmp_path / "a", "custom/small", 40, "SOLVER.MAX_ITER 9000", own=[])
+    write_run(tmp_path / "b", "custom/small", 42, "SOLVER.MAX_ITER 9200", seed=1, own=[])
+    write_run(tmp_path / "c", "custom/small", 39, single, own=[])
+    write_run(tmp_path / "d", "custom/small", 35, f"{single} SEMISUPNET.UNSUP_LOSS_WEIGHT 0", own=[])
     (methods, first, fourth), notes = fill_tables([tmp_path], [1, 4])
     assert [figure.mean for figure in methods.figures.values()] == [35, 39, 41, 42] and not yours(first)
     assert {key[0]: figure.runs for key, figure in yours(fourth).items()} == {"Neither": 1, "Cycle and DCR": 2}
     assert len(notes) == 1 and "Not the paper's data: 20 labelled and 50 validation images" in notes[0]
+
+
+def test_what_a_user_set_tells_runs_apart_and_one_control_serves_them_all(tmp_path):
+    write_run(tmp_path / "a", "custom/small", 40, own=[])
+    write_run(tmp_path / "b", "custom/small", 30, "SEMISUPNET.BURN_UP_STEP 5", own=["SEMISUPNET.BURN_UP_STEP"])
+    write_run(tmp_path / "c", "custom/small", 35, "SEMISUPNET.UNSUP_LOSS_WEIGHT 0", own=[])
+    config = tmp_path / "c" / "config.yaml"  # as an earlier release wrote it
+    config.write_text(config.read_text().replace("  PROBE_PERIOD: 1000\n", "").replace("  BLEND_PROB: 0.5\n", ""))
+    (methods,), notes = fill_tables([tmp_path], [])
+    assert [methods.figures[row, "AP", source].mean for source in methods.sources for row in ("Supervised", "CST")] == [
+        35,
+        40,
+        35,
+        30,
+    ]
+    assert "SEMISUPNET.BURN_UP_STEP 5" in notes[1]
+
+
+@pytest.mark.parametrize(
+    "change", ["SOLVER.IMG_PER_BATCH_LABEL 8 SOLVER.IMG_PER_BATCH_UNLABEL 8", "DATALOADER.SUP_PERCENT 10"]
+)
+def test_ablations_at_another_size_fill_their_whole_table(change, tmp_path):
+    for ap, cell in enumerate(TABLES[4].cells):
+        write_run(tmp_path / cell.config, cell.config, ap, change)
+    (table,), notes = fill_tables([tmp_path], [4])
+    assert [figure.mean for figure in yours(table).values()] == [0, 1, 2, 3] and len(notes) == 1
 
 
 def test_one_seed_twice_and_a_folder_without_runs_are_errors(tmp_path):

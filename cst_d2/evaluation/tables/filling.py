@@ -57,8 +57,9 @@ def fill_tables(paths: Sequence[Path], numbers: Sequence[int]) -> tuple[list[Fil
             sources[YOURS] = setup
 
     tables = [_fill(f"Table {number}", TABLES[number], sources, own_data=number > 3) for number in numbers]
-    if own := {name: setup for name, setup in sources.items() if setup and not setup[0].config}:
-        tables.insert(0, _fill("Methods", _OWN_DATA, own, own_data=True))
+    own = {name: setup for name, setup in sources.items() if setup and not setup[0].configs}
+    if (methods := _fill("Methods", _OWN_DATA, own, own_data=True)).figures:
+        tables.insert(0, methods)
     known = {variant_of(cell.config) for table in TABLES.values() for cell in table.cells}
     left_out = {
         "not finished or not scored": [run for run in runs if not run.finished],
@@ -72,9 +73,7 @@ def _fill(name: str, table: Table, sources: dict[str, list[Experiment]], *, own_
     for source, setup in sources.items():
         for cell in table.cells:
             for each in setup:
-                if each.config == cell.config or (
-                    own_data and not each.config and each.variant == variant_of(cell.config)
-                ):
+                if cell.config in each.configs or (own_data and each.data and each.variant == variant_of(cell.config)):
                     values = [run.results[cell.network][cell.metric] for run in each.runs]
                     figure = Figure(mean(values), stdev(values) if values[1:] else None, len(values))
                     filled.figures[cell.row, cell.column, source] = figure
@@ -91,7 +90,7 @@ def _names(runs: Sequence[Record]) -> str:
 
 def _describe(setup: list[Experiment], setups: list[list[Experiment]]) -> str:
     first, runs = setup[0], [run for each in setup for run in each.runs]
-    if first.config:
+    if first.configs:
         changes = ", ".join(f"{key} {value}" for key, value in first.settings.items())
         return f"The paper's data, but with {changes}. Runs: {_names(runs)}."
     siblings = [other[0].settings for other in setups if other[0].data == first.data]

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from itertools import product
 
-from cst_d2.evaluation.tables.filling import Figure, Filled
+from cst_d2.evaluation.tables.filling import PAPER, Figure, Filled
 
 _LEGEND = "Mean ± sample standard deviation over seeds, with the number of runs in brackets."
 _LATEX = {
@@ -65,8 +65,9 @@ def _latex(tables: Sequence[Filled], notes: Sequence[str]) -> Iterator[str]:
 
     for filled in tables:
         grid = _grid(filled)
+        caption = filled.table.title + f" (the CST paper's {filled.name})" * (PAPER in filled.sources)
         heading, *body = (" & ".join(map(escape, row)) + r" \\" for row in grid)
-        yield from (r"\begin{table*}", r"\centering\small", rf"\caption{{{escape(filled.table.title)}}}")
+        yield from (r"\begin{table*}", r"\centering\small", rf"\caption{{{escape(caption)}}}")
         yield rf"\begin{{tabular}}{{{'l' * len(grid[0])}}}"
         yield from (r"\hline", heading, r"\hline", *body, r"\hline", r"\end{tabular}", r"\end{table*}", "")
     yield "\n\n".join(map(escape, [_LEGEND, *notes]))

@@ -1,6 +1,7 @@
 """Which experiment a run is, told from its settings. Runs are averaged only if they differ in nothing but the seed."""
 
 import json
+import os
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -25,6 +26,13 @@ _NO_EFFECT = (
 )
 _VARIANT = tuple(f"SEMISUPNET.{key}" for key in ("PAIRS", "CYCLE", "DCR.ENABLED", "DCR.MEASURE", "DCR.PARTNER"))
 _ALPHA = "SEMISUPNET.UNSUP_LOSS_WEIGHT"
+_UNLABELED_ONLY = (  # no effect on a supervised run
+    *(
+        f"SEMISUPNET.{key}"
+        for key in ("UNSUP_", "BBOX_", "UNSURE_", "CLASS_", "REGRESS_", "NORMALIZER", "BURN_", "DCR.")
+    ),
+    *("INPUT.BLEND_PROB", "INPUT.PASTED_OBJECTS", "SOLVER.IMG_PER_BATCH_UNLABEL", "unlabelled images"),
+)
 # What `cst-d2 train` works out from the labelled images, which with --labeled-count are others for each seed.
 _PLANNED = (
     *("MODEL.ANCHOR_GENERATOR.", "INPUT.MIN_SIZE_", "INPUT.MAX_SIZE_", "TEST.DETECTIONS_PER_IMAGE"),
@@ -39,20 +47,23 @@ class Experiment:
 
     runs: list[Record]
     variant: tuple[Any, ...]
-    config: str | None  # the paper's config that is nearest; None on other data
+    configs: list[str]  # those of the paper's that are nearest; none on other data
     data: str  # tells apart the sets of other data
-    settings: Settings  # those that depart from `config`; on other data, all
+    settings: Settings  # those that depart from `configs`; on other data, all
 
 
 def _variant(settings: Settings) -> tuple[Any, ...]:
     pairs, cycle, dcr, *how = (settings[key] for key in _VARIANT)
-    return () if settings[_ALPHA] == 0 else (pairs, cycle and pairs > 1, *(how if dcr else ()))
+    supervised = settings[_ALPHA] == 0 or settings["SEMISUPNET.BURN_UP_STEP"] >= settings["SOLVER.MAX_ITER"]
+    return () if supervised else (pairs, cycle and pairs > 1, *(how if dcr else ()))
 
 
-def _data(settings: Settings) -> tuple[Any, ...]:
+def _data(settings: Settings, config: str) -> tuple[Any, ...]:
+    """What a run must share with `config` to stand in its cell. An ablation may be made at any share of labels."""
     if not settings["DATASETS.CROSS_DATASET"]:
-        return settings["DATASETS.TEST"], settings["DATASETS.TRAIN"], settings["DATALOADER.SUP_PERCENT"]
-    unlabeled = settings["DATASETS.TRAIN_UNLABEL"] if settings[_ALPHA] else None
+        percent = None if config.startswith("ablations") else settings["DATALOADER.SUP_PERCENT"]
+        return settings["DATASETS.TEST"], settings["DATASETS.TRAIN"], percent
+    unlabeled = settings["DATASETS.TRAIN_UNLABEL"] if _variant(settings) else None
     return settings["DATASETS.TEST"], settings["DATASETS.TRAIN_LABEL"], unlabeled
 
 
@@ -67,35 +78,41 @@ def variant_of(config: str) -> tuple[Any, ...]:
 
 
 def _place(run: Record) -> Experiment:
-    settings = {key: value for key, value in run.settings.items() if key not in _SEEDS + _NO_EFFECT + _VARIANT}
-    variant = _variant(run.settings)
+    whole = _paper_settings("coco/base") | run.settings  # a key that the run's release lacked has the paper's value
+    settings = {key: value for key, value in whole.items() if key not in _SEEDS + _NO_EFFECT + _VARIANT}
+    variant = _variant(whole)
     departures = {
         config: {key: value for key, value in settings.items() if paper.get(key, value) != value}
         for config in dict.fromkeys(cell.config for table in TABLES.values() for cell in table.cells)
-        if _variant(paper := _paper_settings(config)) == variant and _data(paper) == _data(run.settings)
+        if _variant(paper := _paper_settings(config)) == variant and _data(paper, config) == _data(whole, config)
     }
     if departures:
-        config = min(departures, key=lambda name: len(departures[name]))
-        return Experiment([run], variant, config, "", departures[config])
+        fewest = min(departures.values(), key=len)
+        return Experiment([run], variant, [name for name in departures if departures[name] == fewest], "", fewest)
+
+    if (request := RunFolder(run.path).request).exists():
+        asked = json.loads(request.read_text())
+        ignored = ("DATASETS.", *(_PLANNED if asked.get("labeled_count") else ()))
+        settings = {k: v for k, v in settings.items() if not k.startswith(ignored) or k in asked.get("settings", ())}
+    settings["validation"] = run.validation["fingerprint"] if run.validation else whole["DATASETS.TEST"]
+    settings["unlabelled images"] = run.split["unlabeled_images"] if variant else 0
     data = f"{len(run.split['labeled']):,} labelled and {run.scores['images']:,} validation images"
-    settings["validation"] = run.validation["fingerprint"] if run.validation else run.settings["DATASETS.TEST"]
-    own_paths = ("DATASETS.", *_PLANNED) if RunFolder(run.path).request.exists() else ()
-    return Experiment([run], variant, None, data, {k: v for k, v in settings.items() if not k.startswith(own_paths)})
+    return Experiment([run], variant, [], data, settings)
 
 
 def find_runs(paths: Sequence[Path]) -> list[Record]:
     """Each path is a run's folder, or has some below it."""
     folders = []
     for path in paths:
-        below = sorted(file.parent for file in path.rglob("config.yaml") if RunFolder(file.parent).split.exists())
-        folders += below or [path]
+        below = (RunFolder(Path(folder)) for folder, _, _ in os.walk(path, followlinks=True))
+        folders += sorted(run.path for run in below if run.config.exists() and run.split.exists()) or [path]
     return read_records(folders)
 
 
 def group(runs: Sequence[Record]) -> list[Experiment]:
     alike: dict[str, list[Experiment]] = defaultdict(list)
     for each in map(_place, runs):
-        alike[json.dumps([each.variant, each.config, each.data, each.settings], sort_keys=True)].append(each)
+        alike[json.dumps([each.variant, each.configs, each.data, each.settings], sort_keys=True)].append(each)
     for first, *others in alike.values():
         for (run,) in (other.runs for other in others):
             for known in first.runs:
@@ -109,6 +126,6 @@ def group(runs: Sequence[Record]) -> list[Experiment]:
 
 def same_setup(first: Experiment, second: Experiment) -> bool:
     """Whether two experiments differ only in the method, so that they may share a column."""
-    ignored = (_ALPHA,) if not (first.variant and second.variant) else ()
-    one, other = ({k: v for k, v in each.settings.items() if k not in ignored} for each in (first, second))
-    return (first.config is None, first.data, one) == (second.config is None, second.data, other)
+    ignored = () if first.variant and second.variant else _UNLABELED_ONLY
+    one, other = ({k: v for k, v in each.settings.items() if not k.startswith(ignored)} for each in (first, second))
+    return (first.data, one) == (second.data, other)
