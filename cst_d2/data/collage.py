@@ -67,7 +67,8 @@ class Collager:
             sources.append((index + int(rng.integers(1, len(images)))) % len(images))
         canvas = _blended([images[source] for source in sources])
         height, width = canvas.shape[:2]
-        room, patches = _MOST_PASTED * height * width, []
+        room = _MOST_PASTED * height * width
+        patches: list[list[int]] = []
         rows: list[list[float]] = []  # a box, its class, whether it is ignored, and its patch
         for _ in range(self._paste if self._objects else 0):
             category, objects = self._objects[rng.integers(len(self._objects))]
