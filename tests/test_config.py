@@ -95,7 +95,7 @@ def test_an_ablation_changes_its_one_thing(name, changed):
 def test_cst_plus_changes_the_papers_row_only_towards_the_default_recipe(percent):
     changed = differences(f"coco/cst_plus_{percent}pct", f"coco/cst_{percent}pct")
     assert changed.pop("OUTPUT_DIR") == f"output/coco/cst_plus_{percent}pct"
-    assert len(changed) == 14 and changed.items() <= dict(flat(paper("custom/base"))).items()
+    assert len(changed) == 13 and changed.items() <= dict(flat(paper("custom/base"))).items()
 
 
 @pytest.mark.parametrize("name", [*PAPER, "coco/cst_plus_1pct"])

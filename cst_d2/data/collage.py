@@ -30,14 +30,19 @@ class Collage:
     patches: Tensor  # (P, 4): what was pasted over them
     pasted: Instances  # the labels of the patches, at the collage's size
 
-    def labels(self, by_image: Sequence[Instances]) -> Instances:
-        """From the pseudo-labels of the pass's images, in the geometry of their strong views."""
+    def labels(self, by_image: Sequence[Instances], *, loose: bool = False) -> Instances:
+        """From the pseudo-labels of the pass's images, in the geometry of their strong views.
+
+        If those are `loose`, they get `gt_loose`, and only the pasted objects are regressed.
+        """
         parts = [by_image[source] for source in self.sources]
         fields = {name: [part.get(name) for part in parts] for name in self.pasted.get_fields()}
         boxes = Boxes.cat(fields.pop("gt_boxes"))
         below = Instances(self.pasted.image_size, gt_boxes=boxes, **{k: torch.cat(v) for k, v in fields.items()})
         below.gt_ignore |= _shared_areas(boxes.tensor, self.patches).sum(dim=1) > _MOST_HIDDEN * boxes.area()
-        return Instances.cat([below, self.pasted])
+        labels = Instances.cat([below, self.pasted])
+        labels.gt_loose = torch.arange(len(labels), device=self.patches.device) < len(below) * loose
+        return labels
 
 
 class Collager:

@@ -57,11 +57,11 @@ class Batch:
         collages = [replace(old, patches=move(old.patches), pasted=moved_fields(old.pasted)) for old in self.collages]
         return replace(self, labeled=labeled, targets=targets, weak=weak, strong=strong, collages=collages)
 
-    def strong_labels(self, labels: list[Instances]) -> list[Instances]:
+    def strong_labels(self, labels: list[Instances], *, loose: bool) -> list[Instances]:
         """For the strong views, from a teacher's labels of the weak ones."""
         if self.warps:
             labels = [warp.instances(image) for warp, image in zip(self.warps, labels, strict=True)]
-        return [collage.labels(labels) for collage in self.collages] or labels
+        return [collage.labels(labels, loose=loose) for collage in self.collages] or labels
 
     def pin_memory(self) -> "Batch":
         return self._map(torch.Tensor.pin_memory)

@@ -26,7 +26,8 @@ class Features:
 class Targets:
     """What one batch is trained towards."""
 
-    # `gt_boxes` and `gt_classes`; optionally `gt_weights`, and `gt_ignore` on what is neither object nor background.
+    # `gt_boxes` and `gt_classes`; optionally `gt_weights`, `gt_ignore` on what is neither object nor background, and
+    # `gt_loose` on objects whose boxes are not to be regressed.
     instances: list[Instances]
     regress: bool = True
     separate_means: bool = False  # Equation 6 as printed: foreground and background each have their own mean

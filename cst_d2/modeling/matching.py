@@ -42,3 +42,12 @@ def match(matcher: Matcher, targets: Instances, boxes: Tensor) -> tuple[Tensor, 
 def of_matched(values: Tensor, matched: Tensor) -> Tensor:
     """`values[matched]`, or zeros for an image without targets."""
     return values[matched] if len(values) else values.new_zeros(*matched.shape, *values.shape[1:])
+
+
+def is_exact(targets: Instances, matched: Tensor) -> Tensor:
+    """Whether each of the `matched` targets is one to regress to."""
+    return (
+        ~of_matched(targets.gt_loose, matched)
+        if targets.has("gt_loose")
+        else torch.ones_like(matched, dtype=torch.bool)
+    )

@@ -15,7 +15,7 @@ from cst_d2.boxes import clip_boxes
 from cst_d2.modeling.detector import Features, Targets
 from cst_d2.modeling.fast.roi_align import pool
 from cst_d2.modeling.losses import box_regression_loss, reweighted_loss, softmax_focal_loss
-from cst_d2.modeling.matching import match, of_matched
+from cst_d2.modeling.matching import is_exact, match, of_matched
 from cst_d2.modeling.sampling import sample_balanced
 
 
@@ -27,6 +27,7 @@ class SampledBoxes:
     target_boxes: Tensor  # (N, S, 4)
     classes: Tensor  # (N, S); K unless foreground
     weights: Tensor  # (N, S)
+    exact: Tensor  # (N, S): whether the target is one to regress to
     foreground: Tensor  # (N, S); filler is neither foreground nor background
     background: Tensor
 
@@ -89,15 +90,15 @@ class WeightedROIHeads(StandardROIHeads):
             matched, labels = match(self.proposal_matcher, instances, boxes)
             inherited = (of_matched(values, matched) for values in (wanted, instances.gt_classes, weights))
             has_area = (boxes[:, 2:] > boxes[:, :2]).all(dim=1)  # an appended target that is ignored may have none
-            candidates.append((labels == 1, (labels == 0) & has_area, boxes, *inherited))
+            candidates.append((labels == 1, (labels == 0) & has_area, boxes, *inherited, is_exact(instances, matched)))
         positive, negative, *values = (pad_sequence(list(c), batch_first=True) for c in zip(*candidates, strict=True))
 
         drawn, real = sample_balanced(positive, negative, self.batch_size_per_image, self.positive_fraction)
         image = torch.arange(len(drawn), device=drawn.device)[:, None]
-        boxes, target_boxes, classes, weights = (value[image, drawn] for value in values)
+        boxes, target_boxes, classes, weights, exact = (value[image, drawn] for value in values)
         foreground = positive[image, drawn] & real
         classes = classes.masked_fill(~foreground, self.num_classes)
-        return SampledBoxes(boxes, target_boxes, classes, weights, foreground, real & ~foreground)
+        return SampledBoxes(boxes, target_boxes, classes, weights, exact, foreground, real & ~foreground)
 
     def losses(self, features: Features, proposals: list[Tensor], targets: Targets) -> dict[str, Tensor]:
         predictor, sampled = self.box_predictor, self.sample(proposals, targets.instances)
@@ -113,7 +114,7 @@ class WeightedROIHeads(StandardROIHeads):
                 _class_deltas(predictor.bbox_pred(vectors), torch.arange(len(classes), device=classes.device), classes),
                 sampled.boxes.flatten(0, 1),
                 sampled.target_boxes.flatten(0, 1),
-                sampled.foreground.flatten(),
+                (sampled.foreground & sampled.exact).flatten(),
                 predictor.box2box_transform,
                 predictor.box_reg_loss_type,
                 predictor.smooth_l1_beta,

@@ -12,7 +12,7 @@ from cst_d2.boxes import clip_boxes
 from cst_d2.modeling.detector import Features, Targets
 from cst_d2.modeling.fast.rpn_patches import predict_at, runs_on_patches
 from cst_d2.modeling.losses import box_regression_loss
-from cst_d2.modeling.matching import match, of_matched
+from cst_d2.modeling.matching import is_exact, match, of_matched
 from cst_d2.modeling.sampling import sample_balanced
 
 
@@ -49,15 +49,14 @@ class SampledRPN(RPN):
             )
         }
         if targets.regress:
-            wanted = [
-                of_matched(instances.gt_boxes.tensor, matched[positions])
-                for instances, (matched, _), positions in zip(targets.instances, matches, drawn, strict=True)
-            ]
+            rows = [matched[positions] for (matched, _), positions in zip(matches, drawn, strict=True)]
+            wanted = list(map(of_matched, (image.gt_boxes.tensor for image in targets.instances), rows))
+            exact = torch.stack(list(map(is_exact, targets.instances, rows)))
             sums["loss_rpn_loc"] = box_regression_loss(
                 drawn_deltas.flatten(0, 1),
                 all_anchors[drawn.flatten()],
                 torch.cat(wanted),
-                positive.flatten(),
+                (positive & exact).flatten(),
                 self.box2box_transform,
                 self.box_reg_loss_type,
                 self.smooth_l1_beta,

@@ -109,7 +109,8 @@ class CycleSelfTraining(nn.Module):
         strong = self.stem.view(batch.strong)
         lessons = outcome.pseudo_labels[::-1] if self.cycle else outcome.pseudo_labels
         for number, (student, labels) in enumerate(zip(self.students, lessons, strict=True), start=1):
-            targets = Targets(batch.strong_labels(labels), self.regress_pseudo_boxes, self.separate_means)
+            labels = batch.strong_labels(labels, loose=not self.regress_pseudo_boxes)
+            targets = Targets(labels, self.regress_pseudo_boxes or bool(batch.collages), self.separate_means)
             losses = student.losses(strong(student), targets)
             learn(f"student{number}/unlabeled", losses, batch.unlabeled_share, self.unlabeled_weight)
         return outcome

@@ -40,7 +40,8 @@ def test_every_box_that_counts_shows_its_object_and_nothing_pasted_goes_unmarked
     below = flat(0)
     below[:, 30:50, 40:60] = 150
     (image,), (collage,) = Collager(*source, 0, 6, np.random.default_rng(seed))([below])
-    labels = collage.labels([pseudo([[40, 30, 60, 50]], [2], [0.5])])
+    labels = collage.labels([pseudo([[40, 30, 60, 50]], [2], [0.5])], loose=True)
+    assert labels.gt_loose.tolist() == [True] + [False] * len(collage.patches)
     assert labels.gt_weights.tolist() == [0.5] + [1] * len(collage.patches) and len(collage.patches) >= 4
     rest = image[0].clone()
     for box, category, ignored in zip(labels.gt_boxes.tensor, labels.gt_classes, labels.gt_ignore, strict=True):

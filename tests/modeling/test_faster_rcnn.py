@@ -123,3 +123,16 @@ def test_an_unsure_box_is_neither_object_nor_background():
     boxes = torch.tensor([[0, 0, 20, 21], [50, 0, 70, 20], [50, 0, 60, 20], [50, 40, 70, 60.0]])
     matched, labels = match(matcher, targets, boxes)
     assert (labels.tolist(), matched[0]) == ([1, -1, -1, 0], 0)
+
+
+def test_a_loose_box_trains_its_class_but_is_not_regressed(first_candidates):
+    detector = liven(build_detector(tiny_config()))
+    features, found = detector.features(detector.stem([random_image()])), []
+    for loose in ([False, False], [True, False], [False, True], [True, True]):
+        labels = instances([[8, 8, 40, 36], [50, 20, 90, 60]], [0, 1])
+        labels.gt_loose = torch.tensor(loose)
+        found.append({name: loss.item() for name, loss in detector.losses(features, Targets([labels])).items()})
+    both, second, first, neither = found
+    assert both["loss_cls"] == neither["loss_cls"] and both["loss_rpn_cls"] == neither["loss_rpn_cls"]
+    for name in ("loss_box_reg", "loss_rpn_loc"):
+        assert neither[name] == 0 < both[name] == pytest.approx(first[name] + second[name])
