@@ -8,9 +8,9 @@ from cst_d2.evaluation.report.charts import Chart, chart
 from cst_d2.evaluation.report.record import Record
 
 _COUPLING = {
-    "weight_distance": "Distance of the weights (Figure 1a)",
-    "feature_distance": "Distance of the features on pseudo-boxes (Figure 5a)",
-    "kl": "KL divergence of the classes on pseudo-boxes (Figure 5b)",
+    "weight_distance": "Weight distance (Figure 1a)",
+    "feature_distance": "Feature distance (Figure 5a)",
+    "kl": "KL divergence (Figure 5b)",
 }
 
 
