@@ -1,5 +1,6 @@
 """The settings this project adds to Detectron2's, and how a config is loaded, checked and saved."""
 
+import math
 import re
 import warnings
 from collections.abc import Sequence
@@ -30,7 +31,8 @@ _CHOICES = {
     "MODEL.ROI_BOX_HEAD.BBOX_REG_LOSS_TYPE": ("smooth_l1", "giou"),
     "INPUT.FORMAT": ("BGR", "RGB"),
     "INPUT.MIN_SIZE_TRAIN_SAMPLING": ("choice", "range"),
-    "INPUT.RANDOM_FLIP": ("horizontal", "vertical", "none"),
+    "INPUT.RANDOM_FLIP": ("horizontal", "vertical", "both", "none"),
+    "MODEL.BACKBONE.NECK": ("fpn", "fpn_p7", "hrfpn"),
     "SOLVER.CLIP_GRADIENTS.CLIP_TYPE": ("full_model",),
     "SOLVER.OPTIMIZER": ("sgd", "adamw"),
     "SOLVER.LR_SCHEDULER_NAME": ("WarmupMultiStepLR", "WarmupCosineLR"),
@@ -41,7 +43,6 @@ _CHOICES = {
     "MODEL.FPN.NORM": ("", "GN"),
     "MODEL.ROI_BOX_HEAD.NORM": ("", "GN"),
     # Detectron2 features that this trainer lacks: refused, so that none is ignored in silence.
-    "MODEL.MASK_ON": (False,),
     "MODEL.KEYPOINT_ON": (False,),
     "MODEL.LOAD_PROPOSALS": (False,),
     "INPUT.CROP.ENABLED": (False,),
@@ -57,7 +58,10 @@ _RANGES = {
     "SEMISUPNET.EMA_KEEP_RATE": (0, 1),
     "SEMISUPNET.TEACHER_UPDATE_ITER": (1, None),
     "SEMISUPNET.UNSUP_LOSS_WEIGHT": (0, None),
-    "SOLVER.MAX_ITER": (1, None),
+    "SOLVER.MAX_ITER": (0, None),
+    "SOLVER.EPOCHS": (0, None),
+    "MODEL.DENSE.NUM_CONVS": (1, None),
+    "MODEL.DENSE.TOPK_PER_LEVEL": (1, None),
     "SOLVER.IMG_PER_BATCH_LABEL": (1, None),
     "SOLVER.IMG_PER_BATCH_UNLABEL": (1, None),
     "SOLVER.IMG_PER_PASS": (1, None),
@@ -87,7 +91,21 @@ def add_cst_config(cfg: CfgNode) -> None:
     cfg.SEED = 0
     cfg.MODEL.DEVICE = default_device()
     cfg.MODEL.META_ARCHITECTURE = "CycleSelfTraining"
-    cfg.MODEL.DETECTOR = "FasterRCNN"  # what each student and teacher is
+    cfg.MODEL.DETECTOR = "FasterRCNN"  # what each student and teacher is; or GFL, TOOD or CascadeRCNN
+    backbone = cfg.MODEL.BACKBONE  # these three are for the NAME build_pyramid
+    backbone.BODY = "resnet"  # as MODEL.RESNETS describes it; or an HRNet of timm's, such as hrnet_w32
+    backbone.NECK = "fpn"  # which ends in a pooled level; fpn_p7 ends in two convolved ones; or hrfpn
+    backbone.TRAIN_NORM_AFFINE = False  # scale and shift of the frozen batch norms train, outside the frozen stages
+    cfg.MODEL.RPN.BEST_ANCHOR_IOU = 0.0  # that an object's best anchor needs to be positive
+    cfg.MODEL.ROI_BOX_CASCADE_HEAD.HYBRID = False  # HTC: mask heads learn from refined boxes, and from each other
+    cfg.MODEL.ROI_MASK_HEAD.NUM_CONV = 4
+    dense = cfg.MODEL.DENSE = CfgNode()  # GFL and TOOD, which take their classes and score floor from ROI_HEADS
+    dense.IN_FEATURES = ["p3", "p4", "p5", "p6"]
+    dense.NUM_CONVS = 4  # in each of GFL's two towers; TOOD's one tower has two more
+    dense.DEFORMABLE_CONVS = 2  # at the start of TOOD's tower
+    dense.ATSS_SHARE = 0.33  # of the steps, before TOOD turns to its own assignment
+    dense.TOPK_PER_LEVEL = 1000
+    dense.NMS_THRESH = 0.6
     cfg.MODEL.PROPOSAL_GENERATOR.NAME = "SampledRPN"
     cfg.MODEL.ROI_HEADS.NAME = "WeightedROIHeads"
     cfg.MODEL.ROI_HEADS.FOCAL_GAMMA = 1.5  # 0 gives cross-entropy
@@ -121,18 +139,28 @@ def add_cst_config(cfg: CfgNode) -> None:
     cfg.INPUT.ZOOM = (1.0, 1.0)  # a wider range gives each view of a student its own zoom, crop and flip
     cfg.INPUT.BLEND_PROB = 0.0  # that an unlabelled strong view is the mean of two images (mixup)
     cfg.INPUT.PASTED_OBJECTS = 0  # labelled objects pasted on each unlabelled strong view, at most
+    cfg.INPUT.WEAK_LABELED_VIEW = True  # without it, a labelled image is seen once, in its strong view
+    affine = cfg.INPUT.AFFINE = CfgNode()  # before an image's views are made
+    affine.PROB = 0.0
+    affine.SHIFT = 0.0625  # at most, as a share of each side
+    affine.SCALE = (0.9, 1.1)
+    affine.DEGREES = 15.0  # at most, either way
     strong = cfg.INPUT.STRONG = CfgNode()
     strong.JITTER = (0.4, 0.4, 0.4, 0.1)  # brightness, contrast, saturation, hue
     strong.JITTER_PROB = 0.8
     strong.GRAY_PROB = 0.2
     strong.BLUR_SIGMA = (0.1, 2.0)
     strong.BLUR_PROB = 0.5
+    strong.MOTION_BLUR_PROB = 0.0  # along a line of 3 to 7 pixels
+    strong.MEDIAN_BLUR_PROB = 0.0  # over 3 or 5 pixels
     # Each: probability, least and most area, least and most aspect ratio.
     strong.ERASINGS = [[0.7, 0.05, 0.2, 0.3, 3.3], [0.5, 0.02, 0.2, 0.1, 6.0], [0.3, 0.02, 0.2, 0.05, 8.0]]
 
     cfg.SOLVER.IMG_PER_BATCH_LABEL = 32  # per update, over all devices
     cfg.SOLVER.IMG_PER_BATCH_UNLABEL = 32
     cfg.SOLVER.IMG_PER_PASS = 4  # most labelled, and most unlabelled, images on a device at once
+    cfg.SOLVER.EPOCHS = 0  # of the labelled images; sets MAX_ITER where that is 0, and scores at least every epoch
+    cfg.SOLVER.EPOCH_STEPS = ()  # with EPOCHS, in place of STEPS: the epochs after which the rate is cut
     cfg.SOLVER.OPTIMIZER = "sgd"
     cfg.SOLVER.BACKBONE_LR_FACTOR = 1.0  # for the pretrained stages
     cfg.SOLVER.AMP.ENABLED = True  # takes effect only where the hardware has 16-bit arithmetic
@@ -189,6 +217,15 @@ def _check(cfg: CfgNode) -> None:
         if not (value(key) >= least and (most is None or value(key) <= most)):
             limits = f"at least {least}" if most is None else f"between {least} and {most}"
             raise UserError(f"{key} must be {limits}, not {value(key)}.")
+    if not (cfg.SOLVER.MAX_ITER or cfg.SOLVER.EPOCHS):
+        raise UserError("SOLVER.MAX_ITER must be at least 1, unless SOLVER.EPOCHS gives the length.")
+    pyramid = cfg.MODEL.BACKBONE
+    if pyramid.NAME != "build_pyramid" and (pyramid.BODY, pyramid.NECK, pyramid.TRAIN_NORM_AFFINE) != (
+        "resnet",
+        "fpn",
+        False,
+    ):
+        raise UserError("MODEL.BACKBONE.BODY, NECK and TRAIN_NORM_AFFINE need MODEL.BACKBONE.NAME build_pyramid.")
     semi = cfg.SEMISUPNET
     if semi.PAIRS == 1 and semi.DCR.ENABLED and semi.DCR.PARTNER != "own_student":
         raise UserError("DCR compares two pairs. With SEMISUPNET.PAIRS 1, set SEMISUPNET.DCR.ENABLED False.")
@@ -210,6 +247,23 @@ def burn_in_steps(cfg: CfgNode) -> int:
     if cfg.SEMISUPNET.UNSUP_LOSS_WEIGHT == 0:
         return cfg.SOLVER.MAX_ITER
     return min(cfg.SEMISUPNET.BURN_UP_STEP, cfg.SOLVER.MAX_ITER)
+
+
+def uses_unlabeled(cfg: CfgNode) -> bool:
+    """Also before a length in epochs has been turned into steps."""
+    return cfg.SEMISUPNET.UNSUP_LOSS_WEIGHT > 0 and not 0 < cfg.SOLVER.MAX_ITER <= cfg.SEMISUPNET.BURN_UP_STEP
+
+
+def epochs_to_steps(cfg: CfgNode, labeled_images: int) -> None:
+    """With SOLVER.EPOCHS, set the schedule in steps. A MAX_ITER that is given stands, and the cuts move with it."""
+    solver = cfg.SOLVER
+    if solver.EPOCHS:
+        solver.MAX_ITER = solver.MAX_ITER or solver.EPOCHS * math.ceil(labeled_images / solver.IMG_PER_BATCH_LABEL)
+        epoch = math.ceil(solver.MAX_ITER / solver.EPOCHS)
+        solver.STEPS = tuple(step for cut in solver.EPOCH_STEPS if (step := cut * epoch) < solver.MAX_ITER)
+        solver.WARMUP_ITERS = min(solver.WARMUP_ITERS, solver.MAX_ITER // 2)
+        periods = solver.CHECKPOINT_PERIOD, cfg.TEST.EVAL_PERIOD
+        solver.CHECKPOINT_PERIOD, cfg.TEST.EVAL_PERIOD = (min(period, epoch) for period in periods)
 
 
 def dump_config(cfg: CfgNode) -> str:

@@ -127,3 +127,22 @@ def run_python(*arguments, **options):
     return subprocess.run(
         [sys.executable, *map(str, arguments)], capture_output=True, text=True, timeout=400, **options
     )
+
+
+_MASKS = "MODEL.DETECTOR CascadeRCNN MODEL.MASK_ON True "
+_MASKS += "MODEL.ROI_MASK_HEAD.CONV_DIM 8 MODEL.ROI_MASK_HEAD.POOLER_RESOLUTION 4"
+DETECTORS = {
+    "faster_rcnn": "",
+    "gfl": "MODEL.DETECTOR GFL MODEL.DENSE.NUM_CONVS 1",
+    "tood": "MODEL.DETECTOR TOOD MODEL.DENSE.NUM_CONVS 1",
+    "cascade": "MODEL.DETECTOR CascadeRCNN",
+    "cascade_mask": _MASKS,
+    "htc": f"{_MASKS} MODEL.ROI_BOX_CASCADE_HEAD.HYBRID True",
+}
+
+
+def with_masks(labels):
+    """Each object fills its box."""
+    labels.gt_masks = torch.ones(len(labels), 16, 16, dtype=torch.bool)
+    labels.gt_frames = labels.gt_boxes.tensor[:, [0, 1, 2, 1, 0, 3]].view(-1, 3, 2)
+    return labels

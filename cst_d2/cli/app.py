@@ -22,7 +22,11 @@ app = typer.Typer(
 )
 
 Method = Enum("Method", {name: name for name in ("cst", "ut", "supervised")})  # type: ignore[misc]
-Model = Enum("Model", {"faster_rcnn": "faster_rcnn"})
+_MODELS = (
+    *("faster_rcnn", "gfl", "tood", "cascade", "cascade_mask", "htc"),
+    *("gfl_r101", "tood_r101", "cascade_hrnet", "cascade_mask_hrnet", "htc_hrnet", "htc_x101"),
+)
+Model = Enum("Model", {name: name for name in _MODELS})  # type: ignore[misc]
 Preset = Enum("Preset", {name: name for name in ("small", "medium", "paper")})  # type: ignore[misc]
 Labels = Enum("Labels", {name: name for name in ("coco", "yolo", "csv")})  # type: ignore[misc]
 Export = Enum("Export", {name: name for name in ("detectron2", "onnx")})  # type: ignore[misc]
@@ -84,7 +88,7 @@ def train(
     val: Annotated[Path | None, Option(metavar="DATA", help="By default the data's own, or a held-out fifth.")] = None,
     images: Images = None,
     method: Annotated[Method | None, Option(help="By default cst; supervised if nothing is unlabelled.")] = None,
-    model: Annotated[Model, Option(help="The detector.")] = Model.faster_rcnn,
+    model: Annotated[Model | None, Option(metavar="NAME", help="See `models`. By default faster_rcnn.")] = None,
     preset: Annotated[Preset | None, Option(help="By default small on a CPU and medium on a GPU.")] = None,
     labeled_count: Annotated[int | None, Option(min=1, help="Keep the labels of this many images only.")] = None,
     init: Annotated[str | None, Option(metavar="CHECKPOINT", help="A detector or a run to start from.")] = None,
@@ -105,6 +109,7 @@ def train(
         val=val,
         images=images,
         method=method.value if method else None,
+        model=model.value if model else None,
         preset=preset.value if preset else None,
         labeled_count=labeled_count,
         init=init,
@@ -196,6 +201,23 @@ def tables(
     numbers = table or list(TABLES)
     lines = FORMATS[kind.value](*fill_tables(runs, numbers)) if runs else launch_commands(numbers, seeds, num_gpus)
     print(*lines, sep="\n")
+
+
+@app.command()
+def models(as_json: AsJson = False) -> None:
+    """List the detectors that --model takes, with their sizes."""
+    _need_detectron2()
+    from cst_d2.engine.models import describe_model
+
+    rows = {name: describe_model(name) for name in _MODELS}
+    if as_json:
+        print(json.dumps(rows, indent=2))
+        return
+    print(f"{'--model':<20}{'parameters':>12}{'GFLOPs':>9}  masks  size")
+    for name, row in rows.items():
+        masks = "yes" if row["masks"] else "no"
+        print(f"{name:<20}{row['parameters']:>12,}{row['gflops']:>9.1f}  {masks:<5}  {row['size']}")
+    print("Trainable parameters with 11 classes; billions of multiply-accumulates at 1280×800.")
 
 
 def main() -> None:

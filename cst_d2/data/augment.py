@@ -1,4 +1,4 @@
-"""Unbiased Teacher's strong augmentation, on 8-bit RGB arrays. Every draw comes from the generator passed in."""
+"""The strong augmentation, on 8-bit RGB arrays. Every draw comes from the generator passed in."""
 
 import math
 from collections.abc import Sequence
@@ -38,6 +38,15 @@ def to_gray(image: np.ndarray) -> np.ndarray:
     return cv2.cvtColor(cv2.cvtColor(image, cv2.COLOR_RGB2GRAY), cv2.COLOR_GRAY2RGB)
 
 
+def motion_blur(image: np.ndarray, length: int, angle: float) -> np.ndarray:
+    """The mean along a line through each pixel. It is centred, so that no object moves."""
+    offsets = np.linspace(-1, 1, 4 * length) * (length // 2)
+    rows, columns = ((offsets * part).round().astype(int) + length // 2 for part in (math.sin(angle), math.cos(angle)))
+    kernel = np.zeros((length, length), np.float32)
+    kernel[rows, columns] = 1
+    return cv2.filter2D(image, -1, kernel / kernel.sum())
+
+
 def erase(image: np.ndarray, area: Sequence[float], ratio: Sequence[float], rng: np.random.Generator) -> None:
     """Fill one random rectangle with noise, in place. Like torchvision, give up after ten that do not fit."""
     height, width = image.shape[:2]
@@ -60,6 +69,8 @@ class StrongAugmentation:
     gray_prob: float
     blur_sigma: Sequence[float]
     blur_prob: float
+    motion_blur_prob: float = 0.0
+    median_blur_prob: float = 0.0
     erasings: Sequence[Sequence[float]]
 
     @classmethod
@@ -79,6 +90,10 @@ class StrongAugmentation:
         if rng.random() < self.blur_prob:
             sigma = rng.uniform(self.blur_sigma[0], self.blur_sigma[1])
             image = cv2.GaussianBlur(image, (0, 0), sigma, borderType=cv2.BORDER_REPLICATE)
+        if self.motion_blur_prob and rng.random() < self.motion_blur_prob:
+            image = motion_blur(image, int(rng.choice([3, 5, 7])), rng.uniform(0, math.pi))
+        if self.median_blur_prob and rng.random() < self.median_blur_prob:
+            image = cv2.medianBlur(image, int(rng.choice([3, 5])))
         if image is weak:
             image = weak.copy()
         for probability, *limits in self.erasings:

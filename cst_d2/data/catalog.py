@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+import logging
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,9 +16,11 @@ from detectron2.structures import BoxMode
 
 from cst_d2.data.check import log_problems
 from cst_d2.data.dataset import Annotation, Dataset, Sample
+from cst_d2.data.masks import Mask, read_mask
 from cst_d2.data.readers import read_labels
 from cst_d2.errors import UserError
 
+logger = logging.getLogger(__name__)
 _UNLABELED_COCO = {
     "coco_2017_unlabel": ("coco/annotations/image_info_unlabeled2017.json", "coco/unlabeled2017"),
     "coco_2017_for_voc20": ("coco/annotations/image_info_train2017_voc20.json", "coco/train2017"),
@@ -27,6 +30,11 @@ WHERE_DATA_GOES = "datasets/README.md says where the data goes; DETECTRON2_DATAS
 
 def datasets_root() -> Path:
     return Path(os.environ.get("DETECTRON2_DATASETS", "datasets")).expanduser()
+
+
+def _as_path(name: str) -> Path:
+    """Under the current folder, or else under the data root."""
+    return Path(name) if Path(name).exists() else datasets_root() / name
 
 
 def _metadata(name: str) -> Any:
@@ -52,7 +60,7 @@ def missing_paths(name: str) -> list[Path]:
     metadata = _metadata(name)
     paths = []
     if metadata is None:
-        paths = [Path(name)]
+        paths = [_as_path(name)]
     elif _is_voc(metadata):
         paths = [_voc_list(metadata), Path(metadata.dirname, "Annotations"), Path(metadata.dirname, "JPEGImages")]
     elif _is_coco(metadata):
@@ -60,9 +68,9 @@ def missing_paths(name: str) -> list[Path]:
     return [path for path in paths if not path.exists()]
 
 
-def load_datasets(names: Sequence[str]) -> Dataset:
+def load_datasets(names: Sequence[str], *, masks: bool = False) -> Dataset:
     """Several labelled data sets with the same classes, as one."""
-    first, *others = [load_dataset(name) for name in names]
+    first, *others = [load_dataset(name, masks=masks) for name in names]
     for other in others:
         if other.classes != first.classes:
             raise UserError(f"{first.name} and {other.name} have different classes: {first.classes}, {other.classes}")
@@ -70,14 +78,15 @@ def load_datasets(names: Sequence[str]) -> Dataset:
     return Dataset(" + ".join(names), first.classes, samples, first.voc_year)
 
 
-def load_dataset(name: str) -> Dataset:
+def load_dataset(name: str, *, masks: bool = False) -> Dataset:
+    """Without `masks`, those of a catalogued set are not kept: COCO's take a gigabyte."""
     metadata = _metadata(name)
     if metadata is None:
-        dataset = read_labels(Path(name), decode=False)
+        dataset = read_labels(_as_path(name), decode=False)
         log_problems(dataset)
         return dataset
     try:
-        samples = _voc_samples(metadata) if _is_voc(metadata) else [_sample(r) for r in _records(name, metadata)]
+        samples = _voc_samples(metadata) if _is_voc(metadata) else [_sample(r, masks) for r in _records(name, metadata)]
     except (json.JSONDecodeError, AssertionError, KeyError) as error:
         raise UserError(f"The data set {name} ({metadata.get('json_file')}) cannot be read: {error!r}") from error
     if not samples:
@@ -98,17 +107,26 @@ def _records(name: str, metadata: Any) -> list[dict[str, Any]]:
         return load_coco_json(metadata.json_file, metadata.image_root, name, extra_annotation_keys=["area"])
 
 
-def _sample(record: dict[str, Any]) -> Sample:
+def _sample(record: dict[str, Any], masks: bool) -> Sample:
     annotations = tuple(
         Annotation(
             _corners(entry["bbox"], entry["bbox_mode"]),
             entry["category_id"],
             crowd=bool(entry.get("iscrowd")),
             area=entry.get("area"),
+            mask=_mask(entry, record["file_name"]) if masks else None,
         )
         for entry in record.get("annotations", ())
     )
     return Sample(record["file_name"], record["width"], record["height"], annotations)
+
+
+def _mask(entry: dict[str, Any], file: str) -> Mask | None:
+    try:
+        return read_mask(entry.get("segmentation"))
+    except ValueError as error:
+        logger.warning("A mask of %s cannot be read (%s); its box is kept.", file, error)
+        return None
 
 
 def _corners(box: Sequence[float], mode: BoxMode) -> tuple[float, float, float, float]:

@@ -4,6 +4,8 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from cst_d2.data.masks import Mask
+
 
 @dataclass(frozen=True, slots=True)
 class Annotation:
@@ -12,6 +14,7 @@ class Annotation:
     crowd: bool = False  # a region of many objects: not trained on, and no miss or false alarm in COCO AP
     difficult: bool = False  # VOC's flag, which only VOC's own AP50 heeds
     area: float | None = None  # of the mask, where the file gives it; decides COCO's size ranges
+    mask: Mask | None = field(default=None, repr=False)
 
 
 @dataclass(frozen=True, slots=True)

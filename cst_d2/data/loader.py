@@ -36,7 +36,7 @@ _LABELED, _UNLABELED, _MODEL, _COLLAGE = range(4)  # independent random streams
 class Batch:
     """One pass. Images are (3, H, W) and 8-bit; the unlabelled lists are empty during burn-in."""
 
-    labeled: list[torch.Tensor]  # the weak views, then the strong ones
+    labeled: list[torch.Tensor]  # the weak views, if any, then the strong ones
     targets: list[Instances]  # one for each of those; views with the same geometry share theirs
     weak: list[torch.Tensor] = field(default_factory=list)
     strong: list[torch.Tensor] = field(default_factory=list)
@@ -44,6 +44,7 @@ class Batch:
     collages: list[Collage] = field(default_factory=list)  # what each strong view was then made of, if of more
     labeled_share: float = 1.0  # this pass's part of the update
     unlabeled_share: float = 1.0
+    progress: float = 1.0  # the share of the run's steps that are done
     seed: int = 0  # for the model's own sampling
 
     def _map(self, move: Callable[[torch.Tensor], torch.Tensor]) -> "Batch":
@@ -114,6 +115,7 @@ class Passes(Dataset):
 
     def __init__(self, cfg: CfgNode, data: TrainingData, processes: int) -> None:
         self._seed, self._burn_in = cfg.SEED, burn_in_steps(cfg)
+        self._steps, self._weak_labeled = cfg.SOLVER.MAX_ITER, cfg.INPUT.WEAK_LABELED_VIEW
         self._mapper = WeakStrongMapper.from_config(cfg)
         self._blend, self._paste = cfg.INPUT.BLEND_PROB, cfg.INPUT.PASTED_OBJECTS
         self._labeled = _Stream(data.labeled, cfg.SOLVER.IMG_PER_BATCH_LABEL, (cfg.SEED, _LABELED))
@@ -137,14 +139,16 @@ class Passes(Dataset):
                 unlabeled = self._unlabeled.views(step - self._burn_in, number, self.per_step, self._mapper.unlabeled)
         except UserError as error:
             return error  # raised in a worker, it would reach the user wrapped in a traceback
+        twice = labeled if self._weak_labeled else []
         batch = Batch(
-            labeled=[views.weak for views in labeled] + [views.strong for views in labeled],
-            targets=[views.weak_labels for views in labeled] + [views.strong_labels for views in labeled],
+            labeled=[views.weak for views in twice] + [views.strong for views in labeled],
+            targets=[views.weak_labels for views in twice] + [views.strong_labels for views in labeled],
             weak=[views.weak for views in unlabeled],
             strong=[views.strong for views in unlabeled],
             warps=[views.warp for views in unlabeled if views.warp],
             labeled_share=len(labeled) / self._labeled.batch,
             unlabeled_share=len(unlabeled) / self._unlabeled.batch,
+            progress=step / self._steps,
             seed=int(np.random.default_rng([self._seed, _MODEL, step, number]).integers(2**62)),
         )
         if unlabeled and (self._blend or self._paste):

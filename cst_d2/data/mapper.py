@@ -10,6 +10,7 @@ import torch
 from detectron2.config import CfgNode
 from detectron2.structures import Boxes, Instances
 
+from cst_d2.data.affine import RandomAffine
 from cst_d2.data.augment import StrongAugmentation
 from cst_d2.data.dataset import Sample, as_arrays
 from cst_d2.data.images import read_image, resize, scaled_size
@@ -42,6 +43,8 @@ class WeakStrongMapper:
     zoom: Sequence[float]
     strong: StrongAugmentation
     image_format: str
+    affine: RandomAffine
+    mask_side: int  # of the bitmap that holds an object's mask; 0 for no masks
 
     @classmethod
     def from_config(cls, cfg: CfgNode) -> "WeakStrongMapper":
@@ -53,6 +56,8 @@ class WeakStrongMapper:
             zoom=cfg.INPUT.ZOOM,
             strong=StrongAugmentation.from_config(cfg),
             image_format=cfg.INPUT.FORMAT,
+            affine=RandomAffine.from_config(cfg),
+            mask_side=4 * cfg.MODEL.ROI_MASK_HEAD.POOLER_RESOLUTION * cfg.MODEL.MASK_ON,  # twice the head's output
         )
 
     def labeled(self, sample: Sample, rng: np.random.Generator) -> Views:
@@ -91,7 +96,7 @@ class WeakStrongMapper:
         return Views(*self._tensors(weak, self.strong(weak, rng)), labels, labels)
 
     def _read(self, sample: Sample, rng: np.random.Generator) -> tuple[np.ndarray, Instances]:
-        """The image, perhaps flipped but not yet resized, and its labels at the size drawn for it."""
+        """The image, perhaps flipped and turned but not yet resized, and its labels at the size drawn for it."""
         short = self.short_sides[int(rng.integers(len(self.short_sides)))]
         height, width = scaled_size(sample.height, sample.width, short, self.longest)
         # Twice the pixels that any view needs, so that a photo is decoded fast and still smoothed as at test time.
@@ -99,12 +104,25 @@ class WeakStrongMapper:
         if image.shape[:2] not in [(-(-sample.height // part), -(-sample.width // part)) for part in (1, 2, 4, 8)]:
             raise UserError(f"{sample.file} is not of its stated size, {sample.width}×{sample.height}")
         boxes, classes = as_arrays(sample.objects)
-        boxes *= [width / sample.width, height / sample.height] * 2
-        if (axis := self._draw_flip(rng)) is not None:
-            image = cv2.flip(image, 1 - axis)
-            boxes[:, [axis, axis + 2]] = (width, height)[axis] - boxes[:, [axis + 2, axis]]
+        scaled = boxes * ([width / sample.width, height / sample.height] * 2)
+        frames = scaled[:, [0, 1, 2, 1, 0, 3]].reshape(-1, 3, 2)
+        for axis in (self._draw_flip(rng), 1 if self.flip == "both" and rng.random() < 0.5 else None):
+            if axis is not None:
+                image = cv2.flip(image, 1 - axis)
+                scaled[:, [axis, axis + 2]] = (width, height)[axis] - scaled[:, [axis + 2, axis]]
+                frames[..., axis] = (width, height)[axis] - frames[..., axis]
 
-        labels = Instances((height, width), gt_boxes=Boxes(torch.from_numpy(boxes).float()))
+        labels = Instances((height, width), gt_boxes=Boxes(torch.from_numpy(scaled).float()))
         labels.gt_classes = torch.from_numpy(classes)
+        if self.mask_side:
+            labels.gt_masks, labels.gt_frames = self._bitmaps(sample), torch.from_numpy(frames).float()
         labels.gt_boxes.clip((height, width))
-        return image, labels[labels.gt_boxes.nonempty(1e-5)]
+        return self.affine(image, labels[labels.gt_boxes.nonempty(1e-5)], rng)
+
+    def _bitmaps(self, sample: Sample) -> torch.Tensor:
+        """Each mask under its own box, and small, so that hundreds in a large image take little memory."""
+        bitmaps = np.zeros((len(sample.objects), self.mask_side, self.mask_side), dtype=bool)
+        for bitmap, label in zip(bitmaps, sample.objects, strict=True):
+            if label.mask and label.box[2] > label.box[0] and label.box[3] > label.box[1]:
+                bitmap[:] = label.mask.crop(label.box, (sample.height, sample.width), self.mask_side)
+        return torch.from_numpy(bitmaps)

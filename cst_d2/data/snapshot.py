@@ -8,7 +8,7 @@ from cst_d2.data.dataset import Annotation, Dataset
 from cst_d2.files import write_json
 
 
-def write_coco(dataset: Dataset, path: Path) -> None:
+def write_coco(dataset: Dataset, path: Path, *, masks: bool = True) -> None:
     """COCO JSON with absolute file names."""
     images: list[dict[str, Any]] = []
     annotations: list[dict[str, Any]] = []
@@ -16,12 +16,12 @@ def write_coco(dataset: Dataset, path: Path) -> None:
         file = os.path.abspath(sample.file)  # noqa: PTH100
         images.append({"id": number, "file_name": file, "width": sample.width, "height": sample.height})
         for annotation in sample.annotations:
-            annotations.append({"id": len(annotations) + 1, "image_id": number, **_entry(annotation)})
+            annotations.append({"id": len(annotations) + 1, "image_id": number, **_entry(annotation, masks)})
     categories = [{"id": number, "name": name} for number, name in enumerate(dataset.classes, start=1)]
     write_json(path, {"info": {}, "categories": categories, "images": images, "annotations": annotations}, indent=None)
 
 
-def _entry(annotation: Annotation) -> dict[str, Any]:
+def _entry(annotation: Annotation, masks: bool) -> dict[str, Any]:
     x1, y1, x2, y2 = map(float, annotation.box)
     entry: dict[str, Any] = {
         "category_id": int(annotation.category) + 1,
@@ -31,6 +31,8 @@ def _entry(annotation: Annotation) -> dict[str, Any]:
     }
     if annotation.area is not None:
         entry["area"] = float(annotation.area)
+    if masks and annotation.mask:
+        entry["segmentation"] = annotation.mask.as_coco()
     if annotation.difficult:
         entry["difficult"] = 1
     return entry

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from detectron2.config import CfgNode
 
-from cst_d2.config import burn_in_steps
+from cst_d2.config import uses_unlabeled
 from cst_d2.data.catalog import WHERE_DATA_GOES, datasets_root, load_dataset, load_datasets, missing_paths
 from cst_d2.data.dataset import Dataset, Sample
 from cst_d2.errors import UserError
@@ -25,7 +25,7 @@ def _labeled_names(cfg: CfgNode) -> tuple[str, ...]:
 
 
 def _unlabeled_names(cfg: CfgNode) -> tuple[str, ...]:
-    used = cfg.DATASETS.CROSS_DATASET and burn_in_steps(cfg) < cfg.SOLVER.MAX_ITER
+    used = cfg.DATASETS.CROSS_DATASET and uses_unlabeled(cfg)
     return cfg.DATASETS.TRAIN_UNLABEL if used else ()
 
 
@@ -49,7 +49,7 @@ def require_data(cfg: CfgNode, *, training: bool) -> None:
 def load_training_data(cfg: CfgNode) -> TrainingData:
     if not _labeled_names(cfg):
         raise UserError("No labelled data: set DATASETS.TRAIN, or DATASETS.TRAIN_LABEL with DATASETS.CROSS_DATASET.")
-    dataset = load_datasets(_labeled_names(cfg))
+    dataset = load_datasets(_labeled_names(cfg), masks=cfg.MODEL.MASK_ON)
     samples = dataset.samples
     if cfg.DATALOADER.FILTER_EMPTY_ANNOTATIONS:
         samples = [sample for sample in samples if sample.objects]
@@ -69,13 +69,13 @@ def load_training_data(cfg: CfgNode) -> TrainingData:
 
     if not any(sample.objects for sample in labeled):
         raise UserError(f"The {len(labeled)} labelled images taken from {dataset.name} have no box to train on.")
-    if not unlabeled and burn_in_steps(cfg) < cfg.SOLVER.MAX_ITER:
+    if not unlabeled and uses_unlabeled(cfg):
         raise UserError("There are no unlabelled images. SEMISUPNET.UNSUP_LOSS_WEIGHT 0 trains without them.")
     return TrainingData(dataset.classes, labeled, [sample.without_labels() for sample in unlabeled])
 
 
 def load_test_data(cfg: CfgNode) -> Dataset | None:
-    return load_datasets(cfg.DATASETS.TEST) if cfg.DATASETS.TEST else None
+    return load_datasets(cfg.DATASETS.TEST, masks=cfg.MODEL.MASK_ON) if cfg.DATASETS.TEST else None
 
 
 def drawn_split(size: int, count: int, seed: int) -> set[int]:

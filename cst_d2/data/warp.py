@@ -8,6 +8,7 @@ import cv2
 import numpy as np
 import torch
 from detectron2.structures import Boxes, Instances
+from torch import Tensor
 
 from cst_d2.boxes import clip_boxes
 from cst_d2.data.images import resize
@@ -39,14 +40,26 @@ class Warp:
         return np.ascontiguousarray(crop) if self.flip is None else cv2.flip(crop, 1 - self.flip)
 
     def instances(self, labels: Instances) -> Instances:
-        ends = []
+        fields = dict(labels.get_fields())
+        corners = self._points(labels.gt_boxes.tensor.unflatten(1, (2, 2)))
+        fields["gt_boxes"] = Boxes(torch.cat([corners.amin(dim=1), corners.amax(dim=1)], dim=1))
+        if labels.has("gt_frames"):
+            fields["gt_frames"] = self._points(labels.gt_frames)
+        return clipped(Instances(self.size, **fields))
+
+    def _points(self, points: Tensor) -> Tensor:
+        moved = []
         for axis in (0, 1):
             along = 1 - axis  # sizes are height first
-            pair = labels.gt_boxes.tensor[:, axis::2] * (self.zoomed[along] / self.source[along]) - self.corner[along]
-            ends.append((self.size[along] - pair).flip(1) if axis == self.flip else pair)
-        boxes = Boxes(torch.stack(ends, dim=2).flatten(1))
-        whole = boxes.area()
-        clip_boxes(boxes.tensor, self.size)
-        cut = boxes.area() <= _LEAST_VISIBLE * whole
-        ignored = cut | labels.gt_ignore if labels.has("gt_ignore") else cut
-        return Instances(self.size, **labels.get_fields() | {"gt_boxes": boxes, "gt_ignore": ignored})
+            values = points[..., axis] * (self.zoomed[along] / self.source[along]) - self.corner[along]
+            moved.append(self.size[along] - values if axis == self.flip else values)
+        return torch.stack(moved, dim=-1)
+
+
+def clipped(labels: Instances) -> Instances:
+    """Clip the boxes to the image, in place, and set `gt_ignore` on those that lose most of their area."""
+    whole = labels.gt_boxes.area()
+    clip_boxes(labels.gt_boxes.tensor, labels.image_size)
+    cut = labels.gt_boxes.area() <= _LEAST_VISIBLE * whole
+    labels.gt_ignore = cut | labels.gt_ignore if labels.has("gt_ignore") else cut
+    return labels

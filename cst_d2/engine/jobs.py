@@ -8,7 +8,7 @@ from pathlib import Path
 from detectron2.config import CfgNode
 from detectron2.utils import comm
 
-from cst_d2.config import burn_in_steps, dump_config, load_config
+from cst_d2.config import burn_in_steps, dump_config, epochs_to_steps, load_config
 from cst_d2.console import logging_to_file
 from cst_d2.data.splits import TrainingData, load_test_data, load_training_data, require_data
 from cst_d2.engine.trainer import CycleTrainer, save_results
@@ -24,11 +24,14 @@ from cst_d2.run_folder import RunFolder
 logger = logging.getLogger(__name__)
 
 
-def _with_classes(cfg: CfgNode, classes: list[str]) -> CfgNode:
-    """The data decides the number of classes, whatever the config says."""
+def _fitted(cfg: CfgNode, classes: list[str], *, masks: bool, labeled_images: int = 0) -> CfgNode:
+    """The data decides the number of classes, whatever the config says; and whether there are mask heads."""
     cfg = cfg.clone()
     cfg.defrost()
     cfg.MODEL.ROI_HEADS.NUM_CLASSES = len(classes)
+    cfg.MODEL.MASK_ON &= masks
+    if labeled_images:
+        epochs_to_steps(cfg, labeled_images)
     cfg.freeze()
     return cfg
 
@@ -39,7 +42,12 @@ def build_trainer(cfg: CfgNode, *, resume: bool = False) -> CycleTrainer:
     data, test = load_training_data(cfg), load_test_data(cfg)
     if test:
         require_scorable(test, data.classes)
-    return CycleTrainer(_with_classes(cfg, data.classes), data, test, resume=resume)
+    masks = any(label.mask for sample in data.labeled for label in sample.objects)
+    if cfg.MODEL.MASK_ON and not masks:
+        logger.warning("No labelled object has a mask, so this run has no mask heads and finds boxes alone.")
+    return CycleTrainer(
+        _fitted(cfg, data.classes, masks=masks, labeled_images=len(data.labeled)), data, test, resume=resume
+    )
 
 
 def train(cfg: CfgNode, *, resume: bool = False) -> CycleTrainer:
@@ -113,7 +121,7 @@ def evaluate_weights(cfg: CfgNode) -> None:
         raise UserError("--eval-only needs DATASETS.TEST.")
     weights = read_weights(cfg.MODEL.WEIGHTS)
     require_scorable(test, weights.classes or test.classes)
-    cfg = _with_classes(cfg, test.classes)
+    cfg = _fitted(cfg, test.classes, masks=weights.has_masks)
     if evaluation := evaluate(cfg, load_teachers(cfg, weights), test):
         folder = _results_folder(RunFolder(Path(cfg.OUTPUT_DIR)), weights, test.name)
         folder.path.mkdir(parents=True, exist_ok=True)

@@ -10,11 +10,12 @@ from typing import Any
 
 from detectron2.config import CfgNode
 
-from cst_d2.config import default_device, load_config
+from cst_d2.config import default_device, load_config, override_config
 from cst_d2.data.selection import select_images
 from cst_d2.data.snapshot import write_coco
 from cst_d2.engine.jobs import train
 from cst_d2.engine.launch import launch
+from cst_d2.engine.models import DENSE, FULL_SIZE, model_config
 from cst_d2.engine.plan import PRESETS, describe_plan, plan_run, small_object_side
 from cst_d2.errors import UserError
 from cst_d2.files import write_json
@@ -24,7 +25,7 @@ from cst_d2.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
 _DATASET_KEYS = {"labeled": "TRAIN_LABEL", "unlabeled": "TRAIN_UNLABEL", "val": "TEST"}
-_LEAST_OBJECT_SIDE = 6  # pixels; the finest feature map has a cell for every 4
+_DEFAULT_MODEL = "faster_rcnn"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +37,7 @@ class Request:
     val: Path | None = None
     images: Path | None = None
     method: str | None = None
+    model: str | None = None
     preset: str | None = None
     labeled_count: int | None = None
     init: str | None = None
@@ -49,9 +51,13 @@ class Request:
 def train_on_files(
     request: Request, out: Path, *, resume: bool = False, processes: int = 1, overrides: Sequence[Any] = ()
 ) -> None:
-    load_config(CONFIGS / "custom" / "base.yaml", overrides)  # a typo stops here, before any data is read
+    override_config(
+        model_config(request.model or _DEFAULT_MODEL, "small"), overrides
+    )  # a typo stops before data is read
     if own := [key for key in overrides[::2] if key.startswith(("DATASETS.", "OUTPUT_DIR"))]:
         raise UserError(f"{own[0]} cannot be set here: --labeled, --unlabeled, --val and --out decide it.")
+    if "SOLVER.EPOCHS" in overrides[::2]:
+        raise UserError("SOLVER.EPOCHS is for train_net.py. Here, give the length in steps, as SOLVER.MAX_ITER.")
     folder = RunFolder(out.resolve())
     names = {path.name for path in out.iterdir()} if out.exists() else set()
     if resume and folder.config.exists() and folder.request.exists():
@@ -72,8 +78,12 @@ def _launch(cfg: CfgNode, folder: RunFolder, processes: int) -> None:
     launch(partial(train, cfg, resume=True), cfg.MODEL.DEVICE, processes)
 
 
+def _first_request(folder: RunFolder) -> dict[str, Any]:
+    return {"model": _DEFAULT_MODEL} | json.loads(folder.request.read_text())
+
+
 def _require_same(request: Request, folder: RunFolder) -> None:
-    first = json.loads(folder.request.read_text())
+    first = _first_request(folder)
     for key, value in request.as_json().items():
         if value is not None and value != first.get(key):
             option = "--" + key.replace("_", "-")
@@ -84,10 +94,14 @@ def _require_same(request: Request, folder: RunFolder) -> None:
 def start_run(request: Request, out: Path, processes: int = 1, overrides: Sequence[Any] = ()) -> None:
     """Select the images, plan the settings and train. The caller has made sure that `out` holds no run."""
     folder = RunFolder(out.resolve())
-    init = request.init
-    if init and Path(init).is_dir():
-        init = str(RunFolder(Path(init)).result_checkpoint("best"))
-    preset = request.preset or _default_preset(init)
+    init, model, preset = request.init, request.model, request.preset
+    if init:
+        earlier = RunFolder(Path(init) if Path(init).is_dir() else Path(init).parent)
+        if earlier.request.exists():
+            model, preset = model or _first_request(earlier)["model"], preset or _first_request(earlier)["preset"]
+        init = str(earlier.result_checkpoint("best")) if Path(init).is_dir() else init
+    model = model or _DEFAULT_MODEL
+    preset = preset or ("paper" if model in FULL_SIZE else _default_preset(init))
     start = ["SEED", request.seed, *overrides, *(["MODEL.WEIGHTS", init] if init else [])]
 
     selection = select_images(
@@ -102,9 +116,10 @@ def start_run(request: Request, out: Path, processes: int = 1, overrides: Sequen
     method = request.method or ("cst" if selection.unlabeled.samples else "supervised")
     if method != "supervised" and not selection.unlabeled.samples:
         raise UserError(f"--method {method} needs unlabelled images: give --unlabeled or --labeled-count.")
-    cfg = plan_run(selection, preset, method, processes, start)
-    logger.info("Method %s, preset %s:\n%s\n", method, preset, describe_plan(cfg, selection))
-    if (side := small_object_side(cfg, selection)) < _LEAST_OBJECT_SIDE:
+    cfg = plan_run(selection, preset, method, processes, start, model)
+    logger.info("Model %s, method %s, preset %s:\n%s\n", model, method, preset, describe_plan(cfg, selection))
+    finest = (cfg.MODEL.DENSE if cfg.MODEL.DETECTOR in DENSE else cfg.MODEL.RPN).IN_FEATURES[0]  # p2 has the stride 4
+    if (side := small_object_side(cfg, selection)) < 1.5 * 2 ** int(finest[-1]):
         logger.warning(
             "At this image size a tenth of the objects measure %.1f pixels or less, too few to be found. "
             "Choose a larger --preset, or raise INPUT.MAX_SIZE_TEST.",
@@ -112,12 +127,13 @@ def start_run(request: Request, out: Path, processes: int = 1, overrides: Sequen
         )
 
     folder.data.mkdir(parents=True, exist_ok=True)
-    write_json(folder.request, replace(request, method=method, preset=preset).as_json() | {"settings": overrides[::2]})
+    settled = replace(request, method=method, model=model, preset=preset)
+    write_json(folder.request, settled.as_json() | {"settings": overrides[::2]})
     for role in _DATASET_KEYS:
         file, dataset = folder.data / f"{role}.json", getattr(selection, role)
         file.unlink(missing_ok=True)
         if dataset.samples:
-            write_coco(dataset, file)
+            write_coco(dataset, file, masks=cfg.MODEL.MASK_ON)
     _launch(cfg, folder, processes)
 
 

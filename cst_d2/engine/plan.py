@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 from detectron2.config import CfgNode
 
-from cst_d2.config import burn_in_steps, load_config, override_config
+from cst_d2.config import burn_in_steps, override_config
 from cst_d2.data.dataset import as_arrays
 from cst_d2.data.selection import Selection
+from cst_d2.engine.models import DENSE, model_config
 from cst_d2.hardware import usable_cores
 from cst_d2.inference.limits import make_room
-from cst_d2.resources import CONFIGS
 
 
 @dataclass(frozen=True)
@@ -54,10 +54,18 @@ def _pairs(settings: dict[str, Any]) -> list[Any]:
     return [item for pair in settings.items() for item in pair]
 
 
-def plan_run(selection: Selection, preset_name: str, method: str, processes: int, overrides: Sequence[Any]) -> CfgNode:
+def plan_run(
+    selection: Selection,
+    preset_name: str,
+    method: str,
+    processes: int,
+    overrides: Sequence[Any],
+    model: str = "faster_rcnn",
+) -> CfgNode:
     """The preset, then what follows from the data and the device. `overrides` win, and the rest follows from them."""
     preset, samples = PRESETS[preset_name], selection.labeled.samples
-    cfg = load_config(CONFIGS / "custom" / f"{preset_name}.yaml", [*_pairs(METHODS[method]), *overrides])
+    cfg = model_config(model, preset_name)
+    override_config(cfg, [*_pairs(METHODS[method]), *overrides])
     on_cpu = cfg.MODEL.DEVICE == "cpu"
 
     def settle(settings: dict[str, Any]) -> None:
@@ -136,6 +144,8 @@ def describe_plan(cfg: CfgNode, selection: Selection) -> str:
         "burn-in": f"{burn_in_steps(cfg):,} steps",
         "moving average": f"{cfg.SEMISUPNET.EMA_KEEP_RATE:g}",
     }
+    if cfg.MODEL.DETECTOR in DENSE:
+        del rows["anchors"]
     drawn = (solver.MAX_ITER - burn_in_steps(cfg)) * solver.IMG_PER_BATCH_UNLABEL
     if 0 < drawn < (count := len(selection.unlabeled.samples)):
         rows["unlabelled"] = f"{drawn:,} of {count:,} images are seen; a higher SOLVER.MAX_ITER uses more"

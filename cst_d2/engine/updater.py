@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from detectron2.config import CfgNode
+from detectron2.layers import FrozenBatchNorm2d
 from detectron2.solver import build_lr_scheduler, get_default_optimizer_params
 from detectron2.utils import comm
 from torch import Tensor, distributed, nn
@@ -46,6 +47,9 @@ def _build_optimizer(cfg: CfgNode, students: nn.Module) -> torch.optim.Optimizer
     solver = cfg.SOLVER
     pretrained = {id(parameter) for name, parameter in students.named_parameters() if BACKBONE in name}
     decays = solver.WEIGHT_DECAY, solver.WEIGHT_DECAY_NORM
+    norms = {
+        id(p) for module in students.modules() if isinstance(module, FrozenBatchNorm2d) for p in module.parameters()
+    }
     # Detectron2 0.6 makes a group of each parameter, which defeats the fused kernel.
     groups: dict[tuple[float, float], list[Tensor]] = defaultdict(list)
     for group in get_default_optimizer_params(
@@ -53,7 +57,8 @@ def _build_optimizer(cfg: CfgNode, students: nn.Module) -> torch.optim.Optimizer
     ):
         for parameter in group["params"]:
             factor = solver.BACKBONE_LR_FACTOR if id(parameter) in pretrained else 1.0
-            groups[group["lr"] * factor, group["weight_decay"]].append(_in_memory_order(parameter))
+            decay = solver.WEIGHT_DECAY_NORM if id(parameter) in norms else group["weight_decay"]
+            groups[group["lr"] * factor, decay].append(_in_memory_order(parameter))
     merged = [{"params": members, "lr": rate, "weight_decay": decay} for (rate, decay), members in groups.items()]
     if solver.OPTIMIZER == "adamw":
         return torch.optim.AdamW(merged, solver.BASE_LR, fused=True)

@@ -10,7 +10,9 @@ import numpy as np
 from faster_coco_eval import COCO, COCOeval_faster
 
 from cst_d2.data.dataset import Sample
+from cst_d2.data.masks import Polygons
 from cst_d2.inference.detections import Detections
+from cst_d2.inference.masks import encode
 
 
 def _record(image: int, box: Sequence[float], category: int, area: float | None = None, **more: Any) -> dict[str, Any]:
@@ -22,7 +24,7 @@ def _record(image: int, box: Sequence[float], category: int, area: float | None 
 def _index(images: int, classes: int, records: Iterable[dict[str, Any]]) -> COCO:
     coco = COCO()
     coco.dataset = {
-        "images": [{"id": index} for index in range(images)],
+        "images": [{"id": index, "height": 0, "width": 0} for index in range(images)],
         "categories": [{"id": index} for index in range(classes)],
         # From 1, because a match with the id 0 is taken for no match.
         "annotations": [record | {"id": number} for number, record in enumerate(records, start=1)],
@@ -34,6 +36,17 @@ def _index(images: int, classes: int, records: Iterable[dict[str, Any]]) -> COCO
 def _percent(precision: np.ndarray) -> float | None:
     known = precision[precision >= 0]
     return float(100 * known.mean()) if known.size else None
+
+
+def _precision(
+    images: int, classes: int, truth: Iterable[dict[str, Any]], found: Iterable[dict[str, Any]], kind: str, most: int
+) -> np.ndarray:
+    """By IoU, recall, class and size, the first size being "all"."""
+    scorer = COCOeval_faster(_index(images, classes, truth), _index(images, classes, found), kind)
+    scorer.params.maxDets = [most]
+    scorer.evaluate()
+    scorer.accumulate()
+    return scorer.eval["precision"][..., 0]
 
 
 def coco_ap(
@@ -50,11 +63,7 @@ def coco_ap(
         for image, each in enumerate(detections)
         for box, score, category in zip(each.boxes.tolist(), each.scores.tolist(), each.classes.tolist(), strict=True)
     )
-    scorer = COCOeval_faster(*(_index(len(samples), len(classes), records) for records in (truth, found)), "bbox")
-    scorer.params.maxDets = [max_detections]
-    scorer.evaluate()
-    scorer.accumulate()
-    precision = scorer.eval["precision"][..., 0]  # IoU × recall × class × size, the first size being "all"
+    precision = _precision(len(samples), len(classes), truth, found, "bbox", max_detections)
     return {
         "AP": _percent(precision[..., 0]),
         "AP50": _percent(precision[0, ..., 0]),
@@ -62,3 +71,26 @@ def coco_ap(
         **{name: _percent(precision[..., size]) for size, name in enumerate(("APs", "APm", "APl"), start=1)},
         "AP_per_class": {name: _percent(precision[:, :, index, 0]) for index, name in enumerate(classes)},
     }
+
+
+def mask_ap(samples: Sequence[Sample], detections: Sequence[Detections], classes: int, most: int) -> dict[str, Any]:
+    """On the images in which every object has a mask. Nothing if there is no such object, or no detected mask."""
+    truth, found, images = [], [], 0
+    for sample, each in zip(samples, detections, strict=True):
+        if each.masks is None or not all(label.mask for label in sample.objects):
+            continue
+        size = sample.height, sample.width
+        for label in sample.annotations:
+            mask = label.mask or Polygons.of([np.take(label.box, [0, 1, 2, 1, 2, 3, 0, 3]).tolist()])  # a crowd's box
+            code = mask.encoded(*size) if mask else None
+            truth.append(_record(images, label.box, label.category, segmentation=code, iscrowd=int(label.crowd)))
+        for box, score, category, grid in zip(
+            each.boxes, each.scores.tolist(), each.classes.tolist(), each.masks, strict=True
+        ):
+            code = encode(grid, box, *size).as_coco()
+            found.append(_record(images, box.tolist(), category, score=score, segmentation=code))
+        images += 1
+    if not truth:
+        return {}
+    precision = _precision(images, classes, truth, found, "segm", most)[..., 0]
+    return {"mask_AP": _percent(precision), "mask_AP50": _percent(precision[0]), "mask_AP75": _percent(precision[5])}

@@ -10,6 +10,7 @@ class Detections:
     boxes: np.ndarray  # (N, 4): x1, y1, x2, y2, in pixels of the upright original
     scores: np.ndarray  # (N,)
     classes: np.ndarray  # (N,)
+    masks: np.ndarray | None = None  # (N, S, S): 255 times the probability, on a grid over each box
 
     @classmethod
     def empty(cls) -> "Detections":
@@ -19,7 +20,8 @@ class Detections:
         return len(self.scores)
 
     def __getitem__(self, selection: np.ndarray | slice) -> "Detections":
-        return Detections(self.boxes[selection], self.scores[selection], self.classes[selection])
+        masks = None if self.masks is None else self.masks[selection]
+        return Detections(self.boxes[selection], self.scores[selection], self.classes[selection], masks)
 
     def above(self, threshold: float) -> "Detections":
         """Those that score at least `threshold`."""

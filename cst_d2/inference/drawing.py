@@ -1,4 +1,4 @@
-"""Draws boxes on pictures."""
+"""Draws boxes and masks on pictures."""
 
 import colorsys
 import itertools
@@ -14,6 +14,7 @@ from matplotlib.ft2font import FT2Font
 from PIL import Image, ImageDraw, ImageFont
 
 from cst_d2.inference.detections import Detections
+from cst_d2.inference.masks import under_box
 
 _LONGEST = 60  # letters in a caption
 
@@ -62,6 +63,12 @@ def draw(
     picture = Image.fromarray(image)
     scale = long_side / max(picture.size) if long_side else 1.0
     picture = picture.resize((max(1, round(picture.width * scale)), max(1, round(picture.height * scale))))
+    if found.masks is not None:
+        pixels = np.array(picture)
+        for mask, box, category in zip(found.masks, found.boxes * scale, found.classes, strict=True):
+            window, inside = under_box(mask, box, picture.height, picture.width)
+            pixels[window][inside] = 0.6 * pixels[window][inside] + 0.4 * np.array(class_colour(category))
+        picture = Image.fromarray(pixels)
     pen, text_size = ImageDraw.Draw(picture), text_size or max(11, max(picture.size) // 50)
     boxes = list(zip(found.boxes * scale, map(class_colour, found.classes), map(_one_line, captions), strict=True))
     for box, colour, _ in reversed(boxes):

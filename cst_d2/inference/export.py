@@ -8,13 +8,13 @@ from typing import Any
 import torch
 import yaml
 from detectron2.config import CfgNode, get_cfg
-from detectron2.modeling import build_model
 
 from cst_d2.errors import UserError
 from cst_d2.files import replacing, write_json, write_text
 from cst_d2.inference.onnx_graph import to_onnx
 from cst_d2.inference.predictor import FUSED
 from cst_d2.inference.run import TrainedRun
+from cst_d2.modeling.build import build_detector
 from cst_d2.modeling.weight_files import State
 
 FORMATS = ("detectron2", "onnx")
@@ -28,6 +28,10 @@ def export_run(run: TrainedRun, format: str, out: Path) -> list[Path]:
         raise UserError(f"An export holds one network, and {FUSED} is two. Choose teacher1 or teacher2.")
     if os.path.lexists(out) and not (format == "detectron2" and out.is_dir() and not any(out.iterdir())):
         raise UserError(f"{out} already exists. Remove it, or export to another path.")
+    model = run.cfg.MODEL
+    if format == "detectron2" and (model.DETECTOR != "FasterRCNN" or model.BACKBONE.NAME == "build_pyramid"):
+        part = model.DETECTOR if model.DETECTOR != "FasterRCNN" else "backbone"
+        raise UserError(f"Stock Detectron2 cannot build this run's {part}. Export it with --format onnx.")
     teacher = run.teachers[run.predictor.networks.index(run.network)]
     state = {name: tensor.cpu().contiguous() for name, tensor in teacher.state_dict().items()}
     return (_write_onnx if format == "onnx" else _write_detectron2)(run, state, out)
@@ -49,6 +53,7 @@ def _stock_settings(cfg: CfgNode, *, weights: str, device: str) -> dict[str, Any
     """The same detector in Detectron2's own classes, and nothing about the run's data or training."""
     defaults = get_cfg()
     model = _changes(cfg.MODEL, defaults.MODEL)
+    model.pop("ROI_MASK_HEAD", None)
     model |= {"META_ARCHITECTURE": "GeneralizedRCNN", "WEIGHTS": weights, "DEVICE": device}
     model["PROPOSAL_GENERATOR"]["NAME"] = "RPN"
     model["ROI_HEADS"] |= {"NAME": "StandardROIHeads", "SCORE_THRESH_TEST": cfg.MODEL.ROI_HEADS.SCORE_THRESH_TEST}
@@ -72,14 +77,10 @@ def _write_detectron2(run: TrainedRun, state: State, out: Path) -> list[Path]:
 
 
 def _write_onnx(run: TrainedRun, state: State, out: Path) -> list[Path]:
-    if any(run.cfg.MODEL.RESNETS.DEFORM_ON_PER_STAGE):
-        raise UserError("Detectron2's deformable convolutions have no ONNX form. Export in the detectron2 format.")
-    cfg = get_cfg()
-    cfg.merge_from_other_cfg(CfgNode(_stock_settings(run.cfg, weights="", device="cpu")))
-    stock = build_model(cfg)
-    stock.load_state_dict(state)
-    short, longest = cfg.INPUT.MIN_SIZE_TEST, cfg.INPUT.MAX_SIZE_TEST
-    model = to_onnx(stock, short, longest)
+    detector = build_detector(run.cfg, fast=False)
+    detector.load_state_dict(state)
+    short, longest = run.cfg.INPUT.MIN_SIZE_TEST, run.cfg.INPUT.MAX_SIZE_TEST
+    model = to_onnx(detector, run.cfg.INPUT.FORMAT, short, longest)
     about = {
         "classes": run.classes,
         "threshold": run.threshold,

@@ -1,6 +1,7 @@
 """Weighted boxes fusion of several models' detections in one image."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 from ensemble_boxes import weighted_boxes_fusion
@@ -26,7 +27,7 @@ def fuse(members: Sequence[Detections], *, iou: float, weights: Sequence[float] 
     # ensemble-boxes clips to the unit square. Scaling the boxes' own extent into it leaves every IoU as it is.
     corners = np.concatenate([member.boxes for member in usable]).reshape(-1, 2).astype(np.float64)
     if not len(corners):
-        return Detections.empty()
+        return usable[0]
     origin, extent = np.tile(corners.min(axis=0), 2), np.tile(np.ptp(corners, axis=0), 2)
     boxes, scores, classes = weighted_boxes_fusion(
         [((member.boxes - origin) / extent).tolist() for member in usable],
@@ -35,7 +36,18 @@ def fuse(members: Sequence[Detections], *, iou: float, weights: Sequence[float] 
         weights=shares / shares.mean(),  # its scores stay on their scale only if the weights average 1
         iou_thr=iou,
     )
-    return Detections(boxes * extent + origin, scores, classes.astype(np.int64))
+    fused = Detections(boxes * extent + origin, scores, classes.astype(np.int64))
+    return replace(fused, masks=_nearest_masks(fused, usable))
+
+
+def _nearest_masks(fused: Detections, members: Sequence[Detections]) -> np.ndarray | None:
+    """If all members have masks of one size: for each fused box, that of the nearest box of its class."""
+    masks = [member.masks for member in members if member.masks is not None]
+    if len(masks) < len(members) or len({each.shape[1:] for each in masks}) > 1:
+        return None
+    boxes, classes = (np.concatenate([getattr(member, name) for member in members]) for name in ("boxes", "classes"))
+    apart = np.abs(fused.boxes[:, None] - boxes).sum(axis=2)
+    return np.concatenate(masks)[np.where(fused.classes[:, None] == classes, apart, np.inf).argmin(axis=1)]
 
 
 def _usable(member: Detections) -> Detections:

@@ -11,3 +11,4 @@ def make_room(cfg: CfgNode, most_objects: int) -> None:
     for stage, factor in (("PRE", 10), ("POST", 4)):
         for key in (f"{stage}_NMS_TOPK_TRAIN", f"{stage}_NMS_TOPK_TEST"):
             cfg.MODEL.RPN[key] = max(cfg.MODEL.RPN[key], factor * most_objects)
+    cfg.MODEL.DENSE.TOPK_PER_LEVEL = max(cfg.MODEL.DENSE.TOPK_PER_LEVEL, 15 * most_objects)  # up to 13 cells find each

@@ -72,10 +72,14 @@ class Predictor:
         found = {}
         for name, teacher in self._teachers.items():
             if network in (None, FUSED, name):
-                result = detector_postprocess(teacher.detect(view(teacher))[0], *size).to("cpu")
-                found[name] = Detections(
-                    result.pred_boxes.tensor.numpy(), result.scores.numpy(), result.pred_classes.numpy()
+                (result,) = teacher.detect(features := view(teacher))
+                if teacher.has_masks:
+                    result.grids = (255 * teacher.segment(features, [result])).round().byte()
+                result = detector_postprocess(result, *size).to("cpu")
+                boxes, scores, classes = (
+                    each.numpy() for each in (result.pred_boxes.tensor, result.scores, result.pred_classes)
                 )
+                found[name] = Detections(boxes, scores, classes, result.grids.numpy() if teacher.has_masks else None)
         if len(found) > 1:
             fused = fuse(list(found.values()), iou=self._cfg.TEST.FUSION_IOU)
             found[FUSED] = fused[: self._cfg.TEST.DETECTIONS_PER_IMAGE]

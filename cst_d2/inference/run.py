@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from detectron2.structures import Boxes, Instances
+from detectron2.structures import Boxes, Instances, ROIMasks
 from PIL import Image
 
 from cst_d2.config import load_config
@@ -60,9 +60,12 @@ class TrainedRun:
         if pixels.dtype != np.uint8 or pixels.shape[2:] != (3,):
             raise UserError(f"An image array must be (H, W, 3) 8-bit RGB, not {pixels.shape} {pixels.dtype}.")
         found = self.detect(np.ascontiguousarray(pixels))
-        return Instances(
+        instances = Instances(
             pixels.shape[:2],
             pred_boxes=Boxes(torch.from_numpy(found.boxes).float()),
             scores=torch.from_numpy(found.scores).float(),
             pred_classes=torch.from_numpy(found.classes),
         )
+        if found.masks is not None:
+            instances.pred_masks = ROIMasks(torch.from_numpy(found.masks) / 255)
+        return instances

@@ -10,9 +10,11 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 import yaml
+from pycocotools import mask as rle
 
 from cst_d2.files import replacing, write_text
 from cst_d2.inference.detections import Detections
+from cst_d2.inference.masks import encode
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ def _coco(out: Path, classes: list[str]) -> Iterator[Write]:
             images.append(
                 {"id": len(images) + 1, "file_name": str(image.name), "width": image.width, "height": image.height}
             )
-            for (x1, y1, x2, y2), score, category in image.rows():
+            for index, ((x1, y1, x2, y2), score, category) in enumerate(image.rows()):
                 box = [round(value, 2) for value in (x1, y1, x2 - x1, y2 - y1)]
                 record = {"id": next(numbers), "image_id": len(images), "category_id": category + 1, "bbox": box}
                 record |= {
@@ -48,6 +50,9 @@ def _coco(out: Path, classes: list[str]) -> Iterator[Write]:
                     "segmentation": [],
                     "score": round(score, 5),
                 }
+                if (masks := image.found.masks) is not None:
+                    code = encode(masks[index], image.found.boxes[index], image.height, image.width).as_coco()
+                    record |= {"segmentation": code, "area": int(rle.area(code))}
                 file.write(f"{',' * (record['id'] != 1)}\n{json.dumps(record)}".encode())
 
         file.write(b'{"annotations": [')

@@ -4,13 +4,16 @@ import torch
 from detectron2.config import CfgNode
 
 from cst_d2.errors import UserError
-from cst_d2.modeling import faster_rcnn  # noqa: F401  (registers itself)
+from cst_d2.modeling import cascade, faster_rcnn  # noqa: F401  (these imports register what a config may name)
+from cst_d2.modeling.backbones import pyramid  # noqa: F401
+from cst_d2.modeling.deformable import use_portable_kernels
+from cst_d2.modeling.dense import gfl, tood  # noqa: F401
 from cst_d2.modeling.detector import DETECTOR_REGISTRY, Detector
 from cst_d2.modeling.fast.convolution import speed_up_convolutions
 
 
-def build_detector(cfg: CfgNode, seed: int = 0) -> Detector:
-    """A detector on the CPU, its weights drawn from `seed`."""
+def build_detector(cfg: CfgNode, seed: int = 0, *, fast: bool = True) -> Detector:
+    """A detector on the CPU, its weights drawn from `seed`. Unless `fast`, its convolutions can be traced."""
     if cfg.MODEL.DETECTOR not in DETECTOR_REGISTRY:
         known = ", ".join(name for name, _ in DETECTOR_REGISTRY)
         raise UserError(f"MODEL.DETECTOR must be one of {known}, not {cfg.MODEL.DETECTOR}.")
@@ -20,5 +23,9 @@ def build_detector(cfg: CfgNode, seed: int = 0) -> Detector:
             detector = DETECTOR_REGISTRY.get(cfg.MODEL.DETECTOR)(cfg)
         except (AssertionError, KeyError) as error:  # how Detectron2's builders refuse a setting
             raise UserError(f"The MODEL settings do not make a detector: {error}") from error
-    speed_up_convolutions(detector)
+    if cfg.MODEL.MASK_ON and not detector.has_masks:
+        raise UserError(f"MODEL.MASK_ON must be False: {cfg.MODEL.DETECTOR} has no mask head, as CascadeRCNN has.")
+    use_portable_kernels(detector)
+    if fast:
+        speed_up_convolutions(detector)
     return detector

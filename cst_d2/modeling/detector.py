@@ -20,6 +20,7 @@ DETECTOR_REGISTRY = Registry("DETECTOR")
 class Features:
     maps: dict[str, Tensor]  # each (N, C, H, W)
     image_sizes: list[tuple[int, int]]  # before padding
+    memo: dict[str, Any] = field(default_factory=dict)  # for what the network has already made of them
 
 
 @dataclass
@@ -28,9 +29,11 @@ class Targets:
 
     # `gt_boxes` and `gt_classes`; optionally `gt_weights`, `gt_ignore` on what is neither object nor background, and
     # `gt_loose` on objects whose boxes are not to be regressed.
+    # With masks, `gt_masks` and `gt_frames`, which `mask_targets` explains; the bitmap is empty if an object has none.
     instances: list[Instances]
     regress: bool = True
     separate_means: bool = False  # Equation 6 as printed: foreground and background each have their own mean
+    progress: float = 1.0  # the share of the run's steps that are done
     # For work that depends on the targets but not on the weights, so that the second student need not repeat it.
     memo: dict[Hashable, Any] = field(default_factory=dict)
 
@@ -41,6 +44,7 @@ class Detector(nn.Module, ABC):
     pixel_mean: Tensor
     pixel_std: Tensor
     class_layers: tuple[str, ...]  # prefixes of the weights that mean nothing for other classes
+    has_masks = False
 
     def __init__(
         self, *, backbone: Backbone, freeze_at: int, pixel_mean: Sequence[float], pixel_std: Sequence[float]
@@ -85,6 +89,10 @@ class Detector(nn.Module, ABC):
     def embed(self, features: Features, boxes: list[Boxes]) -> Tensor:
         """For the report: the last features of each box of each image, (R, D). By default its class distribution."""
         return self.classify(features, boxes)
+
+    def segment(self, features: Features, found: list[Instances]) -> Tensor:
+        """If it `has_masks`: the probability that a cell of a grid over each detection is the object's, (R, S, S)."""
+        raise NotImplementedError
 
     @abstractmethod
     def losses(self, features: Features, targets: Targets) -> dict[str, Tensor]:

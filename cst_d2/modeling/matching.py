@@ -2,7 +2,7 @@
 
 import torch
 from detectron2.modeling.matcher import Matcher
-from detectron2.structures import Instances
+from detectron2.structures import Boxes, Instances
 from torch import Tensor
 
 
@@ -16,10 +16,18 @@ def box_iou(first: Tensor, second: Tensor) -> Tensor:
     return overlap.div_(union.clamp_(min=1e-12))
 
 
-def match(matcher: Matcher, targets: Instances, boxes: Tensor) -> tuple[Tensor, Tensor]:
+def paired_iou(first: Tensor, second: Tensor) -> Tensor:
+    """(R,) from two (R, 4)."""
+    sides = torch.minimum(first[:, 2:], second[:, 2:]) - torch.maximum(first[:, :2], second[:, :2])
+    overlap = sides.clamp(min=0).prod(dim=1)
+    return overlap / (Boxes(first).area() + Boxes(second).area() - overlap).clamp(min=1e-12)
+
+
+def match(matcher: Matcher, targets: Instances, boxes: Tensor, best_floor: float = 0.0) -> tuple[Tensor, Tensor]:
     """What `matcher` gives on the IoU of the two, without its waits for the device.
 
     A target marked `gt_ignore` matches nothing, but keeps the boxes that overlap it from being negatives.
+    Where `matcher` makes a target's best box positive, that box must reach the IoU `best_floor`.
 
     Returns:
         For each of M boxes, its best target (0 if there is none), and a label: 1 positive, 0 negative, −1 neither.
@@ -35,7 +43,7 @@ def match(matcher: Matcher, targets: Instances, boxes: Tensor) -> tuple[Tensor, 
     for label, threshold in zip(matcher.labels[1:], matcher.thresholds[1:], strict=False):
         labels.masked_fill_(best_iou >= threshold, label)
     if matcher.allow_low_quality_matches:
-        labels.masked_fill_((iou == iou.amax(dim=1, keepdim=True).clamp(min=0)).any(dim=0), 1)
+        labels.masked_fill_((iou == iou.amax(dim=1, keepdim=True).clamp(min=best_floor)).any(dim=0), 1)
     return best, labels
 
 

@@ -30,6 +30,8 @@ class SampledBoxes:
     exact: Tensor  # (N, S): whether the target is one to regress to
     foreground: Tensor  # (N, S); filler is neither foreground nor background
     background: Tensor
+    matched: Tensor  # (N, S): the target's position
+    is_target: Tensor  # (N, S): not a proposal, but a target that was added to them
 
 
 def _class_deltas(deltas: Tensor, rows: Tensor, classes: Tensor) -> Tensor:
@@ -58,9 +60,14 @@ class WeightedROIHeads(StandardROIHeads):
 
     @torch.no_grad()
     def detect(self, features: Features, proposals: list[Tensor], min_score: float | None) -> list[Instances]:
+        logits, deltas = self.box_predictor(self.embed(features, proposals))
+        return self.select(features, proposals, logits, deltas, min_score)
+
+    def select(
+        self, features: Features, proposals: list[Tensor], logits: Tensor, deltas: Tensor, min_score: float | None
+    ) -> list[Instances]:
         """Detectron2's inference, but with the score floor first, so that only the boxes above it are decoded."""
         predictor = self.box_predictor
-        logits, deltas = predictor(self.embed(features, proposals))
         probabilities = logits.float().softmax(dim=1)[:, :-1]
         floor = predictor.test_score_thresh if min_score is None else min_score
         above = (probabilities > floor) & deltas.isfinite().all(dim=1, keepdim=True)
@@ -85,24 +92,29 @@ class WeightedROIHeads(StandardROIHeads):
         for boxes, instances in zip(proposals, targets, strict=True):
             wanted = instances.gt_boxes.tensor
             weights = instances.gt_weights if instances.has("gt_weights") else wanted.new_ones(len(wanted))
+            proposed = len(boxes)
             if self.proposal_append_gt:
                 boxes = torch.cat([boxes, wanted])
             matched, labels = match(self.proposal_matcher, instances, boxes)
             inherited = (of_matched(values, matched) for values in (wanted, instances.gt_classes, weights))
             has_area = (boxes[:, 2:] > boxes[:, :2]).all(dim=1)  # an appended target that is ignored may have none
-            candidates.append((labels == 1, (labels == 0) & has_area, boxes, *inherited, is_exact(instances, matched)))
+            about = is_exact(instances, matched), matched, torch.arange(len(boxes), device=boxes.device) >= proposed
+            candidates.append((labels == 1, (labels == 0) & has_area, boxes, *inherited, *about))
         positive, negative, *values = (pad_sequence(list(c), batch_first=True) for c in zip(*candidates, strict=True))
 
         drawn, real = sample_balanced(positive, negative, self.batch_size_per_image, self.positive_fraction)
         image = torch.arange(len(drawn), device=drawn.device)[:, None]
-        boxes, target_boxes, classes, weights, exact = (value[image, drawn] for value in values)
-        foreground = positive[image, drawn] & real
+        boxes, target_boxes, classes, weights, exact, matched, is_target = (value[image, drawn] for value in values)
+        foreground, background = positive[image, drawn] & real, ~positive[image, drawn] & real
         classes = classes.masked_fill(~foreground, self.num_classes)
-        return SampledBoxes(boxes, target_boxes, classes, weights, exact, foreground, real & ~foreground)
+        return SampledBoxes(boxes, target_boxes, classes, weights, exact, foreground, background, matched, is_target)
 
     def losses(self, features: Features, proposals: list[Tensor], targets: Targets) -> dict[str, Tensor]:
-        predictor, sampled = self.box_predictor, self.sample(proposals, targets.instances)
-        vectors, classes = self.embed(features, list(sampled.boxes)), sampled.classes.flatten()
+        sampled = self.sample(proposals, targets.instances)
+        return self.losses_on(sampled, self.embed(features, list(sampled.boxes)), targets)
+
+    def losses_on(self, sampled: SampledBoxes, vectors: Tensor, targets: Targets) -> dict[str, Tensor]:
+        predictor, classes = self.box_predictor, sampled.classes.flatten()
         focal = softmax_focal_loss(predictor.cls_score(vectors), classes, self.focal_gamma).view_as(sampled.classes)
         losses = {
             "loss_cls": reweighted_loss(

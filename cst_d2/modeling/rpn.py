@@ -1,7 +1,10 @@
 """Detectron2's region proposal network, with its loss taken on the sampled anchors alone."""
 
+from typing import Any
+
 import torch
-from detectron2.layers import batched_nms
+from detectron2.config import CfgNode, configurable
+from detectron2.layers import ShapeSpec, batched_nms
 from detectron2.modeling import PROPOSAL_GENERATOR_REGISTRY
 from detectron2.modeling.proposal_generator import RPN
 from detectron2.structures import Boxes, Instances
@@ -18,6 +21,15 @@ from cst_d2.modeling.sampling import sample_balanced
 
 @PROPOSAL_GENERATOR_REGISTRY.register()
 class SampledRPN(RPN):
+    @configurable
+    def __init__(self, *, best_anchor_iou: float = 0.0, **standard: Any) -> None:
+        super().__init__(**standard)
+        self.best_anchor_iou = best_anchor_iou
+
+    @classmethod
+    def from_config(cls, cfg: CfgNode, input_shape: dict[str, ShapeSpec]) -> dict[str, Any]:
+        return super().from_config(cfg, input_shape) | {"best_anchor_iou": cfg.MODEL.RPN.BEST_ANCHOR_IOU}
+
     def propose(self, features: Features, targets: Targets | None = None) -> tuple[list[Tensor], dict[str, Tensor]]:
         """The proposals of each image, (P, 4) and best first, and the losses if there are targets."""
         maps = [features.maps[name] for name in self.in_features]
@@ -68,7 +80,7 @@ class SampledRPN(RPN):
         """Both students, and both views of a labelled image, have the same anchors and boxes: match them once."""
         key = ("anchors", id(instances), grid)
         if key not in targets.memo:
-            matched, labels = match(self.anchor_matcher, instances, anchors)
+            matched, labels = match(self.anchor_matcher, instances, anchors, self.best_anchor_iou)
             if self.anchor_boundary_thresh >= 0:
                 labels.masked_fill_(~Boxes(anchors).inside_box(instances.image_size, self.anchor_boundary_thresh), -1)
             targets.memo[key] = matched, labels

@@ -19,6 +19,7 @@ from cst_d2.errors import UserError
 FORMAT_VERSION = 1
 TIMM = "timm://"
 BACKBONE = "backbone.bottom_up."
+MASK_HEADS = "mask_heads."
 State = dict[str, Tensor]
 
 _PLAIN_DATA: dict[str, Any] = {
@@ -53,6 +54,10 @@ class Weights:
     step: int | None = None
 
     @property
+    def has_masks(self) -> bool:
+        return any(key.startswith(MASK_HEADS) for key in self.networks[0])
+
+    @property
     def is_backbone(self) -> bool:
         return all(key.startswith(BACKBONE) for key in self.networks[0])
 
@@ -81,9 +86,9 @@ def read_file(file: str | Path) -> dict[str, Any]:
 
 
 def read_weights(source: str) -> Weights:
-    """`source` is a file, a `detectron2://` or https address, or `timm://` and the name of a ResNet."""
+    """`source` is a file, a `detectron2://` or https address, or `timm://` and the name of a ResNet or HRNet."""
     if source.startswith(TIMM):
-        return Weights(source, [_timm_resnet(source.removeprefix(TIMM))])
+        return Weights(source, [_timm_backbone(source.removeprefix(TIMM))])
     try:
         file = PathManager.get_local_path(source)
     except (OSError, AssertionError) as error:
@@ -123,18 +128,19 @@ def _unbiased_teacher(state: State) -> State:
     return student if student and (bias is None or not bias.any()) else teacher
 
 
-def _timm_resnet(name: str) -> State:
-    """ImageNet weights under the names of Detectron2's ResNet, which is the same network."""
+def _timm_backbone(name: str) -> State:
+    """ImageNet weights. A ResNet's get the names of Detectron2's, which is the same network."""
     try:
         import timm
 
         state = timm.create_model(name, pretrained=True).state_dict()
     except Exception as error:  # timm and the hub client share no base class for an unknown name or no network
         raise UserError(f"The pretrained weights {TIMM}{name} cannot be had: {error}") from error
+    state = {key: value for key, value in state.items() if not key.startswith("fc.") and "num_batches" not in key}
+    if name.startswith("hrnet"):
+        return {BACKBONE + key: value for key, value in state.items()}
     renamed = {}
     for key, value in state.items():
-        if key.startswith("fc.") or key.endswith("num_batches_tracked"):
-            continue
         key = re.sub(r"^layer(\d)", lambda found: f"res{int(found[1]) + 1}", key) if "layer" in key else f"stem.{key}"
         key = re.sub(r"bn(\d)", r"conv\1.norm", key)
         renamed[BACKBONE + key.replace("downsample.0", "shortcut").replace("downsample.1", "shortcut.norm")] = value

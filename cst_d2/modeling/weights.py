@@ -8,7 +8,7 @@ from detectron2.config import CfgNode
 from cst_d2.errors import UserError
 from cst_d2.modeling.build import build_detector
 from cst_d2.modeling.detector import Detector
-from cst_d2.modeling.weight_files import BACKBONE, TIMM, State, Weights
+from cst_d2.modeling.weight_files import BACKBONE, MASK_HEADS, TIMM, State, Weights
 
 logger = logging.getLogger(__name__)
 # Older Detectron2 checkpoints store these, which follow from the config.
@@ -25,9 +25,10 @@ def _load(detector: Detector, state: State, wanted: list[str], source: str) -> N
     own = detector.state_dict()
     # Caffe2's files fold the statistics of a batch norm into its scale and shift.
     optional = (".running_mean", ".running_var", ".num_batches_tracked")
+    spare = _DERIVED + _OTHER_HEADS + (() if detector.has_masks else (MASK_HEADS,))
     faults = {
         "missing from the file": [key for key in wanted if key not in state and not key.endswith(optional)],
-        "not in the model": [key for key in state if key not in own and not key.startswith(_DERIVED + _OTHER_HEADS)],
+        "not in the model": [key for key in state if key not in own and not key.startswith(spare)],
         "of another shape": [
             f"{key} {tuple(state[key].shape)} instead of {tuple(own[key].shape)}"
             for key in wanted
@@ -39,6 +40,13 @@ def _load(detector: Detector, state: State, wanted: list[str], source: str) -> N
         raise UserError("\n  ".join([f"The weights in {source} do not fit this model:", *lines]))
     own.update({key: state[key] for key in wanted if key in state})
     detector.load_state_dict(own)
+
+
+def _deformed(plain: State, own: State, modulated: bool) -> State:
+    """What makes the deformable convolutions in `own` start as the `plain` ones: no offsets, and gates made up for."""
+    added = {key: value for key, value in own.items() if ".conv2_offset." in key and key not in plain}
+    gated = [key.replace("_offset.", ".") for key in added if key.endswith("weight") and modulated]
+    return added | {key: 2 * plain[key] for key in gated if key in plain}  # a new gate is ½
 
 
 def load_teachers(cfg: CfgNode, weights: Weights) -> list[Detector]:
@@ -55,7 +63,8 @@ def initialize(cfg: CfgNode, students: Sequence[Detector], weights: Weights, cla
     """Start from a backbone, or from a detector, whose class layers are left new if it was for other classes."""
     resnets = cfg.MODEL.RESNETS
     if weights.source.startswith(TIMM) and (
-        cfg.INPUT.FORMAT != "RGB" or (resnets.DEPTH >= 50 and resnets.STRIDE_IN_1X1)
+        cfg.INPUT.FORMAT != "RGB"
+        or (cfg.MODEL.BACKBONE.BODY == "resnet" and resnets.DEPTH >= 50 and resnets.STRIDE_IN_1X1)
     ):
         raise UserError(
             f"{weights.source} needs INPUT.FORMAT RGB, MODEL.RESNETS.STRIDE_IN_1X1 False, "
@@ -68,12 +77,17 @@ def initialize(cfg: CfgNode, students: Sequence[Detector], weights: Weights, cla
             wanted = [key for key in own if key.startswith(BACKBONE)]
             stages = {key.split(".")[2] for key in wanted}  # the model may stop before the last stage
             state = {key: value for key, value in state.items() if key.split(".")[2] in stages}
+            state |= _deformed(state, own, resnets.DEFORM_MODULATED)
         else:
             per_class = [key for key in own if key.startswith(student.class_layers)]
             resized = any(key in state and state[key].shape != own[key].shape for key in per_class)
             new = per_class if resized or weights.classes not in (None, classes) else []
+            new += [key for key in own if key.startswith(MASK_HEADS) and key not in state and key not in new]
+            state = {key: value for key, value in state.items() if key in own or not key.startswith(MASK_HEADS)}
             wanted = [key for key in own if key not in new]
         _load(student, state, wanted, weights.source)
     logger.info("Starting from the %s in %s.", "backbone" if weights.is_backbone else "detector", weights.source)
     if new:
-        logger.info("It was trained on other classes, so these layers start anew: %s", ", ".join(new))
+        logger.info(
+            "It was trained on other classes or with other mask heads, so these layers start anew: %s", _some(new)
+        )

@@ -93,7 +93,7 @@ class CycleSelfTraining(nn.Module):
             outcome.losses.update({f"{name}/{key}": loss.detach() * share for key, loss in losses.items()})
 
         # Lines 8-10: every student learns from the weak and the strong view of the labelled images.
-        labeled, truth = self.stem.view(batch.labeled), Targets(batch.targets)
+        labeled, truth = self.stem.view(batch.labeled), Targets(batch.targets, progress=batch.progress)
         for number, student in enumerate(self.students, start=1):
             learn(f"student{number}/labeled", student.losses(labeled(student), truth), batch.labeled_share)
         del labeled, truth
@@ -110,7 +110,8 @@ class CycleSelfTraining(nn.Module):
         lessons = outcome.pseudo_labels[::-1] if self.cycle else outcome.pseudo_labels
         for number, (student, labels) in enumerate(zip(self.students, lessons, strict=True), start=1):
             labels = batch.strong_labels(labels, loose=not self.regress_pseudo_boxes)
-            targets = Targets(labels, self.regress_pseudo_boxes or bool(batch.collages), self.separate_means)
+            regress = self.regress_pseudo_boxes or bool(batch.collages)
+            targets = Targets(labels, regress, self.separate_means, batch.progress)
             losses = student.losses(strong(student), targets)
             learn(f"student{number}/unlabeled", losses, batch.unlabeled_share, self.unlabeled_weight)
         return outcome

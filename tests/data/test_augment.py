@@ -87,3 +87,11 @@ def test_the_scaled_size_is_detectron2s(short, longest):
     for height, width in itertools.product(range(100, 700, 3), range(100, 700, 10)):
         expected = ResizeShortestEdge.get_output_shape(height, width, short, longest)
         assert scaled_size(height, width, short, longest) == expected
+
+
+def test_a_motion_blur_spreads_a_point_along_a_centred_line():
+    image = np.zeros((9, 9, 3), np.uint8)
+    image[4, 4] = 250
+    assert augment.motion_blur(image, 5, 0)[4, :, 0].tolist() == [0, 0, 50, 50, 50, 50, 50, 0, 0]
+    slanted = augment.motion_blur(image, 7, 1.0)
+    assert np.array_equal(slanted, slanted[::-1, ::-1]) and slanted[1, 2].all()

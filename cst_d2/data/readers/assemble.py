@@ -8,8 +8,11 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+import numpy as np
+
 from cst_d2.data.dataset import Annotation, Dataset, Problem, Sample
 from cst_d2.data.images import TURNS, Header, UnreadableImage, read_header
+from cst_d2.data.masks import Polygons, Runs
 from cst_d2.data.readers.labels import Box, Labels, Record
 from cst_d2.data.readers.paths import folded, parts
 from cst_d2.hardware import usable_cores
@@ -88,19 +91,16 @@ def _in_pixels(record: Record, header: Header, problems: list[Problem]) -> list[
     annotations = [annotation for _, annotation in record.annotations]
     width, height, orientation = header
     if record.relative:  # a hundredth of a pixel hides the rounding of the fractions
-        return [replace(each, box=_scaled(each.box, width, height)) for each in annotations]
+        return [_scaled(each, width, height) for each in annotations]
     wide, high = record.size
     if not annotations or record.size in ((0, 0), (width, height)):
         return annotations
     if TURNS[orientation][0] and record.size == (height, width):  # labelled by a tool that ignores EXIF
         outcome = "its EXIF rotation is applied to the boxes"
-        annotations = [replace(each, box=_turned(each.box, header)) for each in annotations]
+        annotations = [_turned(each, header) for each in annotations]
     elif abs(wide * height - high * width) <= max(wide, high, width, height):  # the same shape, but for rounding
         outcome = "the boxes are scaled to it"
-        x, y = width / wide, height / high
-        annotations = [
-            replace(each, box=_scaled(each.box, x, y), area=each.area and each.area * x * y) for each in annotations
-        ]
+        annotations = [_scaled(each, width / wide, height / high) for each in annotations]
     else:
         outcome = "the boxes are taken as written and may miss their objects"
     message = f"{record.name} is stated as {wide:g} × {high:g} but is {width} × {height}; {outcome}"
@@ -108,19 +108,39 @@ def _in_pixels(record: Record, header: Header, problems: list[Problem]) -> list[
     return annotations
 
 
-def _scaled(box: Box, x: float, y: float) -> Box:
-    return round(box[0] * x, 2), round(box[1] * y, 2), round(box[2] * x, 2), round(box[3] * y, 2)
+def _scaled(label: Annotation, x: float, y: float) -> Annotation:
+    x1, y1, x2, y2 = label.box
+    box = round(x1 * x, 2), round(y1 * y, 2), round(x2 * x, 2), round(y2 * y, 2)
+    mask = label.mask.moved(lambda points: points * (x, y)) if isinstance(label.mask, Polygons) else label.mask
+    return replace(label, box=box, area=label.area and label.area * x * y, mask=mask)
 
 
-def _turned(box: Box, header: Header) -> Box:
+def _turned(label: Annotation, header: Header) -> Annotation:
     """For the orientations that swap the axes."""
-    _, mirror_x, mirror_y = TURNS[header.orientation]
-    y1, x1, y2, x2 = box
-    if mirror_x:
-        x1, x2 = header.width - x2, header.width - x1
-    if mirror_y:
-        y1, y2 = header.height - y2, header.height - y1
-    return x1, y1, x2, y2
+    mirrored = np.array(TURNS[header.orientation][1:])
+
+    def turn(points: np.ndarray) -> np.ndarray:
+        return np.where(mirrored, (header.width, header.height) - points[:, ::-1], points[:, ::-1])
+
+    corners = turn(np.reshape(label.box, (2, 2)))
+    (x1, y1), (x2, y2) = np.where(mirrored, corners[::-1], corners).tolist()
+    mask = label.mask
+    if isinstance(mask, Polygons):
+        mask = mask.moved(turn)
+    elif mask:
+        mask = Runs.from_pixels(
+            np.flip(mask.pixels(header.width, header.height).T, tuple(np.flatnonzero(mirrored[::-1])))
+        )
+    return replace(label, box=(x1, y1, x2, y2), mask=mask)
+
+
+def _fits(bounds: list[float], box: Box) -> bool:
+    """Loosely: it is for masks that are empty, or in other units or another frame than their boxes."""
+    shared, joint = (
+        [high(bounds[at + 2], box[at + 2]) - low(bounds[at], box[at]) for at in (0, 1)]
+        for low, high in ((max, min), (min, max))
+    )
+    return all(part > whole / 4 for part, whole in zip(shared, joint, strict=True))
 
 
 def _usable(
@@ -139,6 +159,11 @@ def _usable(
         elif clipped[2] <= clipped[0] or clipped[3] <= clipped[1]:
             fault = f"lies outside the image{' (YOLO takes fractions, not pixels)' * record.relative}; left out"
         else:
+            if annotation.mask and not _fits(annotation.mask.bounds(header.height, header.width), box):
+                fault, annotation = (
+                    "has a mask that does not fit its box; the box is kept",
+                    replace(annotation, mask=None),
+                )
             kept.append(annotation if clipped == box else replace(annotation, box=clipped))
             if max(-x1, -y1, x2 - header.width, y2 - header.height) > _ROUNDING:
                 fault = "crosses the edge of the image; clipped"

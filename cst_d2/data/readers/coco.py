@@ -5,9 +5,8 @@ import re
 from pathlib import Path
 from typing import Any
 
-from pycocotools import mask as rle
-
 from cst_d2.data.dataset import Annotation
+from cst_d2.data.masks import Runs, read_mask
 from cst_d2.data.readers.labels import Box, Labels, Record, class_name, enclosing, parsing, read_json, stated_size
 from cst_d2.data.readers.paths import Finder, descend
 from cst_d2.errors import UserError
@@ -43,9 +42,12 @@ def read(path: Path, images: Path | None) -> Labels:
                 crowd, single = False, single + 1
             area = float(entry.get("area") or 0)
             difficult = _flag(entry.get("difficult"))
-            label = Annotation(
-                _box(entry), positions[category], crowd, difficult, area if 0 < area < math.inf else None
-            )
+            box, mask = _box(entry), None
+            try:
+                mask = read_mask(entry.get("segmentation"))
+            except (ValueError, TypeError, KeyError, OverflowError) as error:
+                labels.note(path, f"{place} has a mask that cannot be read ({error}); its box is kept")
+            label = Annotation(box, positions[category], crowd, difficult, area if 0 < area < math.inf else None, mask)
             records[image].annotations.append((place, label))
     if single:
         labels.note(path, f"{single:,} masks are marked iscrowd, as CVAT marks every mask; read as single objects")
@@ -137,14 +139,5 @@ def _box(entry: dict[str, Any]) -> Box:
 def _mask_box(mask: Any) -> Box:
     if not isinstance(mask, dict):
         return enclosing(value for part in mask for value in (part if isinstance(part, list) else [part]))
-    (height, width), counts = map(int, mask["size"]), mask["counts"]
-    if not (height > 0 and width > 0 and height * width < 2**32):
-        raise ValueError(f"the mask has the size {height} × {width}")
-    if isinstance(counts, list) and sum(counts) == height * width and min(counts) >= 0:
-        encoded = rle.frPyObjects({"size": [height, width], "counts": counts}, height, width)
-    elif isinstance(counts, str) and re.fullmatch(r"([P-o]{0,6}[0-O])+", counts):  # pycocotools does not check
-        encoded = {"size": [height, width], "counts": counts}
-    else:
-        raise ValueError("the mask's counts are not a run-length code of its size")
-    x, y, wide, high = rle.toBbox(encoded).tolist()
-    return x, y, x + wide, y + high
+    runs = Runs.of(mask)
+    return enclosing(runs.bounds(runs.height, runs.width))

@@ -2,12 +2,14 @@
 
 import os
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from cst_d2.data.dataset import Annotation
+from cst_d2.data.masks import Polygons
 from cst_d2.data.readers.labels import Labels, Record, class_name, enclosing, parsing, read_lines
 from cst_d2.data.readers.paths import IMAGE_SUFFIXES, Finder, absolute, descend, folded, parts, walk
 from cst_d2.errors import UserError
@@ -213,10 +215,13 @@ def _fill(labels: Labels, positions: list[int], *, keypoints: bool) -> Labels:
             if not (category.is_integer() and 0 <= category < len(positions)):
                 labels.note(record.source, f"{place} has the unknown class {category:g}; left out")
                 continue
+            mask = None
             if keypoints or len(values) < 6:
                 x, y, width, height = values[:4]
                 box = x - width / 2, y - height / 2, x + width / 2, y + height / 2
             else:
-                box = enclosing(values[: len(values) // 2 * 2])  # an odd last number is a score
-            record.annotations.append((place, Annotation(box, positions[int(category)])))
+                box = enclosing(outline := values[: len(values) // 2 * 2])  # an odd last number is a score
+                with suppress(ValueError):  # such a box is reported when it meets its image
+                    mask = Polygons.of([outline])
+            record.annotations.append((place, Annotation(box, positions[int(category)], mask=mask)))
     return labels

@@ -36,7 +36,7 @@ _UNLABELED_ONLY = (  # no effect on a supervised run
 # What `cst-d2 train` works out from the labelled images, which with --labeled-count are others for each seed.
 _PLANNED = (
     *("MODEL.ANCHOR_GENERATOR.", "INPUT.MIN_SIZE_", "INPUT.MAX_SIZE_", "TEST.DETECTIONS_PER_IMAGE"),
-    *("MODEL.RPN.PRE_NMS_", "MODEL.RPN.POST_NMS_", "SOLVER.MAX_ITER", "SOLVER.WARMUP_ITERS"),
+    *("MODEL.RPN.PRE_NMS_", "MODEL.RPN.POST_NMS_", "MODEL.DENSE.TOPK_", "SOLVER.MAX_ITER", "SOLVER.WARMUP_ITERS"),
     *("SEMISUPNET.BURN_UP_STEP", "SEMISUPNET.EMA_KEEP_RATE"),
 )
 

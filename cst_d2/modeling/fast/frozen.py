@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from detectron2.modeling import FPN, Backbone, ResNet
 from torch import Tensor, nn
 
+from cst_d2.modeling.backbones.pyramid import HRFPN
+
 _LAST = "last"  # the map that the next stage reads
 
 
@@ -49,7 +51,7 @@ class FrozenStages:
 
 
 def split_backbone(backbone: Backbone, freeze_at: int) -> FrozenStages:
-    if not (isinstance(backbone, FPN) and type(backbone.bottom_up) is ResNet):
+    if not (isinstance(backbone, FPN | HRFPN) and type(backbone.bottom_up) is ResNet):
         return FrozenStages()
     backbone.bottom_up.__class__ = _ResumableResNet  # other code, the same weights under the same names
     return FrozenStages(backbone.bottom_up, freeze_at)

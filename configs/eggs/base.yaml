@@ -1,0 +1,57 @@
+# The recipe that the egg paper gives for all its detectors. docs/detectors.md lists where its code differs.
+_BASE_: ../base.yaml
+MODEL:
+  PIXEL_MEAN: [123.675, 116.28, 103.53]
+  PIXEL_STD: [58.395, 57.12, 57.375]
+  BACKBONE:
+    NAME: build_pyramid
+    TRAIN_NORM_AFFINE: True
+  RESNETS:
+    DEPTH: 101
+    STRIDE_IN_1X1: False
+  RPN:
+    BOUNDARY_THRESH: 0
+    BEST_ANCHOR_IOU: 0.3
+    POSITIVE_FRACTION: 0.5
+    POST_NMS_TOPK_TRAIN: 2000
+    SMOOTH_L1_BETA: 0.1111111
+  ROI_HEADS:
+    NUM_CLASSES: 11
+    FOCAL_GAMMA: 0.0
+  ROI_BOX_HEAD:
+    SMOOTH_L1_BETA: 1.0
+DATASETS:
+  TRAIN: [eggs/train.json]
+  TEST: [eggs/val.json]
+INPUT:
+  FORMAT: RGB
+  MIN_SIZE_TRAIN: (480, 800)
+  MIN_SIZE_TRAIN_SAMPLING: range
+  RANDOM_FLIP: both
+  WEAK_LABELED_VIEW: False
+  AFFINE:
+    PROB: 0.5
+  STRONG:
+    JITTER: (0.2, 0.2, 0.0, 0.0)
+    JITTER_PROB: 0.5
+    GRAY_PROB: 0.0
+    BLUR_PROB: 0.1
+    MOTION_BLUR_PROB: 0.1
+    MEDIAN_BLUR_PROB: 0.1
+    ERASINGS: []
+SOLVER:
+  BASE_LR: 0.02
+  WEIGHT_DECAY: 0.00001
+  WEIGHT_DECAY_NORM: 0.00001
+  WARMUP_ITERS: 500
+  IMG_PER_BATCH_LABEL: 16  # 8 on each of two GPUs
+  IMG_PER_BATCH_UNLABEL: 16
+  IMG_PER_PASS: 8
+  MAX_ITER: 0
+  EPOCHS: 10
+  EPOCH_STEPS: (7, 8, 9)
+SEMISUPNET:
+  PAIRS: 1
+  UNSUP_LOSS_WEIGHT: 0.0
+  DCR:
+    ENABLED: False

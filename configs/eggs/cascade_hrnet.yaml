@@ -1,0 +1,8 @@
+_BASE_: base.yaml
+MODEL:
+  DETECTOR: CascadeRCNN
+  WEIGHTS: timm://hrnet_w32.ms_in1k
+  BACKBONE:
+    BODY: hrnet_w32
+    NECK: hrfpn
+OUTPUT_DIR: output/eggs/cascade_hrnet

@@ -1,0 +1,1 @@
+"""Bodies and necks beyond Detectron2's own, which combine freely."""
