@@ -32,7 +32,7 @@ def datasets_root() -> Path:
     return Path(os.environ.get("DETECTRON2_DATASETS", "datasets")).expanduser()
 
 
-def _as_path(name: str) -> Path:
+def data_path(name: str) -> Path:
     """Under the current folder, or else under the data root."""
     return Path(name) if Path(name).exists() else datasets_root() / name
 
@@ -60,7 +60,7 @@ def missing_paths(name: str) -> list[Path]:
     metadata = _metadata(name)
     paths = []
     if metadata is None:
-        paths = [_as_path(name)]
+        paths = [data_path(name)]
     elif _is_voc(metadata):
         paths = [_voc_list(metadata), Path(metadata.dirname, "Annotations"), Path(metadata.dirname, "JPEGImages")]
     elif _is_coco(metadata):
@@ -82,7 +82,7 @@ def load_dataset(name: str, *, masks: bool = False) -> Dataset:
     """Without `masks`, those of a catalogued set are not kept: COCO's take a gigabyte."""
     metadata = _metadata(name)
     if metadata is None:
-        dataset = read_labels(_as_path(name), decode=False)
+        dataset = read_labels(data_path(name), decode=False)
         log_problems(dataset)
         return dataset
     try:

@@ -8,7 +8,7 @@ import numpy as np
 from detectron2.config import CfgNode
 
 from cst_d2.config import uses_unlabeled
-from cst_d2.data.catalog import WHERE_DATA_GOES, datasets_root, load_dataset, load_datasets, missing_paths
+from cst_d2.data.catalog import WHERE_DATA_GOES, data_path, load_dataset, load_datasets, missing_paths
 from cst_d2.data.dataset import Dataset, Sample
 from cst_d2.errors import UserError
 
@@ -33,7 +33,7 @@ def _split_file(cfg: CfgNode) -> Path | None:
     given = cfg.DATALOADER.RANDOM_DATA_SEED_PATH
     if cfg.DATASETS.CROSS_DATASET or cfg.DATALOADER.SUP_PERCENT == 100 or not given:
         return None
-    return Path(given) if Path(given).exists() else datasets_root() / given
+    return data_path(given)
 
 
 def require_data(cfg: CfgNode, *, training: bool) -> None:
