@@ -45,6 +45,7 @@ class Row:
     settings: str = ""
     seeds: int = 1
     sets: tuple[str, ...] = ("pcb20",)
+    model: str = "faster_rcnn"
 
 
 ROWS = {
@@ -62,6 +63,8 @@ ROWS = {
     "no_blending": Row("ut", "INPUT.BLEND_PROB 0"),
     "no_quota": Row("ut", "SEMISUPNET.CLASS_QUOTA 0"),
     "no_unsure": Row("ut", "SEMISUPNET.UNSURE_THRESHOLD 1"),
+    "gfl": Row("cst", model="gfl"),
+    "gfl_supervised": Row("supervised", model="gfl"),
 }
 
 
@@ -80,10 +83,12 @@ def run_one(data: Path, out: Path, name: str, row_name: str, seed: int) -> None:
     run.parent.mkdir(parents=True, exist_ok=True)
     write_coco(replace(val, samples=val.samples[::2][:_CHOOSING]), choosing := run.with_suffix(".val.json"))
     kept = None if row_name == "all_labels" else count
-    request = Request(labeled=labels, val=choosing, method=row.method, preset="small", labeled_count=kept, seed=seed)
+    request = Request(
+        labeled=labels, val=choosing, method=row.method, model=row.model, preset="small", labeled_count=kept, seed=seed
+    )
 
     settings = f"DATALOADER.NUM_WORKERS 0 SOLVER.CHECKPOINT_PERIOD 300 {row.settings}"
-    if row_name == "supervised" and name in _FUSED_CONTROL:
+    if row_name.endswith("supervised") and name in _FUSED_CONTROL:
         settings += " SEMISUPNET.PAIRS 2"
     resumed, start = run.exists(), time.perf_counter()
     with _labeled_as_unlabeled() if row_name == "no_new_images" else nullcontext():
