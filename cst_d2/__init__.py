@@ -4,11 +4,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from cst_d2.inference.run import TrainedRun
+    from cst_d2.inference.run import Trained
 
 
-def load(run: str | Path, network: str = "teacher1", threshold: float | None = None) -> "TrainedRun":
+def load(run: str | Path, network: str | None = None, threshold: float | None = None) -> "Trained":
     """The detector in a run's folder. `threshold` defaults to the one with the best F1 in validation."""
-    from cst_d2.inference.run import TrainedRun  # PyTorch takes seconds to import, and may be absent
+    from cst_d2.inference.run import load_run  # PyTorch takes seconds to import, and may be absent
 
-    return TrainedRun(run, network, threshold)
+    return load_run(run, network, threshold)

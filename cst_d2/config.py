@@ -76,6 +76,7 @@ _RANGES = {
     "INPUT.MAX_SIZE_TRAIN": (1, None),
     "INPUT.MAX_SIZE_TEST": (1, None),
     "TEST.DETECTIONS_PER_IMAGE": (1, None),
+    "DATALOADER.LABELED_SHARE": (0, 0.9),
     "DATALOADER.SUP_PERCENT": (0, 100),
     "DATALOADER.RANDOM_DATA_SEED": (0, None),
     "TEST.FUSION_IOU": (0, 1),
@@ -132,6 +133,8 @@ def add_cst_config(cfg: CfgNode) -> None:
     cfg.DATASETS.CROSS_DATASET = False  # False: split TRAIN. True: take TRAIN_LABEL and TRAIN_UNLABEL
     cfg.DATASETS.TRAIN_LABEL = ()
     cfg.DATASETS.TRAIN_UNLABEL = ()
+    cfg.DATASETS.MODEL_LABELED = ()  # trained on like the labelled images, but counted apart
+    cfg.DATALOADER.LABELED_SHARE = 0.0  # beside MODEL_LABELED, labelled images are repeated up to this share
     cfg.DATALOADER.SUP_PERCENT = 100.0
     cfg.DATALOADER.RANDOM_DATA_SEED = 0
     cfg.DATALOADER.RANDOM_DATA_SEED_PATH = "coco/COCO_supervision.txt"  # "" draws a split from the seed
@@ -185,6 +188,10 @@ def load_config(file: str | Path, overrides: Sequence[Any] = ()) -> CfgNode:
         raise UserError(f"{file} is not a valid config: {error}") from error
     override_config(cfg, overrides)
     return cfg
+
+
+def as_pairs(settings: dict[str, Any]) -> list[Any]:
+    return [item for pair in settings.items() for item in pair]
 
 
 def override_config(cfg: CfgNode, overrides: Sequence[Any]) -> None:

@@ -1,9 +1,13 @@
 """The names of the files in a run's folder."""
 
+import json
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from cst_d2.errors import UserError
+
+FORMAT_VERSION = 1  # of checkpoints and of run folders
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,14 @@ class RunFolder:
         return self.path / "log.txt"
 
     @property
+    def rounds(self) -> Path:
+        """Only `cst-d2 rounds` writes this: its members, and the scores of its finished rounds."""
+        return self.path / "rounds.json"
+
+    def member(self, round_number: int, name: str) -> Path:
+        return self.path / f"round{round_number}" / name
+
+    @property
     def best(self) -> Path:
         return self.path / "model_best.pth"
 
@@ -61,3 +73,18 @@ class RunFolder:
             if path.is_file():
                 return path
         raise UserError(f"{self.path} has no checkpoint yet.")
+
+
+def read_rounds(folder: RunFolder) -> dict[str, Any]:
+    try:
+        summary = json.loads(folder.rounds.read_bytes())
+        version = summary["cst_d2_format"]
+    except (ValueError, KeyError, TypeError) as error:
+        raise UserError(f"{folder.rounds} is damaged ({error}). Run `cst-d2 rounds` again to rewrite it.") from error
+    require_format(folder.rounds, version)
+    return summary
+
+
+def require_format(file: str | Path, version: int) -> None:
+    if version > FORMAT_VERSION:
+        raise UserError(f"{file} has format {version}, which needs a newer cst_d2.")

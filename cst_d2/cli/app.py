@@ -31,11 +31,18 @@ Preset = Enum("Preset", {name: name for name in ("small", "medium", "paper")})  
 Labels = Enum("Labels", {name: name for name in ("coco", "yolo", "csv")})  # type: ignore[misc]
 Export = Enum("Export", {name: name for name in ("detectron2", "onnx")})  # type: ignore[misc]
 TableFormat = Enum("TableFormat", {name: name for name in ("markdown", "csv", "latex")})  # type: ignore[misc]
+FusionPreset = Enum("FusionPreset", {"eggs": "eggs"})
+PredictionFormat = Enum("PredictionFormat", {name: name for name in ("coco", "challenge", "labels")})  # type: ignore[misc]
 
 _DATA = "A COCO JSON file, a YOLO data.yaml, or a VOC or LabelMe folder."
 Run = Annotated[Path, Argument(metavar="RUN", help="A run's folder.")]
 Images = Annotated[Path | None, Option(help="The images' folder, if it is not in a usual place.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON alone.")]
+KeyValues = Annotated[list[str] | None, Argument(metavar="[KEY VALUE]...", help="Config keys to set.")]
+Processes = Annotated[int, Option(min=1, help="Without a GPU, as many CPU processes.")]
+ScoredSplit = Annotated[str | None, Option(help="By default val, if the data has splits.")]
+OutFile = Annotated[Path, Option(metavar="FILE", help="A new JSON file.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace --out if it exists.")]
 Seed = Annotated[int, Option(min=0, help="Decides the starting weights, the data order and any draw of images.")]
 
 
@@ -83,7 +90,7 @@ def check(
 def train(
     labeled: Annotated[Path, Option(metavar="DATA", help=_DATA)],
     out: Annotated[Path, Option(metavar="RUN", help="A new or empty folder.")],
-    settings: Annotated[list[str] | None, Argument(metavar="[KEY VALUE]...", help="Config keys to set.")] = None,
+    settings: KeyValues = None,
     unlabeled: Annotated[Path | None, Option(help="A folder of images.")] = None,
     val: Annotated[Path | None, Option(metavar="DATA", help="By default the data's own, or a held-out fifth.")] = None,
     images: Images = None,
@@ -96,7 +103,7 @@ def train(
         bool, Option("--empty-is-background", help="Trust that every image without boxes shows no object.")
     ] = False,
     seed: Seed = 0,
-    num_gpus: Annotated[int, Option(min=1, help="Without a GPU, as many CPU processes.")] = 1,
+    num_gpus: Processes = 1,
     resume: Annotated[bool, Option("--resume", help="Go on from the last checkpoint, if any.")] = False,
 ) -> None:
     """Check the data, choose settings for it, and train."""
@@ -123,7 +130,7 @@ def train(
 def evaluate(
     run: Run,
     data: Annotated[Path, Option("--data", metavar="DATA", help=_DATA)],
-    split: Annotated[str | None, Option(help="By default val, if the data has splits.")] = None,
+    split: ScoredSplit = None,
     images: Images = None,
     as_json: AsJson = False,
 ) -> None:
@@ -142,17 +149,17 @@ def predict(
     inputs: Annotated[list[Path], Argument(metavar="IMAGES...", help="Files and folders.")],
     out: Annotated[Path, Option(metavar="DIR", help="A new or empty folder.")],
     formats: Annotated[list[Labels] | None, Option("--format", help="By default coco. May be repeated.")] = None,
-    network: Annotated[str, Option(help="teacher1, teacher2 or fused.")] = "teacher1",
+    network: Annotated[str | None, Option(help="teacher1, teacher2 or fused; of rounds, fused or a member.")] = None,
     threshold: Annotated[float | None, Option(help="By default the one with the best F1 in validation.")] = None,
     pictures: Annotated[bool, Option(help="Draw the boxes on copies of the images.")] = True,
 ) -> None:
     """Detect objects in images."""
     _need_detectron2()
     from cst_d2.inference.predict import predict_files
-    from cst_d2.inference.run import TrainedRun
+    from cst_d2.inference.run import load_run
 
     names = [choice.value for choice in formats] if formats else ["coco"]
-    predict_files(TrainedRun(run, network, threshold), inputs, out, names, pictures)
+    predict_files(load_run(run, network, threshold), inputs, out, names, pictures)
 
 
 @app.command()
@@ -160,14 +167,14 @@ def export(
     run: Run,
     kind: Annotated[Export, Option("--format")],
     out: Annotated[Path, Option(help="A new folder for detectron2, a new file for onnx.")],
-    network: Annotated[str, Option(help="teacher1 or teacher2.")] = "teacher1",
+    network: Annotated[str | None, Option(help="teacher1 (default) or teacher2. Of rounds: a member.")] = None,
 ) -> None:
     """Write one teacher in a form that works without this package."""
     _need_detectron2()
     from cst_d2.inference.export import export_run
-    from cst_d2.inference.run import TrainedRun
+    from cst_d2.inference.run import load_run
 
-    print(*export_run(TrainedRun(run, network), kind.value, out), sep="\n")
+    print(*export_run(load_run(run, network), kind.value, out), sep="\n")
 
 
 @app.command()
@@ -218,6 +225,103 @@ def models(as_json: AsJson = False) -> None:
         masks = "yes" if row["masks"] else "no"
         print(f"{name:<20}{row['parameters']:>12,}{row['gflops']:>9.1f}  {masks:<5}  {row['size']}")
     print("Trainable parameters with 11 classes; billions of multiply-accumulates at 1280×800.")
+
+
+@app.command()
+def masks(
+    data: Annotated[Path, Argument(metavar="DATA", help=_DATA)],
+    out: OutFile,
+    model: Annotated[str | None, Option(help="Another SAM 2 than tiny, by hub name or folder; or ellipse.")] = None,
+    split: Annotated[str | None, Option(help="By default train, if the data has splits.")] = None,
+    images: Images = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Give every box a mask, and write COCO JSON. Run it again to go on after a stop."""
+    _need_detectron2()
+    from cst_d2.inference.pseudo_masks import write_masks
+    from cst_d2.inference.segmenters import DEFAULT_MODEL
+
+    write_masks(data, out, model or DEFAULT_MODEL, split=split, images=images, overwrite=overwrite)
+
+
+@app.command()
+def fuse(
+    inputs: Annotated[list[Path], Argument(metavar="PREDICTIONS...", help="Prediction files, or runs' folders.")],
+    out: OutFile,
+    preset: Annotated[FusionPreset | None, Option(help="The egg paper's submitted settings.")] = None,
+    weight: Annotated[list[float] | None, Option(help="Once for each input, in their order.")] = None,
+    iou: Annotated[float | None, Option(help="Boxes of a class that overlap by more are averaged. [0.6]")] = None,
+    min_score: Annotated[float | None, Option(help="An input's boxes below this are left out. [0]")] = None,
+    abstain_below: Annotated[float | None, Option(help="An input with no box above this has no say there. [0]")] = None,
+    threshold: Annotated[float | None, Option(help="The lowest fused score that is kept. [0]")] = None,
+    prune_iou: Annotated[float | None, Option(help="Of boxes that overlap by more, the best stays. [1]")] = None,
+    fill_empty: Annotated[bool | None, Option(help="Give an image left empty the best box of any input.")] = None,
+    fallback: Annotated[Path | None, Option(help="The one input that fills empty images.")] = None,
+    kind: Annotated[PredictionFormat | None, Option("--format", help="By default that of the first input.")] = None,
+    data: Annotated[Path | None, Option("--data", metavar="DATA", help="Labels that say what the ids mean.")] = None,
+    split: ScoredSplit = None,
+    images: Annotated[Path | None, Option(help="The images of --data, or without it those that runs predict.")] = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Fuse several models' boxes into one prediction file."""
+    from cst_d2.inference.fuse_files import choose_ensemble, fuse_files
+
+    if any(path.is_dir() for path in inputs):
+        _need_detectron2()
+    ensemble = choose_ensemble(
+        inputs,
+        preset.value if preset else None,
+        fallback,
+        weights=weight or None,
+        iou=iou,
+        min_score=min_score,
+        abstain_below=abstain_below,
+        threshold=threshold,
+        prune_iou=prune_iou,
+        fill_empty=fill_empty,
+    )
+    fuse_files(
+        inputs,
+        out,
+        ensemble,
+        kind=kind.value if kind else None,
+        data=data,
+        split=split,
+        images=images,
+        overwrite=overwrite,
+    )
+
+
+@app.command()
+def score(
+    predictions: Annotated[Path, Argument(metavar="PREDICTIONS", help="A prediction file.")],
+    data: Annotated[Path, Option("--data", metavar="DATA", help=_DATA)],
+    threshold: Annotated[float, Option(min=0, max=1, help="The lowest score that counts for mIoU and mF1.")] = 0.0,
+    split: ScoredSplit = None,
+    images: Images = None,
+    as_json: AsJson = False,
+) -> None:
+    """Score a prediction file: AP, mIoU and mF1."""
+    from cst_d2.evaluation.score_file import score_file
+    from cst_d2.evaluation.scores import format_results
+
+    figures = score_file(predictions, data, split, images, threshold)
+    print(json.dumps(figures, indent=2) if as_json else format_results({predictions.name: figures}, "file"))
+
+
+@app.command()
+def rounds(
+    config_file: Annotated[Path, Option(metavar="FILE", help="Such as configs/quick/rounds.yaml.")],
+    out: Annotated[Path, Option(metavar="RUN", help="A new folder, or one to go on with.")],
+    settings: KeyValues = None,
+    num_gpus: Processes = 1,
+) -> None:
+    """Train an ensemble, let it label the unlabelled images, fine-tune, and repeat."""
+    _need_detectron2()
+    from cst_d2.rounds.pipeline import run_rounds
+    from cst_d2.rounds.settings import load_settings
+
+    run_rounds(load_settings(config_file, settings or []), out, num_gpus)
 
 
 def main() -> None:

@@ -15,6 +15,7 @@ class Annotation:
     difficult: bool = False  # VOC's flag, which only VOC's own AP50 heeds
     area: float | None = None  # of the mask, where the file gives it; decides COCO's size ranges
     mask: Mask | None = field(default=None, repr=False)
+    entry: int | None = field(default=None, repr=False, compare=False)  # its position in a COCO file's annotations
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +49,7 @@ class Dataset:
     samples: list[Sample] = field(repr=False)
     voc_year: int | None = None  # set on Pascal VOC, whose own AP50 is then reported too
     problems: list[Problem] = field(default_factory=list, repr=False)
+    class_ids: dict[str, str] = field(default_factory=dict, repr=False, compare=False)  # the file's own, to names
 
 
 def as_arrays(annotations: list[Annotation] | tuple[Annotation, ...]) -> tuple[np.ndarray, np.ndarray]:

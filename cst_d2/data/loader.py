@@ -118,7 +118,8 @@ class Passes(Dataset):
         self._steps, self._weak_labeled = cfg.SOLVER.MAX_ITER, cfg.INPUT.WEAK_LABELED_VIEW
         self._mapper = WeakStrongMapper.from_config(cfg)
         self._blend, self._paste = cfg.INPUT.BLEND_PROB, cfg.INPUT.PASTED_OBJECTS
-        self._labeled = _Stream(data.labeled, cfg.SOLVER.IMG_PER_BATCH_LABEL, (cfg.SEED, _LABELED))
+        labeled = data.with_labels(cfg.DATALOADER.LABELED_SHARE)
+        self._labeled = _Stream(labeled, cfg.SOLVER.IMG_PER_BATCH_LABEL, (cfg.SEED, _LABELED))
         self._unlabeled = _Stream(data.unlabeled, cfg.SOLVER.IMG_PER_BATCH_UNLABEL, (cfg.SEED, _UNLABELED))
         sizes = [self._labeled.batch] + [self._unlabeled.batch] * (self._burn_in < cfg.SOLVER.MAX_ITER)
         if processes > min(sizes):

@@ -39,6 +39,14 @@ def read_split(path: Path, preferred: tuple[str, ...], images: Path | None = Non
     return name, replace(dataset, samples=groups[name]) if name else dataset
 
 
+def read_named_split(path: Path, split: str | None, default: tuple[str, ...], images: Path | None) -> Dataset:
+    """The split that the user named, which must exist; otherwise as `read_split`."""
+    found, dataset = read_split(path, (split,) if split else default, images)
+    if split and found != split:
+        raise UserError(f"{path} has no split named {split}.")
+    return dataset
+
+
 def _reported(role: str, dataset: Dataset) -> Dataset:
     logger.info("%s: %s\n%s\n", role, dataset.name, format_summary(summarize(dataset)))
     return dataset
@@ -53,6 +61,7 @@ def select_images(
     count: int | None = None,
     seed: int = 0,
     empty_is_background: bool = False,
+    held_out: float | None = None,
 ) -> Selection:
     """Read and check everything. With `count`, only that many images keep their labels."""
     if unlabeled and not unlabeled.exists():
@@ -85,7 +94,7 @@ def select_images(
             logger.warning("That leaves nothing to train on, so a new validation set is held out instead.")
             held = replace(held, samples=[])
     if not held.samples:
-        train, held = _hold_out(train)
+        train, held = hold_out(train, held_out)
 
     pool = _without(_without(pool, held, "unlabelled", "validation"), train, "unlabelled", "labelled")
     if count is not None:
@@ -125,11 +134,11 @@ def _without(dataset: Dataset, other: Dataset, role: str, other_role: str) -> Da
     return replace(dataset, samples=[sample for sample in dataset.samples if sample.file not in shared])
 
 
-def _hold_out(dataset: Dataset) -> tuple[Dataset, Dataset]:
-    """A fifth of the images, never the last that shows a class. The same for every seed, so that runs compare."""
+def hold_out(dataset: Dataset, share: float | None = None) -> tuple[Dataset, Dataset]:
+    """The rest, and a share of the images: never the last that shows a class, and the same for every seed."""
     shown = [{label.category for label in sample.objects} for sample in dataset.samples]
     remaining = Counter(category for categories in shown for category in categories)
-    wanted = min(max(1, round(_HELD_OUT_SHARE * len(shown))), _HELD_OUT_MOST)
+    wanted = max(1, round(share * len(shown) if share else min(_HELD_OUT_SHARE * len(shown), _HELD_OUT_MOST)))
     chosen: list[int] = []
     for index in np.random.RandomState(0).permutation(len(shown)).tolist():
         scorable = bool(chosen or shown[index])  # the first one must have a box
@@ -141,7 +150,8 @@ def _hold_out(dataset: Dataset) -> tuple[Dataset, Dataset]:
         logger.info("No validation set was given, so %d labelled images are held out as one.", len(chosen))
     else:
         logger.warning("There are too few labelled images to hold any out. The run will have no scores.")
-    rest = replace(dataset, samples=[sample for index, sample in enumerate(dataset.samples) if index not in chosen])
+    taken = set(chosen)
+    rest = replace(dataset, samples=[sample for index, sample in enumerate(dataset.samples) if index not in taken])
     return _without(rest, held, "labelled", "validation"), held
 
 

@@ -8,8 +8,13 @@ from cst_d2.data.dataset import Annotation, Dataset
 from cst_d2.files import write_json
 
 
-def write_coco(dataset: Dataset, path: Path, *, masks: bool = True) -> None:
-    """COCO JSON with absolute file names."""
+def write_coco(dataset: Dataset, path: Path, *, masks: bool = True, description: str | None = None) -> None:
+    info = {"description": description} if description else {}
+    write_json(path, {"info": info, **as_coco(dataset, masks=masks)}, indent=None)
+
+
+def as_coco(dataset: Dataset, *, masks: bool = True) -> dict[str, Any]:
+    """With absolute file names."""
     images: list[dict[str, Any]] = []
     annotations: list[dict[str, Any]] = []
     for number, sample in enumerate(dataset.samples, start=1):
@@ -18,7 +23,7 @@ def write_coco(dataset: Dataset, path: Path, *, masks: bool = True) -> None:
         for annotation in sample.annotations:
             annotations.append({"id": len(annotations) + 1, "image_id": number, **_entry(annotation, masks)})
     categories = [{"id": number, "name": name} for number, name in enumerate(dataset.classes, start=1)]
-    write_json(path, {"info": {}, "categories": categories, "images": images, "annotations": annotations}, indent=None)
+    return {"categories": categories, "images": images, "annotations": annotations}
 
 
 def _entry(annotation: Annotation, masks: bool) -> dict[str, Any]:

@@ -1,7 +1,8 @@
 """Which images of a run are labelled, unlabelled and held out."""
 
 import json
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +19,12 @@ class TrainingData:
     classes: list[str]
     labeled: list[Sample]
     unlabeled: list[Sample]  # without annotations
+    model_labeled: list[Sample] = field(default_factory=list)
+
+    def with_labels(self, labeled_share: float) -> list[Sample]:
+        """One epoch: the model-labelled images, and the labelled ones as often as it takes to make up their share."""
+        wanted = labeled_share / (1 - labeled_share) * len(self.model_labeled)
+        return self.labeled * max(1, math.ceil(wanted / len(self.labeled))) + self.model_labeled
 
 
 def _labeled_names(cfg: CfgNode) -> tuple[str, ...]:
@@ -38,7 +45,8 @@ def _split_file(cfg: CfgNode) -> Path | None:
 
 def require_data(cfg: CfgNode, *, training: bool) -> None:
     """Report everything that is missing at once, without reading a file."""
-    names = [*_labeled_names(cfg), *_unlabeled_names(cfg), *cfg.DATASETS.TEST] if training else cfg.DATASETS.TEST
+    trained = [*_labeled_names(cfg), *cfg.DATASETS.MODEL_LABELED, *_unlabeled_names(cfg)]
+    names = [*trained * training, *cfg.DATASETS.TEST]
     missing = [f"{path} (the data set {name})" for name in names for path in missing_paths(name)]
     if training and (file := _split_file(cfg)) and not file.is_file():
         missing.append(f'{file} (the published split; DATALOADER.RANDOM_DATA_SEED_PATH "" draws one instead)')
@@ -71,7 +79,13 @@ def load_training_data(cfg: CfgNode) -> TrainingData:
         raise UserError(f"The {len(labeled)} labelled images taken from {dataset.name} have no box to train on.")
     if not unlabeled and uses_unlabeled(cfg):
         raise UserError("There are no unlabelled images. SEMISUPNET.UNSUP_LOSS_WEIGHT 0 trains without them.")
-    return TrainingData(dataset.classes, labeled, [sample.without_labels() for sample in unlabeled])
+    data = TrainingData(dataset.classes, labeled, [sample.without_labels() for sample in unlabeled])
+    if cfg.DATASETS.MODEL_LABELED:
+        more = load_datasets(cfg.DATASETS.MODEL_LABELED, masks=cfg.MODEL.MASK_ON)
+        if more.classes != data.classes:
+            raise UserError(f"{dataset.name} and {more.name} have different classes: {data.classes}, {more.classes}")
+        data.model_labeled = [sample for sample in more.samples if sample.objects]
+    return data
 
 
 def load_test_data(cfg: CfgNode) -> Dataset | None:

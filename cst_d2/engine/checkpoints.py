@@ -8,8 +8,8 @@ import torch
 from cst_d2.engine.updater import Updater
 from cst_d2.errors import UserError
 from cst_d2.files import replacing
-from cst_d2.modeling.weight_files import FORMAT_VERSION, read_file
-from cst_d2.run_folder import RunFolder
+from cst_d2.modeling.weight_files import read_file
+from cst_d2.run_folder import FORMAT_VERSION, RunFolder
 from cst_d2.semisup.cycle import CycleSelfTraining
 
 _KEPT = 2  # periodic checkpoints

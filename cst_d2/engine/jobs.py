@@ -13,9 +13,9 @@ from cst_d2.console import logging_to_file
 from cst_d2.data.splits import TrainingData, load_test_data, load_training_data, require_data
 from cst_d2.engine.trainer import CycleTrainer, save_results
 from cst_d2.errors import UserError
-from cst_d2.evaluation.evaluate import evaluate, require_scorable
+from cst_d2.evaluation.evaluate import evaluate
 from cst_d2.evaluation.report import write_report
-from cst_d2.evaluation.scores import format_results
+from cst_d2.evaluation.scores import format_results, require_scorable
 from cst_d2.files import write_json, write_text
 from cst_d2.modeling.weight_files import Weights, read_weights
 from cst_d2.modeling.weights import load_teachers
@@ -45,9 +45,8 @@ def build_trainer(cfg: CfgNode, *, resume: bool = False) -> CycleTrainer:
     masks = any(label.mask for sample in data.labeled for label in sample.objects)
     if cfg.MODEL.MASK_ON and not masks:
         logger.warning("No labelled object has a mask, so this run has no mask heads and finds boxes alone.")
-    return CycleTrainer(
-        _fitted(cfg, data.classes, masks=masks, labeled_images=len(data.labeled)), data, test, resume=resume
-    )
+    epoch = len(data.with_labels(cfg.DATALOADER.LABELED_SHARE))
+    return CycleTrainer(_fitted(cfg, data.classes, masks=masks, labeled_images=epoch), data, test, resume=resume)
 
 
 def train(cfg: CfgNode, *, resume: bool = False) -> CycleTrainer:
@@ -64,10 +63,11 @@ def train(cfg: CfgNode, *, resume: bool = False) -> CycleTrainer:
         write_text(folder.config, dump_config(cfg))
         split = {"labeled": [sample.file for sample in data.labeled], "unlabeled_images": len(data.unlabeled)}
         if not trainer.step:
-            write_json(folder.split, split)
+            write_json(folder.split, split | {"model_labeled_images": len(data.model_labeled)})
 
     with logging_to_file(folder.log) if main else nullcontext():
-        images = f"{len(data.labeled):,} labelled and {len(data.unlabeled):,} unlabelled images"
+        further = f", {len(data.model_labeled):,} model-labelled" * bool(data.model_labeled)
+        images = f"{len(data.labeled):,} labelled{further} and {len(data.unlabeled):,} unlabelled images"
         steps = f"{cfg.SOLVER.MAX_ITER:,} steps, {burn_in_steps(cfg):,} of them on labelled images alone"
         logger.info("%s, %d classes. %s.", images, len(data.classes), steps)
         logger.info(

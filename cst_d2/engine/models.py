@@ -4,7 +4,7 @@ from typing import Any
 
 from detectron2.config import CfgNode
 
-from cst_d2.config import load_config
+from cst_d2.config import as_pairs, load_config
 from cst_d2.modeling.build import build_detector
 from cst_d2.modeling.cost import gflops, trainable_parameters
 from cst_d2.resources import CONFIGS
@@ -35,7 +35,7 @@ _EGG_CLASSES = 11
 def model_config(name: str, preset: str) -> CfgNode:
     """The preset's recipe with this model's network."""
     settings = HEADS[FULL_SIZE.get(name, name)]
-    cfg = load_config(CONFIGS / "custom" / f"{preset}.yaml", [item for pair in settings.items() for item in pair])
+    cfg = load_config(CONFIGS / "custom" / f"{preset}.yaml", as_pairs(settings))
     if name in FULL_SIZE:
         egg = load_config(CONFIGS / "eggs" / f"{name}.yaml")
         cfg.MODEL, cfg.INPUT.FORMAT = egg.MODEL, egg.INPUT.FORMAT

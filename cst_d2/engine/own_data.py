@@ -10,13 +10,13 @@ from typing import Any
 
 from detectron2.config import CfgNode
 
-from cst_d2.config import default_device, load_config, override_config
+from cst_d2.config import load_config, override_config
 from cst_d2.data.selection import select_images
 from cst_d2.data.snapshot import write_coco
 from cst_d2.engine.jobs import train
 from cst_d2.engine.launch import launch
 from cst_d2.engine.models import DENSE, FULL_SIZE, model_config
-from cst_d2.engine.plan import PRESETS, describe_plan, plan_run, small_object_side
+from cst_d2.engine.plan import PRESETS, default_preset, describe_plan, plan_run, small_object_side
 from cst_d2.errors import UserError
 from cst_d2.files import write_json
 from cst_d2.modeling.weight_files import read_weights
@@ -101,7 +101,7 @@ def start_run(request: Request, out: Path, processes: int = 1, overrides: Sequen
             model, preset = model or _first_request(earlier)["model"], preset or _first_request(earlier)["preset"]
         init = str(earlier.result_checkpoint("best")) if Path(init).is_dir() else init
     model = model or _DEFAULT_MODEL
-    preset = preset or ("paper" if model in FULL_SIZE else _default_preset(init))
+    preset = preset or ("paper" if model in FULL_SIZE else _fitting_preset(init))
     start = ["SEED", request.seed, *overrides, *(["MODEL.WEIGHTS", init] if init else [])]
 
     selection = select_images(
@@ -137,10 +137,10 @@ def start_run(request: Request, out: Path, processes: int = 1, overrides: Sequen
     _launch(cfg, folder, processes)
 
 
-def _default_preset(init: str | None) -> str:
+def _fitting_preset(init: str | None) -> str:
     """The one whose neck is as wide as that of the starting detector; otherwise the one that suits the device."""
     neck = read_weights(init).networks[0].get("backbone.fpn_lateral2.weight") if init else None
     for name in PRESETS:
         if neck is not None and len(neck) == load_config(CONFIGS / "custom" / f"{name}.yaml").MODEL.FPN.OUT_CHANNELS:
             return name
-    return "small" if default_device() == "cpu" else "medium"
+    return default_preset()

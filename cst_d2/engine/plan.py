@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from detectron2.config import CfgNode
 
-from cst_d2.config import burn_in_steps, override_config
+from cst_d2.config import as_pairs, burn_in_steps, default_device, override_config
 from cst_d2.data.dataset import as_arrays
 from cst_d2.data.selection import Selection
 from cst_d2.engine.models import DENSE, model_config
@@ -50,8 +50,8 @@ def small_object_side(cfg: CfgNode, selection: Selection) -> float:
     return float(np.quantile(np.sqrt(_relative_sizes(selection).prod(axis=1)), 0.1)) * cfg.INPUT.MAX_SIZE_TEST
 
 
-def _pairs(settings: dict[str, Any]) -> list[Any]:
-    return [item for pair in settings.items() for item in pair]
+def default_preset() -> str:
+    return "small" if default_device() == "cpu" else "medium"
 
 
 def plan_run(
@@ -65,11 +65,11 @@ def plan_run(
     """The preset, then what follows from the data and the device. `overrides` win, and the rest follows from them."""
     preset, samples = PRESETS[preset_name], selection.labeled.samples
     cfg = model_config(model, preset_name)
-    override_config(cfg, [*_pairs(METHODS[method]), *overrides])
+    override_config(cfg, [*as_pairs(METHODS[method]), *overrides])
     on_cpu = cfg.MODEL.DEVICE == "cpu"
 
     def settle(settings: dict[str, Any]) -> None:
-        override_config(cfg, [*_pairs(settings), *overrides])
+        override_config(cfg, [*as_pairs(settings), *overrides])
 
     # Image size: large enough for the small objects, within the preset's range, and no larger than the files.
     native = float(np.median([max(sample.width, sample.height) for sample in samples]))

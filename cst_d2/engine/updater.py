@@ -11,7 +11,7 @@ from detectron2.solver import build_lr_scheduler, get_default_optimizer_params
 from detectron2.utils import comm
 from torch import Tensor, distributed, nn
 
-from cst_d2.engine.precision import reduced_dtype
+from cst_d2.modeling.precision import reduced_dtype
 from cst_d2.modeling.weight_files import BACKBONE
 
 

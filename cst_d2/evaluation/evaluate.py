@@ -21,13 +21,6 @@ class Evaluation:
     results: Results
 
 
-def require_scorable(dataset: Dataset, classes: Sequence[str]) -> None:
-    if dataset.classes != list(classes):
-        raise UserError(f"{dataset.name} has the classes {dataset.classes}, but the model has {list(classes)}.")
-    if not any(sample.objects for sample in dataset.samples):
-        raise UserError(f"{dataset.name} has no labelled box to score against.")
-
-
 def evaluate(cfg: CfgNode, teachers: Sequence[Detector], dataset: Dataset) -> Evaluation | None:
     """Every process must call this. The first one gets the evaluation, and the others None."""
     predictor = Predictor(cfg, teachers)

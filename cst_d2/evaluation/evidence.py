@@ -13,12 +13,13 @@ import numpy as np
 from detectron2.config import CfgNode
 from PIL import Image
 
+from cst_d2.boxes import areas, box_iou
 from cst_d2.data.dataset import Sample, as_arrays
 from cst_d2.data.images import read_image
 from cst_d2.errors import UserError
 from cst_d2.evaluation.diagnostics import Audit, pseudo_label, readable, spread
 from cst_d2.evaluation.evaluate import Evaluation
-from cst_d2.evaluation.matching import FALSE_ALARM, areas, box_iou, match_objects
+from cst_d2.evaluation.matching import FALSE_ALARM, match_objects
 from cst_d2.files import write_json
 from cst_d2.inference.detections import Detections
 from cst_d2.inference.drawing import draw
@@ -51,22 +52,24 @@ def save_evidence(
 ) -> None:
     evidence = {
         "classes": classes,
-        "validation": _validation(evaluation) if evaluation else None,
+        "validation": evaluation and mistakes_of("teacher1", evaluation) | {"examples": [*_examples(evaluation)]},
         "gallery": list(_gallery(cfg, model, unlabeled)),
         "by_consistency": audit.by_consistency() if audit and cfg.SEMISUPNET.DCR.ENABLED else [],
     }
     write_json(folder.path / "evidence.json", evidence, indent=None)
 
 
-def _validation(evaluation: Evaluation) -> dict[str, Any]:
+def mistakes_of(network: str, evaluation: Evaluation, kept: Sequence[Detections] | None = None) -> dict[str, Any]:
+    """Among the detections that are `kept`; by default those above the network's threshold."""
     samples, classes = evaluation.dataset.samples, evaluation.dataset.classes
-    figures = evaluation.results["teacher1"]
+    figures = evaluation.results[network]
     confusion: Counter[tuple[int, int]] = Counter()
     false_positives: list[_Mistake] = []
     misses: list[_Mistake] = []
-    for sample, everything in zip(samples, evaluation.detections["teacher1"], strict=True):
-        # In the threshold's own precision: it may lie between two neighbouring 32-bit scores.
-        found = everything[everything.scores.astype(np.float64) >= figures["threshold"]]
+    # In the threshold's own precision: it may lie between two neighbouring 32-bit scores.
+    detections = evaluation.detections[network]
+    kept = kept or [each[each.scores.astype(np.float64) >= figures["threshold"]] for each in detections]
+    for sample, everything, found in zip(samples, detections, kept, strict=True):
         matches = match_objects(found, sample)
         wrong = found[matches == FALSE_ALARM]
         missed = replace(sample, annotations=tuple(each for at, each in enumerate(sample.objects) if at not in matches))
@@ -81,7 +84,6 @@ def _validation(evaluation: Evaluation) -> dict[str, Any]:
         "confusion": sorted([truth, guess, count] for (truth, guess), count in confusion.items()),
         "false_positives": _worst(false_positives),
         "misses": _worst(misses),
-        "examples": list(_examples(evaluation)),
     }
 
 

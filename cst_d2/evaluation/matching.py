@@ -1,28 +1,14 @@
-"""Which detections are right at IoU 0.5, and the score threshold that follows from it."""
+"""Which detections are right at IoU 0.5, and the figures that follow from it: F1, a score threshold, mean IoU."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
+from cst_d2.boxes import areas, box_iou, intersections
 from cst_d2.data.dataset import Sample, as_arrays
 from cst_d2.inference.detections import Detections
 
 FALSE_ALARM, IN_CROWD = -1, -2
-
-
-def intersections(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """(A, B) areas from (A, 4) and (B, 4) corners."""
-    sides = np.minimum(first[:, None, 2:], second[None, :, 2:]) - np.maximum(first[:, None, :2], second[None, :, :2])
-    return sides.clip(min=0).prod(axis=2)
-
-
-def areas(boxes: np.ndarray) -> np.ndarray:
-    return (boxes[:, 2:] - boxes[:, :2]).prod(axis=1)
-
-
-def box_iou(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    shared = intersections(first, second)
-    return shared / (areas(first)[:, None] + areas(second)[None] - shared).clip(min=1e-12)
 
 
 def match_objects(found: Detections, sample: Sample, *, same_class: bool = True) -> np.ndarray:
@@ -58,3 +44,22 @@ def best_f1(samples: Sequence[Sample], detections: Sequence[Detections]) -> tupl
     best = int(f1.argmax())
     # Half-way to the next score: the same detections, and a margin for rounding and for other images.
     return float(f1[best]), float(scores[best : best + 2].mean())
+
+
+def macro_f1(samples: Sequence[Sample], detections: Sequence[Detections], classes: int) -> float:
+    """The mean F1 of the classes that have an object or a detection. Every detection counts, whatever its score."""
+    right, both = np.zeros(classes), np.zeros(classes)
+    for sample, found in zip(samples, detections, strict=True):
+        matches = match_objects(found, sample)
+        np.add.at(right, found.classes[matches >= 0], 1)
+        np.add.at(both, np.concatenate([found.classes[matches != IN_CROWD], as_arrays(sample.objects)[1]]), 1)
+    return float((2 * right[both > 0] / both[both > 0]).mean())
+
+
+def mean_iou(samples: Sequence[Sample], detections: Sequence[Detections]) -> float:
+    """Over all objects, the highest IoU with a detection of the same class; 0 for an object that has none."""
+    best = []
+    for sample, found in zip(samples, detections, strict=True):
+        boxes, classes = as_arrays(sample.objects)
+        best.append((box_iou(boxes, found.boxes) * (classes[:, None] == found.classes)).max(axis=1, initial=0))
+    return float(np.concatenate(best).mean())

@@ -1,40 +1,51 @@
-"""`cst-d2 eval`: a run's teachers on any labelled data."""
+"""`cst-d2 eval`: a run's teachers, or an ensemble and its members, on any labelled data."""
 
 import json
 import logging
 from dataclasses import replace
 from pathlib import Path
+from typing import cast
 
 from cst_d2.data.check import align_classes, log_problems, shared_images
 from cst_d2.data.dataset import Dataset, Sample
-from cst_d2.data.selection import read_split
-from cst_d2.errors import UserError
-from cst_d2.evaluation.evaluate import evaluate, require_scorable
-from cst_d2.evaluation.scores import Results
-from cst_d2.inference.limits import make_room
-from cst_d2.inference.run import TrainedRun
-from cst_d2.modeling.weights import load_teachers
+from cst_d2.data.selection import read_named_split
+from cst_d2.evaluation.evaluate import evaluate
+from cst_d2.evaluation.scores import Results, require_scorable, score
+from cst_d2.inference.limits import detection_cap
+from cst_d2.inference.predictor import FUSED
+from cst_d2.inference.run import TrainedEnsemble, TrainedRun, load_run
+from cst_d2.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
 
 
 def score_run(folder: Path, data: Path, split: str | None = None, images: Path | None = None) -> Results:
-    run = TrainedRun(folder, threshold=0)
-    found, dataset = read_split(data, (split,) if split else ("val", "test"), images)
-    if split and found != split:
-        raise UserError(f"{data} has no split named {split}.")
-    if run.folder.split.exists():
-        trained = json.loads(run.folder.split.read_text())["labeled"]
-        samples = [Sample(file, 0, 0) for file in trained if Path(file).is_file()]
-        if seen := shared_images(replace(dataset, samples=samples), dataset):
-            logger.warning("The run was trained on %d of these %d images.", len(seen), len(dataset.samples))
+    run = load_run(folder, threshold=0)
+    members = run.members if isinstance(run, TrainedEnsemble) else {"": cast(TrainedRun, run)}
+    dataset = read_named_split(data, split, ("val", "test"), images)
+    _warn_of_seen_images(next(iter(members.values())).folder, dataset)
     log_problems(dataset)
     dataset = _known_classes(align_classes(dataset, run.classes), run.classes)
     require_scorable(dataset, run.classes)
-    make_room(run.cfg, max(len(sample.objects) for sample in dataset.samples))
-    evaluation = evaluate(run.cfg, load_teachers(run.cfg, run.weights), dataset)
+    for member in members.values():
+        member.make_room(max(len(sample.objects) for sample in dataset.samples))
+    if isinstance(run, TrainedEnsemble):
+        found = {name: member.detect_all(dataset.samples) for name, member in members.items()}
+        found[FUSED] = [run.ensemble(each) for each in zip(*found.values(), strict=True)]
+        cap = detection_cap(max(len(sample.objects) for sample in dataset.samples))
+        return {name: score(dataset, each, cap) for name, each in found.items()}
+    (only,) = members.values()
+    evaluation = evaluate(only.cfg, only.teachers, dataset)
     assert evaluation  # this is the first process
-    return {network: figures | {"step": run.step} for network, figures in evaluation.results.items()}
+    return {network: figures | {"step": only.step} for network, figures in evaluation.results.items()}
+
+
+def _warn_of_seen_images(folder: RunFolder, dataset: Dataset) -> None:
+    if folder.split.exists():
+        trained = json.loads(folder.split.read_text())["labeled"]
+        samples = [Sample(file, 0, 0) for file in trained if Path(file).is_file()]
+        if seen := shared_images(replace(dataset, samples=samples), dataset):
+            logger.warning("The run was trained on %d of these %d images.", len(seen), len(dataset.samples))
 
 
 def _known_classes(dataset: Dataset, classes: list[str]) -> Dataset:

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from cst_d2.boxes import box_iou
 from cst_d2.data.dataset import Sample, as_arrays
-from cst_d2.evaluation.matching import box_iou
 from cst_d2.inference.detections import Detections
 
 

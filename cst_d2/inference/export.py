@@ -13,17 +13,19 @@ from cst_d2.errors import UserError
 from cst_d2.files import replacing, write_json, write_text
 from cst_d2.inference.onnx_graph import to_onnx
 from cst_d2.inference.predictor import FUSED
-from cst_d2.inference.run import TrainedRun
+from cst_d2.inference.run import Trained, TrainedRun
 from cst_d2.modeling.build import build_detector
 from cst_d2.modeling.weight_files import State
 
 FORMATS = ("detectron2", "onnx")
 
 
-def export_run(run: TrainedRun, format: str, out: Path) -> list[Path]:
+def export_run(run: Trained, format: str, out: Path) -> list[Path]:
     """Write the teacher that `run.network` names to the new folder or ONNX file `out`. Returns the files written."""
     if format not in FORMATS:
         raise UserError(f"The format must be {' or '.join(FORMATS)}, not {format}.")
+    if not isinstance(run, TrainedRun):
+        raise UserError(f"An export holds one network, and {run.folder.path} is an ensemble. Name a member: --network.")
     if run.network == FUSED:
         raise UserError(f"An export holds one network, and {FUSED} is two. Choose teacher1 or teacher2.")
     if os.path.lexists(out) and not (format == "detectron2" and out.is_dir() and not any(out.iterdir())):
@@ -32,7 +34,7 @@ def export_run(run: TrainedRun, format: str, out: Path) -> list[Path]:
     if format == "detectron2" and (model.DETECTOR != "FasterRCNN" or model.BACKBONE.NAME == "build_pyramid"):
         part = model.DETECTOR if model.DETECTOR != "FasterRCNN" else "backbone"
         raise UserError(f"Stock Detectron2 cannot build this run's {part}. Export it with --format onnx.")
-    teacher = run.teachers[run.predictor.networks.index(run.network)]
+    teacher = run.teachers[run.networks.index(run.network)]
     state = {name: tensor.cpu().contiguous() for name, tensor in teacher.state_dict().items()}
     return (_write_onnx if format == "onnx" else _write_detectron2)(run, state, out)
 

@@ -10,17 +10,22 @@ from cst_d2.errors import UserError
 from cst_d2.inference.detections import Detections
 
 
+def checked_weights(weights: Sequence[float] | None, members: int) -> np.ndarray:
+    shares = np.ones(members) if weights is None else np.asarray(weights, dtype=float)
+    if len(shares) != members:
+        raise UserError(f"Fusing {members} models takes {members} weights, not {len(shares)}.")
+    if not (np.isfinite(shares).all() and (shares >= 0).all() and shares.any()):
+        raise UserError(f"Fusion weights must be zero or more, and one above zero, but are {shares.tolist()}.")
+    return shares
+
+
 def fuse(members: Sequence[Detections], *, iou: float, weights: Sequence[float] | None = None) -> Detections:
     """Average the boxes of one class that overlap by more than `iou`; best first.
 
     A fused score is the mean over all members, one that lacks the box counting 0. So a box that one of two models
     found keeps half its score, and a threshold chosen for one model is not right for the fusion.
     """
-    shares = np.ones(len(members)) if weights is None else np.asarray(weights, dtype=float)
-    if len(shares) != len(members):
-        raise UserError(f"Fusing {len(members)} models takes {len(members)} weights, not {len(shares)}.")
-    if not (np.isfinite(shares).all() and (shares >= 0).all() and shares.any()):
-        raise UserError(f"Fusion weights must be zero or more, and one above zero, but are {shares.tolist()}.")
+    shares = checked_weights(weights, len(members))
     usable = [_usable(member) for member, share in zip(members, shares, strict=True) if share > 0]
     shares = shares[shares > 0]
 
@@ -36,7 +41,7 @@ def fuse(members: Sequence[Detections], *, iou: float, weights: Sequence[float] 
         weights=shares / shares.mean(),  # its scores stay on their scale only if the weights average 1
         iou_thr=iou,
     )
-    fused = Detections(boxes * extent + origin, scores, classes.astype(np.int64))
+    fused = Detections(boxes * extent + origin, scores.clip(max=1), classes.astype(np.int64))
     return replace(fused, masks=_nearest_masks(fused, usable))
 
 

@@ -1,7 +1,6 @@
 """`cst-d2 predict`: files and folders in, a labelled data set and pictures out."""
 
 import logging
-import os
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path, PurePosixPath
@@ -9,9 +8,10 @@ from pathlib import Path, PurePosixPath
 from cst_d2.console import progress_bar
 from cst_d2.data.images import read_image
 from cst_d2.data.readers import find_images
+from cst_d2.data.readers.paths import relative_names
 from cst_d2.errors import UserError
 from cst_d2.inference.drawing import draw, score_captions
-from cst_d2.inference.run import TrainedRun
+from cst_d2.inference.run import Trained
 from cst_d2.inference.writers import WRITERS, Prediction
 
 logger = logging.getLogger(__name__)
@@ -20,12 +20,10 @@ _PICTURE_SIDES = (640, 1920)  # small images are enlarged, so that the captions 
 
 def output_names(files: Sequence[Path]) -> list[PurePosixPath]:
     """Each file's path below the folder that all share. `a.jpg` and `a.png` would have one label file: rename."""
-    paths = [Path(os.path.normpath(file.absolute())) for file in files]
-    root = os.path.commonpath([path.parent for path in paths])
     names, taken = [], set()
-    for path in paths:
+    for relative in relative_names(files):
         # YOLO finds a label file by replacing the last `images` of a path, which must be ours.
-        name = PurePosixPath(*(part + "_" * (part.lower() == "images") for part in path.relative_to(root).parts))
+        name = PurePosixPath(*(part + "_" * (part.lower() == "images") for part in relative.split("/")))
         while (key := str(name.with_suffix("")).casefold()) in taken:
             name = name.with_stem(f"{name.stem}_{name.suffix[1:]}")
         taken.add(key)
@@ -33,7 +31,7 @@ def output_names(files: Sequence[Path]) -> list[PurePosixPath]:
     return names
 
 
-def predict_files(run: TrainedRun, inputs: Sequence[Path], out: Path, formats: Sequence[str], pictures: bool) -> None:
+def predict_files(run: Trained, inputs: Sequence[Path], out: Path, formats: Sequence[str], pictures: bool) -> None:
     if not (files := find_images(inputs)):
         raise UserError(f"There is no image in {', '.join(map(str, inputs))}.")
     if out.exists() and any(out.iterdir()):

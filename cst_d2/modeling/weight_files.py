@@ -15,8 +15,8 @@ from detectron2.utils.file_io import PathManager
 from torch import Tensor
 
 from cst_d2.errors import UserError
+from cst_d2.run_folder import require_format
 
-FORMAT_VERSION = 1
 TIMM = "timm://"
 BACKBONE = "backbone.bottom_up."
 MASK_HEADS = "mask_heads."
@@ -80,8 +80,7 @@ def read_file(file: str | Path) -> dict[str, Any]:
         raise UserError(f"{file} is damaged, or is not a weights file ({type(error).__name__}).") from error
     if not isinstance(content, dict):
         raise UserError(f"{file} holds a {type(content).__name__}, not named weights.")
-    if content.get("cst_d2_format", 0) > FORMAT_VERSION:
-        raise UserError(f"{file} has format {content['cst_d2_format']}, which needs a newer cst_d2.")
+    require_format(file, content.get("cst_d2_format", 0))
     return content
 
 

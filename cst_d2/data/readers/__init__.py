@@ -9,7 +9,7 @@ from cst_d2.data.readers.labels import Labels, Record
 from cst_d2.data.readers.paths import IMAGE_SUFFIXES, absolute, find_images
 from cst_d2.errors import UserError
 
-__all__ = ["find_images", "list_splits", "read_labels", "read_unlabeled"]
+__all__ = ["find_images", "list_splits", "read_labels", "read_unlabeled", "with_images"]
 
 
 def read_labels(
@@ -20,7 +20,7 @@ def read_labels(
     What cannot be used is left out and named in the data set's `problems`. Unless `decode`, only the images' headers
     are read, so a truncated image passes.
     """
-    return _with_images(identify(path).read(split, images), decode=decode)
+    return with_images(identify(path).read(split, images), decode=decode)
 
 
 def list_splits(path: str | Path) -> list[str]:
@@ -38,10 +38,10 @@ def read_unlabeled(path: str | Path) -> Dataset:
         records = [Record(record.source, record.name, record.file) for record in labels.records]
     else:
         records = [Record(file, str(file), file) for file in find_images([Path(path)])]
-    return _with_images(Labels(place, records=records), decode=True)
+    return with_images(Labels(place, records=records), decode=True)
 
 
-def _with_images(labels: Labels, *, decode: bool) -> Dataset:
+def with_images(labels: Labels, *, decode: bool) -> Dataset:
     if not labels.records:
         hint = f": {labels.problems[0].message}. Name their folder with --images" if labels.problems else ""
         raise UserError(f"{labels.path} has no images{hint}.")

@@ -38,7 +38,7 @@ def assemble(labels: Labels, *, decode: bool) -> Dataset:
     for names in spellings.values():
         if len(names) > 1:
             problems.append(Problem(str(labels.path), f"classes differ only in letter case: {', '.join(names)}"))
-    return Dataset(str(labels.path), labels.classes, samples, problems=problems)
+    return Dataset(str(labels.path), labels.classes, samples, problems=problems, class_ids=labels.class_ids)
 
 
 def _header(file: str, decode: bool) -> Header | Problem:
@@ -89,16 +89,16 @@ def _spelling_out(file: Path, claims: set[tuple[Path, str]]) -> list[tuple[Path,
 def _in_pixels(record: Record, header: Header, problems: list[Problem]) -> list[Annotation]:
     """The record's labels on the upright image."""
     annotations = [annotation for _, annotation in record.annotations]
-    width, height, orientation = header
+    width, height, _ = header
     if record.relative:  # a hundredth of a pixel hides the rounding of the fractions
         return [_scaled(each, width, height) for each in annotations]
     wide, high = record.size
     if not annotations or record.size in ((0, 0), (width, height)):
         return annotations
-    if TURNS[orientation][0] and record.size == (height, width):  # labelled by a tool that ignores EXIF
+    if _ignores_exif(record, header):
         outcome = "its EXIF rotation is applied to the boxes"
         annotations = [_turned(each, header) for each in annotations]
-    elif abs(wide * height - high * width) <= max(wide, high, width, height):  # the same shape, but for rounding
+    elif _is_resized(record, header):
         outcome = "the boxes are scaled to it"
         annotations = [_scaled(each, width / wide, height / high) for each in annotations]
     else:
@@ -106,6 +106,28 @@ def _in_pixels(record: Record, header: Header, problems: list[Problem]) -> list[
     message = f"{record.name} is stated as {wide:g} × {high:g} but is {width} × {height}; {outcome}"
     problems.append(Problem(str(record.source), message))
     return annotations
+
+
+def _ignores_exif(record: Record, header: Header) -> bool:
+    return TURNS[header.orientation][0] and record.size == (header.height, header.width) != header[:2]
+
+
+def _is_resized(record: Record, header: Header) -> bool:
+    """The stated size has the image's shape, but for rounding."""
+    (wide, high), (width, height, _) = record.size, header
+    return wide >= 1 and high >= 1 and abs(wide * height - high * width) <= max(wide, high, width, height)
+
+
+def as_stated(mask: Runs, record: Record) -> Runs:
+    """A mask of the upright image, in the frame in which the record's boxes are written."""
+    if record.size == (mask.width, mask.height):
+        return mask
+    header = read_header(str(record.file))
+    if _ignores_exif(record, header):
+        mirrored = np.flatnonzero(TURNS[header.orientation][:0:-1])
+        return Runs.from_pixels(np.flip(mask.pixels(mask.height, mask.width), tuple(mirrored)).T)
+    resized = _is_resized(record, header)
+    return Runs.from_pixels(mask.pixels(round(record.size[1]), round(record.size[0]))) if resized else mask
 
 
 def _scaled(label: Annotation, x: float, y: float) -> Annotation:

@@ -7,13 +7,28 @@ from typing import Any
 
 from cst_d2.data.dataset import Annotation
 from cst_d2.data.masks import Runs, read_mask
-from cst_d2.data.readers.labels import Box, Labels, Record, class_name, enclosing, parsing, read_json, stated_size
-from cst_d2.data.readers.paths import Finder, descend
+from cst_d2.data.readers.labels import (
+    Box,
+    Labels,
+    Record,
+    class_name,
+    enclosing,
+    id_text,
+    parsing,
+    read_json,
+    stated_size,
+)
+from cst_d2.data.readers.paths import Finder, absolute, descend
 from cst_d2.errors import UserError
+
+IMAGE_FOLDERS = "cst_d2_image_folders"
 
 
 def read(path: Path, images: Path | None) -> Labels:
-    content = read_json(path)
+    return parse(path, read_json(path), images)
+
+
+def parse(path: Path, content: Any, images: Path | None) -> Labels:
     if not isinstance(content, dict) or "images" not in content:
         hint = " For LabelMe, give the folder." if isinstance(content, dict) and "shapes" in content else ""
         raise UserError(f'{path} is not a COCO label file: it has no "images".{hint}')
@@ -22,7 +37,8 @@ def read(path: Path, images: Path | None) -> Labels:
     positions = _declare_classes(labels, _section(path, content, "categories"), entries)
     records = _records(path, _section(path, content, "images"))
     labels.records = list(records.values())
-    files = Finder().locate([record.name for record in labels.records], _usual_places(path), images)
+    places = _stated_places(path, content.get("info")) + _usual_places(path)
+    files = Finder().locate([record.name for record in labels.records], places, images)
     for record, file in zip(labels.records, files, strict=True):
         record.file = file
 
@@ -31,7 +47,7 @@ def read(path: Path, images: Path | None) -> Labels:
     for number, entry in enumerate(entries, start=1):
         place = f"annotation {entry['id']}" if "id" in entry else f"entry {number} of the annotations"
         with parsing(path, place):
-            image, category = _id(entry["image_id"]), _id(entry["category_id"])
+            image, category = id_text(entry["image_id"]), id_text(entry["category_id"])
             if image not in records or category not in positions:
                 unknown = f"image_id {image}" if image not in records else f"category_id {category}"
                 labels.note(path, f"{place} has the unknown {unknown}; left out")
@@ -47,7 +63,8 @@ def read(path: Path, images: Path | None) -> Labels:
                 mask = read_mask(entry.get("segmentation"))
             except (ValueError, TypeError, KeyError, OverflowError) as error:
                 labels.note(path, f"{place} has a mask that cannot be read ({error}); its box is kept")
-            label = Annotation(box, positions[category], crowd, difficult, area if 0 < area < math.inf else None, mask)
+            known_area = area if 0 < area < math.inf else None
+            label = Annotation(box, positions[category], crowd, difficult, known_area, mask, number - 1)
             records[image].annotations.append((place, label))
     if single:
         labels.note(path, f"{single:,} masks are marked iscrowd, as CVAT marks every mask; read as single objects")
@@ -64,11 +81,6 @@ def _section(path: Path, content: dict[str, Any], key: str) -> list[dict[str, An
     return entries
 
 
-def _id(value: object) -> str:
-    """Scripts mix 1, 1.0 and "1"."""
-    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
-
-
 def _flag(value: object) -> bool:
     return bool(value) and str(value).lower() not in ("0", "false")
 
@@ -78,29 +90,38 @@ def _declare_classes(labels: Labels, categories: list[dict[str, Any]], entries: 
     names: dict[str, str] = {}
     for number, category in enumerate(categories, start=1):
         with parsing(labels.path, f"entry {number} of the categories"):
-            key, name = _id(category["id"]), class_name(category["name"])
+            key, name = id_text(category["id"]), class_name(category["name"])
             if names.setdefault(key, name) != name:
                 raise ValueError(f"{names[key]} and {name} both have the id {key}")
     # Roboflow lists the project itself as class 0, the parent of the real ones.
-    has_parent = any(_id(c["id"]) != "0" and str(c.get("supercategory")).strip() == names.get("0") for c in categories)
-    is_root = any(_id(c["id"]) == "0" and c.get("supercategory") == "none" for c in categories)
-    if has_parent and is_root and not any(_id(entry.get("category_id")) == "0" for entry in entries):
+    has_parent = any(
+        id_text(c["id"]) != "0" and str(c.get("supercategory")).strip() == names.get("0") for c in categories
+    )
+    is_root = any(id_text(c["id"]) == "0" and c.get("supercategory") == "none" for c in categories)
+    if has_parent and is_root and not any(id_text(entry.get("category_id")) == "0" for entry in entries):
         del names["0"]
     keys = sorted(names, key=int) if all(re.fullmatch(r"-?\d{1,30}", key) for key in names) else list(names)
-    return dict(zip(keys, labels.declare([names[key] for key in keys], labels.path), strict=True))
+    return dict(zip(keys, labels.declare([names[key] for key in keys], labels.path, keys), strict=True))
 
 
 def _records(path: Path, images: list[dict[str, Any]]) -> dict[str, Record]:
     records: dict[str, Record] = {}
     for number, image in enumerate(images, start=1):
         with parsing(path, f"entry {number} of the images"):
-            key, name = _id(image["id"]), image["file_name"]
+            key, name = id_text(image["id"]), image["file_name"]
             if not isinstance(name, str):
                 raise ValueError("file_name is not text")
             if key in records:
                 raise ValueError(f"{records[key].name} and {name} both have the id {key}")
-            records[key] = Record(path, name, size=stated_size(image.get("width"), image.get("height")))
+            records[key] = Record(path, name, size=stated_size(image.get("width"), image.get("height")), id=image["id"])
     return records
+
+
+def _stated_places(path: Path, info: Any) -> list[Path]:
+    """`cst-d2 masks` keeps the file names of its input, and says here where they lead."""
+    with parsing(path, IMAGE_FOLDERS):
+        folders = info.get(IMAGE_FOLDERS, []) if isinstance(info, dict) else []
+        return [absolute(path.parent / folder) for folder in folders]
 
 
 def _usual_places(path: Path) -> list[Path]:

@@ -28,6 +28,7 @@ class Record:
     size: tuple[float, float] = (0, 0)  # width and height as stated; 0 if they are not
     annotations: list[tuple[str, Annotation]] = field(default_factory=list)  # each with its place in `source`
     relative: bool = False  # the boxes are fractions of the image
+    id: int | str | None = None  # in a COCO file
 
 
 @dataclass
@@ -36,12 +37,14 @@ class Labels:
     classes: list[str] = field(default_factory=list)
     records: list[Record] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
+    class_ids: dict[str, str] = field(default_factory=dict)  # the name of each, in a format that has ids
 
     def note(self, file: str | Path, message: str) -> None:
         self.problems.append(Problem(str(file), message))
 
-    def declare(self, names: list[str], source: Path) -> list[int]:
-        """Set the classes, a repeated name once. Returns the position of each of `names`."""
+    def declare(self, names: list[str], source: Path, ids: list[str] | None = None) -> list[int]:
+        """Set the classes, a repeated name once, by default numbered from 0. Returns the position of each name."""
+        self.class_ids = dict(zip(ids or map(str, range(len(names))), names, strict=True))
         self.classes = list(dict.fromkeys(names))
         position = {name: index for index, name in enumerate(self.classes)}
         if len(self.classes) < len(names):
@@ -76,6 +79,11 @@ def read_json(file: Path) -> Any:
 def read_lines(file: Path) -> list[str]:
     with parsing(file):
         return [line.strip() for line in file.read_text(encoding="utf-8-sig").split("\n")]
+
+
+def id_text(value: object) -> str:
+    """Scripts mix 1, 1.0 and "1"."""
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
 def class_name(value: object) -> str:

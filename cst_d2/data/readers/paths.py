@@ -82,6 +82,13 @@ def parts(name: str) -> list[str]:
     return [part for part in name.replace("\\", "/").split("/") if part not in ("", ".")]
 
 
+def relative_names(files: Sequence[str | Path]) -> list[str]:
+    """Each file's path below the folder that all share."""
+    paths = [absolute(file) for file in files]
+    depth = len(Path(os.path.commonpath([path.parent for path in paths] or [Path("/")])).parts)
+    return ["/".join(path.parts[depth:]) for path in paths]
+
+
 class Finder:
     """Looks images up by name, listing each folder once. Where two files fit equally well, it finds neither."""
 

@@ -39,7 +39,11 @@ def thin(curve: np.ndarray, most: int = 300) -> np.ndarray:
 
 
 def chart(
-    title: str, curves: Mapping[str, np.ndarray | None], burn_ins: Iterable[int] = (), across: str = "step"
+    title: str,
+    curves: Mapping[str, np.ndarray | None],
+    burn_ins: Iterable[int] = (),
+    across: str = "step",
+    from_zero: bool = True,
 ) -> Chart | None:
     """None if there is no curve. A missing curve keeps its colour, so that a run has the same in every chart."""
     lines = [
@@ -59,7 +63,9 @@ def chart(
         for _, colour, stroke, points in lines:
             marker = "o" if len(points) <= 20 else ""
             axes.plot(*points.T, color=colour, linestyle=stroke, marker=marker, markersize=3.5, clip_on=False)
-        axes.set(xlabel=across, ylim=(0, 1.08 * values.max() or 1))
+        axes.set(xlabel=across, ylim=(0, 1.08 * values.max() or 1) if from_zero else (None, None))
+        if across == "round":
+            axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         if across == "step":
             axes.set_xlim(0, 1.02 * steps.max() or 1)
             axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))

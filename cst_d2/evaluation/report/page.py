@@ -9,9 +9,11 @@ import jinja2
 from cst_d2.errors import UserError
 from cst_d2.evaluation.report.comparison import compare
 from cst_d2.evaluation.report.record import read_records
+from cst_d2.evaluation.report.rounds import describe_rounds
 from cst_d2.evaluation.report.single import describe
 from cst_d2.files import replacing
 from cst_d2.inference.drawing import class_colour
+from cst_d2.run_folder import RunFolder
 
 
 def _fixed(value: float | None, digits: int = 1) -> str:
@@ -20,10 +22,15 @@ def _fixed(value: float | None, digits: int = 1) -> str:
 
 def write_report(runs: Sequence[Path], out: Path | None = None) -> Path:
     """Returns the page's path: `out`, or else RUN/report.html for one run and comparison.html for several."""
-    if not (records := read_records(runs)):
+    if not runs:
         raise UserError("A report needs at least one run's folder.")
-    single = len(records) == 1
-    out = out or (Path(runs[0], "report.html") if single else Path("comparison.html"))
+    if len(runs) == 1 and RunFolder(Path(runs[0])).rounds.exists():
+        template, content = "rounds.html", describe_rounds(Path(runs[0]))
+    elif len(records := read_records(runs)) == 1:
+        template, content = "run.html", describe(records[0])
+    else:
+        template, content = "comparison.html", compare(records)
+    out = out or (Path(template) if template == "comparison.html" else Path(runs[0], "report.html"))
     if out.is_dir():
         raise UserError(f"{out} is a folder. Name a file for the page, such as {out / 'report.html'}.")
     templates = jinja2.Environment(
@@ -40,7 +47,6 @@ def write_report(runs: Sequence[Path], out: Path | None = None) -> Path:
         "colour": lambda index: "#" + bytes(class_colour(index)).hex(),
         "tally": lambda items: Counter(items).most_common(),
     }
-    template, content = ("run.html", describe(records[0])) if single else ("comparison.html", compare(records))
     page = templates.get_template(template).render(content)
     out.parent.mkdir(parents=True, exist_ok=True)
     with replacing(out) as file:

@@ -17,14 +17,16 @@ class Record:
 
     def __init__(self, path: Path, name: str) -> None:
         folder, self.path, self.name = RunFolder(path), path, name
+        if folder.rounds.exists():
+            raise UserError(f"{path} holds rounds, which have a report of their own. To compare, name members of it.")
         if not folder.config.is_file():
             raise UserError(f"{path} is not a run's folder: it has no {folder.config.name}.")
         self.settings = dict(flatten(_load(folder.config, yaml.safe_load)))
         if "SEMISUPNET.PAIRS" not in self.settings:
             raise UserError(f"{path} is not a run's folder: its {folder.config.name} was not written by cst_d2.")
-        self.split = _load(folder.split, json.loads)
-        self.results = _load(folder.results, json.loads)
-        self.evidence = _load(path / "evidence.json", json.loads)
+        self.split = load_json(folder.split)
+        self.results = load_json(folder.results)
+        self.evidence = load_json(path / "evidence.json")
         self.curves: dict[str, np.ndarray] = _load(folder.metrics, _curves)  # (N, 2): step, value
 
         self.max_steps: int = self.settings["SOLVER.MAX_ITER"]
@@ -67,6 +69,11 @@ def read_records(paths: Sequence[Path]) -> list[Record]:
             depth += 1
         records.append(Record(given, Path(*full.parts[-depth:]).as_posix()))
     return records
+
+
+def load_json(file: Path) -> dict[str, Any]:
+    """Empty if there is no such file."""
+    return _load(file, json.loads)
 
 
 def _load(file: Path, parse: Callable[[bytes], Any]) -> dict[str, Any]:

@@ -1,0 +1,105 @@
+"""`cst-d2 fuse`: prediction files and runs in, one prediction file out."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from cst_d2.data.listing import Listing, read_listing
+from cst_d2.data.readers import read_unlabeled
+from cst_d2.errors import UserError
+from cst_d2.files import require_new
+from cst_d2.inference.ensemble import EGGS, Ensemble
+from cst_d2.inference.joining import joint_listing, place
+from cst_d2.inference.prediction_files import ImagePredictions, Predictions, read_predictions, write_predictions
+
+logger = logging.getLogger(__name__)
+
+
+def choose_ensemble(inputs: Sequence[Path], preset: str | None, fallback: Path | None, **given: Any) -> Ensemble:
+    """The preset, or else the defaults, with those of the `given` settings that are not None."""
+    ensemble = EGGS if preset else Ensemble(fill_empty=fallback is not None)
+    ensemble = replace(ensemble, **{name: value for name, value in given.items() if value is not None})
+    ensemble.check(len(inputs))
+    if fallback:
+        named = [at for at, path in enumerate(inputs) if path.resolve() == fallback.resolve()]
+        named = named or [at for at, path in enumerate(inputs) if str(fallback) in (path.name, path.stem)]
+        if len(named) != 1:
+            raise UserError(f"--fallback {fallback} must name exactly one of the inputs.")
+    elif preset and ensemble.fill_empty:
+        named = [at for at, path in enumerate(inputs) if "tood" in path.name.lower()]
+        named = named or [at for at, path in enumerate(inputs) if "tood" in path.parent.name.lower()]
+        if len(named) != 1:
+            raise UserError(
+                f"--preset {preset} fills empty images from TOOD, but {len(named)} inputs have that in their name. "
+                "Name one with --fallback, or pass --no-fill-empty."
+            )
+    else:
+        return ensemble
+    return replace(ensemble, fallback=named[0])
+
+
+def fuse_files(
+    inputs: Sequence[Path],
+    out: Path,
+    ensemble: Ensemble,
+    *,
+    kind: str | None = None,
+    data: Path | None = None,
+    split: str | None = None,
+    images: Path | None = None,
+    overwrite: bool = False,
+) -> None:
+    """Runs predict the images of `data`, or without it those in the folder `images`."""
+    require_new(out, overwrite, [*inputs, *filter(None, [data])])
+    files = {path: read_predictions(path) for path in inputs if not path.is_dir()}
+    listing = read_listing(data, split, images) if data else None
+    if runs := [path for path in inputs if path not in files]:
+        if not (shown := listing or (images and Listing.of(read_unlabeled(images)))):
+            raise UserError(f"{runs[0]} is a folder. To fuse a run, name the images with --images or --data.")
+        files |= _predict(runs, shown)
+    members = [files[path] for path in inputs]
+    kind = kind or next((member for member in members if member.images), members[0]).format
+    if not listing:
+        listing = joint_listing(members)
+        _require_known(kind, members, listing)
+
+    fused = [ensemble(found) for found in zip(*(place(member, listing) for member in members), strict=True)]
+    write_predictions(out, kind, listing, fused)
+    counts = f"{sum(map(len, fused)):,} boxes in {sum(len(found) > 0 for found in fused):,} of {len(fused):,} images"
+    logger.info("%s are in %s, in the %s format.", counts, out, kind)
+
+
+def _require_known(kind: str, members: Sequence[Predictions], listing: Listing) -> None:
+    """Ids or names that were made up would be scored against the wrong images."""
+    own = {member.format for member in members if member.images}
+    ids = listing.image_ids
+    lacking = {
+        "coco": "image ids" * (None in ids or len(set(ids)) < len(ids)),
+        "challenge": "file names" * ("coco" in own),
+        "labels": "file and class names" * bool(own - {"labels"}),
+    }[kind]
+    if lacking:
+        raise UserError(f"The {kind} format has {lacking}, which these inputs lack. Name their labels with --data.")
+
+
+def _predict(folders: Sequence[Path], listing: Listing) -> dict[Path, Predictions]:
+    from cst_d2.inference.run import load_run  # files alone need no Detectron2
+
+    samples = listing.dataset.samples
+    if missing := [sample.file for sample in samples if not Path(sample.file).is_file()]:
+        raise UserError(
+            f"{len(missing):,} images, such as {missing[0]}, were not found. Name their folder with --images."
+        )
+    predictions = {}
+    for folder in folders:
+        run = load_run(folder, threshold=0)
+        run.network = run.networks[-1]  # its fusion, if it has one
+        images = [
+            ImagePredictions(name, None, (sample.width, sample.height), found)
+            for name, sample, found in zip(listing.names, samples, run.detect_all(samples), strict=True)
+        ]
+        ids = [str(number) for number in range(1, len(run.classes) + 1)]
+        predictions[folder] = Predictions(folder, "labels", images, ids, run.classes)
+    return predictions

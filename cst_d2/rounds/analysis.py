@@ -1,0 +1,56 @@
+"""A round's scores and error analysis, from its members' detections."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from cst_d2.data.dataset import Dataset
+from cst_d2.evaluation.evaluate import Evaluation
+from cst_d2.evaluation.evidence import mistakes_of
+from cst_d2.evaluation.matching import best_f1
+from cst_d2.evaluation.scores import score_boxes
+from cst_d2.inference.detections import Detections
+from cst_d2.inference.ensemble import Ensemble
+from cst_d2.inference.predictor import FUSED
+
+ByMember = dict[str, list[Detections]]
+_THRESHOLDS = np.arange(1, 20) / 20
+
+
+def fuse_all(ensemble: Ensemble, found: ByMember) -> list[Detections]:
+    return [ensemble(image) for image in zip(*found.values(), strict=True)]
+
+
+def score_round(ensemble: Ensemble, val: Dataset, found: ByMember) -> dict[str, Any]:
+    """The threshold for the fused scores, every network's figures, and the ensemble's mistakes."""
+    fused = fuse_all(ensemble, found)
+    threshold = ensemble.threshold or best_f1(val.samples, fused)[1]
+    kept = fuse_all(replace(ensemble, threshold=threshold), found)
+    scores = {}
+    for name, own in found.items():
+        best = best_f1(val.samples, own)[1]
+        scores[name] = score_boxes(val, own, [image.above(best) for image in own])
+    scores[FUSED] = score_boxes(val, fused, kept) | {"threshold": threshold}
+    mistakes = mistakes_of(FUSED, Evaluation(val, {FUSED: fused}, scores), kept)
+    return {"threshold": threshold, "scores": scores, "mistakes": mistakes, "sizes": _objects_by_size(val)}
+
+
+def _objects_by_size(dataset: Dataset) -> dict[str, int]:
+    objects = [label for sample in dataset.samples for label in sample.objects]
+    areas = [label.area or (label.box[2] - label.box[0]) * (label.box[3] - label.box[1]) for label in objects]
+    counts = Counter(np.searchsorted([32**2, 96**2], areas, side="right").tolist())
+    return {key: counts[at] for at, key in enumerate(("APs", "APm", "APl"))}
+
+
+def against_threshold(ensemble: Ensemble, found: ByMember) -> dict[str, list[list[float]]]:
+    """For each network, rows of a threshold, the boxes per image above it, and the share of images left empty."""
+    everything = found | {FUSED: fuse_all(replace(ensemble, threshold=0, fill_empty=False), found)}
+    return {name: _counts(own) for name, own in everything.items()}
+
+
+def _counts(detections: Sequence[Detections]) -> list[list[float]]:
+    above = np.array([(found.scores[:, None] >= _THRESHOLDS).sum(axis=0) for found in detections])
+    return np.stack([_THRESHOLDS, above.mean(axis=0), (above == 0).mean(axis=0)], axis=1).tolist()

@@ -1,0 +1,114 @@
+"""One member of the ensemble: its settings for a round, and its training."""
+
+import math
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from detectron2.config import CfgNode
+
+from cst_d2.config import as_pairs, load_config, override_config, uses_unlabeled
+from cst_d2.data.dataset import Dataset
+from cst_d2.data.selection import Selection
+from cst_d2.data.snapshot import write_coco
+from cst_d2.engine.jobs import train
+from cst_d2.engine.launch import launch
+from cst_d2.engine.plan import METHODS, plan_run
+from cst_d2.errors import UserError
+from cst_d2.files import file_digest
+from cst_d2.modeling.build import build_detector
+from cst_d2.modeling.cost import gflops, trainable_parameters
+from cst_d2.rounds.settings import Settings
+from cst_d2.run_folder import RunFolder
+
+_DECIDED = ("DATASETS.", "OUTPUT_DIR", "SOLVER.EPOCHS")
+_NO_EFFECT = ("DATALOADER.NUM_WORKERS", "MODEL.DEVICE", "SOLVER.CHECKPOINT_PERIOD", "SOLVER.IMG_PER_PASS")
+
+
+@dataclass(frozen=True)
+class MemberPlan:
+    name: str
+    settings: Settings
+    selection: Selection
+    processes: int
+
+    def _overrides(self, tuning: bool) -> dict[str, Any]:
+        member, tune = self.settings.members[self.name], self.settings.fine_tune
+        given = (
+            {"SEED": self.settings.seed} | self.settings.settings | member.settings | (tune.settings if tuning else {})
+        )
+        if fixed := [key for key in given if key.startswith(_DECIDED[: 2 if member.config else 3])]:
+            raise UserError(f"{fixed[0]} cannot be set for the member {self.name}.")
+        return given
+
+    def config(self, *, tuning: bool) -> CfgNode:
+        member, tune = self.settings.members[self.name], self.settings.fine_tune
+        if not tuning:
+            return self._config(self._overrides(False))
+        first = self.config(tuning=False).SOLVER
+        shorter: dict[str, Any] = {
+            "SOLVER.MAX_ITER": math.ceil(first.MAX_ITER * tune.length),
+            "DATALOADER.LABELED_SHARE": tune.labeled_share,
+        }
+        if member.config:  # nothing follows from its length
+            for key, cuts in (("STEPS", first.STEPS), ("EPOCH_STEPS", first.EPOCH_STEPS)):
+                shorter[f"SOLVER.{key}"] = tuple(sorted({int(cut * tune.length) for cut in cuts} - {0}))
+            shorter["SOLVER.EPOCHS"] = math.ceil(first.EPOCHS * tune.length)
+            shorter["SEMISUPNET.BURN_UP_STEP"] = 0
+        return self._config(self._overrides(True) | shorter | tune.settings)
+
+    def _config(self, overrides: dict[str, Any]) -> CfgNode:
+        member = self.settings.members[self.name]
+        if not member.config:
+            pairs = as_pairs(overrides)
+            return plan_run(self.selection, member.preset, member.method, self.processes, pairs, member.model)
+        cfg, method = load_config(member.config), {}
+        if member.method:
+            cycle = {"SEMISUPNET.PAIRS": 2, "SEMISUPNET.DCR.ENABLED": True}
+            weight = {"SEMISUPNET.UNSUP_LOSS_WEIGHT": cfg.SEMISUPNET.UNSUP_LOSS_WEIGHT or 1.0}
+            method = cycle | weight | METHODS[member.method]
+        override_config(cfg, as_pairs(method | overrides))
+        cfg.MODEL.ROI_HEADS.NUM_CLASSES = len(self.selection.labeled.classes)
+        return cfg
+
+    def inputs(self, *, tuning: bool) -> dict[str, Any]:
+        """What the user asked of it. The planned settings are no part of that: they follow the number of devices."""
+        member, tune = self.settings.members[self.name], self.settings.fine_tune
+        weights = Path(self.config(tuning=False).MODEL.WEIGHTS)
+        return {
+            "kind": [member.model, member.preset, member.method],
+            "config": repr(CfgNode.load_yaml_with_base(member.config)) if member.config else None,
+            "settings": {key: str(value) for key, value in self._overrides(tuning).items() if key not in _NO_EFFECT},
+            "start": [tune.length, tune.labeled_share] if tuning else weights.is_file() and file_digest(weights),
+        }
+
+    def describe(self) -> dict[str, Any]:
+        """Its row of the paper's Table I, but for the scores. Fails for settings that make no detector."""
+        cfg = self.config(tuning=False)
+        detector, semi = build_detector(cfg, fast=False), cfg.SEMISUPNET
+        return {
+            "name": self.name,
+            "method": "supervised" if not uses_unlabeled(cfg) else "cst" if semi.PAIRS > 1 else "ut",
+            "masks": detector.has_masks,
+            "parameters": trainable_parameters(detector),
+            "gflops": round(gflops(detector), 2),
+        }
+
+    def train(self, out: Path, datasets: dict[str, Dataset | None], start: Path | None) -> None:
+        """`datasets` are by their key in DATASETS. From a `start`, it is fine-tuned."""
+        folder, tuning = RunFolder(out.resolve()), start is not None
+        cfg = self.config(tuning=tuning)
+        if folder.config.exists():  # as it was planned at its start
+            free = {key: value for key, value in self._overrides(tuning).items() if key in _NO_EFFECT}
+            cfg = load_config(folder.config, as_pairs(free))
+        cfg.OUTPUT_DIR, cfg.DATASETS.CROSS_DATASET = str(folder.path), True
+        cfg.TEST.RESULT = cfg.TEST.RESULT if datasets["TEST"] else "last"
+        cfg.MODEL.WEIGHTS = str(start.resolve()) if start else cfg.MODEL.WEIGHTS
+        folder.data.mkdir(exist_ok=True)
+        for key, dataset in datasets.items():
+            cfg.DATASETS[key] = ()
+            if dataset and dataset.samples:
+                write_coco(dataset, file := folder.data / f"{key.lower()}.json", masks=cfg.MODEL.MASK_ON)
+                cfg.DATASETS[key] = (str(file),)
+        launch(partial(train, cfg, resume=True), cfg.MODEL.DEVICE, self.processes)

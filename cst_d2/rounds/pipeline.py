@@ -1,0 +1,169 @@
+"""`cst-d2 rounds`: the paper's Figure 1, as stages."""
+
+import json
+import logging
+from dataclasses import asdict, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from cst_d2.console import logging_to_file
+from cst_d2.data.dataset import Dataset
+from cst_d2.data.listing import Listing
+from cst_d2.data.snapshot import write_coco
+from cst_d2.errors import UserError
+from cst_d2.evaluation.report import write_report
+from cst_d2.evaluation.scores import format_results
+from cst_d2.files import file_digest, write_json
+from cst_d2.inference.detections import Detections
+from cst_d2.inference.joining import place
+from cst_d2.inference.prediction_files import read_predictions, write_predictions
+from cst_d2.inference.predictor import FUSED
+from cst_d2.inference.run import load_member
+from cst_d2.rounds.analysis import ByMember, against_threshold, fuse_all, score_round
+from cst_d2.rounds.data import Fingerprints, model_labeled, read_images, with_masks
+from cst_d2.rounds.members import MemberPlan
+from cst_d2.rounds.settings import Settings
+from cst_d2.rounds.stages import run_stage
+from cst_d2.run_folder import FORMAT_VERSION, RunFolder
+
+logger = logging.getLogger(__name__)
+
+
+def run_rounds(settings: Settings, out: Path, processes: int = 1) -> None:
+    folder = RunFolder(out)
+    if out.exists() and not folder.rounds.exists() and any(not path.name.startswith(".") for path in out.iterdir()):
+        raise UserError(f"{out} is not empty, and was not made by `cst-d2 rounds`. Choose another --out.")
+    pipeline = _Pipeline(settings, folder, processes)
+    out.mkdir(parents=True, exist_ok=True)
+    pipeline.write_summary()  # none of an earlier start's rounds counts until its stages are found to hold
+    with logging_to_file(folder.log):
+        pipeline.run()
+        logger.info("Round %d is the result. The report: %s", pipeline.result, out / "report.html")
+
+
+class _Pipeline:
+    def __init__(self, settings: Settings, folder: RunFolder, processes: int) -> None:
+        """Reads and checks everything, and writes nothing."""
+        self._settings, self._folder, self._ensemble = settings, folder, settings.ensemble()
+        self._images = read_images(settings)
+        self._plans = {name: MemberPlan(name, settings, self._images, processes) for name in settings.members}
+        self._members = {name: plan.describe() for name, plan in self._plans.items()}
+        for plan in self._plans.values():
+            plan.config(tuning=True)
+        self._fingerprint = Fingerprints()
+        self._stage = partial(run_stage, folder.path)
+        self._rounds: list[dict[str, Any]] = []
+        self._checkpoints: dict[str, Path] = {}  # of the last round that was trained
+
+    def run(self) -> None:
+        images, tune = self._images, self._settings.fine_tune
+        self._folder.data.mkdir(exist_ok=True)
+        write_coco(images.val, self._folder.data / "val.json")
+        labeled, pseudo = self._with_masks("masks/labeled", images.labeled), None
+        val: Dataset | None = images.val
+        for number in range(self._settings.rounds + 1):
+            if number == 1 and tune.with_validation:
+                added, val = self._with_masks("masks/val", images.val), None
+                labeled = replace(labeled, samples=labeled.samples + added.samples)
+            if pseudo:
+                pseudo = self._with_masks(f"round{number - 1}/masks", pseudo)
+            parts = {"val": val, "unlabeled": images.unlabeled}
+            shown = {part: Listing.of(dataset) for part, dataset in parts.items() if dataset and dataset.samples}
+            for name in self._plans:
+                self._train(number, name, labeled, pseudo, val)
+                self._predict(number, name, shown)
+            pseudo = self._fuse(number, shown)
+            self.write_summary()
+            write_report([self._folder.path])
+
+    def _with_masks(self, stage: str, dataset: Dataset) -> Dataset:
+        if not any(member["masks"] for member in self._members.values()):
+            return dataset
+        return with_masks(self._folder.path, stage, dataset, self._settings.mask_model, self._fingerprint)
+
+    def _train(self, number: int, name: str, labeled: Dataset, pseudo: Dataset | None, val: Dataset | None) -> None:
+        plan, member, start = self._plans[name], self._members[name], self._checkpoints.get(name)
+        unlabeled = self._images.unlabeled if member["method"] != "supervised" else None
+        datasets = {"TRAIN_LABEL": labeled, "MODEL_LABELED": pseudo, "TRAIN_UNLABEL": unlabeled, "TEST": val}
+        seen = {key: self._fingerprint(dataset, masks=member["masks"]) for key, dataset in datasets.items()}
+        inputs = [plan.inputs(tuning=number > 0), seen, start and file_digest(start)]
+        out = self._stage(f"round{number}/{name}", inputs, partial(plan.train, datasets=datasets, start=start))
+        self._checkpoints[name] = RunFolder(out).result_checkpoint(plan.config(tuning=number > 0).TEST.RESULT)
+
+    def _predict(self, number: int, name: str, shown: dict[str, Listing]) -> None:
+        def work(out: Path) -> None:
+            run = load_member(self._folder, number, name)
+            for part, listing in shown.items():
+                write_predictions(out / f"{part}.json", "labels", listing, run.detect_all(listing.dataset.samples))
+
+        images = {part: self._fingerprint(listing.dataset) for part, listing in shown.items()}
+        self._stage(f"round{number}/predictions/{name}", [file_digest(self._checkpoints[name]), images], work)
+
+    def _fuse(self, number: int, shown: dict[str, Listing]) -> Dataset | None:
+        """Score the round, and return the images that its ensemble labelled."""
+        predicted = self._folder.member(number, "predictions")
+        earlier = self._rounds[-1]["threshold"] if "val" not in shown else None
+
+        def found(part: str) -> ByMember:
+            return {name: _read(predicted / name / f"{part}.json", shown[part]) for name in self._plans}
+
+        def work(out: Path) -> None:
+            record: dict[str, Any] = {"threshold": earlier, "scores": None, "pseudo_labels": None}
+            if "val" in shown:
+                record |= score_round(self._ensemble, shown["val"].dataset, found("val"))
+            if "unlabeled" in shown:
+                unlabeled = found("unlabeled")
+                labels = fuse_all(replace(self._ensemble, threshold=record["threshold"]), unlabeled)
+                write_predictions(out / "pseudo_labels.json", "labels", shown["unlabeled"], labels)
+                record["against_threshold"] = against_threshold(self._ensemble, unlabeled)
+                record["pseudo_labels"] = {"boxes": sum(map(len, labels)), "images": sum(map(bool, labels))}
+            write_json(out / "analysis.json", record, indent=None)
+
+        files = [[name, file_digest(predicted / name / f"{part}.json")] for name in self._plans for part in shown]
+        inputs = [asdict(self._ensemble), files, self._fingerprint(self._images.val), earlier]
+        out = self._stage(f"round{number}/ensemble", inputs, work)
+        record = json.loads((out / "analysis.json").read_bytes())
+        self._rounds.append({key: record[key] for key in ("threshold", "scores", "pseudo_labels")})
+        scores = record["scores"] and format_results(record["scores"])
+        logger.info("\nRound %d:\n%s\n", number, scores or "It has no scores: it was trained on the validation images.")
+        if "unlabeled" not in shown:
+            return None
+        pseudo = model_labeled(self._images.unlabeled, _read(out / "pseudo_labels.json", shown["unlabeled"]))
+        if not pseudo.samples:
+            logger.warning("No fused box scores %.2f, so this round gives no pseudo-labels.", record["threshold"])
+        return pseudo
+
+    @property
+    def result(self) -> int | None:
+        """The round whose ensemble has the highest AP; the last, if it could not be scored."""
+        if not self._rounds:
+            return None
+        if not self._rounds[-1]["scores"]:
+            return len(self._rounds) - 1
+        return max(range(len(self._rounds)), key=lambda number: self._rounds[number]["scores"][FUSED]["AP"])
+
+    def write_summary(self) -> None:
+        images, result = self._images, self.result
+        counts = {part: len(getattr(images, part).samples) for part in ("labeled", "unlabeled", "val")}
+        summary = {
+            "cst_d2_format": FORMAT_VERSION,
+            "classes": images.labeled.classes,
+            "images": counts,
+            "objects_per_image": sum(len(sample.objects) for sample in images.labeled.samples) / counts["labeled"],
+            "members": list(self._members.values()),
+            "fusion": asdict(self._ensemble),
+            "planned_rounds": self._settings.rounds,
+            "rounds": self._rounds,
+            "result": result,
+            "settings": asdict(self._settings),
+        }
+        write_json(self._folder.rounds, summary)
+        if result is not None and (scores := self._rounds[result]["scores"]):
+            write_json(self._folder.results, {name: own | {"round": result} for name, own in scores.items()})
+        else:
+            self._folder.results.unlink(missing_ok=True)
+
+
+def _read(file: Path, listing: Listing) -> list[Detections]:
+    return place(read_predictions(file), listing)

@@ -1,0 +1,168 @@
+"""The config of `cst-d2 rounds`."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields, is_dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+from detectron2.config import CfgNode
+
+from cst_d2.engine.models import FULL_SIZE, HEADS
+from cst_d2.engine.plan import METHODS, PRESETS, default_preset
+from cst_d2.errors import UserError
+from cst_d2.evaluation.report.record import flatten
+from cst_d2.inference.ensemble import Ensemble
+from cst_d2.inference.segmenters import DEFAULT_MODEL
+
+_RESERVED = ("ensemble", "fused", "masks", "predictions")
+
+
+@dataclass
+class Data:
+    labeled: str = ""
+    unlabeled: str = ""
+    val: str = ""
+    images: str = ""
+    hold_out: float = 0.15
+    labeled_count: int = 0
+    unlabeled_count: int = 0
+    empty_is_background: bool = False
+
+
+@dataclass
+class Member:
+    model: str = ""  # as for `cst-d2 train`, which plans its settings
+    preset: str = ""
+    config: str = ""  # or a file of train_net.py's
+    method: str = ""
+    weight: float = 1.0
+    settings: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass
+class FineTune:
+    length: float = 0.5
+    labeled_share: float = 0.25
+    with_validation: bool = False
+    settings: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass
+class Fusion:
+    iou: float = Ensemble.iou
+    min_score: float = 0.0
+    abstain_below: float = 0.0
+    threshold: float = 0.0  # 0: each round's best F1 in validation
+    prune_iou: float = 1.0
+    fill_empty: bool = False
+    fallback: str = ""
+
+
+@dataclass
+class Settings:
+    rounds: int = 3  # of pseudo-labelling, after round 0
+    seed: int = 0
+    mask_model: str = DEFAULT_MODEL
+    data: Data = field(default_factory=Data)
+    members: dict[str, Member] = field(default_factory=dict)
+    settings: dict[str, Any] = field(default_factory=dict)  # for every member
+    fine_tune: FineTune = field(default_factory=FineTune)
+    fusion: Fusion = field(default_factory=Fusion)
+
+    def ensemble(self) -> Ensemble:
+        fallback = list(self.members).index(self.fusion.fallback) if self.fusion.fallback else None
+        own: dict[str, Any] = vars(self.fusion) | {
+            "fallback": fallback,
+            "fill_empty": self.fusion.fill_empty or fallback is not None,
+        }
+        return Ensemble(weights=[member.weight for member in self.members.values()], **own)
+
+
+def load_settings(file: Path, overrides: Sequence[str] = ()) -> Settings:
+    """A KEY of `overrides` that is not this config's own goes to every member."""
+    if not file.is_file():
+        raise UserError(f"The config file {file} does not exist.")
+    if len(overrides) % 2:
+        raise UserError(f"Settings come in KEY VALUE pairs, after all options, but got: {list(overrides)}")
+    try:
+        content = CfgNode.load_yaml_with_base(str(file))
+        if not isinstance(content.get("MEMBERS"), dict) or not content["MEMBERS"]:
+            raise ValueError("it lists no MEMBERS")
+        settings = Settings(members={str(name): Member() for name in content["MEMBERS"]})
+        for key, value in flatten(content):
+            _assign(settings, key, value)
+    except (ValueError, TypeError, AttributeError, yaml.YAMLError) as error:
+        raise UserError(f"{file} is not a valid config for rounds: {error}") from error
+    own = {each.name.upper() for each in fields(Settings)}
+    try:
+        for key, text in zip(overrides[::2], overrides[1::2], strict=True):
+            _assign(settings, key if key.split(".")[0] in own else f"SETTINGS.{key}", text, parse=True)
+        _complete(settings, file.parent)
+    except (ValueError, yaml.YAMLError) as error:
+        raise UserError(f"{error}.") from error
+    settings.ensemble().check(len(settings.members))
+    return settings
+
+
+def _assign(settings: Settings, key: str, value: Any, *, parse: bool = False) -> None:
+    node: Any = settings
+    steps = key.split(".")
+    for depth, step in enumerate(steps):
+        if node is settings.members:
+            parent, node = None, node.get(step)
+        else:
+            known = is_dataclass(node) and step.isupper() and step.lower() in vars(node)
+            parent, node = node, getattr(node, step.lower()) if known else None
+        if node is None:
+            raise ValueError(f"There is no setting named {key}")
+        if step == "SETTINGS" and (rest := steps[depth + 1 :]):  # a member checks these
+            node[".".join(rest)] = value
+            return
+    if is_dataclass(node) or isinstance(node, dict):
+        if value is not None:
+            raise ValueError(f"{key} takes further keys, not {value!r}")
+        return
+    if isinstance(node, str):
+        value = "" if value is None else str(value)
+    elif parse:
+        value = yaml.safe_load(value)
+    if type(value) is not type(node) and (type(value), type(node)) != (int, float):
+        raise ValueError(f"{key} takes a value like {node!r}, not {value!r}")
+    setattr(parent, steps[-1].lower(), type(node)(value))
+
+
+def _complete(settings: Settings, folder: Path) -> None:
+    """Check the values, and fill in what a member leaves open."""
+    data, tune = settings.data, settings.fine_tune
+    for holds, message in (
+        (data.labeled, "DATA.LABELED must name the labelled data"),
+        (min(settings.rounds, settings.seed) >= 0, "ROUNDS and SEED cannot be negative"),
+        (
+            min(data.labeled_count, data.unlabeled_count) >= 0,
+            "DATA.LABELED_COUNT and UNLABELED_COUNT cannot be negative",
+        ),
+        (0 < data.hold_out < 1, "DATA.HOLD_OUT must lie between 0 and 1"),
+        (0 < tune.length <= 100, "FINE_TUNE.LENGTH must be above 0, and at most 100"),
+        (0 <= tune.labeled_share <= 0.9, "FINE_TUNE.LABELED_SHARE must be between 0 and 0.9"),
+        (settings.fusion.fallback in ("", *settings.members), "FUSION.FALLBACK must name one of the MEMBERS"),
+        (len({name.lower() for name in settings.members}) == len(settings.members), "Two MEMBERS have one name"),
+    ):
+        if not holds:
+            raise ValueError(message)
+    for name, member in settings.members.items():
+        if not re.fullmatch(r"[A-Za-z0-9][\w-]{0,60}", name) or name.lower() in _RESERVED:
+            raise ValueError(
+                f"A member cannot be called {name!r}: use letters and digits, and not {', '.join(_RESERVED)}"
+            )
+        if member.config:
+            if member.model or member.preset:
+                raise ValueError(f"MEMBERS.{name} has a CONFIG, which leaves no room for MODEL or PRESET")
+            member.config = str(folder / member.config)
+        else:
+            member.model, member.method = member.model or name, member.method or "supervised"
+            member.preset = member.preset or ("paper" if member.model in FULL_SIZE else default_preset())
+        for key, choices in (("model", HEADS | FULL_SIZE), ("preset", PRESETS), ("method", METHODS)):
+            if (value := getattr(member, key)) and value not in choices:
+                raise ValueError(f"MEMBERS.{name}.{key.upper()} must be one of {', '.join(choices)}, not {value}")
