@@ -15,6 +15,7 @@ from detectron2.utils.file_io import PathManager
 from iopath.common.file_io import g_pathmgr
 
 from cst_d2.errors import UserError
+from cst_d2.input_limits import read_yaml_text
 
 # Noise from Detectron2 0.6 and the iopath it pins, about which a user can do nothing.
 PathManager.set_logging(False)
@@ -176,12 +177,27 @@ def add_cst_config(cfg: CfgNode) -> None:
     cfg.TEST.RESULT = "last"  # the checkpoint that results.json describes: "last" or "best"
 
 
+def require_config_file(file: Path, children: tuple[Path, ...] = ()) -> None:
+    """It and its bases must exist, and be within the limits for YAML: Detectron2's loader writes every alias out."""
+    if not file.is_file():
+        raise UserError(f"The config file {file} does not exist.")
+    if file.resolve() in children:
+        raise UserError(f"{file} is a _BASE_ of itself.")
+    try:
+        content = yaml.load(read_yaml_text(file), yaml.BaseLoader)
+    except yaml.YAMLError as error:
+        raise UserError(f"{file} is not a valid config: {error}") from error
+    bases = content.get("_BASE_", []) if isinstance(content, dict) else []
+    for base in map(str, bases if isinstance(bases, list) else [bases]):
+        if "://" not in base:
+            require_config_file(file.parent / Path(base).expanduser(), (*children, file.resolve()))
+
+
 def load_config(file: str | Path, overrides: Sequence[Any] = ()) -> CfgNode:
     """The defaults, then `file`, then the KEY VALUE pairs of `overrides`."""
     cfg = get_cfg()
     add_cst_config(cfg)
-    if not Path(file).is_file():
-        raise UserError(f"The config file {file} does not exist.")
+    require_config_file(Path(file))
     try:
         cfg.merge_from_file(str(file), allow_unsafe=False)
     except (KeyError, ValueError, AssertionError, AttributeError, yaml.YAMLError) as error:
@@ -202,13 +218,15 @@ def override_config(cfg: CfgNode, overrides: Sequence[Any]) -> None:
         try:
             *parents, leaf = key.split(".")
             node = reduce(getattr, parents, cfg)
-            if isinstance(getattr(node, leaf), str):
+            if isinstance(getattr(node, leaf), CfgNode) or value in (None, "None"):
+                raise ValueError
+            if isinstance(node[leaf], str):
                 node[leaf] = str(value)
             else:  # yacs would refuse "4" for a float
                 cfg.merge_from_list([key, float(value) if isinstance(node[leaf], float) else value])
         except AttributeError as error:
             raise UserError(f"There is no setting named {key}.") from error
-        except ValueError as error:
+        except (ValueError, TypeError) as error:
             raise UserError(f"{key} takes a value like {node[leaf]!r}, not {value!r}.") from error
     _check(cfg)
 
@@ -233,6 +251,9 @@ def _check(cfg: CfgNode) -> None:
         False,
     ):
         raise UserError("MODEL.BACKBONE.BODY, NECK and TRAIN_NORM_AFFINE need MODEL.BACKBONE.NAME build_pyramid.")
+    levels = list(cfg.MODEL.FPN.IN_FEATURES)
+    if pyramid.NECK == "fpn" and levels and levels[-1] in ("res2", "res3", "res4"):
+        raise UserError(f"MODEL.FPN.IN_FEATURES must end in res5, from which Detectron2 pools P6, but is {levels}.")
     semi = cfg.SEMISUPNET
     if semi.PAIRS == 1 and semi.DCR.ENABLED and semi.DCR.PARTNER != "own_student":
         raise UserError("DCR compares two pairs. With SEMISUPNET.PAIRS 1, set SEMISUPNET.DCR.ENABLED False.")

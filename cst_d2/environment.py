@@ -63,6 +63,11 @@ def _pip_install(prefix: Path, *arguments: str) -> None:
         raise UserError(f"pip could not install cst_d2 into {prefix}; its own message is above.")
 
 
+def _compile(prefix: Path) -> None:
+    """conda's packages come without bytecode. Where none may be written later, every start would take twice as long."""
+    subprocess.run([str(prefix / "bin" / "python"), "-I", "-c", "import cst_d2.rounds.pipeline"], capture_output=True)
+
+
 def build_environment(prefix: Path) -> None:
     """Create the environment at `prefix`, or bring it up to date, and install this package into it."""
     prefix = prefix.resolve()
@@ -81,6 +86,7 @@ def build_environment(prefix: Path) -> None:
         else:
             _pip_install(prefix, "--force-reinstall", "--no-deps", str(wheel))  # other code may have the same version
             _pip_install(prefix, f"{wheel}[train,masks]")
+    _compile(prefix)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
-"""The one exception that stands for a user's mistake, and how a command ends on it."""
+"""The exceptions that stand for a user's mistake and for a request to stop, and how a command ends on them."""
 
+import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,10 +10,26 @@ class UserError(Exception):
     """Something the user can put right. The message names the file or setting, and the cause."""
 
 
+class Stopped(BaseException):
+    """A signal has ended the job."""
+
+    def __init__(self, number: int, saved: int | None = None) -> None:
+        super().__init__(number, saved)
+        self.number, self.saved = number, saved
+
+    def __str__(self) -> str:
+        saved = f" Step {self.saved} is saved: resume the run to go on from there." if self.saved is not None else ""
+        return f"Stopped by {signal.Signals(self.number).name}.{saved}"
+
+
 @contextmanager
 def exit_on_user_error() -> Iterator[None]:
-    """Turn a mistake, or a file that the system refuses, into one message and a non-zero status."""
+    """Turn a mistake, a file that the system refuses, or a signal into one message and a non-zero status."""
     try:
         yield
     except (UserError, OSError) as error:
         sys.exit(f"Error: {error}")
+    except (Stopped, KeyboardInterrupt) as signalled:
+        stop = signalled if isinstance(signalled, Stopped) else Stopped(signal.SIGINT)
+        print(stop, file=sys.stderr)
+        sys.exit(128 + stop.number)

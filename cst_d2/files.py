@@ -1,12 +1,14 @@
-"""Writing files so that a reader finds the old content or the new, never a part; and telling content apart."""
+"""The files that this package writes: a reader finds the old content or the new, never a part."""
 
 import hashlib
 import json
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
+
+import yaml
 
 from cst_d2.errors import UserError
 
@@ -21,6 +23,10 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
             file.flush()
             os.fsync(file.fileno())
         scratch.replace(path)
+    except OSError as error:  # a full disk does not say which file it refused
+        raise (
+            OSError(error.errno, error.strerror, str(path)) if error.errno and not error.filename else error
+        ) from None
     finally:
         scratch.unlink(missing_ok=True)
 
@@ -32,6 +38,26 @@ def write_text(path: Path, text: str) -> None:
 
 def write_json(path: Path, content: Any, *, indent: int | None = 2) -> None:
     write_text(path, json.dumps(content, indent=indent) + "\n")
+
+
+def load_record(file: Path, parse: Callable[[bytes], Any]) -> dict[str, Any]:
+    """A file that this package wrote; empty if it is not there."""
+    try:
+        return dict(parse(file.read_bytes())) if file.exists() else {}
+    except (ValueError, TypeError, KeyError, yaml.YAMLError) as error:
+        raise UserError(f"{file} is damaged: {error}") from error
+
+
+def load_json(file: Path) -> dict[str, Any]:
+    return load_record(file, json.loads)
+
+
+def flatten(node: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in node.items():
+        if isinstance(value, dict):
+            yield from flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
 
 
 def require_new(path: Path, overwrite: bool, inputs: Iterable[Path]) -> None:

@@ -16,3 +16,10 @@ def keep_freed_memory() -> None:
         m_trim_threshold, m_mmap_max = -1, -4
         ctypes.CDLL(None).mallopt(m_mmap_max, 0)
         ctypes.CDLL(None).mallopt(m_trim_threshold, 2**31 - 1)
+
+
+def end_with_parent(number: int) -> None:
+    """On Linux, have this signal sent when the parent dies, so that no orphan holds a GPU or goes on writing."""
+    if platform.system() == "Linux":
+        pr_set_pdeathsig = 1
+        ctypes.CDLL(None).prctl(pr_set_pdeathsig, number)

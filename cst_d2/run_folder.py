@@ -1,11 +1,11 @@
 """The names of the files in a run's folder."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from cst_d2.errors import UserError
+from cst_d2.files import load_json
 
 FORMAT_VERSION = 1  # of checkpoints and of run folders
 
@@ -21,6 +21,11 @@ class RunFolder:
     @property
     def split(self) -> Path:
         return self.path / "split.json"
+
+    @property
+    def marks(self) -> Path:
+        """A checksum of each image's name and labels."""
+        return self.path / "images.json"
 
     @property
     def data(self) -> Path:
@@ -59,6 +64,17 @@ class RunFolder:
     def final(self) -> Path:
         return self.path / "model_final.pth"
 
+    @property
+    def previous(self) -> Path:
+        """The last periodic checkpoint of a finished run."""
+        return self.path / "model_previous.pth"
+
+    def require_known_format(self) -> None:
+        require_format(self.path, load_json(self.split).get("cst_d2_format", 1))
+
+    def has_checkpoint(self) -> bool:
+        return any(self.path.glob("model_*.pth"))
+
     def checkpoint(self, step: int) -> Path:
         return self.path / f"model_{step:07d}.pth"
 
@@ -76,12 +92,8 @@ class RunFolder:
 
 
 def read_rounds(folder: RunFolder) -> dict[str, Any]:
-    try:
-        summary = json.loads(folder.rounds.read_bytes())
-        version = summary["cst_d2_format"]
-    except (ValueError, KeyError, TypeError) as error:
-        raise UserError(f"{folder.rounds} is damaged ({error}). Run `cst-d2 rounds` again to rewrite it.") from error
-    require_format(folder.rounds, version)
+    summary = load_json(folder.rounds)
+    require_format(folder.rounds, summary.get("cst_d2_format", 1))
     return summary
 
 

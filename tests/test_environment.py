@@ -47,6 +47,7 @@ def pip_calls(monkeypatch):
     monkeypatch.setattr("rattler.solve", solve)
     monkeypatch.setattr("rattler.install", install)
     monkeypatch.setattr(environment, "_pip_install", lambda _, *arguments: calls.append(arguments))
+    monkeypatch.setattr(environment, "_compile", lambda _: None)
     return calls
 
 
@@ -81,7 +82,7 @@ def test_outside_a_checkout_pip_gets_the_wheel_and_never_the_name(installed, pip
     (*options, wheel), (with_extra,) = pip_calls
     assert "--force-reinstall" in options
     assert wheel.endswith("/cst_d2-1.2-py3-none-any.whl")
-    assert with_extra == f"{wheel}[train]"
+    assert with_extra == f"{wheel}[train,masks]"
 
 
 @pytest.mark.parametrize("file", ["env", "env/notes.txt", "env/conda-meta/history"])

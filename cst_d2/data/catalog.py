@@ -8,7 +8,6 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
-from xml.etree import ElementTree
 
 from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.data.datasets import load_coco_json, register_coco_instances
@@ -18,6 +17,7 @@ from cst_d2.data.check import log_problems
 from cst_d2.data.dataset import Annotation, Dataset, Sample
 from cst_d2.data.masks import Mask, read_mask
 from cst_d2.data.readers import read_labels
+from cst_d2.data.readers.voc import read_xml
 from cst_d2.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -92,7 +92,10 @@ def load_dataset(name: str, *, masks: bool = False) -> Dataset:
     if not samples:
         raise UserError(f"The data set {name} has no images.")
     if missing := [sample.file for sample in samples if not Path(sample.file).is_file()]:
-        raise UserError(f"{len(missing)} images of {name} are missing, the first being {missing[0]}. {WHERE_DATA_GOES}")
+        message = f"{len(missing)} images of {name} are missing, the first being {missing[0]}."
+        if len(missing) > len(samples) / 1000:
+            raise UserError(f"{message} {WHERE_DATA_GOES}")
+        logger.warning("%s They are passed over.", message)  # but stay listed, for a split counts positions
     return Dataset(name, list(metadata.get("thing_classes", [])), samples, metadata.year if _is_voc(metadata) else None)
 
 
@@ -140,7 +143,7 @@ def _voc_samples(metadata: Any) -> list[Sample]:
     for stem in _voc_list(metadata).read_text().split():
         file = Path(metadata.dirname, "Annotations", f"{stem}.xml")
         try:
-            root = ElementTree.parse(file).getroot()
+            root = read_xml(file)
             annotations = []
             for node in root.findall("object"):
                 x1, y1, x2, y2 = (float(node.findtext(f"bndbox/{key}", "")) for key in ("xmin", "ymin", "xmax", "ymax"))
@@ -150,7 +153,7 @@ def _voc_samples(metadata: Any) -> list[Sample]:
                     Annotation((x1 - 1, y1 - 1, x2, y2), category, difficult=node.findtext("difficult") == "1")
                 )
             width, height = (int(root.findtext(f"size/{key}", "")) for key in ("width", "height"))
-        except (ElementTree.ParseError, ValueError) as error:
+        except ValueError as error:
             raise UserError(f"{file} is not a Pascal VOC annotation: {error}") from error
         image = Path(metadata.dirname, "JPEGImages", f"{stem}.jpg")
         samples.append(Sample(str(image), width, height, tuple(annotations)))

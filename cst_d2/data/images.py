@@ -1,12 +1,13 @@
 """Reading and resizing images."""
 
 import logging
+import math
 import struct
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import cv2
 import numpy as np
@@ -14,6 +15,7 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 from PIL.TiffImagePlugin import BITSPERSAMPLE, IMAGELENGTH, IMAGEWIDTH, TiffImageFile
 
 from cst_d2.errors import UserError
+from cst_d2.input_limits import MOST_PIXELS
 
 logging.getLogger("PIL").addHandler(logging.NullHandler())  # what it logs, it also raises
 cv2.utils.logging.setLogLevel(cv2.utils.logging.LOG_LEVEL_SILENT)  # it warns of every microscope's private TIFF tags
@@ -99,7 +101,16 @@ def _opened(file: str | Path) -> Iterator[Image.Image | None]:
             if Path(file).suffix.lower() not in (".tif", ".tiff"):
                 raise ValueError(_UNKNOWN) from None
             image = None
+        if math.prod(image.size if image else _tiff_size(stream)) > MOST_PIXELS:
+            raise ValueError(f"it has more than {MOST_PIXELS:,} pixels")
         yield image
+
+
+def _tiff_size(stream: BinaryIO) -> tuple[int, int]:
+    stream.seek(0)
+    tags = Image.Exif()
+    tags.load_from_fp(stream)
+    return tags.get(IMAGEWIDTH, 0), tags.get(IMAGELENGTH, 0)
 
 
 def _orientation(image: Image.Image) -> int:

@@ -23,6 +23,7 @@ class Listing:
     dataset: Dataset
     names: list[str | None]  # one for each sample, as are the ids
     image_ids: list[Id | None]
+    is_data: bool = True  # unless it was pieced together from predictions
 
     @classmethod
     def of(cls, dataset: Dataset) -> "Listing":

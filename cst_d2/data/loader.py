@@ -7,16 +7,15 @@ number of processes or workers does not change the update.
 
 import logging
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, field, replace
 
-import cv2
 import numpy as np
 import torch
 from detectron2.config import CfgNode
 from detectron2.data import DatasetFromList
 from detectron2.structures import Boxes, Instances
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import Dataset
 
 from cst_d2.config import burn_in_steps
 from cst_d2.data.collage import Collage, Collager
@@ -24,8 +23,8 @@ from cst_d2.data.dataset import Sample
 from cst_d2.data.mapper import Views, WeakStrongMapper
 from cst_d2.data.splits import TrainingData
 from cst_d2.data.warp import Warp
+from cst_d2.data.workers import loading
 from cst_d2.errors import UserError
-from cst_d2.hardware import usable_cores
 
 logger = logging.getLogger(__name__)
 _Mapper = Callable[[Sample, np.random.Generator], Views]
@@ -159,34 +158,11 @@ class Passes(Dataset):
         return batch
 
 
-def _one_thread(_worker: int) -> None:
-    cv2.setNumThreads(0)
-
-
-def _unchanged(item: object) -> object:
-    return item
-
-
-def worker_loader(dataset: Dataset, cfg: CfgNode, **options: object) -> DataLoader:
-    """A loader that hands on the data set's items as they are, made in DATALOADER.NUM_WORKERS processes."""
-    cv2.setNumThreads(0)  # its thread pool does not survive a fork
-    return DataLoader(
-        dataset,
-        batch_size=None,
-        collate_fn=_unchanged,
-        num_workers=min(cfg.DATALOADER.NUM_WORKERS, usable_cores()),
-        worker_init_fn=_one_thread,
-        pin_memory=cfg.MODEL.DEVICE.startswith("cuda"),
-        **options,  # type: ignore[arg-type]
-    )
-
-
 def load_steps(
     cfg: CfgNode, passes: Passes, start: int, rank: int = 0, processes: int = 1
-) -> Iterator[Iterator[Batch]]:
+) -> Generator[Iterator[Batch], None, None]:
     """For each step from `start` on, this process's passes. Each must be used up before the next is taken."""
     steps, numbers = range(start, cfg.SOLVER.MAX_ITER), range(rank, passes.per_step, processes)
-    batches = iter(worker_loader(passes, cfg, sampler=((step, number) for step in steps for number in numbers)))
 
     def one_step() -> Iterator[Batch]:
         for _ in numbers:
@@ -194,5 +170,6 @@ def load_steps(
                 raise batch
             yield batch
 
-    for _ in steps:
-        yield one_step()
+    with loading(passes, cfg, ((step, number) for step in steps for number in numbers)) as batches:
+        for _ in steps:
+            yield one_step()

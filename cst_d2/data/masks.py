@@ -19,10 +19,10 @@ class Polygons:
     @classmethod
     def of(cls, parts: Iterable[Sequence[float]]) -> "Polygons | None":
         """None if no part has an area."""
-        arrays = [np.array(part, dtype=np.float32).reshape(-1, 2) for part in parts if len(part) >= 6]
+        arrays = [np.array(part, dtype=float).reshape(-1, 2) for part in parts if len(part) >= 6]
         if not all((np.abs(points) < 1e6).all() for points in arrays):  # pycocotools would walk along every edge
             raise ValueError("an outline has a point that is far outside, or not a number")
-        return cls(tuple(points.tobytes() for points in arrays)) if arrays else None
+        return cls(tuple(points.astype(np.float32).tobytes() for points in arrays)) if arrays else None
 
     def _points(self) -> list[np.ndarray]:
         return [np.frombuffer(part, np.float32).reshape(-1, 2) for part in self.parts]

@@ -1,22 +1,25 @@
 """The two things a process can be started for: to train, and to score a checkpoint."""
 
-import json
 import logging
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
+import torch
 from detectron2.config import CfgNode
 from detectron2.utils import comm
 
-from cst_d2.config import burn_in_steps, dump_config, epochs_to_steps, load_config
+from cst_d2.config import burn_in_steps, dump_config, epochs_to_steps
 from cst_d2.console import logging_to_file
-from cst_d2.data.splits import TrainingData, load_test_data, load_training_data, require_data
+from cst_d2.data.splits import load_test_data, load_training_data, require_data
+from cst_d2.engine.resuming import record_images, require_same_run
 from cst_d2.engine.trainer import CycleTrainer, save_results
 from cst_d2.errors import UserError
 from cst_d2.evaluation.evaluate import evaluate
 from cst_d2.evaluation.report import write_report
 from cst_d2.evaluation.scores import format_results, require_scorable
-from cst_d2.files import write_json, write_text
+from cst_d2.files import load_json, write_text
+from cst_d2.locking import locked
 from cst_d2.modeling.weight_files import Weights, read_weights
 from cst_d2.modeling.weights import load_teachers
 from cst_d2.run_folder import RunFolder
@@ -46,24 +49,46 @@ def build_trainer(cfg: CfgNode, *, resume: bool = False) -> CycleTrainer:
     if cfg.MODEL.MASK_ON and not masks:
         logger.warning("No labelled object has a mask, so this run has no mask heads and finds boxes alone.")
     epoch = len(data.with_labels(cfg.DATALOADER.LABELED_SHARE))
-    return CycleTrainer(_fitted(cfg, data.classes, masks=masks, labeled_images=epoch), data, test, resume=resume)
+    cfg, folder = _fitted(cfg, data.classes, masks=masks, labeled_images=epoch), RunFolder(Path(cfg.OUTPUT_DIR))
+    if resume and folder.has_checkpoint():
+        folder.require_known_format()
+        require_same_run(folder, cfg, data, test)
+    return CycleTrainer(cfg, data, test, resume=resume)
 
 
 def train(cfg: CfgNode, *, resume: bool = False) -> CycleTrainer:
-    folder, main = RunFolder(Path(cfg.OUTPUT_DIR)), comm.is_main_process()
-    if not resume and any(folder.path.glob("model_*.pth")):
-        raise UserError(f"{folder.path} already holds a run. Go on with --resume, or choose another OUTPUT_DIR.")
-    trainer = build_trainer(cfg, resume=resume)
-    cfg, data = trainer.cfg, trainer.data
-    if trainer.step:
-        _require_same_draw(cfg, data, folder)
+    folder = RunFolder(Path(cfg.OUTPUT_DIR))
+    with locked(folder.path, "training") if comm.is_main_process() else nullcontext(), _naming_the_remedy(cfg):
+        if not resume and folder.has_checkpoint():
+            raise UserError(f"{folder.path} already holds a run. Go on with --resume, or choose another OUTPUT_DIR.")
+        return _train(build_trainer(cfg, resume=resume), folder)
+
+
+@contextmanager
+def _naming_the_remedy(cfg: CfgNode) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise UserError(
+            f"The GPU ran out of memory. Lower SOLVER.IMG_PER_PASS (now {cfg.SOLVER.IMG_PER_PASS}), which keeps the "
+            "batch; or else the image sizes, INPUT.MAX_SIZE_TRAIN and INPUT.MAX_SIZE_TEST. Then go on with --resume."
+        ) from error
+    except RuntimeError as error:
+        if "DataLoader worker" not in str(error):
+            raise
+        raise UserError(
+            f"{str(error).strip().rstrip('.')}. If memory, or /dev/shm, is short, lower DATALOADER.NUM_WORKERS "
+            f"(now {cfg.DATALOADER.NUM_WORKERS}). Go on with --resume."
+        ) from error
+
+
+def _train(trainer: CycleTrainer, folder: RunFolder) -> CycleTrainer:
+    cfg, data, main = trainer.cfg, trainer.data, comm.is_main_process()
     comm.synchronize()
     if main:
-        folder.path.mkdir(parents=True, exist_ok=True)
         write_text(folder.config, dump_config(cfg))
-        split = {"labeled": [sample.file for sample in data.labeled], "unlabeled_images": len(data.unlabeled)}
         if not trainer.step:
-            write_json(folder.split, split | {"model_labeled_images": len(data.model_labeled)})
+            record_images(folder, data, trainer.test)
 
     with logging_to_file(folder.log) if main else nullcontext():
         further = f", {len(data.model_labeled):,} model-labelled" * bool(data.model_labeled)
@@ -75,7 +100,7 @@ def train(cfg: CfgNode, *, resume: bool = False) -> CycleTrainer:
             f"Processes: {comm.get_world_size()}. Passes per update: {trainer.passes.per_step}."
         )
         if trainer.train():
-            results = json.loads(folder.results.read_text())
+            results = load_json(folder.results)
             scored = f"The {cfg.TEST.RESULT} checkpoint, of step {results['teacher1']['step']}"
             logger.info("%s, on %d images:\n%s", scored, results["teacher1"]["images"], format_results(results))
         elif main:
@@ -85,25 +110,12 @@ def train(cfg: CfgNode, *, resume: bool = False) -> CycleTrainer:
     return trainer
 
 
-def _require_same_draw(cfg: CfgNode, data: TrainingData, folder: RunFolder) -> None:
-    """A resumed run that got another seed or split would have seen more labels than its records say."""
-    if folder.config.exists() and (seed := load_config(folder.config).SEED) != cfg.SEED:
-        raise UserError(f"{folder.path} was started with SEED {seed}, so it cannot be resumed with SEED {cfg.SEED}.")
-    if folder.split.exists():
-        known = {Path(file).name for file in json.loads(folder.split.read_text())["labeled"]}  # data may be moved
-        if new := [sample.file for sample in data.labeled if Path(sample.file).name not in known]:
-            raise UserError(
-                f"{len(new)} labelled images, such as {new[0]}, are not in {folder.split}. "
-                "Resume with the DATASETS and DATALOADER settings that the run was started with."
-            )
-
-
 def _results_folder(run: RunFolder, weights: Weights, dataset: str) -> RunFolder:
     """OUTPUT_DIR; but figures that a run in it does not own go beside it, in eval/ and the weights' name."""
     source = Path(weights.source)
-    if not any(run.path.glob("model_*.pth")):
+    if not run.has_checkpoint():
         return run
-    own = json.loads(run.results.read_text())["teacher1"] if run.results.exists() else {}
+    own = load_json(run.results).get("teacher1", {})
     if source.resolve().parent == run.path.resolve() and (own.get("step"), own.get("dataset")) == (
         weights.step,
         dataset,

@@ -4,21 +4,27 @@ Detectron2's own `launch` insists on CUDA, and shows a user's mistake as a trace
 """
 
 import logging
+import multiprocessing
 import os
+import signal
 import socket
+import time
+import traceback
 from collections.abc import Callable
-from datetime import timedelta
-from multiprocessing.queues import SimpleQueue
+from functools import partial
+from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
 
 import torch
-from torch import distributed, multiprocessing
+from torch import distributed
 
 from cst_d2.console import logging_to_console
-from cst_d2.errors import UserError
-from cst_d2.hardware import usable_cores
+from cst_d2.engine.stopping import PATIENCE, on_stop_signals
+from cst_d2.errors import Stopped, UserError
+from cst_d2.hardware import end_with_parent, usable_cores
 
 Job = Callable[[], object]
-_TIMEOUT = timedelta(hours=1)  # the others wait this long while the first process scores an evaluation
+_GRACE = 20  # seconds that the others have to end, after one has failed
 
 
 def launch(
@@ -44,14 +50,45 @@ def launch(
         with socket.create_server(("127.0.0.1", 0)) as probe:
             url = f"tcp://127.0.0.1:{probe.getsockname()[1]}"
 
-    logging.getLogger("torch.multiprocessing.spawn").setLevel(logging.ERROR)  # a line for each process it stops
-    mistakes = multiprocessing.get_context("spawn").SimpleQueue()
-    try:
-        multiprocessing.spawn(_spawned, (job, cuda, url, processes, machines, machine_rank, mistakes), nprocs=processes)
-    except (multiprocessing.ProcessExitedException, multiprocessing.ProcessRaisedException):
-        if mistakes.empty():
-            raise
-        raise UserError(mistakes.get()) from None
+    _supervise(partial(_spawned, job, cuda, url, processes, machines, machine_rank), processes)
+
+
+def _supervise(target: Callable[[int, Connection], None], count: int) -> None:
+    """Pass signals on to the processes. When one fails, end the others and raise the cause."""
+    context = multiprocessing.get_context("spawn")
+    pipes = [context.Pipe(duplex=False) for _ in range(count)]
+    children = [context.Process(target=target, args=(rank, pipe[1])) for rank, pipe in enumerate(pipes)]
+    signals: list[int] = []
+
+    def pass_on(number: int) -> None:
+        signals.append(number)
+        for child in filter(BaseProcess.is_alive, children):
+            child.kill() if signals.count(signal.SIGINT) > 1 else child.terminate()
+
+    with on_stop_signals(pass_on):
+        for child in children:
+            child.start()
+        while None in (codes := [child.exitcode for child in children]) and not any(codes):
+            time.sleep(0.1)  # their loader workers would hold a sentinel open
+        deadline = time.monotonic() + _GRACE
+        for child in children:
+            child.terminate()
+        while any(child.is_alive() for child in children) and time.monotonic() < deadline:
+            time.sleep(0.1)
+        for child in children:
+            child.kill()
+            child.join()
+    if not any(codes):
+        return
+    told = sorted((pipe[0].recv() for pipe in pipes if pipe[0].poll()), key=lambda pair: pair[0])
+    endings = [ending for _, ending in told]
+    if killed := [(rank, -code) for rank, code in enumerate(codes) if code and code < 0 and not signals]:
+        rank, number = killed[0]
+        hint = ", as the system does when memory runs out" * (number == signal.SIGKILL)
+        raise UserError(f"Process {rank} was ended by {signal.Signals(number).name}{hint}. Go on with --resume.")
+    if signals and not any(isinstance(ending, UserError) for ending in endings):
+        raise Stopped(signals[0], next((ending.saved for ending in endings if isinstance(ending, Stopped)), None))
+    raise endings[0] if endings else UserError(f"The processes ended with the statuses {codes}.")
 
 
 def _require_gpus(count: int) -> None:
@@ -63,21 +100,32 @@ def _require_gpus(count: int) -> None:
 
 
 def _spawned(
-    local_rank: int, job: Job, cuda: bool, url: str, processes: int, machines: int, machine: int, mistakes: SimpleQueue
+    job: Job, cuda: bool, url: str, processes: int, machines: int, machine: int, local_rank: int, parent: Connection
 ) -> None:
+    """Tells the parent how and when it failed. The first to fail is the cause; the others lose their peer."""
+    end_with_parent(signal.SIGKILL)
     torch.set_num_threads(max(1, min(torch.get_num_threads(), usable_cores() // processes)))
+    ending: BaseException
     try:
         _join(job, cuda, url, local_rank, machine * processes + local_rank, machines * processes)
+        return
     except (UserError, OSError) as error:
-        mistakes.put(str(error)[:4000])
-        raise
+        ending = UserError(str(error)[:4000])
+    except Stopped as stop:
+        ending = stop
+    except KeyboardInterrupt:
+        ending = Stopped(signal.SIGINT)
+    except Exception:
+        ending = RuntimeError(f"In process {local_rank}:\n{traceback.format_exc()[-8000:]}")
+    parent.send((time.time(), ending))
+    os._exit(1)  # a process group whose peers have gone may hang as it is taken down
 
 
 def _join(job: Job, cuda: bool, url: str, local_rank: int, rank: int, world: int) -> None:
     if cuda:
         _require_gpus(local_rank + 1)
         torch.cuda.set_device(local_rank)
-    distributed.init_process_group("nccl" if cuda else "gloo", url, _TIMEOUT, world, rank)
+    distributed.init_process_group("nccl" if cuda else "gloo", url, PATIENCE, world, rank)
     with logging_to_console(logging.INFO if rank == 0 else logging.WARNING):
         job()
     distributed.barrier(device_ids=[local_rank] if cuda else None)

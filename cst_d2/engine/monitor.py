@@ -39,6 +39,7 @@ class Monitor:
         self._threshold = cfg.SEMISUPNET.BBOX_THRESHOLD
         self._clock = deque([(start, time.monotonic())], maxlen=1000)
         self._dry_since, self._patience = max(start, self._burn_in), _DROUGHT
+        self._scores_again = start == self._total or (cfg.TEST.EVAL_PERIOD > 0 and start % cfg.TEST.EVAL_PERIOD == 0)
         self._skipped = 0.0
         self._latest = ""
         self._bar = progress_bar()
@@ -46,13 +47,21 @@ class Monitor:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        # What was logged after the checkpoint is about to be trained again.
         lines = self._folder.metrics.read_text().splitlines(keepends=True) if self._folder.metrics.exists() else []
-        kept = (line for line in lines if line.endswith("\n") and json.loads(line)["iteration"] <= self._start)
+        kept = (line for line in lines if self._stands(line))
         write_text(self._folder.metrics, "".join(kept))
         self._board = SummaryWriter(str(self._folder.path), purge_step=self._start + 1)
         with self._board, self._bar:
             yield
+
+    def _stands(self, line: str) -> bool:
+        """What was logged after the checkpoint is about to be done again. A crash may have left half a line."""
+        try:
+            figures = json.loads(line)
+        except ValueError:
+            return False
+        scored = "teacher1/AP" in figures or "pseudo/recall" in figures
+        return line.endswith("\n") and figures["iteration"] + scored * self._scores_again <= self._start
 
     def _phase(self, step: int) -> str:
         return "supervised" if self._burn_in == self._total else "burn-in" if step <= self._burn_in else "self-training"

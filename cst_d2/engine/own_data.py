@@ -1,6 +1,5 @@
 """`cst-d2 train`: from a user's files to a run that train_net.py could have made."""
 
-import json
 import logging
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
@@ -18,7 +17,8 @@ from cst_d2.engine.launch import launch
 from cst_d2.engine.models import DENSE, FULL_SIZE, model_config
 from cst_d2.engine.plan import PRESETS, default_preset, describe_plan, plan_run, small_object_side
 from cst_d2.errors import UserError
-from cst_d2.files import write_json
+from cst_d2.files import load_json, write_json
+from cst_d2.locking import locked, visible
 from cst_d2.modeling.weight_files import read_weights
 from cst_d2.resources import CONFIGS
 from cst_d2.run_folder import RunFolder
@@ -59,16 +59,18 @@ def train_on_files(
     if "SOLVER.EPOCHS" in overrides[::2]:
         raise UserError("SOLVER.EPOCHS is for train_net.py. Here, give the length in steps, as SOLVER.MAX_ITER.")
     folder = RunFolder(out.resolve())
-    names = {path.name for path in out.iterdir()} if out.exists() else set()
     if resume and folder.config.exists() and folder.request.exists():
+        folder.require_known_format()
         _require_same(request, folder)
         logger.info("The images and labels are those read at the start, as listed in %s.", folder.data)
         _launch(load_config(folder.config, overrides), folder, processes)
-    elif not names or (names == {folder.data.name} and folder.request.exists()):  # a start that failed
+        return
+    with locked(out, "start"):
+        failed_start = visible(out) == {folder.data.name} and (folder.request.exists() or not visible(folder.data))
+        if visible(out) and not failed_start:
+            hint = "Go on with --resume, or choose" if folder.request.exists() else "Choose"
+            raise UserError(f"{out} is not empty. {hint} another --out.")
         start_run(request, out, processes, overrides)
-    else:
-        hint = "Go on with --resume, or choose" if folder.request.exists() else "Choose"
-        raise UserError(f"{out} is not empty. {hint} another --out.")
 
 
 def _launch(cfg: CfgNode, folder: RunFolder, processes: int) -> None:
@@ -79,7 +81,7 @@ def _launch(cfg: CfgNode, folder: RunFolder, processes: int) -> None:
 
 
 def _first_request(folder: RunFolder) -> dict[str, Any]:
-    return {"model": _DEFAULT_MODEL} | json.loads(folder.request.read_text())
+    return {"model": _DEFAULT_MODEL} | load_json(folder.request)
 
 
 def _require_same(request: Request, folder: RunFolder) -> None:

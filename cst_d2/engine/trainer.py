@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterable
-from contextlib import nullcontext
+from contextlib import closing, nullcontext
 from pathlib import Path
 
 import torch
@@ -16,9 +16,10 @@ from cst_d2.data.loader import Batch, Passes, load_steps
 from cst_d2.data.splits import TrainingData
 from cst_d2.engine.checkpoints import Checkpoints
 from cst_d2.engine.monitor import Monitor
+from cst_d2.engine.stopping import StopRequest
 from cst_d2.engine.tally import Tally
 from cst_d2.engine.updater import Updater
-from cst_d2.errors import UserError
+from cst_d2.errors import Stopped, UserError
 from cst_d2.evaluation.diagnostics import Audit, audit, coupling, spread
 from cst_d2.evaluation.evaluate import Evaluation, evaluate
 from cst_d2.evaluation.evidence import save_evidence
@@ -66,38 +67,52 @@ class CycleTrainer:
         device = torch.device(self.cfg.MODEL.DEVICE)
         for batch in batches:
             torch.manual_seed(batch.seed)
-            try:
-                with self.updater.autocast():
-                    self.tally.add(self.model.accumulate_gradients(batch.to(device), self.updater.backward))
-            except torch.cuda.OutOfMemoryError as error:
-                raise UserError(
-                    f"The GPU ran out of memory. Lower SOLVER.IMG_PER_PASS (now {self.cfg.SOLVER.IMG_PER_PASS}), "
-                    "which keeps the batch, and go on with --resume."
-                ) from error
+            with self.updater.autocast():
+                self.tally.add(self.model.accumulate_gradients(batch.to(device), self.updater.backward))
         self.updater.step(self.step)
         self.step += 1
         self.model.update_teachers(self.step)
 
     def train(self) -> Evaluation | None:
         """Train to SOLVER.MAX_ITER. The first process gets the last evaluation, if there is a test set."""
-        solver, main = self.cfg.SOLVER, comm.is_main_process()
-        monitor = Monitor(self.cfg, self.folder, self.step) if main else None
+        cfg, main, stop = self.cfg, comm.is_main_process(), StopRequest()
+        monitor = Monitor(cfg, self.folder, self.step) if main else None
+        steps = load_steps(cfg, self.passes, self.step, comm.get_rank(), comm.get_world_size())
         logged = self.step
-        with monitor.running() if monitor else nullcontext():
-            for batches in load_steps(self.cfg, self.passes, self.step, comm.get_rank(), comm.get_world_size()):
+        if main:
+            self.checkpoints.settle(self.step, final=self._finished)
+        with stop.deferred(), monitor.running() if monitor else nullcontext(), closing(steps):
+            # A checkpoint comes before its evaluation, so a resumed run repeats that.
+            evaluation = self._evaluate_if_due(monitor, stop)
+            for batches in steps:
                 self.run_step(batches)
-                last = self.step == solver.MAX_ITER
+                stopping = stop.agreed()
                 if monitor:
                     monitor.advance(self.step)
-                if self._due(solver.LOG_PERIOD) or last or self.step == burn_in_steps(self.cfg):
+                if self._due(cfg.SOLVER.LOG_PERIOD) or self._finished or self.step == burn_in_steps(cfg):
                     self._log(monitor, self.step - logged)
                     logged = self.step
-                if monitor and self._due(solver.PROBE_PERIOD) and self._self_training:
-                    monitor.write(self.step, coupling(self.cfg, self.model, self.data.unlabeled))
-                if self._due(self.cfg.TEST.EVAL_PERIOD) and not last:
-                    self._evaluate(monitor)
-                if (self._due(solver.CHECKPOINT_PERIOD) or last) and main:
-                    self.checkpoints.save(self.step, final=last)
+                if monitor and self._due(cfg.SOLVER.PROBE_PERIOD) and self._self_training:
+                    monitor.write(self.step, coupling(cfg, self.model, self.data.unlabeled))
+                if main and (stopping or self._due(cfg.SOLVER.CHECKPOINT_PERIOD) or self._evaluation_due):
+                    self.checkpoints.save(self.step, final=self._finished)
+                if stopping:
+                    raise Stopped(stop.agreed(), self.step)  # no process leaves before the checkpoint is whole
+                evaluation = self._evaluate_if_due(monitor, stop)
+        return evaluation
+
+    @property
+    def _finished(self) -> bool:
+        return self.step == self.cfg.SOLVER.MAX_ITER
+
+    @property
+    def _evaluation_due(self) -> bool:
+        return self._finished or (self.test is not None and self._due(self.cfg.TEST.EVAL_PERIOD))
+
+    def _evaluate_if_due(self, monitor: Monitor | None, stop: StopRequest) -> Evaluation | None:
+        if not self._evaluation_due:
+            return None
+        with stop.immediate(self.step):
             return self._evaluate(monitor)
 
     @property
@@ -105,7 +120,7 @@ class CycleTrainer:
         return self.step > burn_in_steps(self.cfg)
 
     def _due(self, period: int) -> bool:
-        return period > 0 and self.step % period == 0
+        return min(period, self.step) > 0 and self.step % period == 0
 
     def _log(self, monitor: Monitor | None, steps: int) -> None:
         figures = self.tally.means(steps) | {"lr": self.updater.rate, "skipped_steps": self.updater.skipped.item()}

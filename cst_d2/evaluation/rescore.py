@@ -30,8 +30,10 @@ def score_run(folder: Path, data: Path, split: str | None = None, images: Path |
     for member in members.values():
         member.make_room(max(len(sample.objects) for sample in dataset.samples))
     if isinstance(run, TrainedEnsemble):
+        if not run.folder.results.exists():
+            logger.warning("This ensemble was fine-tuned on its validation images too, so they are not held out.")
         found = {name: member.detect_all(dataset.samples) for name, member in members.items()}
-        found[FUSED] = [run.ensemble(each) for each in zip(*found.values(), strict=True)]
+        found[FUSED] = [run.answer(each) for each in zip(*found.values(), strict=True)]
         cap = detection_cap(max(len(sample.objects) for sample in dataset.samples))
         return {name: score(dataset, each, cap) for name, each in found.items()}
     (only,) = members.values()

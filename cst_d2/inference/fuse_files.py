@@ -64,6 +64,8 @@ def fuse_files(
     if not listing:
         listing = joint_listing(members)
         _require_known(kind, members, listing)
+    elif kind != "labels" and not listing.dataset.class_ids:
+        raise UserError(f"The {kind} format numbers the classes, and {data} does not. Use --format labels.")
 
     fused = [ensemble(found) for found in zip(*(place(member, listing) for member in members), strict=True)]
     write_predictions(out, kind, listing, fused)
@@ -73,12 +75,13 @@ def fuse_files(
 
 def _require_known(kind: str, members: Sequence[Predictions], listing: Listing) -> None:
     """Ids or names that were made up would be scored against the wrong images."""
-    own = {member.format for member in members if member.images}
-    ids = listing.image_ids
+    telling = [member for member in members if member.images]
+    formats, ids = {member.format for member in telling}, listing.image_ids
+    made_up = "the data's category ids" * any(not member.true_category_ids for member in telling)
     lacking = {
-        "coco": "image ids" * (None in ids or len(set(ids)) < len(ids)),
-        "challenge": "file names" * ("coco" in own),
-        "labels": "file and class names" * bool(own - {"labels"}),
+        "coco": "the data's image ids" * ("labels" in formats or None in ids or len(set(ids)) < len(ids)),
+        "challenge": "file names" * (None in listing.names) or made_up,
+        "labels": "file and class names" * bool(formats - {"labels"}),
     }[kind]
     if lacking:
         raise UserError(f"The {kind} format has {lacking}, which these inputs lack. Name their labels with --data.")

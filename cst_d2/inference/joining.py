@@ -31,6 +31,8 @@ def place(predictions: Predictions, listing: Listing) -> list[Detections]:
         logger.warning(
             "Left out: %d images of %s that are not in %s, such as %s.", len(strangers), source, data, example
         )
+    if predictions.format == "labels" and (unseen := len(listing.names) - len(positions) + len(strangers)):
+        logger.warning("%s does not list %d images of %s. It counts as finding nothing there.", source, unseen, data)
     placed = [Detections.empty()] * len(listing.names)
     for image, at in zip(predictions.images, positions, strict=True):
         if at is not None:
@@ -116,12 +118,15 @@ def _by_name(source: Path, names: list[str], listing: Listing) -> list[int | Non
 def joint_listing(members: Sequence[Predictions]) -> Listing:
     """Every image and class of the `members`, under the name and id that the first to have it gives it."""
     telling = [member for member in members if member.images]
-    for what, has in (("images", lambda m: m.format != "coco"), ("classes", lambda m: m.class_names is not None)):
+    for what, has in (
+        ("images", lambda m: m.images[0].name is not None),
+        ("classes", lambda m: m.class_names is not None),
+    ):
         named, numbered = ([member.source for member in telling if has(member) == want] for want in (True, False))
         if named and numbered:
             raise UserError(f"{named[0]} names its {what}, and {numbered[0]} only numbers them. Join them with --data.")
     dataset = Dataset("the other predictions", [], [])
-    listing = Listing(dataset, [], [])
+    listing = Listing(dataset, [], [], is_data=False)
     for member in telling:
         positions = _image_positions(member, listing)
         new = [image for image, at in zip(member.images, positions, strict=True) if at is None]

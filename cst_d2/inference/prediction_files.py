@@ -15,6 +15,8 @@ from cst_d2.errors import UserError
 from cst_d2.files import write_json
 from cst_d2.inference.detections import Detections
 
+_TRUE_IDS = "category_ids_are_those_of_the_data"
+
 
 @dataclass
 class ImagePredictions:
@@ -33,6 +35,7 @@ class Predictions:
     images: list[ImagePredictions]
     category_ids: list[str]
     class_names: list[str] | None = None
+    true_category_ids: bool = False  # `predict` numbers classes and images itself
 
 
 def read_predictions(path: Path) -> Predictions:
@@ -56,13 +59,15 @@ def read_predictions(path: Path) -> Predictions:
             if (listed and image not in images) or (names and category not in names):
                 raise ValueError(f"its image_id {image} or its category_id {category} is not listed in the file")
             if image not in images:
-                images[image] = ImagePredictions(image, None) if by_name else ImagePredictions(None, entry["image_id"])
+                images[image] = ImagePredictions(image if by_name else None, entry.get("image_id"))
             rows[image].append((*_scored_box(entry), categories.setdefault(category, len(categories))))
     for image, own in rows.items():
         table = np.array(own)
         images[image].found = Detections(table[:, :4], table[:, 4], table[:, 5].astype(np.int64))
-    kind = "labels" if listed else "challenge" if by_name and (tables or entries) else "coco"
-    return Predictions(path, kind, list(images.values()), list(categories), list(names.values()) or None)
+    numbered = not tables and all(image.id is not None for image in images.values())
+    kind = "labels" if listed else "challenge" if by_name and not numbered else "coco"
+    true_ids = not listed or (isinstance(info := tables.get("info"), dict) and _TRUE_IDS in info)
+    return Predictions(path, kind, list(images.values()), list(categories), list(names.values()) or None, true_ids)
 
 
 def _listed(image: dict[str, Any]) -> ImagePredictions:
@@ -101,8 +106,9 @@ def write_predictions(path: Path, kind: str, listing: Listing, detections: Seque
     elif kind == "challenge":
         content = {"annotations": [{"id": at} | box for at, box in enumerate(boxes("file_name", listing.names))]}
     else:
+        true_ids = {_TRUE_IDS: True} if listing.is_data and listing.dataset.class_ids else {}
         content = {
-            "info": {"description": "Model-labelled by cst_d2"},
+            "info": {"description": "Model-labelled by cst_d2", **true_ids},
             "categories": [
                 {"id": at, "name": name} for at, name in zip(categories, listing.dataset.classes, strict=True)
             ],

@@ -11,8 +11,8 @@ from detectron2.modeling import detector_postprocess
 from torch.utils.data import Dataset
 
 from cst_d2.data.images import read_image, resize, scaled_size
-from cst_d2.data.loader import worker_loader
 from cst_d2.data.mapper import to_tensor
+from cst_d2.data.workers import loading
 from cst_d2.errors import UserError
 from cst_d2.inference.detections import Detections
 from cst_d2.inference.fusion import fuse
@@ -59,12 +59,13 @@ class Predictor:
 
     def stream(self, files: Sequence[str | Path], network: str | None = None) -> Iterator[dict[str, Detections] | None]:
         """One result for each file, in order. An unreadable file is named in the log and gives None."""
-        for item in worker_loader(_Files(self._cfg, files), self._cfg):
-            if isinstance(item, UserError):
-                logger.warning("Left out: %s", item)
-                yield None
-            else:
-                yield self._detect(item[0], item[1], network)
+        with loading(_Files(self._cfg, files), self._cfg) as items:
+            for item in items:
+                if isinstance(item, UserError):
+                    logger.warning("Left out: %s", item)
+                    yield None
+                else:
+                    yield self._detect(item[0], item[1], network)
 
     @torch.no_grad()
     def _detect(self, image: torch.Tensor, size: tuple[int, int], network: str | None) -> dict[str, Detections]:

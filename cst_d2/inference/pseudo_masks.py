@@ -102,7 +102,10 @@ def write_masks(
         content = read_json(source.path)
     else:
         log_problems(converted := read_named_split(data, split, ("train", "trainval"), images))
-        content, images = as_coco(converted), None
+        labeled = [sample for sample in converted.samples if sample.has_label_file]
+        if others := len(converted.samples) - len(labeled):  # COCO would make them background
+            logger.warning("Left out: %d images without a label file. Give them to `train` as --unlabeled.", others)
+        content, images = as_coco(replace(converted, samples=labeled)), None
     labels = coco.parse(source.path, content, images and absolute(images))
     log_problems(dataset := with_images(labels, decode=True))
     if not any(sample.objects for sample in dataset.samples):

@@ -1,6 +1,5 @@
 """A finished or stopped run, ready to detect: the teachers of one training, or the ensemble of `cst-d2 rounds`."""
 
-import json
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -18,6 +17,7 @@ from cst_d2.console import progress_bar
 from cst_d2.data.dataset import Sample
 from cst_d2.data.images import read_image
 from cst_d2.errors import UserError
+from cst_d2.files import load_json
 from cst_d2.inference.detections import Detections
 from cst_d2.inference.ensemble import Ensemble
 from cst_d2.inference.limits import make_room
@@ -70,6 +70,7 @@ class TrainedRun(Trained):
         self.folder = RunFolder(Path(folder))
         if not self.folder.config.is_file():
             raise UserError(f"{folder} is not a run's folder: it has no {self.folder.config.name}.")
+        self.folder.require_known_format()
         self.cfg = load_config(self.folder.config)
         self.weights = weights = read_weights(str(self.folder.result_checkpoint(self.cfg.TEST.RESULT)))
         if weights.classes is None:
@@ -88,8 +89,7 @@ class TrainedRun(Trained):
         self.predictor = Predictor(self.cfg, self.teachers)
 
     def _validated_threshold(self) -> float:
-        results = json.loads(self.folder.results.read_text()) if self.folder.results.is_file() else {}
-        figures = results.get(self.network, {})
+        figures = load_json(self.folder.results).get(self.network, {})
         if figures.get("step") == self.step:
             return figures["threshold"]
         logger.warning("The checkpoint of step %d was never validated, so its score threshold is 0.5.", self.step)
@@ -128,13 +128,13 @@ class TrainedEnsemble(Trained):
         self.threshold = summary["rounds"][number]["threshold"] if threshold is None else threshold
 
     def detect(self, image: np.ndarray) -> Detections:
-        return self._answer([member.detect(image) for member in self.members.values()])
+        return self.answer([member.detect(image) for member in self.members.values()])
 
     def detect_all(self, samples: Sequence[Sample]) -> list[Detections]:
         by_member = [member.detect_all(samples) for member in self.members.values()]
-        return [self._answer(found) for found in zip(*by_member, strict=True)]
+        return [self.answer(found) for found in zip(*by_member, strict=True)]
 
-    def _answer(self, found: Sequence[Detections]) -> Detections:
+    def answer(self, found: Sequence[Detections]) -> Detections:
         return replace(self.ensemble, threshold=self.threshold)(found)
 
 

@@ -3,6 +3,7 @@
 import _codecs
 import pickle
 import re
+import zipfile
 from collections import OrderedDict
 from dataclasses import dataclass
 from pathlib import Path
@@ -39,6 +40,10 @@ _PLAIN_DATA: dict[str, Any] = {
 }
 
 
+class DamagedFile(UserError):
+    pass
+
+
 class _DataUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if f"{module}.{name}" not in _PLAIN_DATA:
@@ -72,12 +77,18 @@ def read_file(file: str | Path) -> dict[str, Any]:
         else:
             with torch.serialization.safe_globals([*((value, name) for name, value in _PLAIN_DATA.items()), *dtypes]):
                 content = torch.load(file, map_location="cpu", weights_only=True)
+            if isinstance(content, dict) and "cst_d2_format" in content:
+                with zipfile.ZipFile(file) as archive:  # PyTorch writes checksums, but does not check them
+                    if archive.testzip():
+                        raise zipfile.BadZipFile
     except FileNotFoundError as error:
         raise UserError(f"The weights file {file} does not exist.") from error
+    except (PermissionError, MemoryError):
+        raise
     except Exception as error:  # a damaged pickle can raise anything
         if called := re.search(r"GLOBAL (\S+)", str(error)):
             raise UserError(f"{file} is refused: loading it would run code ({called[1]}).") from error
-        raise UserError(f"{file} is damaged, or is not a weights file ({type(error).__name__}).") from error
+        raise DamagedFile(f"{file} is damaged, or is not a weights file ({type(error).__name__}).") from error
     if not isinstance(content, dict):
         raise UserError(f"{file} holds a {type(content).__name__}, not named weights.")
     require_format(file, content.get("cst_d2_format", 0))

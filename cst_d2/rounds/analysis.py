@@ -26,7 +26,7 @@ def fuse_all(ensemble: Ensemble, found: ByMember) -> list[Detections]:
 
 def score_round(ensemble: Ensemble, val: Dataset, found: ByMember) -> dict[str, Any]:
     """The threshold for the fused scores, every network's figures, and the ensemble's mistakes."""
-    fused = fuse_all(ensemble, found)
+    fused = fuse_all(replace(ensemble, threshold=0), found)  # AP takes every box, as it does of the members
     threshold = ensemble.threshold or best_f1(val.samples, fused)[1]
     kept = fuse_all(replace(ensemble, threshold=threshold), found)
     scores = {}

@@ -16,7 +16,7 @@ from cst_d2.files import digest, file_digest
 from cst_d2.inference.detections import Detections
 from cst_d2.inference.pseudo_masks import describe_masks, make_masks, without_placeholders
 from cst_d2.rounds.settings import Settings
-from cst_d2.rounds.stages import run_stage
+from cst_d2.rounds.stages import Stages
 
 
 def read_images(settings: Settings) -> Selection:
@@ -74,7 +74,7 @@ def model_labeled(images: Dataset, detections: list[Detections]) -> Dataset:
     return replace(images, samples=samples)
 
 
-def with_masks(root: Path, stage: str, dataset: Dataset, model: str, fingerprints: Fingerprints) -> Dataset:
+def with_masks(stages: Stages, stage: str, dataset: Dataset, model: str, fingerprints: Fingerprints) -> Dataset:
     """The data set with a mask for every object, made in a stage of its own."""
 
     def work(folder: Path) -> None:
@@ -86,7 +86,7 @@ def with_masks(root: Path, stage: str, dataset: Dataset, model: str, fingerprint
 
     if not dataset.samples:
         return dataset
-    folder = run_stage(root, stage, [model, fingerprints(dataset)], work)
+    folder = stages.run(stage, [model, fingerprints(dataset)], work)
     (folder / "journal").unlink(missing_ok=True)
     records = coco.read(folder / "labels.json", None).records  # taken by position, for the images may have moved
     samples = [

@@ -8,7 +8,7 @@ from typing import Any
 
 from detectron2.config import CfgNode
 
-from cst_d2.config import as_pairs, load_config, override_config, uses_unlabeled
+from cst_d2.config import as_pairs, epochs_to_steps, load_config, override_config
 from cst_d2.data.dataset import Dataset
 from cst_d2.data.selection import Selection
 from cst_d2.data.snapshot import write_coco
@@ -16,13 +16,14 @@ from cst_d2.engine.jobs import train
 from cst_d2.engine.launch import launch
 from cst_d2.engine.plan import METHODS, plan_run
 from cst_d2.errors import UserError
-from cst_d2.files import file_digest
+from cst_d2.files import file_digest, flatten
+from cst_d2.inference.limits import make_room
 from cst_d2.modeling.build import build_detector
 from cst_d2.modeling.cost import gflops, trainable_parameters
 from cst_d2.rounds.settings import Settings
 from cst_d2.run_folder import RunFolder
 
-_DECIDED = ("DATASETS.", "OUTPUT_DIR", "SOLVER.EPOCHS")
+_REPLACED = ("DATASETS.", "OUTPUT_DIR")
 _NO_EFFECT = ("DATALOADER.NUM_WORKERS", "MODEL.DEVICE", "SOLVER.CHECKPOINT_PERIOD", "SOLVER.IMG_PER_PASS")
 
 
@@ -38,7 +39,7 @@ class MemberPlan:
         given = (
             {"SEED": self.settings.seed} | self.settings.settings | member.settings | (tune.settings if tuning else {})
         )
-        if fixed := [key for key in given if key.startswith(_DECIDED[: 2 if member.config else 3])]:
+        if fixed := [key for key in given if key.startswith(_REPLACED + ("SOLVER.EPOCHS",) * (not member.config))]:
             raise UserError(f"{fixed[0]} cannot be set for the member {self.name}.")
         return given
 
@@ -46,40 +47,53 @@ class MemberPlan:
         member, tune = self.settings.members[self.name], self.settings.fine_tune
         if not tuning:
             return self._config(self._overrides(False))
-        first = self.config(tuning=False).SOLVER
+        first = self.config(tuning=False)
+        solver = first.SOLVER
         shorter: dict[str, Any] = {
-            "SOLVER.MAX_ITER": math.ceil(first.MAX_ITER * tune.length),
+            "SOLVER.MAX_ITER": math.ceil(solver.MAX_ITER * tune.length),
+            "SEMISUPNET.BURN_UP_STEP": int(first.SEMISUPNET.BURN_UP_STEP * tune.length),
             "DATALOADER.LABELED_SHARE": tune.labeled_share,
         }
         if member.config:  # nothing follows from its length
-            for key, cuts in (("STEPS", first.STEPS), ("EPOCH_STEPS", first.EPOCH_STEPS)):
+            for key, cuts in (("STEPS", solver.STEPS), ("EPOCH_STEPS", solver.EPOCH_STEPS)):
                 shorter[f"SOLVER.{key}"] = tuple(sorted({int(cut * tune.length) for cut in cuts} - {0}))
-            shorter["SOLVER.EPOCHS"] = math.ceil(first.EPOCHS * tune.length)
-            shorter["SEMISUPNET.BURN_UP_STEP"] = 0
+            shorter["SOLVER.EPOCHS"] = math.ceil(solver.EPOCHS * tune.length)
         return self._config(self._overrides(True) | shorter | tune.settings)
 
     def _config(self, overrides: dict[str, Any]) -> CfgNode:
-        member = self.settings.members[self.name]
+        member, labeled = self.settings.members[self.name], self.selection.labeled
         if not member.config:
             pairs = as_pairs(overrides)
             return plan_run(self.selection, member.preset, member.method, self.processes, pairs, member.model)
-        cfg, method = load_config(member.config), {}
+        cfg = load_config(member.config)
+        make_room(cfg, max(len(sample.objects) for sample in labeled.samples + self.selection.val.samples))
+        cfg.DATALOADER.FILTER_EMPTY_ANNOTATIONS &= not self.settings.data.empty_is_background
         if member.method:
-            cycle = {"SEMISUPNET.PAIRS": 2, "SEMISUPNET.DCR.ENABLED": True}
-            weight = {"SEMISUPNET.UNSUP_LOSS_WEIGHT": cfg.SEMISUPNET.UNSUP_LOSS_WEIGHT or 1.0}
-            method = cycle | weight | METHODS[member.method]
-        override_config(cfg, as_pairs(method | overrides))
-        cfg.MODEL.ROI_HEADS.NUM_CLASSES = len(self.selection.labeled.classes)
+            override_config(cfg, as_pairs(overrides))
+            cycle = {
+                "SEMISUPNET.PAIRS": 2,
+                "SEMISUPNET.DCR.ENABLED": True,
+                "SEMISUPNET.UNSUP_LOSS_WEIGHT": cfg.SEMISUPNET.UNSUP_LOSS_WEIGHT or 1.0,
+                "SEMISUPNET.BURN_UP_STEP": min(cfg.SEMISUPNET.BURN_UP_STEP, self._steps(cfg) // 3),
+            }
+            overrides = cycle | METHODS[member.method] | overrides
+        override_config(cfg, as_pairs(overrides))
+        cfg.MODEL.ROI_HEADS.NUM_CLASSES = len(labeled.classes)
         return cfg
+
+    def _steps(self, cfg: CfgNode) -> int:
+        epochs_to_steps(fitted := cfg.clone(), len(self.selection.labeled.samples))
+        return fitted.SOLVER.MAX_ITER
 
     def inputs(self, *, tuning: bool) -> dict[str, Any]:
         """What the user asked of it. The planned settings are no part of that: they follow the number of devices."""
         member, tune = self.settings.members[self.name], self.settings.fine_tune
         weights = Path(self.config(tuning=False).MODEL.WEIGHTS)
+        asked = dict(flatten(CfgNode.load_yaml_with_base(member.config))) if member.config else {}
+        asked |= self._overrides(tuning)
         return {
             "kind": [member.model, member.preset, member.method],
-            "config": repr(CfgNode.load_yaml_with_base(member.config)) if member.config else None,
-            "settings": {key: str(value) for key, value in self._overrides(tuning).items() if key not in _NO_EFFECT},
+            "settings": {key: str(asked[key]) for key in asked if not key.startswith(_NO_EFFECT + _REPLACED)},
             "start": [tune.length, tune.labeled_share] if tuning else weights.is_file() and file_digest(weights),
         }
 
@@ -87,9 +101,13 @@ class MemberPlan:
         """Its row of the paper's Table I, but for the scores. Fails for settings that make no detector."""
         cfg = self.config(tuning=False)
         detector, semi = build_detector(cfg, fast=False), cfg.SEMISUPNET
+        if semi.UNSUP_LOSS_WEIGHT and self._steps(cfg) <= semi.BURN_UP_STEP:
+            raise UserError(f"SEMISUPNET.BURN_UP_STEP of the member {self.name} fills its {self._steps(cfg)} steps.")
+        if semi.UNSUP_LOSS_WEIGHT and not self.selection.unlabeled.samples:
+            raise UserError(f"The member {self.name} self-trains, but there are no unlabelled images.")
         return {
             "name": self.name,
-            "method": "supervised" if not uses_unlabeled(cfg) else "cst" if semi.PAIRS > 1 else "ut",
+            "method": "supervised" if not semi.UNSUP_LOSS_WEIGHT else "cst" if semi.PAIRS > 1 else "ut",
             "masks": detector.has_masks,
             "parameters": trainable_parameters(detector),
             "gflops": round(gflops(detector), 2),
@@ -100,7 +118,7 @@ class MemberPlan:
         folder, tuning = RunFolder(out.resolve()), start is not None
         cfg = self.config(tuning=tuning)
         if folder.config.exists():  # as it was planned at its start
-            free = {key: value for key, value in self._overrides(tuning).items() if key in _NO_EFFECT}
+            free = {key: value for key, value in flatten(cfg) if key in _NO_EFFECT}
             cfg = load_config(folder.config, as_pairs(free))
         cfg.OUTPUT_DIR, cfg.DATASETS.CROSS_DATASET = str(folder.path), True
         cfg.TEST.RESULT = cfg.TEST.RESULT if datasets["TEST"] else "last"

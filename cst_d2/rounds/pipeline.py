@@ -1,6 +1,5 @@
 """`cst-d2 rounds`: the paper's Figure 1, as stages."""
 
-import json
 import logging
 from dataclasses import asdict, replace
 from functools import partial
@@ -14,32 +13,33 @@ from cst_d2.data.snapshot import write_coco
 from cst_d2.errors import UserError
 from cst_d2.evaluation.report import write_report
 from cst_d2.evaluation.scores import format_results
-from cst_d2.files import file_digest, write_json
+from cst_d2.files import file_digest, load_json, write_json
 from cst_d2.inference.detections import Detections
 from cst_d2.inference.joining import place
 from cst_d2.inference.prediction_files import read_predictions, write_predictions
 from cst_d2.inference.predictor import FUSED
 from cst_d2.inference.run import load_member
+from cst_d2.locking import locked, visible
 from cst_d2.rounds.analysis import ByMember, against_threshold, fuse_all, score_round
 from cst_d2.rounds.data import Fingerprints, model_labeled, read_images, with_masks
 from cst_d2.rounds.members import MemberPlan
 from cst_d2.rounds.settings import Settings
-from cst_d2.rounds.stages import run_stage
-from cst_d2.run_folder import FORMAT_VERSION, RunFolder
+from cst_d2.rounds.stages import Stages
+from cst_d2.run_folder import FORMAT_VERSION, RunFolder, read_rounds
 
 logger = logging.getLogger(__name__)
 
 
 def run_rounds(settings: Settings, out: Path, processes: int = 1) -> None:
     folder = RunFolder(out)
-    if out.exists() and not folder.rounds.exists() and any(not path.name.startswith(".") for path in out.iterdir()):
-        raise UserError(f"{out} is not empty, and was not made by `cst-d2 rounds`. Choose another --out.")
-    pipeline = _Pipeline(settings, folder, processes)
-    out.mkdir(parents=True, exist_ok=True)
-    pipeline.write_summary()  # none of an earlier start's rounds counts until its stages are found to hold
-    with logging_to_file(folder.log):
-        pipeline.run()
-        logger.info("Round %d is the result. The report: %s", pipeline.result, out / "report.html")
+    with locked(out, "rounds"):
+        if not read_rounds(folder) and visible(out):
+            raise UserError(f"{out} is not empty, and was not made by `cst-d2 rounds`. Choose another --out.")
+        pipeline = _Pipeline(settings, folder, processes)
+        pipeline.write_summary()  # none of an earlier start's rounds counts until its stages are found to hold
+        with logging_to_file(folder.log):
+            pipeline.run()
+            logger.info("Round %d is the result. The report: %s", pipeline.result, out / "report.html")
 
 
 class _Pipeline:
@@ -52,7 +52,7 @@ class _Pipeline:
         for plan in self._plans.values():
             plan.config(tuning=True)
         self._fingerprint = Fingerprints()
-        self._stage = partial(run_stage, folder.path)
+        self._stages = Stages(folder.path)
         self._rounds: list[dict[str, Any]] = []
         self._checkpoints: dict[str, Path] = {}  # of the last round that was trained
 
@@ -76,11 +76,12 @@ class _Pipeline:
             pseudo = self._fuse(number, shown)
             self.write_summary()
             write_report([self._folder.path])
+        self._stages.shelve_others()
 
     def _with_masks(self, stage: str, dataset: Dataset) -> Dataset:
         if not any(member["masks"] for member in self._members.values()):
             return dataset
-        return with_masks(self._folder.path, stage, dataset, self._settings.mask_model, self._fingerprint)
+        return with_masks(self._stages, stage, dataset, self._settings.mask_model, self._fingerprint)
 
     def _train(self, number: int, name: str, labeled: Dataset, pseudo: Dataset | None, val: Dataset | None) -> None:
         plan, member, start = self._plans[name], self._members[name], self._checkpoints.get(name)
@@ -88,7 +89,7 @@ class _Pipeline:
         datasets = {"TRAIN_LABEL": labeled, "MODEL_LABELED": pseudo, "TRAIN_UNLABEL": unlabeled, "TEST": val}
         seen = {key: self._fingerprint(dataset, masks=member["masks"]) for key, dataset in datasets.items()}
         inputs = [plan.inputs(tuning=number > 0), seen, start and file_digest(start)]
-        out = self._stage(f"round{number}/{name}", inputs, partial(plan.train, datasets=datasets, start=start))
+        out = self._stages.run(f"round{number}/{name}", inputs, partial(plan.train, datasets=datasets, start=start))
         self._checkpoints[name] = RunFolder(out).result_checkpoint(plan.config(tuning=number > 0).TEST.RESULT)
 
     def _predict(self, number: int, name: str, shown: dict[str, Listing]) -> None:
@@ -98,7 +99,8 @@ class _Pipeline:
                 write_predictions(out / f"{part}.json", "labels", listing, run.detect_all(listing.dataset.samples))
 
         images = {part: self._fingerprint(listing.dataset) for part, listing in shown.items()}
-        self._stage(f"round{number}/predictions/{name}", [file_digest(self._checkpoints[name]), images], work)
+        made_by = [file_digest(self._checkpoints[name]), self._plans[name].inputs(tuning=number > 0)]
+        self._stages.run(f"round{number}/predictions/{name}", [made_by, images], work)
 
     def _fuse(self, number: int, shown: dict[str, Listing]) -> Dataset | None:
         """Score the round, and return the images that its ensemble labelled."""
@@ -122,8 +124,8 @@ class _Pipeline:
 
         files = [[name, file_digest(predicted / name / f"{part}.json")] for name in self._plans for part in shown]
         inputs = [asdict(self._ensemble), files, self._fingerprint(self._images.val), earlier]
-        out = self._stage(f"round{number}/ensemble", inputs, work)
-        record = json.loads((out / "analysis.json").read_bytes())
+        out = self._stages.run(f"round{number}/ensemble", inputs, work)
+        record = load_json(out / "analysis.json")
         self._rounds.append({key: record[key] for key in ("threshold", "scores", "pseudo_labels")})
         scores = record["scores"] and format_results(record["scores"])
         logger.info("\nRound %d:\n%s\n", number, scores or "It has no scores: it was trained on the validation images.")

@@ -9,10 +9,11 @@ from typing import Any
 import yaml
 from detectron2.config import CfgNode
 
+from cst_d2.config import require_config_file
 from cst_d2.engine.models import FULL_SIZE, HEADS
 from cst_d2.engine.plan import METHODS, PRESETS, default_preset
 from cst_d2.errors import UserError
-from cst_d2.evaluation.report.record import flatten
+from cst_d2.files import flatten
 from cst_d2.inference.ensemble import Ensemble
 from cst_d2.inference.segmenters import DEFAULT_MODEL
 
@@ -82,8 +83,7 @@ class Settings:
 
 def load_settings(file: Path, overrides: Sequence[str] = ()) -> Settings:
     """A KEY of `overrides` that is not this config's own goes to every member."""
-    if not file.is_file():
-        raise UserError(f"The config file {file} does not exist.")
+    require_config_file(file)
     if len(overrides) % 2:
         raise UserError(f"Settings come in KEY VALUE pairs, after all options, but got: {list(overrides)}")
     try:

@@ -1,42 +1,52 @@
 """Pieces of work that are done once for given inputs. Each owns a folder."""
 
-import json
 import logging
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from cst_d2.files import digest, write_json
+from cst_d2.files import digest, load_json, write_json
 
 logger = logging.getLogger(__name__)
-_NOTE = "stage.json"
+_NOTE, _SHELF = "stage.json", "superseded"
 
 
-def run_stage(root: Path, name: str, inputs: Any, work: Callable[[Path], object]) -> Path:
-    """Have `work` fill the folder `name`, or go on with it, unless it is finished for these `inputs`.
+class Stages:
+    """What was made from other inputs may have taken days. It moves to superseded/, and comes back if they do."""
 
-    What was made from other inputs may have taken days. It moves to superseded/, and comes back if they do.
-    """
-    folder, key = root / name, digest(inputs)
+    def __init__(self, root: Path) -> None:
+        self._root = root
+        self._visited: set[str] = set()
 
-    def shelf(of: str) -> Path:
-        return root / "superseded" / f"{name.replace('/', '-')}-{of[:12]}"
-
-    def state() -> dict[str, Any]:
-        return json.loads((folder / _NOTE).read_bytes()) if (folder / _NOTE).exists() else {"key": key, "done": False}
-
-    if (old := state()["key"]) != key:
-        shelf(old).parent.mkdir(exist_ok=True)
-        logger.info("%s: its inputs have changed. What it held is now in %s.", name, folder.rename(shelf(old)))
-    if not folder.exists() and shelf(key).exists():
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        shelf(key).rename(folder)
-    if state()["done"]:
-        logger.info("%s: finished before.", name)
+    def run(self, name: str, inputs: Any, work: Callable[[Path], object]) -> Path:
+        """Have `work` fill the folder `name`, or go on with it, unless it is finished for these `inputs`."""
+        folder, key = self._root / name, digest(inputs)
+        self._visited.add(name)
+        if load_json(folder / _NOTE).get("key", key) != key:
+            self._shelve(name, "its inputs have changed")
+        if not folder.exists() and (shelved := self._shelf(name, key)).exists():
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            shelved.rename(folder)
+        if load_json(folder / _NOTE).get("done"):
+            logger.info("%s: finished before.", name)
+            return folder
+        logger.info("\n%s", name)
+        folder.mkdir(parents=True, exist_ok=True)
+        write_json(folder / _NOTE, {"key": key, "done": False})
+        work(folder)
+        write_json(folder / _NOTE, {"key": key, "done": True})
         return folder
-    logger.info("\n%s", name)
-    folder.mkdir(parents=True, exist_ok=True)
-    write_json(folder / _NOTE, {"key": key, "done": False})
-    work(folder)
-    write_json(folder / _NOTE, {"key": key, "done": True})
-    return folder
+
+    def shelve_others(self) -> None:
+        for note in sorted(self._root.rglob(_NOTE)):
+            name = note.parent.relative_to(self._root).as_posix()
+            if name not in self._visited and not name.startswith(_SHELF):
+                self._shelve(name, "it is no longer in the config")
+
+    def _shelf(self, name: str, key: str) -> Path:
+        return self._root / _SHELF / f"{name.replace('/', '-')}-{key[:12]}"
+
+    def _shelve(self, name: str, reason: str) -> None:
+        shelf = self._shelf(name, load_json(self._root / name / _NOTE)["key"])
+        shelf.parent.mkdir(exist_ok=True)
+        logger.info("%s: %s. What it held is now in %s.", name, reason, (self._root / name).rename(shelf))

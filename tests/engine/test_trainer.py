@@ -74,7 +74,7 @@ def test_a_run_is_never_overwritten_but_can_be_made_longer(tmp_path):
     train(config(tmp_path, "SOLVER.MAX_ITER 1"))
     with pytest.raises(UserError, match="already holds a run"):
         train(config(tmp_path))
-    with pytest.raises(UserError, match="another model"):
+    with pytest.raises(UserError, match=r"started with MODEL\.FPN\.OUT_CHANNELS 8"):
         train(config(tmp_path, "MODEL.FPN.OUT_CHANNELS 16"), resume=True)
     with pytest.raises(UserError, match=r"are not in .*split\.json"):  # T11
         train(config(tmp_path, "DATALOADER.RANDOM_DATA_SEED 5"), resume=True)

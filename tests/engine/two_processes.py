@@ -1,4 +1,7 @@
-"""Trains on every process that torchrun starts; the second never has a box. Each saves its own weights."""
+"""Trains on every process that torchrun starts; the second never has a box, and once a loss that is not finite.
+
+Each saves its own weights.
+"""
 
 import sys
 from dataclasses import replace
@@ -14,6 +17,7 @@ from helpers import tiny_config
 from cst_d2.data.loader import Passes
 from cst_d2.engine.jobs import train
 from cst_d2.engine.launch import launch
+from cst_d2.engine.updater import Updater
 
 
 def job(folder):
@@ -21,6 +25,8 @@ def job(folder):
     if comm.get_rank():
         load = Passes.__getitem__
         Passes.__getitem__ = lambda *key: replace(batch := load(*key), targets=[each[:0] for each in batch.targets])
+        backward, factors = Updater.backward, [torch.nan]
+        Updater.backward = lambda self, loss: backward(self, loss * (factors.pop() if factors else 1))
     trainer = train(cfg)
     content = {"model": trainer.model.state_dict(), "labeled": [sample.file for sample in trainer.data.labeled]}
     torch.save(content, f"{folder}/rank{comm.get_rank()}.pt")

@@ -115,12 +115,13 @@ def test_fused_results_score_as_in_pycocotools_and_the_same_in_every_format(tmp_
     for kind in ("coco", "challenge", "labels"):
         fuse_files(inputs, tmp_path / f"{kind}.json", Ensemble(), kind=kind, data=data)
     fuse_files(inputs, tmp_path / "alone.json", Ensemble())
+    fuse_files([tmp_path / "labels.json"], tmp_path / "converted.json", Ensemble(iou=1), kind="challenge")
     with contextlib.redirect_stdout(io.StringIO()):
         (coco := COCO(data)).dataset["info"] = {}
         scorer = COCOeval(coco, coco.loadRes(str(tmp_path / "alone.json")), "bbox")
         scorer.evaluate(), scorer.accumulate(), scorer.summarize()
     assert 0.1 < scorer.stats[0] < 0.9
-    for name in ("coco", "challenge", "labels", "alone"):
+    for name in ("coco", "challenge", "labels", "alone", "converted"):
         figures = score_file(tmp_path / f"{name}.json", data)
         assert [figures[key] for key in ("AP", "AP50", "APm")] == pytest.approx(100 * scorer.stats[[0, 1, 4]])
 
@@ -180,7 +181,9 @@ def test_fuse_guesses_nothing_and_overwrites_nothing(tmp_path):
     for inputs, options, message in [
         ([named, numbered], {}, "names its images"),
         ([named, whole], {}, "names its classes"),
-        ([named], {"kind": "coco"}, "has image ids"),
+        ([named], {"kind": "coco"}, "has the data's image ids"),
+        ([whole], {"kind": "coco"}, "has the data's image ids"),
+        ([whole], {"kind": "challenge"}, "has the data's category ids"),
         ([numbered], {"kind": "challenge"}, "has file names"),
         ([named, tmp_path], {}, "name the images"),
     ]:

@@ -73,7 +73,7 @@ def test_a_mask_is_written_in_the_frame_of_its_box(tmp_path, orientation, size):
 
 
 def test_yolo_is_converted_and_a_stopped_job_goes_on(tmp_path, monkeypatch):
-    write_shapes(tmp_path / "images", 5, 0)
+    write_shapes(tmp_path / "images", 6, 0)
     (tmp_path / "labels").mkdir()
     for number in range(1, 6):
         (tmp_path / "labels" / f"{number:04}.txt").write_text("0 0.5 0.5 0.25 0.25\n0 0.2 0.2 0.1 0.1\n")
@@ -94,6 +94,7 @@ def test_yolo_is_converted_and_a_stopped_job_goes_on(tmp_path, monkeypatch):
         journal.write('["half a li')
     write_masks(data, tmp_path / "out.json", "ellipse")
     assert encoded == [2] * 6
+    assert len(read_labels(tmp_path / "out.json").samples) == 5  # the sixth is not labelled, and no background
     assert (tmp_path / "out.json").read_text() == (tmp_path / "unbroken.json").read_text()
 
 

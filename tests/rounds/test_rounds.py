@@ -81,7 +81,7 @@ def worked(monkeypatch):
     class Worked(list):
         stop = False
 
-    def watched(root, name, inputs, work):
+    def watched(self, name, inputs, work):
         def noted(folder):
             first = name not in names
             names.append(name)
@@ -89,11 +89,10 @@ def worked(monkeypatch):
             if names.stop and first:
                 raise KeyboardInterrupt
 
-        return stages.run_stage(root, name, inputs, noted)
+        return run(self, name, inputs, noted)
 
-    names = Worked()
-    for module in ("pipeline", "data"):
-        monkeypatch.setattr(f"cst_d2.rounds.{module}.run_stage", watched)
+    names, run = Worked(), stages.Stages.run
+    monkeypatch.setattr(stages.Stages, "run", watched)
     monkeypatch.setattr(members, "gflops", lambda detector: 1.0)  # these three only take time
     monkeypatch.setattr("cst_d2.engine.jobs.write_report", lambda runs: None)
     monkeypatch.setattr(pipeline, "write_report", lambda runs: None)
@@ -172,6 +171,19 @@ def test_a_stage_is_redone_if_and_only_if_its_inputs_changed(copy, worked):
     shutil.copy(copy / "pool" / "0001.png", copy / "pool" / "0002.png")
     run_rounds(settings_in(copy, "ROUNDS", "0"), run)
     assert worked == [name for name in STAGES[1:6] if name != "round0/htc"]  # only GFL trains on the unlabelled images
+    assert not list(run.glob("round1/**/*.json")) and list(run.glob("superseded/round1-htc-*/model_final.pth"))
+    worked.clear()
+    run_rounds(settings_in(copy, "ROUNDS", "0", "MEMBERS.gfl.SETTINGS.TEST.FUSION_IOU", "0.1"), run)
+    assert worked == ["round0/gfl", "round0/predictions/gfl", "round0/ensemble"]  # though its weights are the same
+
+
+def test_t10_a_later_round_that_is_worse_is_not_the_result(copy, worked):
+    for number, ap in enumerate((60, 50)):
+        (analysis := read(file := copy / f"run/round{number}/ensemble/analysis.json"))["scores"]["fused"]["AP"] = ap
+        file.write_text(json.dumps(analysis))
+    run_rounds(settings_in(copy), copy / "run")
+    assert read(copy / "run" / "results.json")["fused"]["round"] == 0
+    assert cst_d2.load(copy / "run", "htc").folder.path == copy / "run" / "round0" / "htc"
 
 
 def test_trained_on_the_validation_images_a_round_has_no_scores(copy, caplog):
@@ -196,6 +208,8 @@ def test_trained_on_the_validation_images_a_round_has_no_scores(copy, caplog):
         ("MEMBERS.htc.SETTINGS.SOLVER.RATE 1", "no setting named SOLVER.RATE"),
         ("FINE_TUNE.SETTINGS.SOLVER.BASE_LR fast", "SOLVER.BASE_LR takes a value"),
         ("MEMBERS.gfl.SETTINGS.MODEL.MASK_ON True", "has no mask head"),
+        ("SOLVER.MAX_ITER None", "SOLVER.MAX_ITER takes a value"),
+        ("SEMISUPNET.BURN_UP_STEP 2", "member gfl fills its 2 steps"),
         ("DATASETS.TEST x", "cannot be set"),
         ("DATA.UNLABELED nowhere", "Data is missing"),
     ],
@@ -221,4 +235,7 @@ def test_the_papers_config_has_the_papers_ensemble_and_schedule(finished):
         assert (cfg.SOLVER.EPOCHS, cfg.SOLVER.EPOCH_STEPS) == (5, (3, 4))
         epochs_to_steps(cfg, 1600)
         assert (cfg.SOLVER.MAX_ITER, uses_unlabeled(cfg)) == (500, name == "gfl_r101")
+    first = MemberPlan("gfl_r101", settings, images, 2)
+    assert first.config(tuning=False).SEMISUPNET.BURN_UP_STEP == 3  # of ten epochs of one step
+    assert "SOLVER.IMG_PER_PASS" not in first.inputs(tuning=False)["settings"]
     assert list(load_settings(ROOT / "configs/quick/rounds.yaml").members) == ["gfl", "cascade", "htc"]

@@ -1,5 +1,6 @@
 """What label files say, in one form for all formats, before it is held against the images."""
 
+import io
 import json
 import math
 import unicodedata
@@ -14,6 +15,7 @@ from yaml import YAMLError
 
 from cst_d2.data.dataset import Annotation, Problem
 from cst_d2.errors import UserError
+from cst_d2.input_limits import read_limited
 
 Box = tuple[float, float, float, float]
 
@@ -65,7 +67,11 @@ def parsing(file: Path, place: str = "") -> Iterator[None]:
         raise UserError(f"{where} cannot be read: it is not valid JSON ({error}).") from error
     except KeyError as error:
         raise UserError(f"{where} cannot be read: {error} is missing.") from error
-    except (TypeError, AttributeError, IndexError, RecursionError) as error:
+    except RecursionError as error:
+        raise UserError(f"{where} cannot be read: it is nested too deeply.") from error
+    except MemoryError as error:
+        raise UserError(f"{where} cannot be read: there is not enough memory.") from error
+    except (TypeError, AttributeError, IndexError) as error:
         raise UserError(f"{where} cannot be read: a value is missing or of the wrong kind ({error}).") from error
     except (ValueError, LookupError, OverflowError, ParseError, YAMLError, OSError) as error:
         raise UserError(f"{where} cannot be read: {' '.join(str(error).split())}") from error
@@ -73,12 +79,12 @@ def parsing(file: Path, place: str = "") -> Iterator[None]:
 
 def read_json(file: Path) -> Any:
     with parsing(file):
-        return json.loads(file.read_bytes())
+        return json.loads(read_limited(file))
 
 
 def read_lines(file: Path) -> list[str]:
     with parsing(file):
-        return [line.strip() for line in file.read_text(encoding="utf-8-sig").split("\n")]
+        return [line.strip() for line in io.StringIO(read_limited(file).decode("utf-8-sig"), None).read().split("\n")]
 
 
 def id_text(value: object) -> str:

@@ -16,7 +16,7 @@ IMAGE_SUFFIXES = {
 
 def absolute(path: str | Path) -> Path:
     """Leaves symbolic links alone: labels lie beside the link, not beside its target."""
-    return Path(os.path.abspath(Path(path).expanduser()))  # noqa: PTH100
+    return Path(os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111  (which takes ~x for a name)
 
 
 def folded(text: str) -> str:

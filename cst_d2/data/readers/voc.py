@@ -8,6 +8,7 @@ from cst_d2.data.readers.labels import Labels, Record, class_name, enclosing, pa
 from cst_d2.data.readers.paths import descend, folded, parts, walk
 from cst_d2.data.readers.sidecars import gather, note_unlabeled
 from cst_d2.errors import UserError
+from cst_d2.input_limits import MOST_LEVELS, read_limited
 
 
 class _WithoutDoctype(ElementTree.TreeBuilder):
@@ -49,9 +50,17 @@ def read(root: Path, split: str | None, images: Path | None) -> Labels:
     return labels
 
 
-def _record(file: Path, names: dict[str, int]) -> Record | None:
+def read_xml(file: Path) -> ElementTree.Element:
     with parsing(file):
-        root = ElementTree.fromstring(file.read_bytes(), ElementTree.XMLParser(target=_WithoutDoctype()))
+        level = [root := ElementTree.fromstring(read_limited(file), ElementTree.XMLParser(target=_WithoutDoctype()))]
+        for _ in range(MOST_LEVELS):
+            if not (level := [child for node in level for child in node]):
+                return root
+        raise ValueError(f"it is nested more than {MOST_LEVELS} levels deep")
+
+
+def _record(file: Path, names: dict[str, int]) -> Record | None:
+    root = read_xml(file)
     for node in root.iter():
         node.tag = node.tag.rpartition("}")[2].lower()
     if root.tag != "annotation":

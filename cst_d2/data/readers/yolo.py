@@ -13,6 +13,7 @@ from cst_d2.data.masks import Polygons
 from cst_d2.data.readers.labels import Labels, Record, class_name, enclosing, parsing, read_lines
 from cst_d2.data.readers.paths import IMAGE_SUFFIXES, Finder, absolute, descend, folded, parts, walk
 from cst_d2.errors import UserError
+from cst_d2.input_limits import read_yaml_text
 
 YAML_SUFFIXES = (".yaml", ".yml")
 SPLIT_NAMES = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
@@ -22,21 +23,22 @@ _MOST_CLASSES = 100_000
 
 
 def load_yaml(path: Path) -> dict[str, Any]:
-    """Every value stays text, so that classes may be called no, null or 010. Aliases are shared, never expanded."""
+    """Every value stays text, so that classes may be called no, null or 010."""
     with parsing(path):
-        content = yaml.load(path.read_bytes(), yaml.BaseLoader)
+        content = yaml.load(read_yaml_text(path), yaml.BaseLoader)
     return {key.lower(): value for key, value in content.items()} if isinstance(content, dict) else {}
 
 
 def splits(path: Path) -> list[str]:
     """Those with files. Roboflow names a test split whether or not there is one."""
     content = load_yaml(path)
-    root = _root(path, content)
-    return [
-        split
-        for split, entries in _entries(path, content).items()
-        if any(_place(root, entry).exists() or _label_folder(_place(root, entry)).is_dir() for entry in entries)
-    ]
+    with parsing(path):  # a path may be too long, or hold a letter that none can
+        root = _root(path, content)
+        return [
+            split
+            for split, entries in _entries(path, content).items()
+            if any(_place(root, entry).exists() or _label_folder(_place(root, entry)).is_dir() for entry in entries)
+        ]
 
 
 def read(path: Path, split: str | None, images: Path | None) -> Labels:
@@ -47,8 +49,9 @@ def read(path: Path, split: str | None, images: Path | None) -> Labels:
     if not (entries := _entries(path, content).get(split)):
         raise UserError(f"{path} has no {split} split. It has: {', '.join(splits(path)) or 'none'}.")
     for entry in entries:
-        place = _place(root, entry)
-        if place.is_file():
+        with parsing(path, split):
+            listed = (place := _place(root, entry)).is_file()
+        if listed:
             _add_listed(labels, place, root, images)
         else:
             _add_folder(labels, place, root, split, images)
@@ -71,7 +74,7 @@ def _root(path: Path, content: dict[str, Any]) -> Path:
     """`path:` is often a folder on somebody else's machine; the data then lies beside the file."""
     stated = content.get("path")
     if isinstance(stated, str) and stated not in _NULL:
-        root = absolute(path.parent / Path(stated.replace("\\", "/")).expanduser())
+        root = absolute(path.parent / os.path.expanduser(stated.replace("\\", "/")))  # noqa: PTH111
         entries = [entry for entries in _entries(path, content).values() for entry in entries]
         if any(os.path.exists(descend(root, *parts(entry))) for entry in entries):  # noqa: PTH110
             return root

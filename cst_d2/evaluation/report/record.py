@@ -1,7 +1,7 @@
 """What a run's folder says about the run."""
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +9,7 @@ import numpy as np
 import yaml
 
 from cst_d2.errors import UserError
+from cst_d2.files import flatten, load_json, load_record
 from cst_d2.run_folder import RunFolder
 
 
@@ -21,13 +22,14 @@ class Record:
             raise UserError(f"{path} holds rounds, which have a report of their own. To compare, name members of it.")
         if not folder.config.is_file():
             raise UserError(f"{path} is not a run's folder: it has no {folder.config.name}.")
-        self.settings = dict(flatten(_load(folder.config, yaml.safe_load)))
+        folder.require_known_format()
+        self.settings = dict(flatten(load_record(folder.config, yaml.safe_load)))
         if "SEMISUPNET.PAIRS" not in self.settings:
             raise UserError(f"{path} is not a run's folder: its {folder.config.name} was not written by cst_d2.")
         self.split = load_json(folder.split)
         self.results = load_json(folder.results)
         self.evidence = load_json(path / "evidence.json")
-        self.curves: dict[str, np.ndarray] = _load(folder.metrics, _curves)  # (N, 2): step, value
+        self.curves: dict[str, np.ndarray] = load_record(folder.metrics, _curves)  # (N, 2): step, value
 
         self.max_steps: int = self.settings["SOLVER.MAX_ITER"]
         self.steps = int(max((curve[-1, 0] for curve in self.curves.values()), default=0))
@@ -69,26 +71,6 @@ def read_records(paths: Sequence[Path]) -> list[Record]:
             depth += 1
         records.append(Record(given, Path(*full.parts[-depth:]).as_posix()))
     return records
-
-
-def load_json(file: Path) -> dict[str, Any]:
-    """Empty if there is no such file."""
-    return _load(file, json.loads)
-
-
-def _load(file: Path, parse: Callable[[bytes], Any]) -> dict[str, Any]:
-    try:
-        return dict(parse(file.read_bytes())) if file.exists() else {}
-    except (ValueError, TypeError, KeyError, yaml.YAMLError) as error:
-        raise UserError(f"{file} is damaged: {error}") from error
-
-
-def flatten(node: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in node.items():
-        if isinstance(value, dict):
-            yield from flatten(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value
 
 
 def _curves(log: bytes) -> dict[str, np.ndarray]:

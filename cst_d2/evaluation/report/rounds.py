@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from cst_d2.evaluation.report.charts import Chart, chart
-from cst_d2.evaluation.report.record import Record, load_json
+from cst_d2.evaluation.report.record import Record
+from cst_d2.files import load_json
 from cst_d2.run_folder import RunFolder, read_rounds
 
 

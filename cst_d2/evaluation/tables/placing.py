@@ -13,8 +13,9 @@ import yaml
 
 from cst_d2.config import dump_config, load_config
 from cst_d2.errors import UserError
-from cst_d2.evaluation.report.record import Record, flatten, read_records
+from cst_d2.evaluation.report.record import Record, read_records
 from cst_d2.evaluation.tables.paper import TABLES
+from cst_d2.files import flatten
 from cst_d2.resources import CONFIGS
 from cst_d2.run_folder import RunFolder
 

@@ -1,0 +1,152 @@
+#!/usr/bin/env python
+"""Mutates a valid file of each format, seeded. Every outcome must be a sound result, or an error that names a file."""
+
+import argparse
+import json
+import logging
+import math
+import random
+import re
+import tempfile
+import warnings
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+
+from PIL import Image
+
+from cst_d2.data.check import check_data, format_summary
+from cst_d2.data.listing import read_listing
+from cst_d2.data.readers import read_labels
+from cst_d2.errors import UserError
+from cst_d2.inference.ensemble import Ensemble
+from cst_d2.inference.joining import place
+from cst_d2.inference.prediction_files import read_predictions
+
+_BOX = {"image_id": 1, "category_id": 1, "bbox": [2, 3, 10, 8.5]}
+_COCO = {
+    "info": {"cst_d2_image_folders": ["images"]},
+    "categories": [{"id": 1, "name": "egg", "supercategory": "none"}, {"id": 2, "name": "cyst"}],
+    "images": [{"id": 1, "file_name": "a.png", "width": 24, "height": 16}, {"id": 2, "file_name": "images/b.png"}],
+    "annotations": [
+        _BOX | {"id": 1, "area": 85, "iscrowd": 0, "segmentation": [[2, 3, 12, 3, 12, 11]], "score": 0.5},
+        _BOX | {"id": 2, "segmentation": {"size": [16, 24], "counts": [35, 8, 100, 4, 237]}, "score": 0.9},
+        _BOX | {"id": 3, "image_id": 2, "attributes": {"rotation": 20}, "corners": [2, 3, 12, 11.5], "score": 1},
+    ],
+}
+_SHAPES = [("rectangle", [[2, 3], [12, 11]]), ("polygon", [[2, 3], [12, 3], [9, 11]]), ("circle", [[8, 8], [11, 8]])]
+_LABELME = {
+    "imagePath": "a.png",
+    "imageWidth": 24,
+    "imageHeight": 16,
+    "shapes": [{"label": "egg", "shape_type": kind, "points": points, "group_id": 1} for kind, points in _SHAPES],
+}
+_VOC = (
+    '<?xml version="1.0" encoding="utf-8"?><annotation><filename>a.png</filename><size><width>24</width>'
+    "<height>16</height></size><object><name>egg</name><difficult>0</difficult><bndbox><xmin>2</xmin><ymin>3</ymin>"
+    "<xmax>12</xmax><ymax>11.5</ymax></bndbox></object></annotation>"
+)
+_YOLO = {
+    "data.yaml": "path: .\ntrain: images\nval: [images]\nnc: 2\nnames:\n  0: egg\n  1: cyst\n",
+    "labels/a.txt": "0 0.5 0.5 0.25 0.25\n1 0.1 0.1 0.6 0.1 0.4 0.7\n0 0.3 0.3 0.2 0.2 0.9\n",
+}
+FORMATS: dict[str, tuple[str, dict[str, str]]] = {  # what is given as DATA, and the files, of which one is mutated
+    "coco": ("labels.json", {"labels.json": json.dumps(_COCO)}),
+    "yolo": ("data.yaml", _YOLO),
+    "voc": ("", {"Annotations/a.xml": _VOC, "ImageSets/Main/train.txt": "a\n"}),
+    "labelme": ("images", {"images/a.json": json.dumps(_LABELME)}),
+    "predictions": ("found.json", {"found.json": json.dumps(_COCO), "labels.json": json.dumps(_COCO)}),
+}
+_VALUES = [
+    *("null", "true", "[]", "{}", '""', '"x"', "[[]]", "[null]", '{"a": 1}', "0", "-1", "0.5", "1e308", "-1e308"),
+    *("1e999", "NaN", "1e-320", "4294967296", "9" * 400, '"\\ud800"', '"\\u0000"', '"../.."', '"~x"', "é", "&a", "*a"),
+    f'"{"x" * 300}"',
+]
+_TOKEN = re.compile(rb'"[^"]*"|\[[^\[\]]*\]|\{[^{}]*\}|-?[\d.]+|\w+')
+_INNER = re.compile(rb'"[^"]*"|-?[\d.]+|\w+')
+
+
+def mutate(content: bytes, rng: random.Random) -> bytes:
+    """Mostly a value is replaced, which keeps the syntax; otherwise bytes are changed, dropped, repeated or cut off."""
+    for _ in range(rng.choice([1, 1, 2, 3])):
+        tokens = list(rng.choice([_TOKEN, _INNER]).finditer(content))
+        if tokens and rng.random() < 0.75:
+            start, end = rng.choice(tokens).span()
+            new = rng.choice(_VALUES).encode() if rng.random() < 0.8 else rng.choice(tokens)[0]
+        else:
+            start = rng.randrange(len(content) + 1)
+            end = rng.choice([start, start + 1, start + rng.randrange(30), len(content)])
+            new = rng.choice([b"", rng.randbytes(1), content[start:end] * 2])
+        content = content[:start] + new + content[end:]
+    return content
+
+
+def _read_labels(path: Path) -> None:
+    format_summary(summary := check_data(path))
+    json.dumps(summary, allow_nan=False)
+    dataset = read_labels(path)
+    for sample in dataset.samples:
+        for label in sample.annotations:
+            x1, y1, x2, y2 = label.box
+            assert 0 <= x1 < x2 <= sample.width and 0 <= y1 < y2 <= sample.height, label
+            assert 0 <= label.category < len(dataset.classes) and math.isfinite(label.area or 0), label
+            if label.mask:
+                assert label.mask.crop(label.box, (sample.height, sample.width), 4).shape == (4, 4)
+
+
+def _read_predictions(path: Path) -> None:
+    listing = read_listing(path.with_name("labels.json"))
+    for found in place(read_predictions(path), listing):
+        fused = Ensemble()([found])
+        assert all(map(math.isfinite, fused.boxes.ravel())) and (fused.classes < len(listing.dataset.classes)).all()
+
+
+def _leaves(file: str, content: bytes) -> bool:
+    return file == "data.yaml" and bool(re.search(rb"""[\s\[,"'](/|~/|\\(?!u))""", content))
+
+
+def fuzz(name: str, root: Path, count: int, seed: int = 0) -> Counter[str]:
+    given, files = FORMATS[name]
+    root = root.joinpath(*"deepdown")  # so that a path that climbs stays among these files
+    read: Callable[[Path], None] = _read_predictions if name == "predictions" else _read_labels
+    for file in [*files, "images/a.png"]:
+        (root / file).parent.mkdir(parents=True, exist_ok=True)
+    for image in "ab":
+        Image.new("RGB", (24, 16)).save(root / "images" / f"{image}.png")
+    rng, outcomes = random.Random(seed), Counter[str]()
+    for number in range(count + 1):
+        contents = {file: text.encode() for file, text in files.items()}
+        chosen = rng.choice(list(files))
+        # The first is the valid file. A path from the top of the disk would have all of that searched.
+        while number and (contents[chosen] == files[chosen].encode() or _leaves(chosen, contents[chosen])):
+            contents[chosen] = mutate(files[chosen].encode(), rng)
+        for file, content in contents.items():
+            (root / file).write_bytes(content)
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("error", UserWarning)
+                warnings.simplefilter("error", RuntimeWarning)
+                read(root / given)
+            outcomes["results"] += bool(number)
+        except Exception as error:
+            if not (number and isinstance(error, UserError) and str(root) in str(error)):
+                raise AssertionError(f"{name}, mutation {number} of {chosen}: {contents[chosen]!r}") from error
+            outcomes["errors"] += 1
+    return outcomes
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--count", type=int, default=10_000)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--formats", nargs="+", choices=FORMATS, default=list(FORMATS))
+    args = parser.parse_args()
+    logging.getLogger("cst_d2").addHandler(logging.NullHandler())
+    for name in args.formats:
+        with tempfile.TemporaryDirectory() as scratch:
+            outcomes = fuzz(name, Path(scratch), args.count, args.seed)
+        print(f"{name}: {outcomes['results']:,} results, {outcomes['errors']:,} clear errors", flush=True)
+
+
+if __name__ == "__main__":
+    main()

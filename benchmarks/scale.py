@@ -1,0 +1,192 @@
+#!/usr/bin/env python
+"""Time and memory of the real commands on generated labels of COCO's size, and of a tenth of it. For Linux.
+
+The network is tiny and the images are links to a few files, so that what grows with the data set shows.
+"""
+
+import argparse
+import json
+import os
+import re
+import shutil
+import subprocess
+import tempfile
+import time
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from detectron2.data.datasets.builtin_meta import COCO_CATEGORIES
+from detectron2.utils import comm
+from tiny import CST_D2, descendants, train_net
+
+from cst_d2.config import load_config
+from cst_d2.data.images import read_header
+from cst_d2.data.readers import find_images
+from cst_d2.data.splits import load_training_data
+from cst_d2.engine.launch import launch
+from cst_d2.files import digest
+from cst_d2.resources import CONFIGS
+
+IMAGES, USABLE, BOXES, UNLABELED, VAL = 118_287, 117_266, 860_001, 123_403, 5_000
+LOG_LINES = 18_000  # of the longest config
+_CATEGORIES = [{"id": each["id"], "name": each["name"]} for each in COCO_CATEGORIES if each["isthing"]]
+_OUTLINE = np.stack([np.cos(angles := np.arange(24) * np.pi / 12), np.sin(angles)], axis=1) / 2 + 0.5
+
+
+def generate(root: Path, files: list[Path], share: float) -> None:
+    """COCO's layout under `root`, with outlines as long as COCO's, and two models' predictions for train2017."""
+    rng, sizes = np.random.default_rng(0), [read_header(file)[:2] for file in files]
+    (root / "coco" / "annotations").mkdir(parents=True)
+    parts = [("train2017", IMAGES, USABLE, BOXES), ("val2017", VAL, VAL, 7 * VAL), ("unlabeled2017", UNLABELED, 0, 0)]
+    for name, *counts in parts:
+        count, usable, boxes = (round(number * share) for number in counts)
+        (root / "coco" / name).mkdir()
+        images = []
+        for number in range(count):
+            file, (width, height) = files[number % len(files)], sizes[number % len(files)]
+            images.append({"id": number, "file_name": f"{number:012}{file.suffix}", "width": width, "height": height})
+            (root / "coco" / name / f"{number:012}{file.suffix}").symlink_to(file)
+        owners = np.concatenate([np.arange(usable), rng.integers(max(usable, 1), size=boxes - usable)])
+        fractions = np.c_[rng.uniform(0, 0.6, (boxes, 2)), rng.uniform(0.1, 0.4, (boxes, 2))]
+        corners = fractions * np.tile(np.array(sizes)[owners % len(files)], 2)
+        classes = rng.choice([each["id"] for each in _CATEGORIES], boxes)
+        kind = "instances" if boxes else "image_info"
+        with (root / "coco" / "annotations" / f"{kind}_{name}.json").open("w") as out:
+            out.write(json.dumps({"info": {}, "categories": _CATEGORIES, "images": images})[:-1] + ', "annotations": [')
+            for number, (owner, category, box) in enumerate(
+                zip(owners.tolist(), classes.tolist(), corners, strict=True)
+            ):
+                entry = {"id": number, "image_id": owner, "category_id": category, "bbox": box.round(2).tolist()}
+                outline = (box[:2] + box[2:] * _OUTLINE).round(2).ravel().tolist()
+                entry |= {"area": round(box[2] * box[3], 2), "iscrowd": 0, "segmentation": [outline]}
+                out.write("," * bool(number) + json.dumps(entry))
+            out.write("]}")
+        for model in "ab" if name == "train2017" else "":
+            moved, scores = (corners + rng.normal(0, 0.5, corners.shape)).round(2), rng.uniform(0.05, 1, boxes).round(3)
+            rows = zip(owners.tolist(), classes.tolist(), moved.tolist(), scores.tolist(), strict=True)
+            keys = "image_id", "category_id", "bbox", "score"
+            (root / f"{model}.json").write_text(json.dumps([dict(zip(keys, row, strict=True)) for row in rows]))
+
+
+def _megabytes(process: int, file: str, *keys: str) -> float:
+    text = Path(f"/proc/{process}/{file}").read_text()
+    return sum(int(size) for key in keys for size in re.findall(rf"^{key}:\s+(\d+)", text, re.MULTILINE)) / 1000
+
+
+def cost(*words: object) -> str:
+    """Of one command of cst-d2. Its peak is polled: the system's own count would start at this process's."""
+    start, peak = time.perf_counter(), 0.0
+    with tempfile.TemporaryFile("w+") as log:
+        job = subprocess.Popen([*CST_D2, *map(str, words)], stdout=log, stderr=log)
+        while job.poll() is None:
+            peak = max(peak, _megabytes(job.pid, "status", "VmHWM"))
+            time.sleep(0.05)
+        if job.returncode:
+            log.seek(0)
+            raise SystemExit(log.read()[-2000:])
+    return f"{time.perf_counter() - start:.0f} s, {peak:,.0f} MB"
+
+
+def training(root: Path, steps: int) -> tuple[str, dict[int, str]]:
+    """The cost of coming to the first step, and then at some steps the memory of the job and of its largest worker."""
+    settings: list[object] = ["SEMISUPNET.BURN_UP_STEP", 0, "DATALOADER.NUM_WORKERS", 2, "SOLVER.LOG_PERIOD", 1]
+    command = train_net("coco/cst_100pct.yaml", root / "long", [], [*settings, "SOLVER.CHECKPOINT_PERIOD", 500])
+    start, first, memory = time.perf_counter(), "", {}
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as job:
+        assert job.stderr
+        for line in job.stderr:
+            if not (logged := re.search(r" (\d+)/\d+: loss", line)) or (step := int(logged[1])) > steps:
+                continue
+            first = first or f"{time.perf_counter() - start:.0f} s, {_megabytes(job.pid, 'status', 'VmHWM'):,.0f} MB"
+            if step in (steps // 10, steps // 2, steps):
+                family = descendants(job.pid)
+                own = max(
+                    _megabytes(each, "smaps_rollup", "Private_Dirty", "Private_Clean") for each in family[job.pid]
+                )
+                whole = sum(_megabytes(each, "smaps_rollup", "Pss") for each in family)
+                memory[step] = f"{whole:,.0f} MB in all, {own:.0f} MB of a worker's own"
+            if step == steps:
+                job.terminate()
+    if steps not in memory:
+        raise SystemExit(line)
+    return first, memory
+
+
+def report(root: Path, short: Path, share: float) -> str:
+    """Of a short real run, with its log stretched to the longest schedule and the full list of labelled images."""
+    run = shutil.copytree(short, root / "stretched")
+    lines = [json.loads(line) for line in (run / "metrics.json").read_text().splitlines()]
+    training, scores = ([line for line in lines if key in line][-1] for key in ("loss/labeled", "teacher1/AP"))
+    stretched = (
+        each | {"iteration": 20 * number}
+        for number in range(1, round(LOG_LINES * share) + 1)
+        for each in [training, scores][: 1 + (number % 250 == 0)]
+    )
+    (run / "metrics.json").write_text("".join(json.dumps(line) + "\n" for line in stretched))
+    shutil.copy(root / "long" / "split.json", run)
+    return f"{cost('report', run)}; a page of {(run / 'report.html').stat().st_size / 1e6:.1f} MB"
+
+
+def _draw_published_split(file: Path) -> None:
+    cfg = load_config(CONFIGS / "coco" / "cst_1pct.yaml", ["DATALOADER.RANDOM_DATA_SEED_PATH", file])
+    labeled = [sample.file for sample in load_training_data(cfg).labeled]
+    drawn = comm.gather((len(labeled), digest(labeled)))
+    if drawn:
+        alike = "the same" if len(set(drawn)) == 1 else "DIFFERENT"
+        print(f"The published split at 1% gives {drawn[0][0]:,} labelled images, {alike} on {len(drawn)} processes.")
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("images", type=Path, help="a folder, of which 20 images are used")
+    parser.add_argument("--split-file", type=Path, help="Unbiased Teacher's COCO_supervision.txt")
+    parser.add_argument("--share", type=float, default=1.0, help="of COCO's size, for the larger set")
+    parser.add_argument("--steps", type=int, default=2000)
+    args = parser.parse_args(arguments)
+    files = find_images([args.images])[:20]
+    os.environ["OMP_NUM_THREADS"] = "1"
+
+    def say(what: str, figure: Any) -> None:
+        print(f"{share:g} of COCO, {what}: {figure}", flush=True)
+
+    with tempfile.TemporaryDirectory() as scratch:
+        short = Path(scratch, "short")
+        for share in (args.share / 10, args.share):
+            generate(root := Path(scratch, f"{share:g}"), files, share)
+            os.environ["DETECTRON2_DATASETS"] = str(root)
+            labels = root / "coco" / "annotations" / "instances_train2017.json"
+            say("the label file", f"{labels.stat().st_size / 1e6:,.0f} MB")
+            first, memory = training(root, args.steps if share == args.share else 2)
+            say("to the first step", first)
+            for step, figure in memory.items() if share == args.share else ():
+                say(f"after step {step:,}", figure)
+            say("check", cost("check", labels))
+            say("fuse", cost("fuse", root / "a.json", root / "b.json", "--out", root / "fused.json"))
+            say("score", cost("score", root / "fused.json", "--data", labels))
+            if not short.exists():
+                settings: list[object] = [
+                    "SOLVER.MAX_ITER",
+                    2,
+                    "SEMISUPNET.BURN_UP_STEP",
+                    1,
+                    "DATALOADER.NUM_WORKERS",
+                    0,
+                ]
+                subprocess.run(train_net("coco/cst_100pct.yaml", short, [], settings), check=True, capture_output=True)
+            say("report", report(root, short, share))
+            (root / "some").mkdir()
+            for file in sorted((root / "coco" / "unlabeled2017").iterdir())[: round(10_000 * share)]:
+                file.rename(root / "some" / file.name)
+            say(
+                f"predict, {round(10_000 * share):,} images",
+                cost("predict", short, root / "some", "--out", root / "found"),
+            )
+        if args.split_file:
+            launch(partial(_draw_published_split, args.split_file.resolve()), "cpu", 2)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,53 @@
+"""Loader worker processes: light, deaf to the signals that ask a job to stop, and never left behind."""
+
+import gc
+import multiprocessing
+import signal
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import cv2
+from detectron2.config import CfgNode
+from torch.utils.data import DataLoader, Dataset
+
+from cst_d2.hardware import end_with_parent, usable_cores
+
+
+def _start_worker(_number: int) -> None:
+    cv2.setNumThreads(0)
+    gc.freeze()  # the collector would copy every page of the parent's objects
+    for number in (signal.SIGINT, signal.SIGTERM):  # they reach a job's whole group, which still needs its batches
+        signal.signal(number, signal.SIG_IGN)
+    end_with_parent(signal.SIGKILL)
+
+
+def _unchanged(item: object) -> object:
+    return item
+
+
+@contextmanager
+def loading(dataset: Dataset, cfg: CfgNode, keys: Iterable[object] | None = None) -> Iterator[Iterator[Any]]:
+    """The data set's items as they are, made in DATALOADER.NUM_WORKERS processes that end with this block."""
+    cv2.setNumThreads(0)  # its thread pool does not survive a fork
+    count, others = min(cfg.DATALOADER.NUM_WORKERS, usable_cores()), set(multiprocessing.active_children())
+    loader = DataLoader(
+        dataset,
+        batch_size=None,
+        sampler=keys,
+        collate_fn=_unchanged,
+        num_workers=count,
+        worker_init_fn=_start_worker,
+        # Also from a spawned process, whose workers would each import PyTorch and hold the labels anew.
+        multiprocessing_context="fork" if count and sys.platform == "linux" else None,
+        pin_memory=cfg.MODEL.DEVICE.startswith("cuda"),
+    )
+    items: Any = iter(loader)
+    try:
+        yield items
+    finally:
+        if count:
+            items._shutdown_workers()
+            for worker in set(multiprocessing.active_children()) - others:
+                worker.kill()

@@ -1,0 +1,73 @@
+"""SIGTERM and Ctrl-C: a step is finished and saved first."""
+
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from datetime import timedelta
+
+import torch
+from detectron2.utils import comm
+from torch import distributed
+
+from cst_d2.errors import Stopped
+
+PATIENCE = timedelta(hours=1)  # the others wait this long while the first process scores an evaluation
+
+
+@contextmanager
+def on_stop_signals(handle: Callable[[int], None]) -> Iterator[None]:
+    numbers = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
+    before = {number: signal.signal(number, lambda number, _frame: handle(number)) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+class StopRequest:
+    """Every process has one, and makes the same calls."""
+
+    def __init__(self) -> None:
+        self._signal = 0
+        self._saved: int | None = None
+        # Over gloo, so that asking does not wait for a GPU.
+        self._group = distributed.new_group(backend="gloo", timeout=PATIENCE) if comm.get_world_size() > 1 else None
+
+    def _receive(self, number: int) -> None:
+        again = number == self._signal == signal.SIGINT
+        self._signal = number if number == signal.SIGINT else self._signal or number
+        if again:
+            raise Stopped(number)
+        if self._saved is not None:
+            raise Stopped(number, self._saved)
+
+    def deferred(self) -> AbstractContextManager[None]:
+        """A second Ctrl-C stops at once."""
+        return on_stop_signals(self._receive)
+
+    def agreed(self) -> int:
+        """The signal that any process has received, or 0. It waits for all of them."""
+        number = torch.tensor(self._signal)
+        if self._group:
+            distributed.all_reduce(number, distributed.ReduceOp.MAX, self._group)
+        return int(number)
+
+    @contextmanager
+    def immediate(self, saved: int) -> Iterator[None]:
+        """For long work after the checkpoint of step `saved`, which loses nothing if it is cut short."""
+        if number := self.agreed():  # and by now the checkpoint is whole
+            raise Stopped(number, saved)
+        try:
+            self._saved = saved
+            if self._signal:
+                raise Stopped(self._signal, saved)
+            yield
+            self.agreed()
+        except Exception:
+            if self._signal:  # the signal has also ended a loader worker or another process
+                raise Stopped(self._signal, saved) from None
+            raise
+        finally:
+            self._saved = None

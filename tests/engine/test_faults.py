@@ -1,0 +1,190 @@
+"""What a long run meets. benchmarks/faults.py has the long form of the first test."""
+
+import errno
+import gc
+import json
+import re
+import shutil
+from contextlib import closing
+
+import faults
+import pytest
+import torch
+from helpers import same_tensors, tiny_config
+
+from cst_d2.data.catalog import load_dataset
+from cst_d2.data.demo import write_shapes
+from cst_d2.data.loader import load_steps
+from cst_d2.engine.jobs import build_trainer, evaluate_weights, train
+from cst_d2.engine.trainer import CycleTrainer
+from cst_d2.errors import UserError
+from cst_d2.evaluation.report import write_report
+from cst_d2.inference.run import TrainedRun
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["--setups", "workers", "--kills", "2", "--others"],
+        ["--setups", "processes", "--kills", "0", "--others", "SIGTERM", "dead process"],
+    ],
+)
+def test_the_real_command_survives_kills_and_signals(arguments, capsys):
+    faults.main(arguments)
+    assert sum(map(int, re.findall(r"\| (\d+) \|", capsys.readouterr().out))) == 2
+
+
+def config(root, settings=""):
+    data = ["DATASETS.TRAIN", [str(root / "train.json")], "DATASETS.TEST", [str(root / "val.json")]]
+    return tiny_config(f"SOLVER.CHECKPOINT_PERIOD 1 {settings}", *data, "OUTPUT_DIR", root / "run")
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    root = tmp_path_factory.mktemp("faults")
+    write_shapes(root / "train", 10, 0, size=64), write_shapes(root / "val", 2, 1, size=64)
+    train(config(root))
+    return root
+
+
+@pytest.fixture
+def root(finished, tmp_path, monkeypatch):
+    monkeypatch.setattr("cst_d2.engine.jobs.write_report", lambda runs: None)
+    return shutil.copytree(finished, tmp_path / "moved")
+
+
+def weights(root):
+    return torch.load(root / "run" / "model_final.pth")["model"]
+
+
+def checkpoints(root):
+    return sorted(path.name for path in (root / "run").glob("*model_*"))
+
+
+@pytest.mark.parametrize("damage", ["cut", "changed"])
+def test_a_damaged_last_checkpoint_costs_only_its_own_steps(damage, root, finished, caplog):
+    assert checkpoints(root) == ["model_best.pth", "model_final.pth", "model_previous.pth"]
+    for name in ("final", "best"):
+        content = (file := root / "run" / f"model_{name}.pth").read_bytes()
+        place = content.index(weights(finished)["teachers.0.roi_heads.box_head.fc1.weight"].numpy().tobytes()[:64])
+        file.write_bytes(content[:place] + (b"\1\2\3\4" + content[place + 4 :]) * (damage == "changed"))
+    train(config(root), resume=True)
+    assert "model_final.pth is damaged" in caplog.text and "Resuming after step 3" in caplog.text
+    assert same_tensors(weights(root), weights(finished))
+    assert {"model_final.damaged", "model_best.pth", "model_previous.pth"} < set(checkpoints(root))
+
+
+def test_a_run_whose_checkpoints_are_all_damaged_is_not_started_anew(root):
+    for name in ("final", "previous"):
+        (root / "run" / f"model_{name}.pth").write_bytes(b"")
+    with pytest.raises(UserError, match="Every checkpoint"):
+        train(config(root), resume=True)
+
+
+def test_a_full_disk_leaves_the_checkpoints_as_they_were(root, finished, monkeypatch):
+    def full(content, file):
+        file.write(b"half")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(torch, "save", full)
+    with pytest.raises(UserError, match=r"model_0000005\.pth cannot be written: No space"):
+        train(config(root, "SOLVER.MAX_ITER 6"), resume=True)
+    assert checkpoints(root) == checkpoints(finished) and same_tensors(weights(root), weights(finished))
+
+
+def relabel(file, change):
+    change(content := json.loads(file.read_text()))
+    file.write_text(json.dumps(content))
+
+
+def shift(content):
+    for entry in content["annotations"]:
+        entry["bbox"][0] += 1
+
+
+@pytest.mark.parametrize(
+    ("settings", "file", "change", "message"),
+    [
+        (
+            "MODEL.ANCHOR_GENERATOR.SIZES [[8]]",
+            None,
+            None,
+            r"cannot be resumed with MODEL.ANCHOR_GENERATOR.SIZES \[\[8",
+        ),
+        ("SOLVER.OPTIMIZER adamw", None, None, "started with SOLVER.OPTIMIZER sgd"),
+        ("DATALOADER.SUP_PERCENT 20", None, None, "3 of the 5 labelled images of .* are gone"),
+        ("", "train", shift, "5 labelled images, such as .* have other boxes"),
+        ("", "val", shift, "2 validation images, such as"),
+        ("", "*", lambda content: content["categories"][0].update(name="coin"), r"classes \['disc'.* not \['coin'"),
+    ],
+)
+def test_resuming_with_another_model_or_other_data_is_refused(root, settings, file, change, message):
+    for labels in root.glob(f"{file}.json"):
+        relabel(labels, change)
+    with pytest.raises(UserError, match=message):
+        train(config(root, settings), resume=True)
+
+
+def test_d10_images_that_vanish_or_break_mid_run_are_named_and_passed_over(root, caplog):
+    shutil.rmtree(root / "run")
+    trainer = build_trainer(config(root, "SOLVER.MAX_ITER 5"))
+    gone, broken, unscored = trainer.data.labeled[0].file, trainer.data.unlabeled[0].file, trainer.test.samples[0].file
+    for file in (gone, unscored):
+        shutil.move(file, root)
+    shutil.copy(root / "train.json", broken)
+    trainer.folder.path.mkdir()
+    assert trainer.train().results["fused"]["images"] == 1
+    assert all(file in caplog.text for file in (gone, broken, unscored))
+
+
+def test_d10_one_missing_image_of_thousands_keeps_its_place_in_the_split(shapes, monkeypatch, caplog):
+    records = [{"file_name": str(shapes / "coco/train2017/0001.png"), "width": 64, "height": 64}] * 2000
+    monkeypatch.setattr("cst_d2.data.catalog._records", lambda *_: [*records, records[0] | {"file_name": "lost.png"}])
+    assert len(load_dataset("coco_2017_train").samples) == 2001 and "lost.png" in caplog.text
+
+
+@pytest.mark.parametrize("where", ["run_step", "_evaluate"])
+def test_running_out_of_device_memory_names_the_setting(where, root, monkeypatch):
+    def out_of_memory(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(CycleTrainer, where, out_of_memory)
+    with pytest.raises(UserError, match=r"Lower SOLVER.IMG_PER_PASS \(now 4\)"):
+        train(config(root, "SOLVER.MAX_ITER 5"), resume=True)
+
+
+def test_t15_steps_leave_no_tensors_behind(root):
+    trainer, counts = build_trainer(config(root, "SOLVER.MAX_ITER 8")), []
+    with closing(load_steps(trainer.cfg, trainer.passes, 0)) as steps:
+        for batches in steps:
+            trainer.run_step(batches)
+            if trainer.step in (4, 8):
+                gc.collect()
+                counts.append(sum(type(each) is torch.Tensor for each in gc.get_objects()))
+    assert counts[0] == counts[1]
+
+
+def test_e4_scores_follow_labels_that_have_changed(root):
+    shutil.rmtree(root / "run")
+    trainer = train(config(root, "SOLVER.MAX_ITER 1 MODEL.ROI_HEADS.SCORE_THRESH_TEST 0"))
+    found = TrainedRun(root / "run", threshold=0).detect_all(trainer.test.samples)
+    labels = [
+        {
+            "image_id": number,
+            "category_id": int(each.classes[0]) + 1,
+            "bbox": [*box[:2], box[2] - box[0], box[3] - box[1]],
+        }
+        for number, each in enumerate(found, start=1)
+        for box in each.boxes[:1].tolist()
+    ]
+    before = json.loads((root / "run" / "results.json").read_text())["teacher1"]["AP"]
+    relabel(root / "val.json", lambda content: content.update(annotations=labels))
+    evaluate_weights(config(root, f"MODEL.ROI_HEADS.SCORE_THRESH_TEST 0 MODEL.WEIGHTS {root}/run/model_final.pth"))
+    assert json.loads((root / "run" / "results.json").read_text())["teacher1"]["AP"] > before + 10
+
+
+def test_a_run_of_a_newer_format_is_refused(root):
+    relabel(root / "run" / "split.json", lambda content: content.update(cst_d2_format=2))
+    for use in (TrainedRun, lambda run: write_report([run]), lambda _: train(config(root), resume=True)):
+        with pytest.raises(UserError, match="has format 2, which needs a newer cst_d2"):
+            use(root / "run")
