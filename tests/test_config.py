@@ -8,6 +8,7 @@ from helpers import BASE, NARROW, ROOT, metrics
 from cst_d2.config import add_cst_config, burn_in_steps, dump_config, load_config
 from cst_d2.engine.jobs import train
 from cst_d2.errors import UserError
+from cst_d2.files import flatten
 
 CONFIGS = ROOT / "configs"
 PAPER = sorted(
@@ -23,14 +24,9 @@ def paper(name, *overrides):
     return load_config(CONFIGS / f"{name}.yaml", overrides)
 
 
-def flat(node, prefix=""):
-    for key, value in node.items():
-        yield from flat(value, f"{prefix}{key}.") if isinstance(value, dict) else [(prefix + key, value)]
-
-
 def differences(name, base):
-    inherited = dict(flat(paper(base)))
-    return {key: value for key, value in flat(paper(name)) if inherited[key] != value}
+    inherited = dict(flatten(paper(base)))
+    return {key: value for key, value in flatten(paper(name)) if inherited[key] != value}
 
 
 @pytest.mark.parametrize("name", PAPER)
@@ -95,7 +91,7 @@ def test_an_ablation_changes_its_one_thing(name, changed):
 def test_cst_plus_changes_the_papers_row_only_towards_the_default_recipe(percent):
     changed = differences(f"coco/cst_plus_{percent}pct", f"coco/cst_{percent}pct")
     assert changed.pop("OUTPUT_DIR") == f"output/coco/cst_plus_{percent}pct"
-    assert len(changed) == 13 and changed.items() <= dict(flat(paper("custom/base"))).items()
+    assert len(changed) == 13 and changed.items() <= dict(flatten(paper("custom/base"))).items()
 
 
 @pytest.mark.parametrize("name", [*PAPER, "coco/cst_plus_1pct"])
@@ -121,13 +117,14 @@ def test_the_quick_configs_reach_cycle_and_evaluation(name, shapes, tmp_path):
     assert ("VOC_AP50" in json.loads((tmp_path / "results.json").read_text())["fused"]) == (name == "cst_voc")
 
 
-def test_every_added_key_is_read():
+def test_every_added_key_is_read_and_documented():
     stock, ours = get_cfg(), get_cfg()
     add_cst_config(ours)
     source = "".join(path.read_text() for path in (ROOT / "cst_d2").rglob("*.py") if path.name != "config.py")
     source += (ROOT / "cst_d2" / "config.py").read_text().partition("def load_config")[2]
-    added = {key.rpartition(".")[2] for key in dict(flat(ours)).keys() - dict(flat(stock)).keys()}
+    added = {key.rpartition(".")[2] for key in dict(flatten(ours)).keys() - dict(flatten(stock)).keys()}
     assert [key for key in added if not re.search(rf"\.({key}|{key.lower()})\b", source)] == []
+    assert [key for key in added if f"{key}`" not in (ROOT / "docs" / "config.md").read_text()] == []
 
 
 @pytest.mark.parametrize(

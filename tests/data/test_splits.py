@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 
 import pytest
@@ -6,6 +7,8 @@ from detectron2.data import get_detection_dataset_dicts
 from helpers import ROOT, SHARED, needs_shared, run_python, tiny_config
 
 from cst_d2.data.catalog import load_dataset
+from cst_d2.data.demo import write_shapes
+from cst_d2.data.readers import read_labels
 from cst_d2.data.splits import load_training_data, published_split, require_data
 from cst_d2.errors import UserError
 
@@ -69,3 +72,16 @@ def test_the_script_lists_the_coco_images_with_a_voc_class(generated_root, use_d
     file.write_text(json.dumps(coco))
     assert run_python(ROOT / "datasets" / "prepare_coco_for_voc20.py").returncode == 0
     assert [sample.file[-8:] for sample in load_dataset("coco_2017_for_voc20").samples] == ["0002.png", "0005.png"]
+
+
+def test_the_egg_script_holds_out_15_per_cent(tmp_path):
+    (tmp_path / "eggs").mkdir()
+    content = json.loads(write_shapes(tmp_path / "eggs" / "data", 20, 0, size=32).read_text())
+    content["images"] = [image | {"file_name": image["file_name"].removeprefix("data/")} for image in content["images"]]
+    (tmp_path / "eggs" / "labels.json").write_text(json.dumps(content))
+    done = run_python(ROOT / "datasets" / "prepare_eggs.py", env=os.environ | {"DETECTRON2_DATASETS": str(tmp_path)})
+    assert done.returncode == 0, done.stderr
+    train, val = (
+        {each.file for each in read_labels(tmp_path / "eggs" / name).samples} for name in ("train.json", "val.json")
+    )
+    assert (len(train), len(val), len(train | val)) == (17, 3, 20)
