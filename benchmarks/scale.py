@@ -135,8 +135,8 @@ def _draw_published_split(file: Path) -> None:
     labeled = [sample.file for sample in load_training_data(cfg).labeled]
     drawn = comm.gather((len(labeled), digest(labeled)))
     if drawn:
-        alike = "the same" if len(set(drawn)) == 1 else "DIFFERENT"
-        print(f"The published split at 1% gives {drawn[0][0]:,} labelled images, {alike} on {len(drawn)} processes.")
+        assert len(set(drawn)) == 1, "the processes drew different images"
+        print(f"The published split at 1% gives {drawn[0][0]:,} labelled images, the same on {len(drawn)} processes.")
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -146,6 +146,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--share", type=float, default=1.0, help="of COCO's size, for the larger set")
     parser.add_argument("--steps", type=int, default=2000)
     args = parser.parse_args(arguments)
+    if args.split_file and not (args.split_file.is_file() and args.share == 1):
+        parser.error("--split-file must exist, and is for the full size alone")
     files = find_images([args.images])[:20]
     os.environ["OMP_NUM_THREADS"] = "1"
 
@@ -182,7 +184,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
                 file.rename(root / "some" / file.name)
             say(
                 f"predict, {round(10_000 * share):,} images",
-                cost("predict", short, root / "some", "--out", root / "found"),
+                cost("predict", short, root / "some", "--out", root / "found", "--threshold", 0),
             )
         if args.split_file:
             launch(partial(_draw_published_split, args.split_file.resolve()), "cpu", 2)

@@ -6,6 +6,8 @@ import numpy as np
 
 from cst_d2.data.masks import Mask
 
+MAY_VANISH = 0.01  # the share of its images that a run may lose; more is a lost disk
+
 
 @dataclass(frozen=True, slots=True)
 class Annotation:

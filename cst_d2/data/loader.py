@@ -19,7 +19,7 @@ from torch.utils.data import Dataset
 
 from cst_d2.config import burn_in_steps
 from cst_d2.data.collage import Collage, Collager
-from cst_d2.data.dataset import Sample
+from cst_d2.data.dataset import MAY_VANISH, Sample
 from cst_d2.data.mapper import Views, WeakStrongMapper
 from cst_d2.data.splits import TrainingData
 from cst_d2.data.warp import Warp
@@ -106,6 +106,8 @@ class _Stream:
                 if index not in self._unreadable:
                     self._unreadable.add(index)
                     logger.warning("Left out: %s", error)
+                if len(self._unreadable) > max(10, MAY_VANISH * len(self._samples)):
+                    raise UserError(f"Over {MAY_VANISH:.0%} of the training images cannot be read. {error}") from error
         raise UserError(f"No training image can be read any more, for instance {self._samples[first].file}.")
 
 

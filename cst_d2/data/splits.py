@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -54,7 +55,8 @@ def require_data(cfg: CfgNode, *, training: bool) -> None:
         raise UserError("\n  ".join(["Data is missing:", *missing]) + f"\n{WHERE_DATA_GOES}")
 
 
-def load_training_data(cfg: CfgNode) -> TrainingData:
+def load_training_data(cfg: CfgNode, drawn_before: Collection[str] = ()) -> TrainingData:
+    """`drawn_before` are the labelled files of a resumed run. One lost image would change the whole draw."""
     if not _labeled_names(cfg):
         raise UserError("No labelled data: set DATASETS.TRAIN, or DATASETS.TRAIN_LABEL with DATASETS.CROSS_DATASET.")
     dataset = load_datasets(_labeled_names(cfg), masks=cfg.MODEL.MASK_ON)
@@ -72,6 +74,8 @@ def load_training_data(cfg: CfgNode) -> TrainingData:
             if file
             else drawn_split(len(samples), int(percent / 100 * len(samples)), seed)
         )
+        earlier = {position for position, sample in enumerate(samples) if sample.file in drawn_before}
+        chosen = earlier if 2 * len(earlier) > len(drawn_before) else chosen  # or else the data has moved
         labeled = [sample for position, sample in enumerate(samples) if position in chosen]
         unlabeled = [sample for position, sample in enumerate(samples) if position not in chosen]
 

@@ -43,11 +43,14 @@ def loading(dataset: Dataset, cfg: CfgNode, keys: Iterable[object] | None = None
         multiprocessing_context="fork" if count and sys.platform == "linux" else None,
         pin_memory=cfg.MODEL.DEVICE.startswith("cuda"),
     )
-    items: Any = iter(loader)
+    items: Any = None
     try:
+        items = iter(loader)
         yield items
     finally:
-        if count:
-            items._shutdown_workers()
-            for worker in set(multiprocessing.active_children()) - others:
+        try:
+            if count and items is not None:
+                items._shutdown_workers()
+        finally:  # Python would wait for them at its exit
+            for worker in set(multiprocessing.active_children()) - others if count else ():
                 worker.kill()

@@ -24,7 +24,7 @@ class Checkpoints:
 
     def __init__(self, folder: RunFolder, model: CycleSelfTraining, updater: Updater, classes: list[str]) -> None:
         self._folder, self._model, self._updater, self._classes = folder, model, updater, classes
-        self._best_ap = -1.0
+        self._best = -1.0, 0  # AP and step
         self._damaged: list[Path] = []
         self._resumed_from: Path | None = None
 
@@ -65,9 +65,9 @@ class Checkpoints:
 
     def save_if_best(self, step: int, ap: float) -> bool:
         """The teachers alone, if teacher 1 has never had a higher AP."""
-        if ap < self._best_ap:
+        if ap < self._best[0] and step != self._best[1]:  # a resumed run may score that step again
             return False
-        self._best_ap = ap
+        self._best = ap, step
         self._write(self._folder.best, step, {"model": self._model.teachers.state_dict(prefix="teachers."), "AP": ap})
         return True
 
@@ -91,7 +91,9 @@ class Checkpoints:
         )
         if self._damaged and not found:
             raise UserError(f"Every checkpoint in {folder.path} is damaged. Delete them to start the run anew.")
-        self._best_ap = next((content["AP"] for _, content in self._sound([folder.best])), -1.0)
+        if folder.best.exists() and not found:
+            raise UserError(f"{folder.path} has only {folder.best.name}, from which a run cannot be resumed.")
+        self._best = next(((each["AP"], each["step"]) for _, each in self._sound([folder.best])), self._best)
         if not found:
             return None
         path, content = max(found, key=lambda pair: pair[1].get("step", -1))

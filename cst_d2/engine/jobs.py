@@ -12,7 +12,7 @@ from detectron2.utils import comm
 from cst_d2.config import burn_in_steps, dump_config, epochs_to_steps
 from cst_d2.console import logging_to_file
 from cst_d2.data.splits import load_test_data, load_training_data, require_data
-from cst_d2.engine.resuming import record_images, require_same_run
+from cst_d2.engine.resuming import earlier_draw, record_images, require_same_run
 from cst_d2.engine.trainer import CycleTrainer, save_results
 from cst_d2.errors import UserError
 from cst_d2.evaluation.evaluate import evaluate
@@ -42,16 +42,18 @@ def _fitted(cfg: CfgNode, classes: list[str], *, masks: bool, labeled_images: in
 def build_trainer(cfg: CfgNode, *, resume: bool = False) -> CycleTrainer:
     """Read and check the data, and only then build the networks."""
     require_data(cfg, training=True)
-    data, test = load_training_data(cfg), load_test_data(cfg)
+    folder = RunFolder(Path(cfg.OUTPUT_DIR))
+    if started := resume and folder.has_checkpoint():
+        folder.require_known_format()
+    data, test = load_training_data(cfg, earlier_draw(folder, cfg) if started else ()), load_test_data(cfg)
     if test:
         require_scorable(test, data.classes)
     masks = any(label.mask for sample in data.labeled for label in sample.objects)
     if cfg.MODEL.MASK_ON and not masks:
         logger.warning("No labelled object has a mask, so this run has no mask heads and finds boxes alone.")
     epoch = len(data.with_labels(cfg.DATALOADER.LABELED_SHARE))
-    cfg, folder = _fitted(cfg, data.classes, masks=masks, labeled_images=epoch), RunFolder(Path(cfg.OUTPUT_DIR))
-    if resume and folder.has_checkpoint():
-        folder.require_known_format()
+    cfg = _fitted(cfg, data.classes, masks=masks, labeled_images=epoch)
+    if started:
         require_same_run(folder, cfg, data, test)
     return CycleTrainer(cfg, data, test, resume=resume)
 
@@ -71,7 +73,8 @@ def _naming_the_remedy(cfg: CfgNode) -> Iterator[None]:
     except torch.OutOfMemoryError as error:
         raise UserError(
             f"The GPU ran out of memory. Lower SOLVER.IMG_PER_PASS (now {cfg.SOLVER.IMG_PER_PASS}), which keeps the "
-            "batch; or else the image sizes, INPUT.MAX_SIZE_TRAIN and INPUT.MAX_SIZE_TEST. Then go on with --resume."
+            "batch. If a pass is down to one labelled image, lower SOLVER.IMG_PER_BATCH_UNLABEL, or the image sizes "
+            "INPUT.MAX_SIZE_TRAIN and INPUT.MAX_SIZE_TEST. Then go on with --resume."
         ) from error
     except RuntimeError as error:
         if "DataLoader worker" not in str(error):
@@ -86,8 +89,9 @@ def _train(trainer: CycleTrainer, folder: RunFolder) -> CycleTrainer:
     cfg, data, main = trainer.cfg, trainer.data, comm.is_main_process()
     comm.synchronize()
     if main:
+        trainer.checkpoints.settle(trainer.step, final=trainer.step == cfg.SOLVER.MAX_ITER)
         write_text(folder.config, dump_config(cfg))
-        if not trainer.step:
+        if not (trainer.step and folder.marks.exists()):
             record_images(folder, data, trainer.test)
 
     with logging_to_file(folder.log) if main else nullcontext():
@@ -134,7 +138,9 @@ def evaluate_weights(cfg: CfgNode) -> None:
     weights = read_weights(cfg.MODEL.WEIGHTS)
     require_scorable(test, weights.classes or test.classes)
     cfg = _fitted(cfg, test.classes, masks=weights.has_masks)
-    if evaluation := evaluate(cfg, load_teachers(cfg, weights), test):
+    with _naming_the_remedy(cfg):
+        evaluation = evaluate(cfg, load_teachers(cfg, weights), test)
+    if evaluation:
         folder = _results_folder(RunFolder(Path(cfg.OUTPUT_DIR)), weights, test.name)
         folder.path.mkdir(parents=True, exist_ok=True)
         save_results(folder, evaluation, weights.step)

@@ -78,7 +78,7 @@ def _supervise(target: Callable[[int, Connection], None], count: int) -> None:
         for child in children:
             child.kill()
             child.join()
-    if not any(codes):
+    if not (any(codes) or signals):
         return
     told = sorted((pipe[0].recv() for pipe in pipes if pipe[0].poll()), key=lambda pair: pair[0])
     endings = [ending for _, ending in told]
@@ -104,6 +104,8 @@ def _spawned(
 ) -> None:
     """Tells the parent how and when it failed. The first to fail is the cause; the others lose their peer."""
     end_with_parent(signal.SIGKILL)
+    if (launcher := multiprocessing.parent_process()) and os.getppid() != launcher.pid:  # it died during the imports
+        return
     torch.set_num_threads(max(1, min(torch.get_num_threads(), usable_cores() // processes)))
     ending: BaseException
     try:

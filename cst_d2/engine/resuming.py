@@ -7,7 +7,7 @@ from pathlib import Path
 from detectron2.config import CfgNode
 
 from cst_d2.config import load_config
-from cst_d2.data.dataset import Dataset, Sample
+from cst_d2.data.dataset import MAY_VANISH, Dataset, Sample
 from cst_d2.data.splits import TrainingData
 from cst_d2.errors import UserError
 from cst_d2.files import flatten, load_json, write_json
@@ -15,8 +15,7 @@ from cst_d2.run_folder import FORMAT_VERSION, RunFolder
 
 _FIXED = ("MODEL.", "SEED", "INPUT.FORMAT", "SEMISUPNET.PAIRS", "SOLVER.OPTIMIZER")
 # Caps, sampling and losses leave the network as it is. The classes are compared by name, with the checkpoint's.
-_FREE = ("WEIGHTS", "DEVICE", "NUM_CLASSES", "TOPK", "THRESH", "BATCH_SIZE", "FRACTION", "LOSS", "GAMMA", "BETA")
-_MAY_VANISH = 0.01
+_FREE = ("MODEL.WEIGHTS", "DEVICE", "NUM_CLASSES", "TOPK", "THRESH", "BATCH_SIZE", "FRACTION", "LOSS", "GAMMA", "BETA")
 
 
 def _marks(samples: list[Sample]) -> list[int]:
@@ -37,6 +36,14 @@ def record_images(folder: RunFolder, data: TrainingData, test: Dataset | None) -
     write_json(folder.marks, {role: _marks(samples) for role, samples in _by_role(data, test).items()}, indent=None)
     counts = {"unlabeled_images": len(data.unlabeled), "model_labeled_images": len(data.model_labeled)}
     write_json(folder.split, {"cst_d2_format": FORMAT_VERSION, "labeled": [s.file for s in data.labeled], **counts})
+
+
+def earlier_draw(folder: RunFolder, cfg: CfgNode) -> set[str]:
+    """The run's labelled files, unless `cfg` asks for another split."""
+    first = load_config(folder.config) if folder.config.exists() else cfg
+    keys = "SUP_PERCENT", "RANDOM_DATA_SEED", "RANDOM_DATA_SEED_PATH"
+    same = all(first.DATALOADER[key] == cfg.DATALOADER[key] for key in keys)
+    return set(load_json(folder.split).get("labeled", ()) if same else ())
 
 
 def require_same_run(folder: RunFolder, cfg: CfgNode, data: TrainingData, test: Dataset | None) -> None:
@@ -60,5 +67,5 @@ def require_same_run(folder: RunFolder, cfg: CfgNode, data: TrainingData, test: 
         if new := [sample.file for sample, mark in zip(samples, own, strict=True) if mark not in marks]:
             what = f"{len(new):,} {role} images, such as {new[0]},"
             raise UserError(f"{what} are new to {folder.path} or have other boxes than at its start. {advice}")
-        if (gone := len(marks - set(own))) > max(1, _MAY_VANISH * len(marks)):
+        if (gone := len(marks - set(own))) > max(1, MAY_VANISH * len(marks)):
             raise UserError(f"{gone:,} of the {len(marks):,} {role} images of {folder.path} are gone. {advice}")

@@ -3,7 +3,7 @@
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from datetime import timedelta
 
 import torch
@@ -43,9 +43,13 @@ class StopRequest:
         if self._saved is not None:
             raise Stopped(number, self._saved)
 
-    def deferred(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def deferred(self) -> Iterator[None]:
         """A second Ctrl-C stops at once."""
-        return on_stop_signals(self._receive)
+        with on_stop_signals(self._receive):
+            yield
+        if self._signal:  # it came after the last step
+            raise Stopped(self._signal)
 
     def agreed(self) -> int:
         """The signal that any process has received, or 0. It waits for all of them."""

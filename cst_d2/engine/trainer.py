@@ -44,13 +44,13 @@ class CycleTrainer:
             keep_freed_memory()
         self.passes = Passes(cfg, data, comm.get_world_size())
         self.model: CycleSelfTraining = build_model(cfg).train()
-        if self.model.quota:
-            self.model.quota.set_labeled(data.labeled)
         self.updater = Updater(cfg, self.model.students)
         self.checkpoints = Checkpoints(self.folder, self.model, self.updater, data.classes)
         self.tally = Tally(data.classes)
 
         resumed = self.checkpoints.resume() if resume else None
+        if self.model.quota:
+            self.model.quota.set_labeled(data.labeled)
         self.step = resumed or 0  # steps done
         if len(set(comm.all_gather(self.step))) > 1:
             raise UserError(f"The machines find different checkpoints in {cfg.OUTPUT_DIR}; it must be a shared folder.")
@@ -79,8 +79,6 @@ class CycleTrainer:
         monitor = Monitor(cfg, self.folder, self.step) if main else None
         steps = load_steps(cfg, self.passes, self.step, comm.get_rank(), comm.get_world_size())
         logged = self.step
-        if main:
-            self.checkpoints.settle(self.step, final=self._finished)
         with stop.deferred(), monitor.running() if monitor else nullcontext(), closing(steps):
             # A checkpoint comes before its evaluation, so a resumed run repeats that.
             evaluation = self._evaluate_if_due(monitor, stop)

@@ -11,6 +11,7 @@ from detectron2.solver import build_lr_scheduler, get_default_optimizer_params
 from detectron2.utils import comm
 from torch import Tensor, distributed, nn
 
+from cst_d2.errors import UserError
 from cst_d2.modeling.precision import reduced_dtype
 from cst_d2.modeling.weight_files import BACKBONE
 
@@ -124,6 +125,11 @@ class Updater:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         settings = self.optimizer.state_dict()["param_groups"]  # momentum and decay are the config's
+        if [group["params"] for group in settings] != [group["params"] for group in state["optimizer"]["param_groups"]]:
+            raise UserError(  # the moments are stored by position
+                "The run cannot be resumed with these SOLVER.BACKBONE_LR_FACTOR, BIAS_LR_FACTOR and WEIGHT_DECAY keys: "
+                "they group the weights otherwise than at its start."
+            )
         self.optimizer.load_state_dict(_permuted(state["optimizer"], 0, 2, 3, 1) | {"param_groups": settings})
         if state["scaler"]:  # empty if it was saved on hardware that needs none
             self.scaler.load_state_dict(state["scaler"])

@@ -21,13 +21,14 @@ def _record(image: int, box: Sequence[float], category: int, area: float | None 
     return {"image_id": image, "bbox": [box[0], box[1], width, height], "category_id": category, "area": size, **more}
 
 
-def _index(images: int, classes: int, records: Iterable[dict[str, Any]]) -> COCO:
+def _index(images: Iterable[int], records: Iterable[dict[str, Any]]) -> COCO:
+    """Of one class."""
     coco = COCO()
     coco.dataset = {
-        "images": [{"id": index, "height": 0, "width": 0} for index in range(images)],
-        "categories": [{"id": index} for index in range(classes)],
+        "images": [{"id": index, "height": 0, "width": 0} for index in images],
+        "categories": [{"id": 0}],
         # From 1, because a match with the id 0 is taken for no match.
-        "annotations": [record | {"id": number} for number, record in enumerate(records, start=1)],
+        "annotations": [record | {"id": number, "category_id": 0} for number, record in enumerate(records, start=1)],
     }
     coco.createIndex()
     return coco
@@ -39,14 +40,26 @@ def _percent(precision: np.ndarray) -> float | None:
 
 
 def _precision(
-    images: int, classes: int, truth: Iterable[dict[str, Any]], found: Iterable[dict[str, Any]], kind: str, most: int
+    classes: int, truth: Iterable[dict[str, Any]], found: Iterable[dict[str, Any]], kind: str, most: int
 ) -> np.ndarray:
-    """By IoU, recall, class and size, the first size being "all"."""
-    scorer = COCOeval_faster(_index(images, classes, truth), _index(images, classes, found), kind)
-    scorer.params.maxDets = [most]
-    scorer.evaluate()
-    scorer.accumulate()
-    return scorer.eval["precision"][..., 0]
+    """By IoU, recall, class and size, the first size being "all"; -1 where there is no object.
+
+    Class by class, on the images that have it: the library takes a kilobyte for each pair of image and class.
+    """
+    by_class: list[tuple[list[dict[str, Any]], ...]] = [([], []) for _ in range(classes)]
+    for side, records in enumerate((truth, found)):
+        for record in records:
+            by_class[record["category_id"]][side].append(record)
+    precision = np.full((10, 101, classes, 4), -1.0)
+    for category, sides in enumerate(by_class):
+        if sides[0]:
+            images = sorted({record["image_id"] for records in sides for record in records})
+            scorer = COCOeval_faster(*(_index(images, records) for records in sides), kind)
+            scorer.params.maxDets = [most]
+            scorer.evaluate()
+            scorer.accumulate()
+            precision[:, :, category] = scorer.eval["precision"][:, :, 0, :, 0]
+    return precision
 
 
 def coco_ap(
@@ -63,7 +76,7 @@ def coco_ap(
         for image, each in enumerate(detections)
         for box, score, category in zip(each.boxes.tolist(), each.scores.tolist(), each.classes.tolist(), strict=True)
     )
-    precision = _precision(len(samples), len(classes), truth, found, "bbox", max_detections)
+    precision = _precision(len(classes), truth, found, "bbox", max_detections)
     return {
         "AP": _percent(precision[..., 0]),
         "AP50": _percent(precision[0, ..., 0]),
@@ -92,5 +105,5 @@ def mask_ap(samples: Sequence[Sample], detections: Sequence[Detections], classes
         images += 1
     if not truth:
         return {}
-    precision = _precision(images, classes, truth, found, "segm", most)[..., 0]
+    precision = _precision(classes, truth, found, "segm", most)[..., 0]
     return {"mask_AP": _percent(precision), "mask_AP50": _percent(precision[0]), "mask_AP75": _percent(precision[5])}

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from detectron2.config import CfgNode
 from detectron2.utils import comm
 
-from cst_d2.data.dataset import Dataset
+from cst_d2.data.dataset import MAY_VANISH, Dataset
 from cst_d2.errors import UserError
 from cst_d2.evaluation.scores import Results, score
 from cst_d2.inference.detections import Detections
@@ -31,8 +31,8 @@ def evaluate(cfg: CfgNode, teachers: Sequence[Detector], dataset: Dataset) -> Ev
         return None
 
     merged = dict(sorted(item for shard in shards for item in shard.items()))
-    if not merged:
-        raise UserError(f"No image of {dataset.name} could be read.")
+    if not merged or (count := len(dataset.samples)) - len(merged) > max(10, MAY_VANISH * count):
+        raise UserError(f"Only {len(merged):,} of the {len(dataset.samples):,} images of {dataset.name} could be read.")
     dataset = replace(dataset, samples=[dataset.samples[position] for position in merged])
     detections = {network: [found[network] for found in merged.values()] for network in predictor.networks}
     results = {network: score(dataset, found, cfg.TEST.DETECTIONS_PER_IMAGE) for network, found in detections.items()}

@@ -1,6 +1,5 @@
 """`cst-d2 eval`: a run's teachers, or an ensemble and its members, on any labelled data."""
 
-import json
 import logging
 from dataclasses import replace
 from pathlib import Path
@@ -11,6 +10,7 @@ from cst_d2.data.dataset import Dataset, Sample
 from cst_d2.data.selection import read_named_split
 from cst_d2.evaluation.evaluate import evaluate
 from cst_d2.evaluation.scores import Results, require_scorable, score
+from cst_d2.files import load_json
 from cst_d2.inference.limits import detection_cap
 from cst_d2.inference.predictor import FUSED
 from cst_d2.inference.run import TrainedEnsemble, TrainedRun, load_run
@@ -44,7 +44,7 @@ def score_run(folder: Path, data: Path, split: str | None = None, images: Path |
 
 def _warn_of_seen_images(folder: RunFolder, dataset: Dataset) -> None:
     if folder.split.exists():
-        trained = json.loads(folder.split.read_text())["labeled"]
+        trained = load_json(folder.split)["labeled"]
         samples = [Sample(file, 0, 0) for file in trained if Path(file).is_file()]
         if seen := shared_images(replace(dataset, samples=samples), dataset):
             logger.warning("The run was trained on %d of these %d images.", len(seen), len(dataset.samples))

@@ -88,7 +88,7 @@ def _require_known(kind: str, members: Sequence[Predictions], listing: Listing) 
 
 
 def _predict(folders: Sequence[Path], listing: Listing) -> dict[Path, Predictions]:
-    from cst_d2.inference.run import load_run  # files alone need no Detectron2
+    from cst_d2.inference.run import load_member  # files alone need no Detectron2
 
     samples = listing.dataset.samples
     if missing := [sample.file for sample in samples if not Path(sample.file).is_file()]:
@@ -97,8 +97,7 @@ def _predict(folders: Sequence[Path], listing: Listing) -> dict[Path, Prediction
         )
     predictions = {}
     for folder in folders:
-        run = load_run(folder, threshold=0)
-        run.network = run.networks[-1]  # its fusion, if it has one
+        run = load_member(folder)
         images = [
             ImagePredictions(name, None, (sample.width, sample.height), found)
             for name, sample, found in zip(listing.names, samples, run.detect_all(samples), strict=True)

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -120,9 +120,8 @@ class TrainedEnsemble(Trained):
         self.folder = RunFolder(Path(folder))
         summary = read_rounds(self.folder)
         number = _result_round(summary, folder)
-        self.members = {
-            member["name"]: load_member(self.folder, number, member["name"]) for member in summary["members"]
-        }
+        names = (member["name"] for member in summary["members"])
+        self.members = {name: cast(TrainedRun, load_member(self.folder.member(number, name))) for name in names}
         self.ensemble = Ensemble(**summary["fusion"])
         self.classes, self.networks, self.network = summary["classes"], [FUSED], FUSED
         self.threshold = summary["rounds"][number]["threshold"] if threshold is None else threshold
@@ -144,9 +143,9 @@ def _result_round(summary: dict[str, Any], folder: str | Path) -> int:
     return summary["result"]
 
 
-def load_member(folder: RunFolder, round_number: int, name: str) -> TrainedRun:
-    """As the ensemble hears it: every box, and of two teachers their fusion."""
-    run = TrainedRun(folder.member(round_number, name), threshold=0)
+def load_member(folder: Path) -> Trained:
+    """A run as an ensemble hears it: every box, and of two teachers their fusion."""
+    run = load_run(folder, threshold=0)
     run.network = run.networks[-1]
     return run
 

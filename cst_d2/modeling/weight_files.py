@@ -1,6 +1,7 @@
 """Reads weights from our checkpoints, Detectron2's, Unbiased Teacher's and timm's. No file can run code."""
 
 import _codecs
+import errno
 import pickle
 import re
 import zipfile
@@ -67,6 +68,14 @@ class Weights:
         return all(key.startswith(BACKBONE) for key in self.networks[0])
 
 
+def _require_checksums(file: str | Path) -> None:
+    """PyTorch writes them unless it is told not to, but never checks them."""
+    if zipfile.is_zipfile(file):
+        with zipfile.ZipFile(file) as archive:
+            if any(entry.CRC for entry in archive.infolist()) and archive.testzip():
+                raise zipfile.BadZipFile
+
+
 def read_file(file: str | Path) -> dict[str, Any]:
     """The content of a .pth or .pkl file, provided that it is tensors, arrays and plain values."""
     dtypes = [type(np.dtype(kind)) for kind in ("f4", "f8", "i4", "i8")]
@@ -75,17 +84,14 @@ def read_file(file: str | Path) -> dict[str, Any]:
             with Path(file).open("rb") as stream:
                 content = _DataUnpickler(stream, encoding="latin1").load()
         else:
+            _require_checksums(file)
             with torch.serialization.safe_globals([*((value, name) for name, value in _PLAIN_DATA.items()), *dtypes]):
                 content = torch.load(file, map_location="cpu", weights_only=True)
-            if isinstance(content, dict) and "cst_d2_format" in content:
-                with zipfile.ZipFile(file) as archive:  # PyTorch writes checksums, but does not check them
-                    if archive.testzip():
-                        raise zipfile.BadZipFile
     except FileNotFoundError as error:
         raise UserError(f"The weights file {file} does not exist.") from error
-    except (PermissionError, MemoryError):
-        raise
     except Exception as error:  # a damaged pickle can raise anything
+        if isinstance(error, MemoryError) or getattr(error, "errno", None) not in (None, errno.EINVAL):
+            raise  # the machine's trouble, which may pass
         if called := re.search(r"GLOBAL (\S+)", str(error)):
             raise UserError(f"{file} is refused: loading it would run code ({called[1]}).") from error
         raise DamagedFile(f"{file} is damaged, or is not a weights file ({type(error).__name__}).") from error

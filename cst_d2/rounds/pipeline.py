@@ -32,7 +32,7 @@ logger = logging.getLogger(__name__)
 
 def run_rounds(settings: Settings, out: Path, processes: int = 1) -> None:
     folder = RunFolder(out)
-    with locked(out, "rounds"):
+    with locked(out, "training"):
         if not read_rounds(folder) and visible(out):
             raise UserError(f"{out} is not empty, and was not made by `cst-d2 rounds`. Choose another --out.")
         pipeline = _Pipeline(settings, folder, processes)
@@ -94,7 +94,7 @@ class _Pipeline:
 
     def _predict(self, number: int, name: str, shown: dict[str, Listing]) -> None:
         def work(out: Path) -> None:
-            run = load_member(self._folder, number, name)
+            run = load_member(self._folder.member(number, name))
             for part, listing in shown.items():
                 write_predictions(out / f"{part}.json", "labels", listing, run.detect_all(listing.dataset.samples))
 

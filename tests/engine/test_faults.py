@@ -15,8 +15,10 @@ from helpers import same_tensors, tiny_config
 from cst_d2.data.catalog import load_dataset
 from cst_d2.data.demo import write_shapes
 from cst_d2.data.loader import load_steps
+from cst_d2.data.workers import loading
 from cst_d2.engine.jobs import build_trainer, evaluate_weights, train
 from cst_d2.engine.trainer import CycleTrainer
+from cst_d2.engine.updater import Updater
 from cst_d2.errors import UserError
 from cst_d2.evaluation.report import write_report
 from cst_d2.inference.run import TrainedRun
@@ -81,6 +83,30 @@ def test_a_run_whose_checkpoints_are_all_damaged_is_not_started_anew(root):
         train(config(root), resume=True)
 
 
+def test_a_read_that_fails_is_no_damage_and_the_best_alone_is_no_start(root, finished, monkeypatch):
+    def failing(*_, **__):
+        raise OSError(errno.EIO, "Input/output error")
+
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="Input/output"):
+        patch.setattr(torch, "load", failing)
+        train(config(root), resume=True)
+    assert checkpoints(root) == checkpoints(finished)
+    for name in ("final", "previous"):
+        (root / "run" / f"model_{name}.pth").unlink()
+    with pytest.raises(UserError, match="has only model_best"):
+        train(config(root), resume=True)
+
+
+def test_t1_a_run_that_diverges_keeps_its_last_good_weights(root, monkeypatch):
+    before, backward = weights(root), Updater.backward
+    monkeypatch.setattr(Updater, "backward", lambda self, loss: backward(self, loss * torch.nan))
+    with pytest.raises(UserError, match="diverged"):
+        train(config(root, "SOLVER.MAX_ITER 9 SOLVER.MAX_SKIPPED_STEPS 2"), resume=True)
+    after = torch.load(root / "run" / "model_0000005.pth")["model"]
+    assert all(after[key].isfinite().all() for key in after) and same_tensors(weights(root), before)
+    assert all(torch.equal(after[key], before[key]) for key in after if key.startswith("students"))
+
+
 def test_a_full_disk_leaves_the_checkpoints_as_they_were(root, finished, monkeypatch):
     def full(content, file):
         file.write(b"half")
@@ -112,6 +138,8 @@ def shift(content):
             r"cannot be resumed with MODEL.ANCHOR_GENERATOR.SIZES \[\[8",
         ),
         ("SOLVER.OPTIMIZER adamw", None, None, "started with SOLVER.OPTIMIZER sgd"),
+        ("SOLVER.BACKBONE_LR_FACTOR 0.5", None, None, "group the weights otherwise"),
+        ("MODEL.RPN.BBOX_REG_WEIGHTS (2,2,2,2)", None, None, "started with MODEL.RPN.BBOX_REG_WEIGHTS"),
         ("DATALOADER.SUP_PERCENT 20", None, None, "3 of the 5 labelled images of .* are gone"),
         ("", "train", shift, "5 labelled images, such as .* have other boxes"),
         ("", "val", shift, "2 validation images, such as"),
@@ -135,6 +163,14 @@ def test_d10_images_that_vanish_or_break_mid_run_are_named_and_passed_over(root,
     trainer.folder.path.mkdir()
     assert trainer.train().results["fused"]["images"] == 1
     assert all(file in caplog.text for file in (gone, broken, unscored))
+
+
+def test_d10_a_run_that_has_lost_an_image_resumes_with_its_own_split(root):
+    shutil.rmtree(root / "run")
+    first = train(config(root, "SOLVER.MAX_ITER 1")).data
+    shutil.move(first.unlabeled[0].file, root)
+    again = train(config(root, "SOLVER.MAX_ITER 2"), resume=True).data
+    assert (again.labeled, again.unlabeled) == (first.labeled, first.unlabeled[1:])
 
 
 def test_d10_one_missing_image_of_thousands_keeps_its_place_in_the_split(shapes, monkeypatch, caplog):
@@ -162,6 +198,19 @@ def test_t15_steps_leave_no_tensors_behind(root):
                 gc.collect()
                 counts.append(sum(type(each) is torch.Tensor for each in gc.get_objects()))
     assert counts[0] == counts[1]
+
+
+def test_t15_workers_share_the_labels_instead_of_copying_them(root):
+    trainer = build_trainer(config(root, "SOLVER.MAX_ITER 5 DATALOADER.NUM_WORKERS 1"))
+    samples = trainer.passes._labeled._samples
+    assert samples[0] == samples[0] and samples[0] is not samples[0]  # from one buffer, whose pages stay shared
+
+    class Frozen:
+        def __getitem__(self, _):
+            return gc.get_freeze_count()
+
+    with loading(Frozen(), trainer.cfg, [0]) as counts:
+        assert next(counts) > gc.get_freeze_count() + 100_000  # so the collector leaves the parent's objects alone
 
 
 def test_e4_scores_follow_labels_that_have_changed(root):

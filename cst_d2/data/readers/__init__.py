@@ -52,6 +52,6 @@ def with_images(labels: Labels, *, decode: bool) -> Dataset:
         )
     dataset = assemble(labels, decode=decode)
     if not dataset.samples:
-        problem = next(each for each in dataset.problems if each not in labels.problems)
+        problem = dataset.problems[len(labels.problems)]
         raise UserError(f"None of the images of {labels.path} can be used. {problem.file}: {problem.message}.")
     return dataset

@@ -4,6 +4,7 @@ import os
 import unicodedata
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from functools import lru_cache
 from pathlib import Path
 
 from cst_d2.errors import UserError
@@ -67,12 +68,18 @@ def find_images(paths: Iterable[Path]) -> list[Path]:
     return sorted(found.values(), key=str)
 
 
+@lru_cache(maxsize=64)
+def _spellings(folder: Path, _state: object) -> dict[str, str]:
+    return {folded(entry.name): entry.name for entry in reversed(_entries(folder))}
+
+
 def descend(folder: Path, *names: str) -> Path:
     """`folder / name / ...`, in the letter case that exists."""
     for name in names:
         # Path's own methods raise on a name that is too long for this system.
         if os.path.isdir(folder) and not os.path.exists(folder / name):  # noqa: PTH110, PTH112
-            name = next((entry.name for entry in _entries(folder) if folded(entry.name) == folded(name)), name)
+            state = folder.stat()
+            name = _spellings(folder, (state.st_mtime_ns, state.st_size, state.st_nlink)).get(folded(name), name)
         folder = folder.parent if name == ".." else folder / name
     return folder
 
@@ -118,9 +125,12 @@ class Finder:
             tree = self._trees[root] = defaultdict(list)
             for file in walk(root, IMAGE_SUFFIXES):
                 tree[self._key(file.name)].append(file)
+                tree[f"{folded(file.parent.name)}/{self._key(file.name)}"].append(file)
         *folders, base = parts(name) or [""]
         fitting = self._trees[root].get(self._key(base), [])
-        for depth, folder in enumerate(reversed(folders), start=2):
+        if folders and len(fitting) > 1:
+            fitting = self._trees[root].get(f"{folded(folders[-1])}/{self._key(base)}", [])
+        for depth, folder in enumerate(reversed(folders[:-1]), start=3):
             if len(fitting) > 1:
                 fitting = [file for file in fitting if folded(("", *file.parts)[-depth]) == folded(folder)]
         return fitting[0] if len(fitting) == 1 else None

@@ -15,7 +15,7 @@ from cst_d2.config import dump_config, load_config
 from cst_d2.errors import UserError
 from cst_d2.evaluation.report.record import Record, read_records
 from cst_d2.evaluation.tables.paper import TABLES
-from cst_d2.files import flatten
+from cst_d2.files import flatten, load_json
 from cst_d2.resources import CONFIGS
 from cst_d2.run_folder import RunFolder
 
@@ -92,7 +92,7 @@ def _place(run: Record) -> Experiment:
         return Experiment([run], variant, [name for name in departures if departures[name] == fewest], "", fewest)
 
     if (request := RunFolder(run.path).request).exists():
-        asked = json.loads(request.read_text())
+        asked = load_json(request)
         ignored = ("DATASETS.", *(_PLANNED if asked.get("labeled_count") else ()))
         settings = {k: v for k, v in settings.items() if not k.startswith(ignored) or k in asked.get("settings", ())}
     settings["validation"] = run.validation["fingerprint"] if run.validation else whole["DATASETS.TEST"]
