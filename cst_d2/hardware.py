@@ -1,4 +1,4 @@
-"""What the machine offers, and how to get the most from it."""
+"""What this process asks of the machine: its cores, and two settings of the C library."""
 
 import ctypes
 import os

@@ -45,6 +45,14 @@ class RunFolder:
         return self.path / "results.json"
 
     @property
+    def evidence(self) -> Path:
+        return self.path / "evidence.json"
+
+    @property
+    def report(self) -> Path:
+        return self.path / "report.html"
+
+    @property
     def log(self) -> Path:
         return self.path / "log.txt"
 

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from cst_d2.data.check import align_classes, format_summary, log_problems, shared_images, summarize
+from cst_d2.data.check import format_summary, log_problems, summarize
+from cst_d2.data.comparing import align_classes, shared_images
 from cst_d2.data.dataset import Dataset, Sample
 from cst_d2.data.readers import list_splits, read_labels, read_unlabeled
 from cst_d2.data.readers.yolo import SPLIT_NAMES

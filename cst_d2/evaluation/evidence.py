@@ -56,7 +56,7 @@ def save_evidence(
         "gallery": list(_gallery(cfg, model, unlabeled)),
         "by_consistency": audit.by_consistency() if audit and cfg.SEMISUPNET.DCR.ENABLED else [],
     }
-    write_json(folder.path / "evidence.json", evidence, indent=None)
+    write_json(folder.evidence, evidence, indent=None)
 
 
 def mistakes_of(network: str, evaluation: Evaluation, kept: Sequence[Detections] | None = None) -> dict[str, Any]:

@@ -5,7 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import cast
 
-from cst_d2.data.check import align_classes, log_problems, shared_images
+from cst_d2.data.check import log_problems
+from cst_d2.data.comparing import align_classes, shared_images
 from cst_d2.data.dataset import Dataset, Sample
 from cst_d2.data.selection import read_named_split
 from cst_d2.evaluation.evaluate import evaluate

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from cst_d2.data.check import class_positions
+from cst_d2.data.comparing import class_positions
 from cst_d2.data.dataset import Dataset, Sample
 from cst_d2.data.listing import Listing, as_id
 from cst_d2.data.readers.labels import id_text

@@ -39,7 +39,7 @@ def run_rounds(settings: Settings, out: Path, processes: int = 1) -> None:
         pipeline.write_summary()  # none of an earlier start's rounds counts until its stages are found to hold
         with logging_to_file(folder.log):
             pipeline.run()
-            logger.info("Round %d is the result. The report: %s", pipeline.result, out / "report.html")
+            logger.info("Round %d is the result. The report: %s", pipeline.result, folder.report)
 
 
 class _Pipeline:

@@ -6,7 +6,8 @@ import pytest
 from helpers import SHARED, needs_shared, sample
 from PIL import Image
 
-from cst_d2.data.check import align_classes, check_data, format_summary, shared_images, summarize
+from cst_d2.data.check import check_data, format_summary, summarize
+from cst_d2.data.comparing import align_classes, shared_images
 from cst_d2.data.dataset import Dataset, Problem
 from cst_d2.data.readers import read_labels
 

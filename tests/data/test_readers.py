@@ -454,8 +454,8 @@ LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}, *a{n - 1}]\n" fo
         (lambda root: yolo(root, settings="train: [\n"), r"data\.yaml cannot be read"),
         (lambda root: yolo(root, settings="train: images/train"), r"data\.yaml .*names"),
         (lambda root: yolo(root, settings="train: nowhere\nnames: [a]"), r"data\.yaml .*nowhere.*--images"),
-        (lambda root: yolo(root, settings=f"{LAUGHS}train: images/train\nnames: *a59"), r"data\.yaml, names"),
-        (lambda root: yolo(root, settings=f"{LAUGHS}train: *a59\nnames: [a]"), r"data\.yaml .*train"),
+        (lambda root: yolo(root, settings=f"{LAUGHS}train: images/train\nnames: *a59"), r"data\.yaml has an alias"),
+        (lambda root: yolo(root, settings=f"{LAUGHS}train: *a59\nnames: [a]"), r"data\.yaml has an alias"),
         (lambda root: voc(root / "a.xml", [("cat", (1, 2, "x", 4))]).parent, r"a\.xml, object 1"),
         (lambda root: text(root / "a.xml", "<annotation>").parent, r"a\.xml cannot be read"),
         (

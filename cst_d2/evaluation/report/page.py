@@ -30,7 +30,7 @@ def write_report(runs: Sequence[Path], out: Path | None = None) -> Path:
         template, content = "run.html", describe(records[0])
     else:
         template, content = "comparison.html", compare(records)
-    out = out or (Path(template) if template == "comparison.html" else Path(runs[0], "report.html"))
+    out = out or (Path(template) if template == "comparison.html" else RunFolder(Path(runs[0])).report)
     if out.is_dir():
         raise UserError(f"{out} is a folder. Name a file for the page, such as {out / 'report.html'}.")
     templates = jinja2.Environment(

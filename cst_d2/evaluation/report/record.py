@@ -28,7 +28,7 @@ class Record:
             raise UserError(f"{path} is not a run's folder: its {folder.config.name} was not written by cst_d2.")
         self.split = load_json(folder.split)
         self.results = load_json(folder.results)
-        self.evidence = load_json(path / "evidence.json")
+        self.evidence = load_json(folder.evidence)
         self.curves: dict[str, np.ndarray] = load_record(folder.metrics, _curves)  # (N, 2): step, value
 
         self.max_steps: int = self.settings["SOLVER.MAX_ITER"]
