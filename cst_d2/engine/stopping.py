@@ -1,6 +1,8 @@
 """SIGTERM and Ctrl-C: a step is finished and saved first."""
 
+import os
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -38,9 +40,7 @@ class StopRequest:
     def _receive(self, number: int) -> None:
         again = number == self._signal == signal.SIGINT
         self._signal = number if number == signal.SIGINT else self._signal or number
-        if again:
-            raise Stopped(number)
-        if self._saved is not None:
+        if again or self._saved is not None:
             raise Stopped(number, self._saved)
 
     @contextmanager
@@ -63,8 +63,17 @@ class StopRequest:
         """For long work after the checkpoint of step `saved`, which loses nothing if it is cut short."""
         if number := self.agreed():  # and by now the checkpoint is whole
             raise Stopped(number, saved)
+        report = sys.unraisablehook
+
+        def send_again(swallowed: "sys.UnraisableHookArgs") -> None:
+            """Python drops what is raised in a finaliser, or in a hook around a fork."""
+            if isinstance(stop := swallowed.exc_value, Stopped):
+                threading.Timer(0.05, os.kill, (os.getpid(), stop.number)).start()
+            else:
+                report(swallowed)
+
         try:
-            self._saved = saved
+            self._saved, sys.unraisablehook = saved, send_again
             if self._signal:
                 raise Stopped(self._signal, saved)
             yield
@@ -74,4 +83,4 @@ class StopRequest:
                 raise Stopped(self._signal, saved) from None
             raise
         finally:
-            self._saved = None
+            self._saved, sys.unraisablehook = None, report

@@ -5,6 +5,8 @@ import gc
 import json
 import re
 import shutil
+import signal
+import time
 from contextlib import closing
 
 import faults
@@ -17,9 +19,10 @@ from cst_d2.data.demo import write_shapes
 from cst_d2.data.loader import load_steps
 from cst_d2.data.workers import loading
 from cst_d2.engine.jobs import build_trainer, evaluate_weights, train
+from cst_d2.engine.stopping import StopRequest
 from cst_d2.engine.trainer import CycleTrainer
 from cst_d2.engine.updater import Updater
-from cst_d2.errors import UserError
+from cst_d2.errors import Stopped, UserError
 from cst_d2.evaluation.report import write_report
 from cst_d2.inference.run import TrainedRun
 
@@ -237,3 +240,14 @@ def test_a_run_of_a_newer_format_is_refused(root):
     for use in (TrainedRun, lambda run: write_report([run]), lambda _: train(config(root), resume=True)):
         with pytest.raises(UserError, match="has format 2, which needs a newer cst_d2"):
             use(root / "run")
+
+
+def test_a_signal_that_lands_in_a_finaliser_still_stops_an_evaluation():
+    class Unlucky:
+        def __del__(self):
+            signal.raise_signal(signal.SIGTERM)
+
+    stop = StopRequest()
+    with pytest.raises(Stopped, match="Step 8 is saved"), stop.deferred(), stop.immediate(8):
+        Unlucky()
+        time.sleep(60)
