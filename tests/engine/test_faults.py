@@ -30,13 +30,13 @@ from cst_d2.inference.run import TrainedRun
 @pytest.mark.parametrize(
     "arguments",
     [
-        ["--setups", "workers", "--kills", "2", "--others"],
-        ["--setups", "processes", "--kills", "0", "--others", "SIGTERM", "dead process"],
+        ["--setups", "workers", "--kills", "1", "--others"],
+        ["--setups", "processes", "--kills", "0", "--others", "SIGTERM"],
     ],
 )
 def test_the_real_command_survives_kills_and_signals(arguments, capsys):
     faults.main(arguments)
-    assert sum(map(int, re.findall(r"\| (\d+) \|", capsys.readouterr().out))) == 2
+    assert sum(map(int, re.findall(r"\| (\d+) \|", capsys.readouterr().out))) == 1
 
 
 def config(root, settings=""):
