@@ -72,7 +72,8 @@ def run_one(data: Path, out: Path, name: str, row_name: str, seed: int) -> None:
     """Train, then score the result on images that had no part in choosing it."""
     from cst_d2.data.selection import read_split
     from cst_d2.data.snapshot import write_coco
-    from cst_d2.engine.own_data import Request, train_on_files
+    from cst_d2.engine.own_data import train_on_files
+    from cst_d2.engine.request import Request
     from cst_d2.evaluation.evaluate import evaluate
     from cst_d2.inference.run import TrainedRun
 

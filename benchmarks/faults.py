@@ -1,12 +1,14 @@
 #!/usr/bin/env python
-"""Breaks real runs of train_net.py at seeded moments, resumes them, and compares them with unbroken ones. For Linux."""
+"""Breaks runs of the real commands at seeded moments, resumes them, and compares them with unbroken ones. For Linux."""
 
 import argparse
 import os
 import random
 import re
 import resource
+import shutil
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -19,14 +21,19 @@ from itertools import cycle
 from pathlib import Path
 
 import torch
-from tiny import descendants, train_net
+from tiny import CST_D2, SETTINGS, descendants, train_net
 
 from cst_d2.data.demo import write_shapes
-from cst_d2.files import load_json
 from cst_d2.run_folder import RunFolder
 
 STEPS, BURN_IN, SAVED_EVERY, SCORED_EVERY = 24, 9, 4, 8
-SETUPS = {"plain": (1, 0), "workers": (1, 2), "processes": (2, 1)}  # processes, and loader workers of each
+SETUPS = {  # processes, the loader workers of each, and the command
+    "plain": (1, 0, "train_net.py"),
+    "workers": (1, 2, "train_net.py"),
+    "processes": (2, 1, "train_net.py"),
+    "torchrun": (2, 0, "torchrun"),
+    "own-data": (1, 0, "cst-d2 train"),
+}
 KILLS = {  # the steps after whose log line each may come
     "kill at the start": [0],
     "kill in the burn-in": range(1, BURN_IN - 1),
@@ -49,6 +56,8 @@ _OTHERS_OF = {  # and the step of each
     "plain": {"Ctrl-C": 9, "second job": 10, "full disk": 11, "damaged checkpoint": 12},
     "workers": {"dead worker": 2, "SIGTERM in an evaluation": 8, "SIGTERM": 10},
     "processes": {"dead worker": 2, "dead process": 3, "SIGTERM in an evaluation": 8, "SIGTERM": 10, "Ctrl-C": 12},
+    "torchrun": {},
+    "own-data": {"SIGTERM": 10, "second job": 14},
 }
 _PATIENCE = 120  # seconds, after which a job counts as hung
 
@@ -59,20 +68,35 @@ class Run:
     folder: RunFolder
     processes: int
     workers: int
+    program: str = "train_net.py"
 
-    def start(self, largest_file: int | None = None) -> subprocess.Popen[str]:
+    def _command(self) -> list[str]:
         settings: list[object] = [
-            *("DATASETS.TRAIN", [str(self.data / "train.json")], "DATASETS.TEST", [str(self.data / "val.json")]),
-            *("DATALOADER.SUP_PERCENT", 40, "DATALOADER.RANDOM_DATA_SEED_PATH", "", "SOLVER.IMG_PER_PASS", 1),
             *("DATALOADER.NUM_WORKERS", self.workers, "SOLVER.MAX_ITER", STEPS, "SEMISUPNET.BURN_UP_STEP", BURN_IN),
             *("SOLVER.CHECKPOINT_PERIOD", SAVED_EVERY, "TEST.EVAL_PERIOD", SCORED_EVERY, "SOLVER.LOG_PERIOD", 1),
             *("SEMISUPNET.CLASS_QUOTA", 2, "SEMISUPNET.EMA_KEEP_RATE", 0.8, "INPUT.PASTED_OBJECTS", 2),
         ]
+        if self.program == "cst-d2 train":  # each start finds the data in another place, as on a node's own disk
+            data = shutil.copytree(self.data, Path(tempfile.mkdtemp(dir=self.data.parent), "data"))
+            files = "--labeled", data / "train.json", "--val", data / "val.json", "--out", self.folder.path
+            options = "--labeled-count", 8, "--preset", "paper", "--resume"
+            return [*CST_D2, "train", *map(str, [*files, *options, *SETTINGS, *settings, "INPUT.MAX_SIZE_TEST", 64])]
+        settings += [
+            *("DATASETS.TRAIN", [str(self.data / "train.json")], "DATASETS.TEST", [str(self.data / "val.json")]),
+            *("DATALOADER.SUP_PERCENT", 40, "DATALOADER.RANDOM_DATA_SEED_PATH", "", "SOLVER.IMG_PER_PASS", 1),
+        ]
         command = train_net("base.yaml", self.folder.path, ["--resume", "--num-gpus", str(self.processes)], settings)
+        if self.program == "torchrun":
+            with socket.create_server(("127.0.0.1", 0)) as probe:
+                address = "--master-addr=127.0.0.1", f"--master-port={probe.getsockname()[1]}"
+            command[1:1] = ["-m", "torch.distributed.run", f"--nproc-per-node={self.processes}", *address]
+        return command
+
+    def start(self, largest_file: int | None = None) -> subprocess.Popen[str]:
         limit = largest_file and (lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (largest_file, largest_file)))
         environment = os.environ | {"OMP_NUM_THREADS": "1"}
         return subprocess.Popen(
-            command,
+            self._command(),
             stderr=subprocess.PIPE,
             text=True,
             env=environment,
@@ -180,7 +204,8 @@ def require_same(broken: RunFolder, whole: RunFolder, *, exact: bool = True) -> 
             ours, theirs = ({key: each[key] for key in each if "quota" not in key} for each in (ours, theirs))
         torch.testing.assert_close(ours, theirs, **tolerance)  # type: ignore[arg-type]
     if exact:
-        _require(load_json(broken.results) == load_json(whole.results), f"{broken.results} differs")
+        scores = [each.results.read_text().replace(str(each.path), "") for each in (broken, whole)]
+        _require(scores[0] == scores[1], f"{broken.results} differs")
         logs = [re.sub(r', "eta_seconds": \d+', "", each.metrics.read_text()) for each in (broken, whole)]
         _require(logs[0] == logs[1], f"{broken.metrics} differs")
     _require(not any(broken.path.glob(".model*")), f"{broken.path} has half-written files")
@@ -197,15 +222,15 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
     with tempfile.TemporaryDirectory() as scratch:
         root = Path(scratch)
-        write_shapes(root / "train", 20, 0, size=64)
-        write_shapes(root / "val", 12, 1, size=64)
+        write_shapes((data := root / "data") / "train", 20, 0, size=64)
+        write_shapes(data / "val", 12, 1, size=64)
         whole: dict[str, Run] = {}
 
         def survive(setup: str, faults: list[tuple[int, str]]) -> None:
             if setup not in whole:
-                whole[setup] = Run(root, RunFolder(root / setup), *SETUPS[setup])
+                whole[setup] = Run(data, RunFolder(root / setup), *SETUPS[setup])
                 whole[setup].finish()
-            run = Run(root, RunFolder(Path(tempfile.mkdtemp(dir=root), "run")), *SETUPS[setup])
+            run = Run(data, RunFolder(Path(tempfile.mkdtemp(dir=root), "run")), *SETUPS[setup])
             for step, fault in sorted(faults):
                 if (seconds := inflict(run, fault, step, rng)) is None:
                     _require(fault in KILLS, f"The run ended before {fault}")
@@ -219,15 +244,15 @@ def main(arguments: Sequence[str] | None = None) -> None:
         for setup in cycle(args.setups):
             if not (left := args.kills - sum(done[kind] for kind in KILLS)):
                 break
-            kinds = rng.choices(list(KILLS), [1, 2, 2, 2, 2, 2], k=min(left, 9))
+            kinds = rng.choices(list(KILLS), [1, 2, 2, 2, 2, 2], k=min(left, 10))
             survive(setup, [(rng.choice(KILLS[kind]), kind) for kind in kinds])
         for setup in args.setups:
             if chosen := [(step, fault) for fault, step in _OTHERS_OF[setup].items() if fault in args.others]:
                 survive(setup, chosen)
         if {"plain", "processes"} <= whole.keys():
-            run = Run(root, RunFolder(root / "changing"), 2, 0)
+            run = Run(data, RunFolder(root / "changing"), 2, 0)
             inflict(run, "SIGTERM", 5, rng)
-            inflict(Run(root, run.folder, 1, 0), "SIGTERM", 14, rng)
+            inflict(Run(data, run.folder, 1, 0), "SIGTERM", 14, rng)
             run.finish()
             require_same(run.folder, whole["plain"].folder, exact=False)
             print("Resumed on 2, 1 and 2 processes, a run ends as on one, up to rounding.")

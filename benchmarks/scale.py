@@ -26,8 +26,8 @@ from cst_d2.config import load_config
 from cst_d2.data.images import read_header
 from cst_d2.data.readers import find_images
 from cst_d2.data.splits import load_training_data
+from cst_d2.digests import digest
 from cst_d2.engine.launch import launch
-from cst_d2.files import digest
 from cst_d2.resources import CONFIGS
 
 IMAGES, USABLE, BOXES, UNLABELED, VAL = 118_287, 117_266, 860_001, 123_403, 5_000

@@ -206,10 +206,6 @@ def load_config(file: str | Path, overrides: Sequence[Any] = ()) -> CfgNode:
     return cfg
 
 
-def as_pairs(settings: dict[str, Any]) -> list[Any]:
-    return [item for pair in settings.items() for item in pair]
-
-
 def override_config(cfg: CfgNode, overrides: Sequence[Any]) -> None:
     """Apply KEY VALUE pairs, then check the whole config."""
     if len(overrides) % 2:

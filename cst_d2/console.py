@@ -1,6 +1,7 @@
 """Messages and progress bars, on standard error and in a run's log."""
 
 import logging
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -19,6 +20,13 @@ class _ConsoleHandler(logging.Handler):
             console.print(f"Warning: {record.getMessage()}", style="yellow")
         elif not (console.is_terminal and getattr(record, "routine", False)):
             console.print(record.getMessage())
+
+
+class _FileHandler(logging.FileHandler):
+    def handleError(self, record: logging.LogRecord) -> None:
+        """No traceback for each line that a full disk refuses. It stays buffered, and closing the file raises."""
+        if not isinstance(sys.exc_info()[1], OSError):
+            super().handleError(record)
 
 
 @contextmanager
@@ -42,7 +50,7 @@ def logging_to_console(level: int = logging.INFO) -> Iterator[None]:
 
 @contextmanager
 def logging_to_file(path: Path) -> Iterator[None]:
-    handler = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
+    handler = _FileHandler(path, encoding="utf-8", errors="backslashreplace")
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
     with _handling(handler):
         yield

@@ -1,6 +1,5 @@
 """The files that this package writes: a reader finds the old content or the new, never a part."""
 
-import hashlib
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator
@@ -52,14 +51,6 @@ def load_json(file: Path) -> dict[str, Any]:
     return load_record(file, json.loads)
 
 
-def flatten(node: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in node.items():
-        if isinstance(value, dict):
-            yield from flatten(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value
-
-
 def require_new(path: Path, overwrite: bool, inputs: Iterable[Path]) -> None:
     """For an --out that is a file. Makes its folder."""
     if path.is_dir():
@@ -69,12 +60,3 @@ def require_new(path: Path, overwrite: bool, inputs: Iterable[Path]) -> None:
     if path.exists() and not overwrite:
         raise UserError(f"{path} exists. Choose another --out, or pass --overwrite.")
     path.parent.mkdir(parents=True, exist_ok=True)
-
-
-def digest(content: Any) -> str:
-    """Of plain values."""
-    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
-
-
-def file_digest(file: str | Path) -> str:
-    return hashlib.sha256(Path(file).read_bytes()).hexdigest()

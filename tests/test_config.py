@@ -6,9 +6,9 @@ from detectron2.config import get_cfg
 from helpers import BASE, NARROW, ROOT, metrics
 
 from cst_d2.config import add_cst_config, burn_in_steps, dump_config, load_config
+from cst_d2.dotted import flatten
 from cst_d2.engine.jobs import train
 from cst_d2.errors import UserError
-from cst_d2.files import flatten
 
 CONFIGS = ROOT / "configs"
 PAPER = sorted(

@@ -108,7 +108,8 @@ def train(
 ) -> None:
     """Check the data, choose settings for it, and train."""
     _need_detectron2()
-    from cst_d2.engine.own_data import Request, train_on_files
+    from cst_d2.engine.own_data import train_on_files
+    from cst_d2.engine.request import Request
 
     request = Request(
         labeled=labeled,

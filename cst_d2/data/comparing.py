@@ -8,7 +8,7 @@ from pathlib import Path
 
 from cst_d2.data.dataset import Dataset
 from cst_d2.data.readers.paths import folded
-from cst_d2.files import file_digest
+from cst_d2.digests import file_digest
 
 
 def class_positions(names: list[str], classes: list[str]) -> dict[int, int]:

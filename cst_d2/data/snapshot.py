@@ -1,5 +1,6 @@
 """A data set as it was read and checked, in one file that reads back exactly."""
 
+import filecmp
 import os
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,22 @@ def as_coco(dataset: Dataset, *, masks: bool = True) -> dict[str, Any]:
             annotations.append({"id": len(annotations) + 1, "image_id": number, **_entry(annotation, masks)})
     categories = [{"id": number, "name": name} for number, name in enumerate(dataset.classes, start=1)]
     return {"categories": categories, "images": images, "annotations": annotations}
+
+
+def relocated(snapshot: dict[str, Any], dataset: Dataset) -> dict[str, Any]:
+    """`snapshot` with the paths of `dataset`. A ValueError says how else they differ."""
+    images, entries = snapshot.get("images", []), snapshot.get("annotations", [])
+    now = as_coco(dataset, masks=any("segmentation" in entry for entry in entries))
+    if len(now["images"]) != len(images):
+        raise ValueError(f"{len(now['images']):,} images, not {len(images):,}")
+    for old, new in zip(images, now["images"], strict=True):
+        was, file = Path(old["file_name"]), Path(new["file_name"])
+        alike = was.name == file.name and old == new | {"file_name": old["file_name"]}
+        if not alike or (was != file and was.is_file() and not filecmp.cmp(was, file, shallow=False)):
+            raise ValueError(f"{file} in place of {was}")
+    if images and (now["categories"], now["annotations"]) != (snapshot["categories"], entries):
+        raise ValueError("other classes or labels")
+    return snapshot | {"images": now["images"]}
 
 
 def _entry(annotation: Annotation, masks: bool) -> dict[str, Any]:

@@ -29,15 +29,11 @@ class Checkpoints:
         self._resumed_from: Path | None = None
 
     def _write(self, path: Path, step: int, content: dict[str, Any]) -> None:
-        try:
-            with replacing(path) as file:
+        with replacing(path) as file:
+            try:
                 torch.save({"cst_d2_format": FORMAT_VERSION, "classes": self._classes, "step": step, **content}, file)
-        except (OSError, RuntimeError) as error:  # PyTorch raises its own, after the system's
-            cause = next((each for each in (error, error.__context__) if isinstance(each, OSError)), None)
-            raise UserError(
-                f"{path} cannot be written: {cause.strerror if cause else error}. "
-                "The earlier checkpoints are intact; go on with --resume."
-            ) from error
+            except RuntimeError as error:  # PyTorch raises its own, after the system's
+                raise (error.__context__ if isinstance(error.__context__, OSError) else error) from None
 
     def save(self, step: int, *, final: bool = False) -> None:
         """Everything that training needs to go on after `step` steps."""

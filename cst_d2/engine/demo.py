@@ -8,7 +8,8 @@ from PIL import Image
 
 from cst_d2.data.demo import write_shapes
 from cst_d2.data.images import read_image
-from cst_d2.engine.own_data import Request, start_run
+from cst_d2.engine.own_data import start_run
+from cst_d2.engine.request import Request
 from cst_d2.errors import UserError
 from cst_d2.inference.drawing import draw, score_captions
 from cst_d2.inference.predictor import FUSED

@@ -1,8 +1,9 @@
 """The two things a process can be started for: to train, and to score a checkpoint."""
 
+import errno
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 
 import torch
@@ -60,10 +61,14 @@ def build_trainer(cfg: CfgNode, *, resume: bool = False) -> CycleTrainer:
 
 def train(cfg: CfgNode, *, resume: bool = False) -> CycleTrainer:
     folder = RunFolder(Path(cfg.OUTPUT_DIR))
-    with locked(folder.path, "training") if comm.is_main_process() else nullcontext(), _naming_the_remedy(cfg):
+    with _owning(folder), _naming_the_remedy(cfg):
         if not resume and folder.has_checkpoint():
             raise UserError(f"{folder.path} already holds a run. Go on with --resume, or choose another OUTPUT_DIR.")
         return _train(build_trainer(cfg, resume=resume), folder)
+
+
+def _owning(folder: RunFolder) -> AbstractContextManager[None]:
+    return locked(folder.path, "training") if comm.is_main_process() else nullcontext()
 
 
 @contextmanager
@@ -75,6 +80,13 @@ def _naming_the_remedy(cfg: CfgNode) -> Iterator[None]:
             f"The GPU ran out of memory. Lower SOLVER.IMG_PER_PASS (now {cfg.SOLVER.IMG_PER_PASS}), which keeps the "
             "batch. If a pass is down to one labelled image, lower SOLVER.IMG_PER_BATCH_UNLABEL, or the image sizes "
             "INPUT.MAX_SIZE_TRAIN and INPUT.MAX_SIZE_TEST. Then go on with --resume."
+        ) from error
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        raise UserError(
+            f"{error.filename or cfg.OUTPUT_DIR} cannot be written: {error.strerror}. "
+            "The earlier checkpoints are intact; go on with --resume."
         ) from error
     except RuntimeError as error:
         if "DataLoader worker" not in str(error):
@@ -117,13 +129,11 @@ def _train(trainer: CycleTrainer, folder: RunFolder) -> CycleTrainer:
 def _results_folder(run: RunFolder, weights: Weights, dataset: str) -> RunFolder:
     """OUTPUT_DIR; but figures that a run in it does not own go beside it, in eval/ and the weights' name."""
     source = Path(weights.source)
-    if not run.has_checkpoint():
+    if not (run.has_checkpoint() or run.split.exists()):
         return run
     own = load_json(run.results).get("teacher1", {})
-    if source.resolve().parent == run.path.resolve() and (own.get("step"), own.get("dataset")) == (
-        weights.step,
-        dataset,
-    ):
+    scored_before = own.get("step") == weights.step and own.get("dataset") == dataset
+    if scored_before and source.resolve().parent == run.path.resolve():
         return run
     return RunFolder(run.path / "eval" / source.stem)
 
@@ -138,11 +148,11 @@ def evaluate_weights(cfg: CfgNode) -> None:
     weights = read_weights(cfg.MODEL.WEIGHTS)
     require_scorable(test, weights.classes or test.classes)
     cfg = _fitted(cfg, test.classes, masks=weights.has_masks)
-    with _naming_the_remedy(cfg):
-        evaluation = evaluate(cfg, load_teachers(cfg, weights), test)
-    if evaluation:
-        folder = _results_folder(RunFolder(Path(cfg.OUTPUT_DIR)), weights, test.name)
-        folder.path.mkdir(parents=True, exist_ok=True)
-        save_results(folder, evaluation, weights.step)
-        logger.info("%s on %s:\n%s", weights.source, test.name, format_results(evaluation.results))
-        logger.info("The figures are in %s.", folder.results)
+    folder = _results_folder(RunFolder(Path(cfg.OUTPUT_DIR)), weights, test.name)
+    with _owning(folder):
+        with _naming_the_remedy(cfg):
+            evaluation = evaluate(cfg, load_teachers(cfg, weights), test)
+        if evaluation:
+            logger.info("%s on %s:\n%s", weights.source, test.name, format_results(evaluation.results))
+            save_results(folder, evaluation, weights.step)
+            logger.info("The figures are in %s.", folder.results)

@@ -33,6 +33,8 @@ def launch(
     """Run the picklable `job` in `processes` processes on each of `machines` machines."""
     cuda = device.startswith("cuda")
     if "LOCAL_RANK" in os.environ and "WORLD_SIZE" in os.environ:  # torchrun has started them
+        if "TORCHELASTIC_RUN_ID" in os.environ:  # each has a session of its own, and would outlive a killed torchrun
+            end_with_parent(signal.SIGKILL)
         rank, world = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         _join(job, cuda, "env://", int(os.environ["LOCAL_RANK"]), rank, world)
         return

@@ -4,7 +4,8 @@ from typing import Any
 
 from detectron2.config import CfgNode
 
-from cst_d2.config import as_pairs, load_config
+from cst_d2.config import load_config
+from cst_d2.dotted import as_pairs
 from cst_d2.modeling.build import build_detector
 from cst_d2.modeling.cost import gflops, trainable_parameters
 from cst_d2.resources import CONFIGS

@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+import threading
 import time
 from collections import deque
 from collections.abc import Iterator
@@ -50,9 +51,14 @@ class Monitor:
         lines = self._folder.metrics.read_text().splitlines(keepends=True) if self._folder.metrics.exists() else []
         kept = (line for line in lines if self._stands(line))
         write_text(self._folder.metrics, "".join(kept))
-        self._board = SummaryWriter(str(self._folder.path), purge_step=self._start + 1)
-        with self._board, self._bar:
-            yield
+        report = threading.excepthook
+        # TensorBoard's thread would print what a full disk raises, which the next write raises again.
+        threading.excepthook = lambda failure: None if isinstance(failure.exc_value, OSError) else report(failure)
+        try:
+            with SummaryWriter(str(self._folder.path), purge_step=self._start + 1) as self._board, self._bar:
+                yield
+        finally:
+            threading.excepthook = report
 
     def _stands(self, line: str) -> bool:
         """What was logged after the checkpoint is about to be done again. A crash may have left half a line."""

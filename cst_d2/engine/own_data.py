@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,14 +10,14 @@ from typing import Any
 from detectron2.config import CfgNode
 
 from cst_d2.config import load_config, override_config
-from cst_d2.data.selection import select_images
 from cst_d2.data.snapshot import write_coco
 from cst_d2.engine.jobs import train
 from cst_d2.engine.launch import launch
 from cst_d2.engine.models import DENSE, FULL_SIZE, model_config
 from cst_d2.engine.plan import PRESETS, default_preset, describe_plan, plan_run, small_object_side
+from cst_d2.engine.request import DEFAULT_MODEL, Request, first_request, require_same_request
 from cst_d2.errors import UserError
-from cst_d2.files import load_json, write_json
+from cst_d2.files import write_json
 from cst_d2.locking import locked, visible
 from cst_d2.modeling.weight_files import read_weights
 from cst_d2.resources import CONFIGS
@@ -25,35 +25,12 @@ from cst_d2.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
 _DATASET_KEYS = {"labeled": "TRAIN_LABEL", "unlabeled": "TRAIN_UNLABEL", "val": "TEST"}
-_DEFAULT_MODEL = "faster_rcnn"
-
-
-@dataclass(frozen=True, kw_only=True)
-class Request:
-    """What the user asked for. A run is resumed only by the same request."""
-
-    labeled: Path
-    unlabeled: Path | None = None
-    val: Path | None = None
-    images: Path | None = None
-    method: str | None = None
-    model: str | None = None
-    preset: str | None = None
-    labeled_count: int | None = None
-    init: str | None = None
-    seed: int = 0
-    empty_is_background: bool = False
-
-    def as_json(self) -> dict[str, Any]:
-        return {key: str(value.resolve()) if isinstance(value, Path) else value for key, value in asdict(self).items()}
 
 
 def train_on_files(
     request: Request, out: Path, *, resume: bool = False, processes: int = 1, overrides: Sequence[Any] = ()
 ) -> None:
-    override_config(
-        model_config(request.model or _DEFAULT_MODEL, "small"), overrides
-    )  # a typo stops before data is read
+    override_config(model_config(request.model or DEFAULT_MODEL, "small"), overrides)  # a typo stops at once
     if own := [key for key in overrides[::2] if key.startswith(("DATASETS.", "OUTPUT_DIR"))]:
         raise UserError(f"{own[0]} cannot be set here: --labeled, --unlabeled, --val and --out decide it.")
     if "SOLVER.EPOCHS" in overrides[::2]:
@@ -61,9 +38,10 @@ def train_on_files(
     folder = RunFolder(out.resolve())
     if resume and folder.config.exists() and folder.request.exists():
         folder.require_known_format()
-        _require_same(request, folder)
+        cfg = load_config(folder.config, overrides)
+        require_same_request(request, folder)
         logger.info("The images and labels are those read at the start, as listed in %s.", folder.data)
-        _launch(load_config(folder.config, overrides), folder, processes)
+        _launch(cfg, folder, processes)
         return
     with locked(out, "start"):
         failed_start = visible(out) == {folder.data.name} and (folder.request.exists() or not visible(folder.data))
@@ -80,19 +58,6 @@ def _launch(cfg: CfgNode, folder: RunFolder, processes: int) -> None:
     launch(partial(train, cfg, resume=True), cfg.MODEL.DEVICE, processes)
 
 
-def _first_request(folder: RunFolder) -> dict[str, Any]:
-    return {"model": _DEFAULT_MODEL} | load_json(folder.request)
-
-
-def _require_same(request: Request, folder: RunFolder) -> None:
-    first = _first_request(folder)
-    for key, value in request.as_json().items():
-        if value is not None and value != first.get(key):
-            option = "--" + key.replace("_", "-")
-            started = f"without {option}" if first.get(key) is None else f"with {option} {first[key]}"
-            raise UserError(f"{folder.path} was started {started}, so it cannot be resumed with {option} {value}.")
-
-
 def start_run(request: Request, out: Path, processes: int = 1, overrides: Sequence[Any] = ()) -> None:
     """Select the images, plan the settings and train. The caller has made sure that `out` holds no run."""
     folder = RunFolder(out.resolve())
@@ -100,21 +65,13 @@ def start_run(request: Request, out: Path, processes: int = 1, overrides: Sequen
     if init:
         earlier = RunFolder(Path(init) if Path(init).is_dir() else Path(init).parent)
         if earlier.request.exists():
-            model, preset = model or _first_request(earlier)["model"], preset or _first_request(earlier)["preset"]
+            model, preset = model or first_request(earlier)["model"], preset or first_request(earlier)["preset"]
         init = str(earlier.result_checkpoint("best")) if Path(init).is_dir() else init
-    model = model or _DEFAULT_MODEL
+    model = model or DEFAULT_MODEL
     preset = preset or ("paper" if model in FULL_SIZE else _fitting_preset(init))
     start = ["SEED", request.seed, *overrides, *(["MODEL.WEIGHTS", init] if init else [])]
 
-    selection = select_images(
-        request.labeled,
-        request.unlabeled,
-        request.val,
-        images=request.images,
-        count=request.labeled_count,
-        seed=request.seed,
-        empty_is_background=request.empty_is_background,
-    )
+    selection = request.select()
     method = request.method or ("cst" if selection.unlabeled.samples else "supervised")
     if method != "supervised" and not selection.unlabeled.samples:
         raise UserError(f"--method {method} needs unlabelled images: give --unlabeled or --labeled-count.")

@@ -9,8 +9,9 @@ from detectron2.config import CfgNode
 from cst_d2.config import load_config
 from cst_d2.data.dataset import MAY_VANISH, Dataset, Sample
 from cst_d2.data.splits import TrainingData
+from cst_d2.dotted import flatten
 from cst_d2.errors import UserError
-from cst_d2.files import flatten, load_json, write_json
+from cst_d2.files import load_json, write_json
 from cst_d2.run_folder import FORMAT_VERSION, RunFolder
 
 _FIXED = ("MODEL.", "SEED", "INPUT.FORMAT", "SEMISUPNET.PAIRS", "SOLVER.OPTIMIZER")

@@ -15,8 +15,6 @@ from PIL import Image
 
 from cst_d2.boxes import areas, box_iou
 from cst_d2.data.dataset import Sample, as_arrays
-from cst_d2.data.images import read_image
-from cst_d2.errors import UserError
 from cst_d2.evaluation.diagnostics import Audit, pseudo_label, readable, spread
 from cst_d2.evaluation.evaluate import Evaluation
 from cst_d2.evaluation.matching import FALSE_ALARM, match_objects
@@ -34,7 +32,7 @@ _WORST, _WORST_PER_IMAGE, _CROP_SIDE = 12, 2, 200
 
 @dataclass(frozen=True)
 class _Mistake:
-    file: str
+    sample: Sample
     box: np.ndarray
     category: int
     gravity: float  # a false positive's score; a missed object's share of its image
@@ -123,7 +121,7 @@ def _false_positives(wrong: Detections, sample: Sample, classes: Sequence[str]) 
             cause = f"labelled as {classes[truths[iou.argmax()]]}"
         else:
             cause = f"misplaced, IoU\u00a0{min(own, 0.49):.2f}" if own >= 0.1 else "no label here"
-        yield _Mistake(sample.file, box, int(guess), float(score), f"score {score:.2f}, {cause}")
+        yield _Mistake(sample, box, int(guess), float(score), f"score {score:.2f}, {cause}")
 
 
 def _misses(missed: Sample, found: Detections, everything: Detections, classes: Sequence[str]) -> Iterator[_Mistake]:
@@ -138,19 +136,19 @@ def _misses(missed: Sample, found: Detections, everything: Detections, classes: 
             cause = f"scored only {scores.max():.2f}"
         else:
             cause = "not detected"
-        yield _Mistake(missed.file, box, int(truth), float(share), cause)
+        yield _Mistake(missed, box, int(truth), float(share), cause)
 
 
 def _worst(mistakes: list[_Mistake]) -> list[dict[str, Any]]:
     shown: list[dict[str, Any]] = []
     uses: Counter[str] = Counter()
     for mistake in sorted(mistakes, key=lambda each: -each.gravity):
-        uses[mistake.file] += 1
-        if uses[mistake.file] <= _WORST_PER_IMAGE and (image := _read(mistake.file)) is not None:
+        uses[mistake.sample.file] += 1
+        for sample, image in readable([mistake.sample] if uses[mistake.sample.file] <= _WORST_PER_IMAGE else []):
             jpeg = _jpeg(_crop(image, mistake))
-            shown.append({"file": mistake.file, "class": mistake.category, "cause": mistake.cause, "jpeg": jpeg})
-            if len(shown) == _WORST:
-                break
+            shown.append({"file": sample.file, "class": mistake.category, "cause": mistake.cause, "jpeg": jpeg})
+        if len(shown) == _WORST:
+            break
     return shown
 
 
@@ -173,13 +171,6 @@ def _gallery(cfg: CfgNode, model: CycleSelfTraining, unlabeled: list[Sample]) ->
             captions[index] = f"{consistency[index]:.2f}"
         jpeg = _jpeg(draw(image, found, captions, long_side=_GALLERY_SIDE, text_size=16))
         yield {"file": sample.file, "classes": found.classes.tolist(), "consistency": weights, "jpeg": jpeg}
-
-
-def _read(file: str) -> np.ndarray | None:
-    try:
-        return read_image(file)
-    except UserError:
-        return None
 
 
 def _jpeg(picture: Image.Image) -> str:

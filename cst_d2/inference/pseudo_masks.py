@@ -26,8 +26,9 @@ from cst_d2.data.readers.labels import Labels, read_json
 from cst_d2.data.readers.paths import absolute, parts
 from cst_d2.data.selection import read_named_split
 from cst_d2.data.snapshot import as_coco
+from cst_d2.digests import digest, file_digest
 from cst_d2.errors import UserError
-from cst_d2.files import digest, file_digest, require_new, write_json
+from cst_d2.files import require_new, write_json
 from cst_d2.inference.segmenters import build_segmenter
 
 logger = logging.getLogger(__name__)

@@ -11,8 +11,8 @@ from cst_d2.data.readers import coco
 from cst_d2.data.selection import Selection, select_images
 from cst_d2.data.snapshot import as_coco, write_coco
 from cst_d2.data.splits import drawn_split
+from cst_d2.digests import digest, file_digest
 from cst_d2.errors import UserError
-from cst_d2.files import digest, file_digest
 from cst_d2.inference.detections import Detections
 from cst_d2.inference.pseudo_masks import describe_masks, make_masks, without_placeholders
 from cst_d2.rounds.settings import Settings

@@ -8,15 +8,16 @@ from typing import Any
 
 from detectron2.config import CfgNode
 
-from cst_d2.config import as_pairs, epochs_to_steps, load_config, override_config
+from cst_d2.config import epochs_to_steps, load_config, override_config
 from cst_d2.data.dataset import Dataset
 from cst_d2.data.selection import Selection
 from cst_d2.data.snapshot import write_coco
+from cst_d2.digests import file_digest
+from cst_d2.dotted import as_pairs, flatten
 from cst_d2.engine.jobs import train
 from cst_d2.engine.launch import launch
 from cst_d2.engine.plan import METHODS, plan_run
 from cst_d2.errors import UserError
-from cst_d2.files import file_digest, flatten
 from cst_d2.inference.limits import make_room
 from cst_d2.modeling.build import build_detector
 from cst_d2.modeling.cost import gflops, trainable_parameters

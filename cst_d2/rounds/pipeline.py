@@ -10,10 +10,11 @@ from cst_d2.console import logging_to_file
 from cst_d2.data.dataset import Dataset
 from cst_d2.data.listing import Listing
 from cst_d2.data.snapshot import write_coco
+from cst_d2.digests import file_digest
 from cst_d2.errors import UserError
 from cst_d2.evaluation.report import write_report
 from cst_d2.evaluation.scores import format_results
-from cst_d2.files import file_digest, load_json, write_json
+from cst_d2.files import load_json, write_json
 from cst_d2.inference.detections import Detections
 from cst_d2.inference.joining import place
 from cst_d2.inference.prediction_files import read_predictions, write_predictions

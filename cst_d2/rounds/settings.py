@@ -10,10 +10,10 @@ import yaml
 from detectron2.config import CfgNode
 
 from cst_d2.config import require_config_file
+from cst_d2.dotted import flatten
 from cst_d2.engine.models import FULL_SIZE, HEADS
 from cst_d2.engine.plan import METHODS, PRESETS, default_preset
 from cst_d2.errors import UserError
-from cst_d2.files import flatten
 from cst_d2.inference.ensemble import Ensemble
 from cst_d2.inference.segmenters import DEFAULT_MODEL
 

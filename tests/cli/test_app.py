@@ -117,6 +117,31 @@ def test_a_stopped_run_can_be_moved_and_resumed_but_not_changed_or_overwritten(r
     assert "not empty" in train_command(data, data, "--resume")
 
 
+def test_a_run_follows_its_data_to_another_place_but_takes_no_other_data(run, data, tmp_path, monkeypatch):
+    def resume(root, pool="pool"):
+        return train_command(root, tmp_path / "run", "--unlabeled", root / pool, "--val", root / "val.json", "--resume")
+
+    def stopping(self, batches):
+        run_step(self, batches) if self.step < 3 else sys.exit("stopped")
+
+    run_step, first = CycleTrainer.run_step, shutil.copytree(data, tmp_path / "node1")
+    with monkeypatch.context() as patch:
+        patch.setattr(CycleTrainer, "run_step", stopping)
+        assert resume(first) == "stopped"
+    lists = {file: file.read_bytes() for file in (tmp_path / "run" / "data").iterdir()}
+    write_shapes(first / "namesakes", 4, 7, size=96), write_shapes(first / "more", 5, 7, size=96)
+    assert "namesakes/0001.png in place of" in resume(first, "namesakes")
+    assert "its unlabelled data would have 5 images, not 4" in resume(first, "more")
+    edited = shutil.copytree(data, tmp_path / "edited")
+    (coco := read(data / "val.json"))["annotations"].pop()
+    (edited / "val.json").write_text(json.dumps(coco))
+    assert "its validation data would have other classes or labels" in resume(edited)
+    assert all(file.read_bytes() == content for file, content in lists.items())
+
+    assert resume(first.rename(tmp_path / "node2")) is None
+    assert same_tensors(*(torch.load(folder / "model_final.pth")["model"] for folder in (run, tmp_path / "run")))
+
+
 def test_t6_one_switch_trains_the_baseline_on_the_same_images(data, tmp_path):
     for method in ("supervised", "ut"):
         assert train_command(data, tmp_path / method, "--method", method, "--labeled-count", 3) is None

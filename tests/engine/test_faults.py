@@ -14,6 +14,7 @@ import pytest
 import torch
 from helpers import same_tensors, tiny_config
 
+from cst_d2.console import logging_to_console
 from cst_d2.data.catalog import load_dataset
 from cst_d2.data.demo import write_shapes
 from cst_d2.data.loader import load_steps
@@ -119,6 +120,29 @@ def test_a_full_disk_leaves_the_checkpoints_as_they_were(root, finished, monkeyp
     with pytest.raises(UserError, match=r"model_0000005\.pth cannot be written: No space"):
         train(config(root, "SOLVER.MAX_ITER 6"), resume=True)
     assert checkpoints(root) == checkpoints(finished) and same_tensors(weights(root), weights(finished))
+
+
+@pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
+@pytest.mark.parametrize("refused", ["log", "events"])
+def test_a_disk_that_is_too_full_for_the_logs_is_one_message(refused, root, monkeypatch, capfd):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    if refused == "log":
+        (root / "run" / "log.txt").unlink()
+        (root / "run" / "log.txt").symlink_to("/dev/full")
+    else:
+        monkeypatch.setattr("tensorboard.summary.writer.record_writer.RecordWriter.write", full)
+    with logging_to_console(), pytest.raises(UserError, match=r"moved/run cannot be written: No space.*--resume"):
+        train(config(root, "SOLVER.MAX_ITER 6"), resume=True)
+    assert "Traceback" not in capfd.readouterr().err
+
+
+def test_eval_only_keeps_out_of_a_run_that_has_no_checkpoint_yet(root, finished):
+    for name in [*checkpoints(root), "results.json"]:
+        (root / "run" / name).unlink()
+    evaluate_weights(config(root, f"MODEL.WEIGHTS {finished}/run/model_final.pth"))
+    assert [*(root / "run").rglob("results.json")] == [root / "run" / "eval" / "model_final" / "results.json"]
 
 
 def relabel(file, change):

@@ -16,7 +16,8 @@ from cst_d2.data.images import read_image
 from cst_d2.data.readers import read_labels
 from cst_d2.engine.jobs import train
 from cst_d2.engine.models import FULL_SIZE, HEADS, describe_model
-from cst_d2.engine.own_data import Request, train_on_files
+from cst_d2.engine.own_data import train_on_files
+from cst_d2.engine.request import Request
 from cst_d2.errors import UserError
 from cst_d2.evaluation.scores import score
 from cst_d2.inference.detections import Detections

@@ -8,9 +8,15 @@ from typing import Any
 import numpy as np
 import yaml
 
+from cst_d2.dotted import flatten
 from cst_d2.errors import UserError
-from cst_d2.files import flatten, load_json, load_record
+from cst_d2.files import load_json, load_record
 from cst_d2.run_folder import RunFolder
+
+
+def is_supervised(settings: dict[str, Any]) -> bool:
+    never_ends = settings["SEMISUPNET.BURN_UP_STEP"] >= settings["SOLVER.MAX_ITER"]
+    return never_ends or settings["SEMISUPNET.UNSUP_LOSS_WEIGHT"] == 0
 
 
 class Record:
@@ -34,7 +40,7 @@ class Record:
         self.max_steps: int = self.settings["SOLVER.MAX_ITER"]
         self.steps = int(max((curve[-1, 0] for curve in self.curves.values()), default=0))
         self.burn_in: int = self.settings["SEMISUPNET.BURN_UP_STEP"]
-        self.supervised = self.settings["SEMISUPNET.UNSUP_LOSS_WEIGHT"] == 0 or self.burn_in >= self.max_steps
+        self.supervised = is_supervised(self.settings)
         self.scores: dict[str, Any] = self.results.get("teacher1", {})
         self.classes: list[str] = list(self.scores.get("AP_per_class", self.evidence.get("classes", [])))
 

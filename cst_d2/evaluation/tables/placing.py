@@ -12,10 +12,11 @@ from typing import Any
 import yaml
 
 from cst_d2.config import dump_config, load_config
+from cst_d2.dotted import flatten
 from cst_d2.errors import UserError
-from cst_d2.evaluation.report.record import Record, read_records
+from cst_d2.evaluation.report.record import Record, is_supervised, read_records
 from cst_d2.evaluation.tables.paper import TABLES
-from cst_d2.files import flatten, load_json
+from cst_d2.files import load_json
 from cst_d2.resources import CONFIGS
 from cst_d2.run_folder import RunFolder
 
@@ -26,7 +27,6 @@ _NO_EFFECT = (
     *("SOLVER.LOG_PERIOD", "SOLVER.CHECKPOINT_PERIOD", "SOLVER.PROBE_PERIOD", "TEST.EVAL_PERIOD"),
 )
 _VARIANT = tuple(f"SEMISUPNET.{key}" for key in ("PAIRS", "CYCLE", "DCR.ENABLED", "DCR.MEASURE", "DCR.PARTNER"))
-_ALPHA = "SEMISUPNET.UNSUP_LOSS_WEIGHT"
 _UNLABELED_ONLY = (  # no effect on a supervised run
     *(
         f"SEMISUPNET.{key}"
@@ -55,8 +55,7 @@ class Experiment:
 
 def _variant(settings: Settings) -> tuple[Any, ...]:
     pairs, cycle, dcr, *how = (settings[key] for key in _VARIANT)
-    supervised = settings[_ALPHA] == 0 or settings["SEMISUPNET.BURN_UP_STEP"] >= settings["SOLVER.MAX_ITER"]
-    return () if supervised else (pairs, cycle and pairs > 1, *(how if dcr else ()))
+    return () if is_supervised(settings) else (pairs, cycle and pairs > 1, *(how if dcr else ()))
 
 
 def _data(settings: Settings, config: str) -> tuple[Any, ...]:
