@@ -58,6 +58,7 @@ def main() -> None:
             "DATA": {"LABELED": str(labeled), "UNLABELED": str(root / "pool"), "HOLD_OUT": 0.25},
             "MEMBERS": {"gfl": {"PRESET": "paper", "METHOD": "cst"}, "htc": {"PRESET": "paper"}},
             "ROUNDS": 1,
+            "FUSION": {"THRESHOLD": 0.02},  # so that there are pseudo-labels
             "MASK_MODEL": "ellipse",
         }
         (file := root / "rounds.yaml").write_text(yaml.safe_dump(config))
