@@ -5,6 +5,6 @@ channels:
 dependencies:
   - python>=3.11,<3.13
   - detectron2=0.6=cuda*
-  - pytorch>=2.5
+  - pytorch>=2.6
   - torchvision
   - pip

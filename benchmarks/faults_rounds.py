@@ -75,9 +75,7 @@ def main() -> None:
         if load_json(broken.rounds) != load_json(whole.rounds):
             raise SystemExit("The scores differ.")
         labels = load_json(whole.rounds)["rounds"][0]["pseudo_labels"]["boxes"]
-    print(
-        f"After {killed} kills in {len(seconds)} stages ({labels} pseudo-labels), weights and scores are the same."
-    )
+    print(f"After {killed} kills in {len(seconds)} stages ({labels} pseudo-labels), weights and scores are the same.")
 
 
 if __name__ == "__main__":

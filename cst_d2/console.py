@@ -56,7 +56,7 @@ def logging_to_file(path: Path) -> Iterator[None]:
         yield
 
 
-def progress_bar(*, enabled: bool = True) -> Progress:
+def progress_bar() -> Progress:
     """Shows on a terminal only. Its tasks need a `status` field."""
     return Progress(
         TextColumn("{task.description}", markup=False),
@@ -65,5 +65,5 @@ def progress_bar(*, enabled: bool = True) -> Progress:
         TextColumn("{task.fields[status]}", markup=False),
         console=console,
         refresh_per_second=2,
-        disable=not (enabled and console.is_terminal),
+        disable=not console.is_terminal,
     )

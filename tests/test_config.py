@@ -5,10 +5,11 @@ import pytest
 from detectron2.config import get_cfg
 from helpers import BASE, NARROW, ROOT, metrics
 
-from cst_d2.config import add_cst_config, burn_in_steps, dump_config, load_config
+from cst_d2.config import add_cst_config, dump_config, load_config
 from cst_d2.dotted import flatten
 from cst_d2.engine.jobs import train
 from cst_d2.errors import UserError
+from cst_d2.schedule import burn_in_steps
 
 CONFIGS = ROOT / "configs"
 PAPER = sorted(
@@ -139,11 +140,22 @@ def test_every_added_key_is_read_and_documented():
         (["SOLVER.IMS_PER_BATCH", "4"], "IMG_PER_BATCH_LABEL"),
         (["INPUT.MIN_SIZE_TRAIN", "()"], "numbers above 0"),
         (["SEMISUPNET.PAIRS", "1"], "DCR compares two pairs"),
+        (["INPUT.STRONG.JITTER", "(0.1,0.1,0.1)"], "JITTER must list four"),
+        (["INPUT.STRONG.BLUR_SIGMA", "(0,0)"], "BLUR_SIGMA must list two numbers above 0"),
+        (["INPUT.STRONG.ERASINGS", "[[0.5,0.1]]"], "ERASINGS must list rows"),
+        (["MODEL.ROI_BOX_CASCADE_HEAD.IOUS", "(0.5,0.6)"], "one IoU for each"),
+        (["MODEL.DENSE.IN_FEATURES", "[]"], "at least one level"),
     ],
 )
 def test_a_wrong_setting_is_named(overrides, message):
     with pytest.raises(UserError, match=message):
         load_config(BASE, overrides)
+
+
+def test_a_setting_without_effect_loads_but_starts_no_run(tmp_path):
+    cfg = load_config(BASE, ["SOLVER.REFERENCE_WORLD_SIZE", 8, "OUTPUT_DIR", tmp_path])
+    with pytest.raises(UserError, match="REFERENCE_WORLD_SIZE has no effect"):
+        train(cfg)
 
 
 def test_a_config_file_cannot_run_code(tmp_path):

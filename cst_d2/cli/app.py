@@ -200,9 +200,10 @@ def tables(
 ) -> None:
     """Print the paper's Tables 1 to 6, with your runs' figures beside the paper's."""
     _need_detectron2()
+    from cst_d2.evaluation.tables.commands import launch_commands
     from cst_d2.evaluation.tables.filling import fill_tables
     from cst_d2.evaluation.tables.formats import FORMATS
-    from cst_d2.evaluation.tables.paper import TABLES, launch_commands
+    from cst_d2.evaluation.tables.paper import TABLES
 
     if bool(runs) == commands:
         raise UserError("Give either the runs' folders, or --commands for the commands that make them.")

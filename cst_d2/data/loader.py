@@ -17,7 +17,6 @@ from detectron2.data import DatasetFromList
 from detectron2.structures import Boxes, Instances
 from torch.utils.data import Dataset
 
-from cst_d2.config import burn_in_steps
 from cst_d2.data.collage import Collage, Collager
 from cst_d2.data.dataset import MAY_VANISH, Sample
 from cst_d2.data.mapper import Views, WeakStrongMapper
@@ -25,6 +24,7 @@ from cst_d2.data.splits import TrainingData
 from cst_d2.data.warp import Warp
 from cst_d2.data.workers import loading
 from cst_d2.errors import UserError
+from cst_d2.schedule import burn_in_steps
 
 logger = logging.getLogger(__name__)
 _Mapper = Callable[[Sample, np.random.Generator], Views]

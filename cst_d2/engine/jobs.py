@@ -10,7 +10,8 @@ import torch
 from detectron2.config import CfgNode
 from detectron2.utils import comm
 
-from cst_d2.config import burn_in_steps, dump_config, epochs_to_steps
+from cst_d2.config import dump_config
+from cst_d2.config_checks import refuse_idle_settings
 from cst_d2.console import logging_to_file
 from cst_d2.data.splits import load_test_data, load_training_data, require_data
 from cst_d2.engine.resuming import earlier_draw, record_images, require_same_run
@@ -24,6 +25,7 @@ from cst_d2.locking import locked
 from cst_d2.modeling.weight_files import Weights, read_weights
 from cst_d2.modeling.weights import load_teachers
 from cst_d2.run_folder import RunFolder
+from cst_d2.schedule import burn_in_steps, epochs_to_steps
 
 logger = logging.getLogger(__name__)
 
@@ -42,10 +44,12 @@ def _fitted(cfg: CfgNode, classes: list[str], *, masks: bool, labeled_images: in
 
 def build_trainer(cfg: CfgNode, *, resume: bool = False) -> CycleTrainer:
     """Read and check the data, and only then build the networks."""
-    require_data(cfg, training=True)
     folder = RunFolder(Path(cfg.OUTPUT_DIR))
     if started := resume and folder.has_checkpoint():
         folder.require_known_format()
+    else:
+        refuse_idle_settings(cfg)
+    require_data(cfg, training=True)
     data, test = load_training_data(cfg, earlier_draw(folder, cfg) if started else ()), load_test_data(cfg)
     if test:
         require_scorable(test, data.classes)

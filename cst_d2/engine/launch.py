@@ -3,6 +3,7 @@
 Detectron2's own `launch` insists on CUDA, and shows a user's mistake as a traceback from every process.
 """
 
+import gc
 import logging
 import multiprocessing
 import os
@@ -32,7 +33,10 @@ def launch(
 ) -> None:
     """Run the picklable `job` in `processes` processes on each of `machines` machines."""
     cuda = device.startswith("cuda")
-    if "LOCAL_RANK" in os.environ and "WORLD_SIZE" in os.environ:  # torchrun has started them
+    started = "LOCAL_RANK" in os.environ and "WORLD_SIZE" in os.environ  # by torchrun
+    if ":" in device and (int(os.environ["WORLD_SIZE"]) if started else processes * machines) > 1:
+        raise UserError(f"MODEL.DEVICE {device} is one GPU. For several, use cuda and CUDA_VISIBLE_DEVICES.")
+    if started:
         if "TORCHELASTIC_RUN_ID" in os.environ:  # each has a session of its own, and would outlive a killed torchrun
             end_with_parent(signal.SIGKILL)
         rank, world = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
@@ -52,6 +56,9 @@ def launch(
         with socket.create_server(("127.0.0.1", 0)) as probe:
             url = f"tcp://127.0.0.1:{probe.getsockname()[1]}"
 
+    if cuda:  # between its trainings, `cst-d2 rounds` has used the first GPU in this process
+        gc.collect()
+        torch.cuda.empty_cache()
     _supervise(partial(_spawned, job, cuda, url, processes, machines, machine_rank), processes)
 
 

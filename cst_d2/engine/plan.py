@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 from detectron2.config import CfgNode
 
-from cst_d2.config import burn_in_steps, default_device, override_config
+from cst_d2.config import default_device, override_config
 from cst_d2.data.dataset import as_arrays
 from cst_d2.data.selection import Selection
 from cst_d2.dotted import as_pairs
 from cst_d2.engine.models import DENSE, model_config
 from cst_d2.hardware import usable_cores
 from cst_d2.inference.limits import make_room
+from cst_d2.schedule import burn_in_steps
 
 
 @dataclass(frozen=True)

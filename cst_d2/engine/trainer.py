@@ -10,7 +10,6 @@ from detectron2.config import CfgNode
 from detectron2.modeling import build_model
 from detectron2.utils import comm
 
-from cst_d2.config import burn_in_steps
 from cst_d2.data.dataset import Dataset
 from cst_d2.data.loader import Batch, Passes, load_steps
 from cst_d2.data.splits import TrainingData
@@ -28,6 +27,7 @@ from cst_d2.hardware import keep_freed_memory
 from cst_d2.modeling.weight_files import read_weights
 from cst_d2.modeling.weights import initialize
 from cst_d2.run_folder import RunFolder
+from cst_d2.schedule import burn_in_steps
 from cst_d2.semisup.cycle import CycleSelfTraining
 
 logger = logging.getLogger(__name__)
@@ -42,6 +42,7 @@ class CycleTrainer:
         self.folder = RunFolder(Path(cfg.OUTPUT_DIR))
         if cfg.MODEL.DEVICE == "cpu":
             keep_freed_memory()
+        torch.backends.cudnn.benchmark = cfg.CUDNN_BENCHMARK
         self.passes = Passes(cfg, data, comm.get_world_size())
         self.model: CycleSelfTraining = build_model(cfg).train()
         self.updater = Updater(cfg, self.model.students)

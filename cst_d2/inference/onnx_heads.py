@@ -117,6 +117,5 @@ def _best(heads: Any, proposals: Tensor, logits: Tensor, deltas: Tensor, extent:
     own = rows if predictor.bbox_pred.out_features == 4 else rows * heads.num_classes + classes
     boxes = clip(predictor.box2box_transform.apply_deltas(deltas.reshape(-1, 4)[own], proposals[rows]), extent)
     kept = _grouped_nms(boxes, scores, classes, extent, predictor.test_nms_thresh)
-    if predictor.test_topk_per_image >= 0:
-        kept = kept[: predictor.test_topk_per_image]
+    kept = kept[: predictor.test_topk_per_image]
     return [boxes[kept], scores[kept], classes[kept]]

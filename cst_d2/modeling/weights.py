@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 
+import numpy as np
 from detectron2.config import CfgNode
 
 from cst_d2.errors import UserError
@@ -13,6 +14,7 @@ from cst_d2.modeling.weight_files import BACKBONE, MASK_HEADS, TIMM, State, Weig
 logger = logging.getLogger(__name__)
 # Older Detectron2 checkpoints store these, which follow from the config.
 _DERIVED = ("pixel_mean", "pixel_std", "proposal_generator.anchor_generator.")
+_TIMM_MEAN, _TIMM_STD = [123.675, 116.28, 103.53], [58.395, 57.12, 57.375]
 _OTHER_HEADS = ("roi_heads.mask_head.", "roi_heads.keypoint_head.")
 
 
@@ -64,11 +66,12 @@ def initialize(cfg: CfgNode, students: Sequence[Detector], weights: Weights, cla
     resnets = cfg.MODEL.RESNETS
     if weights.source.startswith(TIMM) and (
         cfg.INPUT.FORMAT != "RGB"
+        or not np.allclose([cfg.MODEL.PIXEL_MEAN, cfg.MODEL.PIXEL_STD], [_TIMM_MEAN, _TIMM_STD], rtol=0.2)
         or (cfg.MODEL.BACKBONE.BODY == "resnet" and resnets.DEPTH >= 50 and resnets.STRIDE_IN_1X1)
     ):
         raise UserError(
             f"{weights.source} needs INPUT.FORMAT RGB, MODEL.RESNETS.STRIDE_IN_1X1 False, "
-            "MODEL.PIXEL_MEAN [123.675,116.28,103.53] and MODEL.PIXEL_STD [58.395,57.12,57.375]."
+            f"MODEL.PIXEL_MEAN {_TIMM_MEAN} and MODEL.PIXEL_STD {_TIMM_STD}."
         )
     new: list[str] = []
     for index, student in enumerate(students):

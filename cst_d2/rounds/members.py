@@ -8,7 +8,7 @@ from typing import Any
 
 from detectron2.config import CfgNode
 
-from cst_d2.config import epochs_to_steps, load_config, override_config
+from cst_d2.config import load_config, override_config
 from cst_d2.data.dataset import Dataset
 from cst_d2.data.selection import Selection
 from cst_d2.data.snapshot import write_coco
@@ -23,6 +23,7 @@ from cst_d2.modeling.build import build_detector
 from cst_d2.modeling.cost import gflops, trainable_parameters
 from cst_d2.rounds.settings import Settings
 from cst_d2.run_folder import RunFolder
+from cst_d2.schedule import epochs_to_steps
 
 _REPLACED = ("DATASETS.", "OUTPUT_DIR")
 _NO_EFFECT = ("DATALOADER.NUM_WORKERS", "MODEL.DEVICE", "SOLVER.CHECKPOINT_PERIOD", "SOLVER.IMG_PER_PASS")

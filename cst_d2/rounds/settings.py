@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, fields, is_dataclass
 from pathlib import Path
 from typing import Any
@@ -126,6 +127,9 @@ def _assign(settings: Settings, key: str, value: Any, *, parse: bool = False) ->
         return
     if isinstance(node, str):
         value = "" if value is None else str(value)
+    elif isinstance(node, float) and isinstance(value, str):  # YAML takes 1e-3 for text
+        with suppress(ValueError):
+            value = float(value)
     elif parse:
         value = yaml.safe_load(value)
     if type(value) is not type(node) and (type(value), type(node)) != (int, float):

@@ -11,11 +11,11 @@ from detectron2.modeling import META_ARCH_REGISTRY, detector_postprocess
 from detectron2.structures import Instances
 from torch import Tensor, nn
 
-from cst_d2.config import burn_in_steps
 from cst_d2.data.loader import Batch
 from cst_d2.modeling.build import build_detector
 from cst_d2.modeling.detector import Detector, Targets
 from cst_d2.modeling.fast.sharing import SharedStem
+from cst_d2.schedule import burn_in_steps
 from cst_d2.semisup.average import update_average
 from cst_d2.semisup.pseudo_labels import PseudoLabeler
 

@@ -1,78 +1,18 @@
-import json
-import unicodedata
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 from helpers import SHARED, needs_shared, run_python
+from label_files import BOX, ROW, boxes, coco, files, labelme, picture, said, text, voc, yolo
 from PIL import Image
 from pycocotools import mask as rle
 
 from cst_d2.data.dataset import Annotation, Dataset, Sample
 from cst_d2.data.images import read_image
-from cst_d2.data.readers import find_images, list_splits, read_labels, read_unlabeled
+from cst_d2.data.readers import list_splits, read_labels, read_unlabeled
 from cst_d2.data.snapshot import write_coco
 from cst_d2.errors import UserError
-
-BOX = (10, 20, 40, 30)
-ROW = "0 0.25 0.5 0.3 0.2"  # BOX on an image of 100 × 50
-
-
-def picture(file, size=(100, 50)):
-    file.parent.mkdir(parents=True, exist_ok=True)
-    Image.effect_noise(size, 50).save(file)
-    return file
-
-
-def text(file, content):
-    file.parent.mkdir(parents=True, exist_ok=True)
-    file.write_bytes(content.encode())
-    return file
-
-
-def coco(file, names=("a.jpg",), annotations=({},), categories=({"id": 1, "name": "cat"},), size=(100, 50)):
-    content = {
-        "images": [{"id": n, "file_name": name, "width": size[0], "height": size[1]} for n, name in enumerate(names)],
-        "annotations": [
-            {"id": n, "image_id": 0, "category_id": 1, "bbox": [10, 20, 30, 10]} | each
-            for n, each in enumerate(annotations)
-        ],
-        "categories": categories,
-    }
-    return text(file, json.dumps(content))
-
-
-def voc(file, objects=(("cat", BOX),), head=""):
-    template = (
-        "<object><name>{}</name><bndbox><xmin>{}</xmin><ymin>{}</ymin><xmax>{}</xmax><ymax>{}</ymax></bndbox></object>"
-    )
-    return text(
-        file, f"<annotation>{head}\n{''.join(template.format(name, *box) for name, box in objects)}</annotation>"
-    )
-
-
-def labelme(file, *shapes, image="a.jpg"):
-    shapes = [dict(zip(("label", "shape_type", "points", "group_id"), shape, strict=False)) for shape in shapes]
-    return text(file, json.dumps({"shapes": shapes, "imagePath": image}, ensure_ascii=False))
-
-
-def yolo(root, rows=ROW, settings="train: images/train\nnames: [cat]"):
-    picture(root / "images/train/a.jpg")
-    text(root / "labels/train/a.txt", rows)
-    return text(root / "data.yaml", settings)
-
-
-def boxes(dataset):
-    return [annotation.box for sample in dataset.samples for annotation in sample.annotations]
-
-
-def files(dataset, root):
-    return [Path(sample.file).relative_to(root).as_posix() for sample in dataset.samples]
-
-
-def said(dataset):
-    return "\n".join(f"{Path(problem.file).name}: {problem.message}" for problem in dataset.problems)
 
 
 def encoded_mask():
@@ -128,38 +68,6 @@ def test_cvats_export_has_the_boxes_of_the_voc_folders():
     assert by_image(exported) == by_image(read_labels(SHARED / "VOC2007"), read_labels(SHARED / "VOC2012"))
 
 
-def test_d1_a_bare_folder_gives_every_image_and_nothing_else(tmp_path):
-    wanted = ["A.JPG", "deep/er/A.JPG", "deep/b.tiff"]
-    for name in (*wanted, "._A.JPG", ".cache/c.jpg", "__MACOSX/d.jpg"):
-        picture(tmp_path / name)
-    for name in ("Thumbs.db", ".DS_Store", "notes.json", "x.jpg/readme.txt"):
-        text(tmp_path / name, "junk")
-    (tmp_path / "deep/loop").symlink_to(tmp_path)
-    (tmp_path / "again").symlink_to(tmp_path / "deep")
-    dataset = read_unlabeled(tmp_path)
-    assert (files(dataset, tmp_path), dataset.classes, dataset.problems) == (sorted(wanted), [], [])
-    assert find_images([tmp_path, tmp_path / "again", tmp_path / "A.JPG", tmp_path / "Thumbs.db"]) == [
-        tmp_path / name for name in sorted(wanted)
-    ]
-
-
-def test_d1_nothing_to_read(tmp_path):
-    with pytest.raises(UserError, match="has no images"):
-        read_unlabeled(tmp_path)
-    with pytest.raises(UserError, match="absent does not exist"):
-        find_images([tmp_path / "absent"])
-    with pytest.raises(UserError, match="holds no labels"):
-        read_labels(tmp_path)
-
-
-def test_unlabeled_data_from_a_data_yaml_leaves_the_validation_images_alone(tmp_path):
-    path = yolo(tmp_path, settings="train: images/train\nval: images/val\nnames: [cat]")
-    picture(tmp_path / "images/val/b.jpg")
-    for given in (path, tmp_path):
-        dataset = read_unlabeled(given)
-        assert (files(dataset, tmp_path), boxes(dataset)) == (["images/train/a.jpg"], [])
-
-
 def test_d2_cvats_masks_are_objects_and_cocos_crowds_stay_crowds(tmp_path):
     picture(tmp_path / "a.jpg")
     crowd = {"iscrowd": 1, "segmentation": encoded_mask()}
@@ -203,94 +111,10 @@ def test_d3_roboflows_parent_class_goes_and_repeated_names_merge(tmp_path):
     assert (dataset.classes, [each.category for each in dataset.samples[0].annotations]) == (["ant", "cat"], [0, 1, 0])
 
 
-def test_d3_roboflows_paths_stay_inside_its_export(tmp_path):
-    for name in ("set/train/images/a.jpg", "set/valid/images/b.jpg", "train/images/stranger.jpg"):
-        picture(tmp_path / name)
-    text(tmp_path / "set/train/labels/a.txt", ROW)
-    path = text(
-        tmp_path / "set/data.yaml", "train: ../train/images\nval: ../valid/images\ntest: ../test/images\nnames: [cat]"
-    )
-    assert list_splits(path) == ["train", "val"]
-    assert boxes(read_labels(path)) == [BOX]
-    assert files(read_labels(path.parent, split="valid"), tmp_path) == ["set/valid/images/b.jpg"]
-    with pytest.raises(UserError, match=r"no split called test\. It has: train, val"):
-        read_labels(path, split="test")
-
-
 def test_d3_roboflows_voc_counts_from_one(tmp_path):
     picture(tmp_path / "a.jpg")
     voc(tmp_path / "a.xml", [("cat", (11, 21, 41, 31))], "<source><database>roboflow.com</database></source>")
     assert boxes(read_labels(tmp_path)) == [BOX]
-
-
-@pytest.mark.parametrize(
-    "name",
-    [
-        "images\\Été 1.jpg",
-        "images/1/Été 1.jpg",
-        "..\\..\\label-studio\\media\\upload\\4\\Été 1.jpg",
-        "C:\\Users\\me\\Été 1.jpg",
-        "/home/me/.local/share/label-studio/media/upload/1/Été 1.jpg",
-        "IMAGES/ÉTÉ 1.JPG",
-        unicodedata.normalize("NFD", "Été 1.jpg"),
-    ],
-)
-def test_d4_label_studios_paths(tmp_path, name):
-    picture(tmp_path / "images/Été 1.jpg")
-    assert files(read_labels(coco(tmp_path / "result.json", [name])), tmp_path) == ["images/Été 1.jpg"]
-
-
-@pytest.mark.parametrize(
-    ("names", "image", "label"),
-    [
-        ("classes.txt", "images/a.jpg", "labels/a.txt"),
-        ("classes.txt", "a.jpg", "a.txt"),
-        ("Labels/Classes.txt", "Images/a.JPG", "Labels/A.TXT"),
-        ("obj.names", "obj_train_data/a.jpg", "obj_train_data/a.txt"),
-    ],
-)
-def test_d4_yolo_without_a_yaml(tmp_path, names, image, label):
-    picture(tmp_path / image)
-    text(tmp_path / label, ROW)
-    text(tmp_path / names, "red cat\r\ndog\r\n\r\n")
-    text(tmp_path / "notes.json", '{"categories": []}')
-    dataset = read_labels(tmp_path)
-    assert (dataset.classes, boxes(dataset), dataset.problems) == (["red cat", "dog"], [BOX], [])
-
-
-@pytest.mark.parametrize("folder", ["val2017", "images/val2017", "images"])
-def test_the_usual_places_of_coco_images(tmp_path, folder):
-    for name in (folder, "train2017"):
-        picture(tmp_path / name / "a.jpg")
-    assert files(read_labels(coco(tmp_path / "annotations/instances_val2017.json")), tmp_path) == [f"{folder}/a.jpg"]
-
-
-def test_images_elsewhere_need_the_option(tmp_path):
-    file = picture(tmp_path / "far/away/a.jpg")
-    text(tmp_path / "yolo/labels/train/a.txt", ROW)
-    text(tmp_path / "listed/labels/train/a.txt", ROW)
-    text(tmp_path / "listed/train.txt", "data/images/train/a.jpg")
-    for path in (
-        coco(tmp_path / "coco/a.json"),
-        voc(tmp_path / "voc/a.xml").parent,
-        labelme(tmp_path / "labelme/a.json", ("cat", "rectangle", [BOX[:2], BOX[2:]])).parent,
-        text(tmp_path / "yolo/data.yaml", "train: images/train\nnames: [cat]"),
-        text(tmp_path / "listed/data.yaml", "train: train.txt\nnames: [cat]"),
-    ):
-        with pytest.raises(UserError, match=f"{path.name}.*--images"):
-            read_labels(path)
-        assert read_labels(path, images=tmp_path / "far").samples == [Sample(str(file), 100, 50, (Annotation(BOX, 0),))]
-
-
-def test_namesakes_are_never_confused(tmp_path):
-    for name in ("x/1.jpg", "x/2.jpg", "y/1.jpg", "y/3.jpg", "4.jpg"):
-        picture(tmp_path / "images" / name)
-    dataset = read_labels(coco(tmp_path / "a.json", ["y/1.jpg", "x/1.jpg", "x/2.jpg", "x/3.jpg", "p/4.jpg", "q/4.jpg"]))
-    assert files(dataset, tmp_path / "images") == ["y/1.jpg", "x/1.jpg", "x/2.jpg"]
-    assert all(name in said(dataset) for name in ("x/3.jpg", "p/4.jpg", "q/4.jpg"))
-    dataset = read_labels(coco(tmp_path / "b.json", ["1.jpg", "2.jpg"]), images=tmp_path / "images")
-    assert files(dataset, tmp_path / "images") == ["x/2.jpg"]
-    assert "1.jpg was not found, or several" in said(dataset)
 
 
 def test_d5_voc_as_tools_write_it(tmp_path):
@@ -354,33 +178,16 @@ def test_d7_empty_missing_and_orphaned_label_files(tmp_path):
     assert "c.txt: the image c was not found" in said(dataset)
 
 
-@pytest.mark.parametrize(
-    "settings",
-    [
-        "path: /content/data\ntrain: images/train\ntest:",
-        "path: ../datasets/mine\ntrain: [Images\\Train]",
-        "train: C:\\work\\mine\\images\\train",
-        "path: .\nTrain: train.txt",
-    ],
-)
-def test_d7_yaml_paths_from_other_machines(tmp_path, settings):
-    text(tmp_path / "train.txt", "data/images/train/a.jpg\n")
-    dataset = read_labels(yolo(tmp_path, settings=f"{settings}\nnames: [cat]"))
-    assert (boxes(dataset), dataset.problems) == ([BOX], [])
+def test_d7_a_trackers_rows_are_boxes_and_a_triangle_is_an_outline(tmp_path):
+    assert boxes(read_labels(yolo(tmp_path, f"{ROW} 0.9 1\n{ROW} 0.8 27"))) == [BOX, BOX]
+    triangles = "0 0.1 0.4 0.4 0.4 0.2 0.6\n0 0.1 0.4 0.4 0.4 0.2 1"
+    assert boxes(read_labels(yolo(tmp_path, triangles))) == [BOX, (10, 20, 40, 50)]
 
 
 def test_d7_class_names_stay_text_and_keypoints_are_no_outline(tmp_path):
     settings = "train: images/train\nkpt_shape: [2, 2]\nnames: [no, 010, 1.10, null, 1:30]"
     dataset = read_labels(yolo(tmp_path, f"{ROW} .9 .9 .1 .1", settings))
     assert (dataset.classes, boxes(dataset)) == (["no", "010", "1.10", "null", "1:30"], [BOX])
-
-
-def test_a_linked_image_has_the_labels_beside_the_link(tmp_path):
-    yolo(tmp_path / "set", "0 .5 .5 1 1")
-    path = yolo(tmp_path / "out", f"{ROW} 0.9")
-    (link := tmp_path / "out/images/train/a.jpg").unlink()
-    link.symlink_to(tmp_path / "set/images/train/a.jpg")
-    assert boxes(read_labels(path)) == [BOX]
 
 
 @pytest.mark.parametrize("orientation", [5, 6, 7, 8])

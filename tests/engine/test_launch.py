@@ -10,6 +10,8 @@ import torch
 from helpers import BASE, GUESSING, ROOT, TINY, metrics, run_python, same_tensors, tiny_config
 
 from cst_d2.engine.jobs import train
+from cst_d2.engine.launch import launch
+from cst_d2.errors import UserError
 
 pytestmark = pytest.mark.usefixtures("shapes")
 SETTINGS = f"{GUESSING} MODEL.DEVICE cpu SOLVER.IMG_PER_PASS 1 SEMISUPNET.CLASS_QUOTA 9 SEMISUPNET.BBOX_THRESHOLD 0.01"
@@ -61,3 +63,8 @@ def test_a_mistake_on_several_processes_is_one_message(tmp_path):
     assert done.stderr.startswith("Error: Data is missing")
     assert done.stderr.count("Error") == 1
     assert not (tmp_path / "run").exists()
+
+
+def test_several_processes_are_not_put_on_one_gpu():
+    with pytest.raises(UserError, match="cuda:1 is one GPU"):
+        launch(print, "cuda:1", 2)

@@ -10,7 +10,7 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from cst_d2.cli.app import Model
-from cst_d2.config import epochs_to_steps, load_config
+from cst_d2.config import load_config
 from cst_d2.data.demo import write_shapes
 from cst_d2.data.images import read_image
 from cst_d2.data.readers import read_labels
@@ -24,6 +24,7 @@ from cst_d2.inference.detections import Detections
 from cst_d2.inference.export import export_run
 from cst_d2.inference.predict import predict_files
 from cst_d2.inference.run import TrainedRun
+from cst_d2.schedule import epochs_to_steps
 
 TABLE_I = {
     "gfl_r101": (52_334_448, 215.69),

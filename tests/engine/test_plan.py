@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from cst_d2.config import burn_in_steps
 from cst_d2.data.dataset import Annotation, Dataset, Sample
 from cst_d2.data.mapper import WeakStrongMapper
 from cst_d2.data.selection import Selection
 from cst_d2.engine.plan import PRESETS, plan_run
+from cst_d2.schedule import burn_in_steps
 
 
 def plan(box=(0, 0, 100, 100), objects=3, preset="small", overrides=(), processes=1):

@@ -8,9 +8,10 @@ from helpers import GUESSING, NARROW, ROOT, run_python
 
 from cst_d2.config import dump_config, load_config
 from cst_d2.errors import UserError
+from cst_d2.evaluation.tables.commands import launch_commands
 from cst_d2.evaluation.tables.filling import Figure, fill_tables
 from cst_d2.evaluation.tables.formats import FORMATS
-from cst_d2.evaluation.tables.paper import TABLES, launch_commands
+from cst_d2.evaluation.tables.paper import TABLES
 
 ALL = list(TABLES)
 

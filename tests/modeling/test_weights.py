@@ -130,3 +130,6 @@ def test_timms_weights_give_timms_features(depth, monkeypatch):
     assert (ours - expected).norm() < 1e-4 * expected.norm()
     with pytest.raises(UserError, match=r"INPUT\.FORMAT RGB"):
         initialize(tiny_config(), [student], read_weights("timm://any"), CLASSES)
+    cfg.MODEL.PIXEL_STD = [1.0, 1.0, 1.0]
+    with pytest.raises(UserError, match=r"PIXEL_STD \[58"):
+        initialize(cfg, [student], read_weights("timm://any"), CLASSES)

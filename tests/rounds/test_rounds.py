@@ -11,7 +11,6 @@ from typer.testing import CliRunner
 
 import cst_d2
 from cst_d2.cli.app import app
-from cst_d2.config import epochs_to_steps, uses_unlabeled
 from cst_d2.data.demo import write_shapes
 from cst_d2.errors import UserError
 from cst_d2.inference.ensemble import EGGS
@@ -21,6 +20,7 @@ from cst_d2.rounds.data import read_images
 from cst_d2.rounds.members import MemberPlan
 from cst_d2.rounds.pipeline import run_rounds
 from cst_d2.rounds.settings import load_settings
+from cst_d2.schedule import epochs_to_steps, uses_unlabeled
 
 SMALL = """
     MODEL.DEVICE cpu  SOLVER.MAX_ITER 2  TEST.EVAL_PERIOD 0  SOLVER.PROBE_PERIOD 0  TEST.DETECTIONS_PER_IMAGE 50
@@ -163,7 +163,7 @@ def test_a_stage_is_redone_if_and_only_if_its_inputs_changed(copy, worked):
     first = read(run / "results.json")
     run_rounds(settings_in(copy, "SOLVER.CHECKPOINT_PERIOD", "7"), run)
     assert worked == []
-    run_rounds(settings_in(copy, "FUSION.THRESHOLD", "0.999", "FUSION.FALLBACK", "gfl"), run)
+    run_rounds(settings_in(copy, "FUSION.THRESHOLD", "999e-3", "FUSION.FALLBACK", "gfl"), run)
     assert worked == STAGES[5:]
     worked.clear()
     run_rounds(settings_in(copy), run)  # what was superseded comes back

@@ -1,4 +1,8 @@
-"""Reading users' own data: COCO, YOLO, Pascal VOC and LabelMe labels, and bare folders of images."""
+"""Reading users' own data: COCO, YOLO, Pascal VOC and LabelMe labels, and bare folders of images.
+
+No library is used: labelformat 0.1.17, globox 2.9.0 and supervision 0.34.3 all fail on a COCO mask without a box, and
+the first two on YOLO files with a byte order mark, scores and outlines.
+"""
 
 from pathlib import Path
 

@@ -1,11 +1,12 @@
 """Telling what kind of labels a path holds, and handing it to that reader."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from cst_d2.data.readers import coco, labelme, voc, yolo
 from cst_d2.data.readers.labels import Labels, read_json
-from cst_d2.data.readers.paths import absolute, descend, walk
+from cst_d2.data.readers.paths import IMAGE_SUFFIXES, absolute, descend, folded, walk
 from cst_d2.errors import UserError
 
 _KINDS = "a COCO JSON file, a YOLO data.yaml, or a Pascal VOC, LabelMe or YOLO folder"
@@ -59,12 +60,19 @@ def identify(given: str | Path) -> Source:
     raise UserError(f"{given} is not {_KINDS}.{' Unpack it first.' * (path.suffix.lower() == '.zip')}")
 
 
+def _names_classes(file: Path, *, sole: bool) -> bool:
+    """Beside labels of another kind, a YAML file that cannot be read is about something else."""
+    with suppress(*[UserError] * (not sole)):
+        return "names" in yolo.load_yaml(file)
+    return False
+
+
 def _identify_folder(root: Path) -> Source:
     files = sorted(walk(root, {".xml", ".json", *yolo.YAML_SUFFIXES}), key=str)
     yamls = [file for file in files if file.suffix.lower() in yolo.YAML_SUFFIXES]
     beside = [file for file in yamls if file.parent == root]
     usual = [file for file in beside if file.stem.lower() == "data"]
-    if len(described := usual or [file for file in beside if "names" in yolo.load_yaml(file)]) == 1:
+    if len(described := usual or [file for file in beside if _names_classes(file, sole=len(files) == len(yamls))]) == 1:
         return Source("yolo", described[0])
     names = next((file for steps in _NAME_LISTS if (file := descend(root, *steps)).is_file()), None)
     xmls = [file for file in files if file.suffix.lower() == ".xml"]
@@ -72,7 +80,8 @@ def _identify_folder(root: Path) -> Source:
     if not described:
         # Users keep a classes.txt beside VOC and LabelMe files too, so it takes label files to make a folder YOLO.
         texts = (file for file in walk(root, {".txt"}) if file != names and file.parent.name != "Main")
-        if names and not xmls and any(texts):
+        stems = {folded(file.stem) for file in walk(root, IMAGE_SUFFIXES)} if jsons else None
+        if names and not xmls and any(not stems or folded(file.stem) in stems for file in texts):
             return Source("bare yolo", root, names)
         if len(jsons) > len(xmls) and any(labelme.is_labelme(read_json(file)) for file in jsons[:20]):
             return Source("labelme", root)

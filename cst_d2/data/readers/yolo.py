@@ -206,6 +206,7 @@ def _fill(labels: Labels, positions: list[int], *, keypoints: bool) -> Labels:
     labels.records = list({(record.source, record.file): record for record in labels.records}.values())
     if bare := [record.source for record in labels.records if record.source == record.file]:
         labels.note(labels.path, f"images without a label file: {len(bare):,}, such as {bare[0]}")
+    rows = []
     for record in labels.records:
         for number, line in enumerate(read_lines(record.source) if record.source != record.file else [], start=1):
             if not line or line.startswith("#"):
@@ -218,13 +219,17 @@ def _fill(labels: Labels, positions: list[int], *, keypoints: bool) -> Labels:
             if not (category.is_integer() and 0 <= category < len(positions)):
                 labels.note(record.source, f"{place} has the unknown class {category:g}; left out")
                 continue
-            mask = None
-            if keypoints or len(values) < 6:
-                x, y, width, height = values[:4]
-                box = x - width / 2, y - height / 2, x + width / 2, y + height / 2
-            else:
-                box = enclosing(outline := values[: len(values) // 2 * 2])  # an odd last number is a score
-                with suppress(ValueError):  # such a box is reported when it meets its image
-                    mask = Polygons.of([outline])
-            record.annotations.append((place, Annotation(box, positions[int(category)], mask=mask)))
+            rows.append((record, place, positions[int(category)], values))
+    # A tracker writes a score and a whole number after the box, which is as long as the outline of a triangle.
+    boxes_alone = keypoints or all(len(row) == 6 and row[5].is_integer() for *_, row in rows if len(row) >= 6)
+    for record, place, position, values in rows:
+        mask = None
+        if boxes_alone or len(values) < 6:
+            x, y, width, height = values[:4]
+            box = x - width / 2, y - height / 2, x + width / 2, y + height / 2
+        else:
+            box = enclosing(outline := values[: len(values) // 2 * 2])  # an odd last number is a score
+            with suppress(ValueError):  # such a box is reported when it meets its image
+                mask = Polygons.of([outline])
+        record.annotations.append((place, Annotation(box, position, mask=mask)))
     return labels

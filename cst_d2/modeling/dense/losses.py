@@ -14,9 +14,9 @@ def quality_focal_loss(log_p: Tensor, quality: Tensor) -> Tensor:
     return (quality - log_p.exp()).square() * _cross_entropy(log_p, quality)
 
 
-def focal_loss(log_p: Tensor, target: Tensor, alpha: float = 0.25) -> Tensor:
-    """With γ = 2, for targets of 0 or 1."""
-    return (alpha * target + (1 - alpha) * (1 - target)) * quality_focal_loss(log_p, target)
+def focal_loss(log_p: Tensor, target: Tensor) -> Tensor:
+    """With α = 0.25 and γ = 2, for targets of 0 or 1."""
+    return (0.25 * target + 0.75 * (1 - target)) * quality_focal_loss(log_p, target)
 
 
 def distribution_focal_loss(logits: Tensor, distance: Tensor) -> Tensor:
