@@ -32,6 +32,7 @@ from cst_d2.resources import CONFIGS
 
 IMAGES, USABLE, BOXES, UNLABELED, VAL = 118_287, 117_266, 860_001, 123_403, 5_000
 LOG_LINES = 18_000  # of the longest config
+_TWO_STEPS: list[object] = ["SOLVER.MAX_ITER", 2, "SEMISUPNET.BURN_UP_STEP", 1, "DATALOADER.NUM_WORKERS", 0]
 _CATEGORIES = [{"id": each["id"], "name": each["name"]} for each in COCO_CATEGORIES if each["isthing"]]
 _OUTLINE = np.stack([np.cos(angles := np.arange(24) * np.pi / 12), np.sin(angles)], axis=1) / 2 + 0.5
 
@@ -101,12 +102,13 @@ def training(root: Path, steps: int) -> tuple[str, dict[int, str]]:
             if not (logged := re.search(r" (\d+)/\d+: loss", line)) or (step := int(logged[1])) > steps:
                 continue
             first = first or f"{time.perf_counter() - start:.0f} s, {_megabytes(job.pid, 'status', 'VmHWM'):,.0f} MB"
-            if step in (steps // 10, steps // 2, steps):
+            if step in (steps // 10, steps // 2, steps * 3 // 4, steps):
                 family = descendants(job.pid)
                 own = max(
                     _megabytes(each, "smaps_rollup", "Private_Dirty", "Private_Clean") for each in family[job.pid]
                 )
-                whole = sum(_megabytes(each, "smaps_rollup", "Pss") for each in family)
+                # Without the libraries, whose share depends on what else runs on the machine.
+                whole = sum(_megabytes(each, "smaps_rollup", "Pss_Anon", "Pss_Shmem") for each in family)
                 memory[step] = f"{whole:,.0f} MB in all, {own:.0f} MB of a worker's own"
             if step == steps:
                 job.terminate()
@@ -169,15 +171,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
             say("fuse", cost("fuse", root / "a.json", root / "b.json", "--out", root / "fused.json"))
             say("score", cost("score", root / "fused.json", "--data", labels))
             if not short.exists():
-                settings: list[object] = [
-                    "SOLVER.MAX_ITER",
-                    2,
-                    "SEMISUPNET.BURN_UP_STEP",
-                    1,
-                    "DATALOADER.NUM_WORKERS",
-                    0,
-                ]
-                subprocess.run(train_net("coco/cst_100pct.yaml", short, [], settings), check=True, capture_output=True)
+                subprocess.run(
+                    train_net("coco/cst_100pct.yaml", short, [], _TWO_STEPS), check=True, capture_output=True
+                )
             say("report", report(root, short, share))
             (root / "some").mkdir()
             for file in sorted((root / "coco" / "unlabeled2017").iterdir())[: round(10_000 * share)]:

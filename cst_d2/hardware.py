@@ -1,8 +1,11 @@
-"""What this process asks of the machine: its cores, and two settings of the C library."""
+"""What this process asks of the machine: its cores, how it frees memory, and to end with its parent."""
 
 import ctypes
+import gc
 import os
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 
 def usable_cores() -> int:
@@ -16,6 +19,18 @@ def keep_freed_memory() -> None:
         m_trim_threshold, m_mmap_max = -1, -4
         ctypes.CDLL(None).mallopt(m_mmap_max, 0)
         ctypes.CDLL(None).mallopt(m_trim_threshold, 2**31 - 1)
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """For reading millions of small objects, which Python would search for cycles again and again."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 def end_with_parent(number: int) -> None:

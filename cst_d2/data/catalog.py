@@ -19,6 +19,7 @@ from cst_d2.data.masks import Mask, read_mask
 from cst_d2.data.readers import read_labels
 from cst_d2.data.readers.voc import read_xml
 from cst_d2.errors import UserError
+from cst_d2.hardware import collector_paused
 
 logger = logging.getLogger(__name__)
 _UNLABELED_COCO = {
@@ -86,7 +87,7 @@ def load_dataset(name: str, *, masks: bool = False) -> Dataset:
         log_problems(dataset)
         return dataset
     try:
-        samples = _voc_samples(metadata) if _is_voc(metadata) else [_sample(r, masks) for r in _records(name, metadata)]
+        samples = _samples(name, metadata, masks)
     except (json.JSONDecodeError, AssertionError, KeyError) as error:
         raise UserError(f"The data set {name} ({metadata.get('json_file')}) cannot be read: {error!r}") from error
     if not samples:
@@ -97,6 +98,11 @@ def load_dataset(name: str, *, masks: bool = False) -> Dataset:
             raise UserError(f"{message} {WHERE_DATA_GOES}")
         logger.warning("%s They are passed over.", message)  # but stay listed, for a split counts positions
     return Dataset(name, list(metadata.get("thing_classes", [])), samples, metadata.year if _is_voc(metadata) else None)
+
+
+@collector_paused()
+def _samples(name: str, metadata: Any, masks: bool) -> list[Sample]:
+    return _voc_samples(metadata) if _is_voc(metadata) else [_sample(each, masks) for each in _records(name, metadata)]
 
 
 def _records(name: str, metadata: Any) -> list[dict[str, Any]]:

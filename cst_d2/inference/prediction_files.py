@@ -13,6 +13,7 @@ from cst_d2.data.listing import Id, Listing
 from cst_d2.data.readers.labels import class_name, id_text, parsing, read_json, stated_size
 from cst_d2.errors import UserError
 from cst_d2.files import write_json
+from cst_d2.hardware import collector_paused
 from cst_d2.inference.detections import Detections
 
 _TRUE_IDS = "category_ids_are_those_of_the_data"
@@ -38,6 +39,7 @@ class Predictions:
     true_category_ids: bool = False  # `predict` numbers classes and images itself
 
 
+@collector_paused()
 def read_predictions(path: Path) -> Predictions:
     if not path.exists():
         raise UserError(f"{path} does not exist.")

@@ -8,6 +8,7 @@ from cst_d2.data.readers import coco, labelme, voc, yolo
 from cst_d2.data.readers.labels import Labels, read_json
 from cst_d2.data.readers.paths import IMAGE_SUFFIXES, absolute, descend, folded, walk
 from cst_d2.errors import UserError
+from cst_d2.hardware import collector_paused
 
 _KINDS = "a COCO JSON file, a YOLO data.yaml, or a Pascal VOC, LabelMe or YOLO folder"
 _NAME_LISTS = (("classes.txt",), ("labels", "classes.txt"), ("obj.names",), ("images", "classes.txt"))
@@ -23,6 +24,7 @@ class Source(NamedTuple):
             return yolo.splits(self.path)
         return list(voc.split_lists(self.path)) if self.kind == "voc" else []
 
+    @collector_paused()
     def read(self, split: str | None, images: Path | None) -> Labels:
         if images is not None and not (images := absolute(images)).is_dir():
             raise UserError(f"--images {images} is not a folder.")
