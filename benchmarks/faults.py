@@ -69,6 +69,8 @@ class Run:
     processes: int
     workers: int
     program: str = "train_net.py"
+    damaged: Path | None = None
+    saved: int = 0  # the step of the newest sound checkpoint, at the last start
 
     def _command(self) -> list[str]:
         settings: list[object] = [
@@ -77,7 +79,9 @@ class Run:
             *("SEMISUPNET.CLASS_QUOTA", 2, "SEMISUPNET.EMA_KEEP_RATE", 0.8, "INPUT.PASTED_OBJECTS", 2),
         ]
         if self.program == "cst-d2 train":  # each start finds the data in another place, as on a node's own disk
-            data = shutil.copytree(self.data, Path(tempfile.mkdtemp(dir=self.data.parent), "data"))
+            for old in self.data.parent.glob("node*"):
+                shutil.rmtree(old)
+            data = shutil.copytree(self.data, Path(tempfile.mkdtemp(prefix="node", dir=self.data.parent), "data"))
             files = "--labeled", data / "train.json", "--val", data / "val.json", "--out", self.folder.path
             options = "--labeled-count", 8, "--preset", "paper", "--resume"
             return [*CST_D2, "train", *map(str, [*files, *options, *SETTINGS, *settings, "INPUT.MAX_SIZE_TEST", 64])]
@@ -93,6 +97,8 @@ class Run:
         return command
 
     def start(self, largest_file: int | None = None) -> subprocess.Popen[str]:
+        sound = [int(path.stem[-7:]) for path in self.folder.checkpoints() if path != self.damaged]
+        self.saved = STEPS if self.folder.final.exists() else max(sound, default=0)
         limit = largest_file and (lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (largest_file, largest_file)))
         environment = os.environ | {"OMP_NUM_THREADS": "1"}
         return subprocess.Popen(
@@ -108,7 +114,14 @@ class Run:
         job = self.start()
         output = _ended(job)
         _require(job.returncode == 0, "The run did not finish", output)
+        self.logged_step(output)
         return output
+
+    def logged_step(self, output: str) -> int | None:
+        """The first in `output`. Starting anew would end with the right weights too, so it must be a new one."""
+        logged = re.search(rf"(\d+)/{STEPS}: loss", output)
+        _require(not logged or int(logged[1]) > self.saved, f"The run did not go on after step {self.saved}", output)
+        return int(logged[1]) if logged else None
 
 
 def _require(holds: object, fault: str, output: str = "") -> None:
@@ -125,11 +138,11 @@ def _ended(job: subprocess.Popen[str]) -> str:
         raise SystemExit(f"The job hung.\n{job.communicate()[1][-3000:]}") from None
 
 
-def _after_step(job: subprocess.Popen[str], wanted: Callable[[int], bool]) -> int | None:
+def _after_step(run: Run, job: subprocess.Popen[str], wanted: Callable[[int], bool]) -> int | None:
     assert job.stderr
     for line in job.stderr:
-        if (logged := re.search(rf"(\d+)/{STEPS}: loss", line)) and wanted(int(logged[1])):
-            return int(logged[1])
+        if (step := run.logged_step(line)) and wanted(step):
+            return step
     return None
 
 
@@ -147,6 +160,7 @@ def inflict(run: Run, fault: str, step: int, rng: random.Random) -> float | None
         place = rng.randrange(len(content) // 2, len(content) * 3 // 4)
         content[place : place + 400] = rng.randbytes(400)
         newest.write_bytes(content)
+        run.damaged = newest
     job = run.start(100_000 if fault == "full disk" else None)
     if fault in ("full disk", "damaged checkpoint"):
         before = folder.checkpoints()
@@ -163,7 +177,7 @@ def inflict(run: Run, fault: str, step: int, rng: random.Random) -> float | None
     if fault == "kill at the start":
         _until(job, folder.path.exists)
         time.sleep(rng.uniform(0, 0.5))
-    elif (reached := _after_step(job, lambda at: at >= step and at % period == 0)) is None:
+    elif (reached := _after_step(run, job, lambda at: at >= step and at % period == 0)) is None:
         _require(job.wait() == 0, "The run ended by itself")
         return None
     elif "evaluation" in fault:

@@ -6,6 +6,7 @@ import os
 import random
 import re
 import shlex
+import signal
 import subprocess
 import tempfile
 import time
@@ -39,15 +40,15 @@ def run(config: Path, out: Path, kill_in: str | None = None, delay: float = 0) -
             if line == kill_in:
                 time.sleep(delay)
                 job.kill()
-    if job.returncode > 0:
-        raise SystemExit(line)
+    if job.returncode != (-signal.SIGKILL if kill_in in starts else 0):
+        raise SystemExit(f"The status was {job.returncode}, after: {line}")
     ends = [*starts.values(), time.perf_counter()][1:]
     return {stage: end - start for (stage, start), end in zip(starts.items(), ends, strict=True)}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kills", type=int, default=10, choices=range(1, 13), metavar="1..12")
+    parser.add_argument("--kills", type=int, default=10, choices=range(1, 12), metavar="1..11")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     rng = random.Random(args.seed)
@@ -64,17 +65,21 @@ def main() -> None:
         (file := root / "rounds.yaml").write_text(yaml.safe_dump(config))
         whole, broken = RunFolder(root / "whole"), RunFolder(root / "broken")
         seconds = run(file, whole.path)
-        killed = 0
-        for stage in sorted(rng.sample(list(seconds), min(args.kills, len(seconds))), key=list(seconds).index):
-            killed += stage in run(file, broken.path, stage, rng.uniform(0, 0.8) * seconds[stage])
-        run(file, broken.path)
+        order, killed, reached = list(seconds), 0, 0
+        for stage in [*sorted(rng.sample(order[:-1], args.kills), key=order.index), None]:
+            worked = run(file, broken.path, stage, rng.uniform(0, 0.8) * seconds.get(stage or "", 0))
+            if any(order.index(each) < reached for each in worked):
+                raise SystemExit(f"A finished stage was done again: {list(worked)}.")
+            killed, reached = killed + (stage in worked), max(map(order.index, worked), default=reached)
 
         for path in whole.path.rglob("model_final.pth"):
             ours, theirs = (torch.load(each) for each in (broken.path / path.relative_to(whole.path), path))
             torch.testing.assert_close(ours["model"], theirs["model"], rtol=0, atol=0)
+        labels = load_json(whole.rounds)["rounds"][0]["pseudo_labels"]["boxes"]
+        if not labels:
+            raise SystemExit("There were no pseudo-labels to train on.")
         if load_json(broken.rounds) != load_json(whole.rounds):
             raise SystemExit("The scores differ.")
-        labels = load_json(whole.rounds)["rounds"][0]["pseudo_labels"]["boxes"]
     print(f"After {killed} kills in {len(seconds)} stages ({labels} pseudo-labels), weights and scores are the same.")
 
 

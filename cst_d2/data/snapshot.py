@@ -1,17 +1,25 @@
 """A data set as it was read and checked, in one file that reads back exactly."""
 
-import filecmp
 import os
 from pathlib import Path
 from typing import Any
 
 from cst_d2.data.dataset import Annotation, Dataset
+from cst_d2.digests import file_digest
 from cst_d2.files import write_json
 
 
-def write_coco(dataset: Dataset, path: Path, *, masks: bool = True, description: str | None = None) -> None:
-    info = {"description": description} if description else {}
-    write_json(path, {"info": info, **as_coco(dataset, masks=masks)}, indent=None)
+def write_coco(
+    dataset: Dataset, path: Path, *, masks: bool = True, description: str | None = None, checksums: bool = False
+) -> None:
+    """By the images' `checksums`, `relocated` knows them again."""
+    content: dict[str, Any] = {
+        "info": {"description": description} if description else {},
+        **as_coco(dataset, masks=masks),
+    }
+    for image in content["images"] if checksums else ():
+        image["sha256"] = file_digest(image["file_name"])
+    write_json(path, content, indent=None)
 
 
 def as_coco(dataset: Dataset, *, masks: bool = True) -> dict[str, Any]:
@@ -33,14 +41,14 @@ def relocated(snapshot: dict[str, Any], dataset: Dataset) -> dict[str, Any]:
     now = as_coco(dataset, masks=any("segmentation" in entry for entry in entries))
     if len(now["images"]) != len(images):
         raise ValueError(f"{len(now['images']):,} images, not {len(images):,}")
-    for old, new in zip(images, now["images"], strict=True):
+    moved = [old | {"file_name": new["file_name"]} for old, new in zip(images, now["images"], strict=True)]
+    for old, image, new in zip(images, moved, now["images"], strict=True):
         was, file = Path(old["file_name"]), Path(new["file_name"])
-        alike = was.name == file.name and old == new | {"file_name": old["file_name"]}
-        if not alike or (was != file and was.is_file() and not filecmp.cmp(was, file, shallow=False)):
+        if was.name != file.name or image != new | ({"sha256": file_digest(file)} if "sha256" in old else {}):
             raise ValueError(f"{file} in place of {was}")
     if images and (now["categories"], now["annotations"]) != (snapshot["categories"], entries):
         raise ValueError("other classes or labels")
-    return snapshot | {"images": now["images"]}
+    return snapshot | {"images": moved}
 
 
 def _entry(annotation: Annotation, masks: bool) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import errno
 import logging
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 import torch
@@ -17,7 +17,7 @@ from cst_d2.data.splits import load_test_data, load_training_data, require_data
 from cst_d2.engine.resuming import earlier_draw, record_images, require_same_run
 from cst_d2.engine.trainer import CycleTrainer, save_results
 from cst_d2.errors import UserError
-from cst_d2.evaluation.evaluate import evaluate
+from cst_d2.evaluation.evaluate import Evaluation, evaluate
 from cst_d2.evaluation.report import write_report
 from cst_d2.evaluation.scores import format_results, require_scorable
 from cst_d2.files import load_json, write_text
@@ -65,14 +65,10 @@ def build_trainer(cfg: CfgNode, *, resume: bool = False) -> CycleTrainer:
 
 def train(cfg: CfgNode, *, resume: bool = False) -> CycleTrainer:
     folder = RunFolder(Path(cfg.OUTPUT_DIR))
-    with _owning(folder), _naming_the_remedy(cfg):
+    with locked(folder.path, "training") if comm.is_main_process() else nullcontext(), _naming_the_remedy(cfg):
         if not resume and folder.has_checkpoint():
             raise UserError(f"{folder.path} already holds a run. Go on with --resume, or choose another OUTPUT_DIR.")
         return _train(build_trainer(cfg, resume=resume), folder)
-
-
-def _owning(folder: RunFolder) -> AbstractContextManager[None]:
-    return locked(folder.path, "training") if comm.is_main_process() else nullcontext()
 
 
 @contextmanager
@@ -88,9 +84,9 @@ def _naming_the_remedy(cfg: CfgNode) -> Iterator[None]:
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise
+        where = error.filename or cfg.OUTPUT_DIR + " or /dev/shm" * (cfg.DATALOADER.NUM_WORKERS > 0)
         raise UserError(
-            f"{error.filename or cfg.OUTPUT_DIR} cannot be written: {error.strerror}. "
-            "The earlier checkpoints are intact; go on with --resume."
+            f"{where} cannot be written: {error.strerror}. The earlier checkpoints are intact; go on with --resume."
         ) from error
     except RuntimeError as error:
         if "DataLoader worker" not in str(error):
@@ -130,16 +126,18 @@ def _train(trainer: CycleTrainer, folder: RunFolder) -> CycleTrainer:
     return trainer
 
 
-def _results_folder(run: RunFolder, weights: Weights, dataset: str) -> RunFolder:
-    """OUTPUT_DIR; but figures that a run in it does not own go beside it, in eval/ and the weights' name."""
-    source = Path(weights.source)
-    if not (run.has_checkpoint() or run.split.exists()):
-        return run
-    own = load_json(run.results).get("teacher1", {})
-    scored_before = own.get("step") == weights.step and own.get("dataset") == dataset
-    if scored_before and source.resolve().parent == run.path.resolve():
-        return run
-    return RunFolder(run.path / "eval" / source.stem)
+def _save_beside(run: RunFolder, weights: Weights, evaluation: Evaluation) -> Path:
+    """In OUTPUT_DIR; but figures that a run in it does not own, or while it trains, in eval/ and the weights' name."""
+    source, own = Path(weights.source), load_json(run.results).get("teacher1", {})
+    scored_before = own.get("step") == weights.step and own.get("dataset") == evaluation.dataset.name
+    owned = scored_before and source.resolve().parent == run.path.resolve()
+    if owned or not (run.has_checkpoint() or run.split.exists()):
+        with suppress(UserError), locked(run.path, "training"):
+            save_results(run, evaluation, weights.step)
+            return run.results
+    (folder := RunFolder(run.path / "eval" / source.stem)).path.mkdir(parents=True, exist_ok=True)
+    save_results(folder, evaluation, weights.step)
+    return folder.results
 
 
 def evaluate_weights(cfg: CfgNode) -> None:
@@ -152,11 +150,8 @@ def evaluate_weights(cfg: CfgNode) -> None:
     weights = read_weights(cfg.MODEL.WEIGHTS)
     require_scorable(test, weights.classes or test.classes)
     cfg = _fitted(cfg, test.classes, masks=weights.has_masks)
-    folder = _results_folder(RunFolder(Path(cfg.OUTPUT_DIR)), weights, test.name)
-    with _owning(folder):
-        with _naming_the_remedy(cfg):
-            evaluation = evaluate(cfg, load_teachers(cfg, weights), test)
-        if evaluation:
-            logger.info("%s on %s:\n%s", weights.source, test.name, format_results(evaluation.results))
-            save_results(folder, evaluation, weights.step)
-            logger.info("The figures are in %s.", folder.results)
+    with _naming_the_remedy(cfg):
+        evaluation = evaluate(cfg, load_teachers(cfg, weights), test)
+    if evaluation:
+        logger.info("%s on %s:\n%s", weights.source, test.name, format_results(evaluation.results))
+        logger.info("The figures are in %s.", _save_beside(RunFolder(Path(cfg.OUTPUT_DIR)), weights, evaluation))

@@ -52,8 +52,13 @@ class Monitor:
         kept = (line for line in lines if self._stands(line))
         write_text(self._folder.metrics, "".join(kept))
         report = threading.excepthook
-        # TensorBoard's thread would print what a full disk raises, which the next write raises again.
-        threading.excepthook = lambda failure: None if isinstance(failure.exc_value, OSError) else report(failure)
+
+        def unless_tensorboard(failure: threading.ExceptHookArgs) -> None:
+            """What ends its thread, such as a full disk, is raised again by the next write."""
+            if not type(failure.thread).__module__.startswith("tensorboard."):
+                report(failure)
+
+        threading.excepthook = unless_tensorboard
         try:
             with SummaryWriter(str(self._folder.path), purge_step=self._start + 1) as self._board, self._bar:
                 yield

@@ -92,7 +92,7 @@ def start_run(request: Request, out: Path, processes: int = 1, overrides: Sequen
         file, dataset = folder.data / f"{role}.json", getattr(selection, role)
         file.unlink(missing_ok=True)
         if dataset.samples:
-            write_coco(dataset, file, masks=cfg.MODEL.MASK_ON)
+            write_coco(dataset, file, masks=cfg.MODEL.MASK_ON, checksums=True)
     _launch(cfg, folder, processes)
 
 

@@ -53,24 +53,35 @@ def require_same_request(request: Request, folder: RunFolder) -> None:
     """Only the data's place may differ, as it does on a node's own disk. The run then follows it there."""
     first = first_request(folder)
     changed = {key: value for key, value in request.as_json().items() if value not in (None, first.get(key))}
-    if not changed:
-        return
-    key = next((key for key in changed if key not in _PLACES), next(iter(changed)))
+    key = min(changed, key=_PLACES.__contains__, default="labeled")
     option = "--" + key.replace("_", "-")
     started = f"without {option}" if first.get(key) is None else f"with {option} {first[key]}"
-    refusal = f"{folder.path} was started {started}, so it cannot be resumed with {option} {changed[key]}"
+    refusal = f"{folder.path} was started {started}, so it cannot be resumed with {option} {getattr(request, key)}"
     if key not in _PLACES:
         raise UserError(f"{refusal}.")
+    lists = {role: load_json(folder.data / f"{role}.json") for role in _ROLES}
+    if not (changed or any(map(_mostly_gone, lists.values()))):  # they may have been reached through a link
+        return
 
     unsaid: dict[str, Any] = {key: Path(first[key]) for key in _PLACES if first.get(key) and not getattr(request, key)}
     with locked(folder.path, "training"):
-        selection, lists = replace(request, labeled_count=first["labeled_count"], **unsaid).select(), {}
+        selection = replace(request, labeled_count=first["labeled_count"], **unsaid).select()
         for role, name in _ROLES.items():
-            file = folder.data / f"{role}.json"
             try:
-                lists[file] = relocated(load_json(file), getattr(selection, role))
+                lists[role] = relocated(lists[role], getattr(selection, role))
             except ValueError as error:
-                raise UserError(f"{refusal}: its {name} data would have {error}.") from error
-        for file in filter(Path.exists, lists):
-            write_json(file, lists[file], indent=None)
+                cause = refusal if changed else f"Most images of {folder.path} are gone, and it cannot be resumed"
+                raise UserError(f"{cause}: its {name} data would have {error}.") from error
+        for role, content in lists.items():
+            if content["images"]:
+                write_json(folder.data / f"{role}.json", content, indent=None)
+        if split := load_json(folder.split):
+            names = {Path(file).name for file in split["labeled"]}
+            files = [sample.file for sample in selection.labeled.samples if Path(sample.file).name in names]
+            write_json(folder.split, split | {"labeled": files})
         write_json(folder.request, first | changed)
+
+
+def _mostly_gone(snapshot: dict[str, Any]) -> bool:
+    images = snapshot.get("images", ())
+    return 2 * sum(not Path(image["file_name"]).is_file() for image in images) > len(images)

@@ -66,7 +66,7 @@ def initialize(cfg: CfgNode, students: Sequence[Detector], weights: Weights, cla
     resnets = cfg.MODEL.RESNETS
     if weights.source.startswith(TIMM) and (
         cfg.INPUT.FORMAT != "RGB"
-        or not np.allclose([cfg.MODEL.PIXEL_MEAN, cfg.MODEL.PIXEL_STD], [_TIMM_MEAN, _TIMM_STD], rtol=0.2)
+        or not np.allclose([cfg.MODEL.PIXEL_MEAN, cfg.MODEL.PIXEL_STD], [_TIMM_MEAN, _TIMM_STD], rtol=0.03)
         or (cfg.MODEL.BACKBONE.BODY == "resnet" and resnets.DEPTH >= 50 and resnets.STRIDE_IN_1X1)
     ):
         raise UserError(

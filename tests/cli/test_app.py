@@ -117,7 +117,7 @@ def test_a_stopped_run_can_be_moved_and_resumed_but_not_changed_or_overwritten(r
     assert "not empty" in train_command(data, data, "--resume")
 
 
-def test_a_run_follows_its_data_to_another_place_but_takes_no_other_data(run, data, tmp_path, monkeypatch):
+def test_a_run_follows_its_data_to_another_place_but_takes_no_other_data(run, data, tmp_path, monkeypatch, caplog):
     def resume(root, pool="pool"):
         return train_command(root, tmp_path / "run", "--unlabeled", root / pool, "--val", root / "val.json", "--resume")
 
@@ -125,11 +125,15 @@ def test_a_run_follows_its_data_to_another_place_but_takes_no_other_data(run, da
         run_step(self, batches) if self.step < 3 else sys.exit("stopped")
 
     run_step, first = CycleTrainer.run_step, shutil.copytree(data, tmp_path / "node1")
+    (link := tmp_path / "link").symlink_to(first)
     with monkeypatch.context() as patch:
         patch.setattr(CycleTrainer, "run_step", stopping)
+        assert resume(link) == "stopped"
+        link.unlink()
         assert resume(first) == "stopped"
     lists = {file: file.read_bytes() for file in (tmp_path / "run" / "data").iterdir()}
     write_shapes(first / "namesakes", 4, 7, size=96), write_shapes(first / "more", 5, 7, size=96)
+    (first / "pool").rename(first / "away")
     assert "namesakes/0001.png in place of" in resume(first, "namesakes")
     assert "its unlabelled data would have 5 images, not 4" in resume(first, "more")
     edited = shutil.copytree(data, tmp_path / "edited")
@@ -138,7 +142,10 @@ def test_a_run_follows_its_data_to_another_place_but_takes_no_other_data(run, da
     assert "its validation data would have other classes or labels" in resume(edited)
     assert all(file.read_bytes() == content for file, content in lists.items())
 
-    assert resume(first.rename(tmp_path / "node2")) is None
+    shutil.rmtree(first)
+    assert resume(data) is None and "Resuming after step 3" in caplog.text
+    assert cli("eval", tmp_path / "run", "--data", data / "train.json") is None
+    assert "trained on 10 of these 10 images" in caplog.text
     assert same_tensors(*(torch.load(folder / "model_final.pth")["model"] for folder in (run, tmp_path / "run")))
 
 

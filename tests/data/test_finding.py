@@ -149,6 +149,11 @@ def test_notes_beside_the_labels_do_not_change_their_format(tmp_path):
     labelme(tmp_path / "labelme/a.json", ("cat", "rectangle", [BOX[:2], BOX[2:]]))
     voc(tmp_path / "voc/a.xml")
     assert boxes(read_labels(tmp_path / "labelme")) == boxes(read_labels(tmp_path / "voc")) == [BOX]
+    (tmp_path / "labelme/notes.yaml").unlink()
+    assert boxes(read_labels(tmp_path / "labelme")) == [BOX]
+    text(tmp_path / "yolo/notes.json", "{}"), text(tmp_path / "yolo/eggs.yaml", "names: [")
+    with pytest.raises(UserError, match=r"eggs\.yaml"):
+        read_labels(tmp_path / "yolo")
 
 
 def test_a_linked_image_has_the_labels_beside_the_link(tmp_path):

@@ -180,6 +180,9 @@ def test_d7_empty_missing_and_orphaned_label_files(tmp_path):
 
 def test_d7_a_trackers_rows_are_boxes_and_a_triangle_is_an_outline(tmp_path):
     assert boxes(read_labels(yolo(tmp_path, f"{ROW} 0.9 1\n{ROW} 0.8 27"))) == [BOX, BOX]
+    assert boxes(read_labels(yolo(tmp_path, f"{ROW} 0.9 1\n{ROW} 0.8 1"))) == [BOX, BOX]
+    assert boxes(read_labels(yolo(tmp_path, "0 0.1 0.4 0.4 0.4 0.2 0.6 0.9 7"))) == [BOX]
+    assert boxes(read_labels(yolo(tmp_path, "0 0.1 0.4 0.4 0.4 0.2 1"))) == [(10, 20, 40, 50)]
     triangles = "0 0.1 0.4 0.4 0.4 0.2 0.6\n0 0.1 0.4 0.4 0.4 0.2 1"
     assert boxes(read_labels(yolo(tmp_path, triangles))) == [BOX, (10, 20, 40, 50)]
 

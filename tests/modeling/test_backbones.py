@@ -38,7 +38,7 @@ def test_every_body_takes_every_neck_and_only_scale_and_shift_of_its_norms_train
 def test_an_hrnet_takes_timms_weights_and_gives_timms_features(monkeypatch):
     whole, name = timm.create_model("hrnet_w18_small").eval(), "timm://hrnet_w18_small"
     cfg = tiny_config(f"{PYRAMID} MODEL.BACKBONE.BODY hrnet_w18_small INPUT.FORMAT RGB")
-    cfg.MODEL.PIXEL_STD = [58.395, 57.12, 57.375]
+    cfg.MODEL.PIXEL_MEAN, cfg.MODEL.PIXEL_STD = [123.675, 116.28, 103.53], [58.395, 57.12, 57.375]
     detector = build_detector(cfg)
     monkeypatch.setattr(timm, "create_model", lambda *_, **__: whole)
     initialize(cfg, [detector], read_weights(name), ["a"])

@@ -1,6 +1,5 @@
 """Telling what kind of labels a path holds, and handing it to that reader."""
 
-from contextlib import suppress
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -62,33 +61,39 @@ def identify(given: str | Path) -> Source:
     raise UserError(f"{given} is not {_KINDS}.{' Unpack it first.' * (path.suffix.lower() == '.zip')}")
 
 
-def _names_classes(file: Path, *, sole: bool) -> bool:
-    """Beside labels of another kind, a YAML file that cannot be read is about something else."""
-    with suppress(*[UserError] * (not sole)):
-        return "names" in yolo.load_yaml(file)
-    return False
+def _file_for_each_image(root: Path, xmls: list[Path], jsons: list[Path]) -> Source | None:
+    if len(jsons) > len(xmls) and any(labelme.is_labelme(read_json(file)) for file in jsons[:20]):
+        return Source("labelme", root)
+    return Source("voc", root) if xmls else None
+
+
+def _has_yolo_rows(root: Path, names: Path, jsons: list[Path]) -> bool:
+    """Users keep a classes.txt and notes beside LabelMe's files too."""
+    texts = {folded(file.stem) for file in walk(root, {".txt"}) if file != names and file.parent.name != "Main"}
+    stems = {folded(file.stem) for file in walk(root, IMAGE_SUFFIXES)} if jsons else set()
+    return bool(texts & stems if any(folded(file.stem) in stems for file in jsons) else texts)
 
 
 def _identify_folder(root: Path) -> Source:
     files = sorted(walk(root, {".xml", ".json", *yolo.YAML_SUFFIXES}), key=str)
     yamls = [file for file in files if file.suffix.lower() in yolo.YAML_SUFFIXES]
+    xmls, jsons = ([file for file in files if file.suffix.lower() == suffix] for suffix in (".xml", ".json"))
     beside = [file for file in yamls if file.parent == root]
     usual = [file for file in beside if file.stem.lower() == "data"]
-    if len(described := usual or [file for file in beside if _names_classes(file, sole=len(files) == len(yamls))]) == 1:
+    try:
+        described = usual or [file for file in beside if "names" in yolo.load_yaml(file)]
+    except UserError:
+        if source := _file_for_each_image(root, xmls, jsons):  # so that YAML file is about something else
+            return source
+        raise
+    if len(described) == 1:
         return Source("yolo", described[0])
-    names = next((file for steps in _NAME_LISTS if (file := descend(root, *steps)).is_file()), None)
-    xmls = [file for file in files if file.suffix.lower() == ".xml"]
-    jsons = [file for file in files if file.suffix.lower() == ".json"]
     if not described:
-        # Users keep a classes.txt beside VOC and LabelMe files too, so it takes label files to make a folder YOLO.
-        texts = (file for file in walk(root, {".txt"}) if file != names and file.parent.name != "Main")
-        stems = {folded(file.stem) for file in walk(root, IMAGE_SUFFIXES)} if jsons else None
-        if names and not xmls and any(not stems or folded(file.stem) in stems for file in texts):
+        names = next((file for steps in _NAME_LISTS if (file := descend(root, *steps)).is_file()), None)
+        if names and not xmls and _has_yolo_rows(root, names, jsons):
             return Source("bare yolo", root, names)
-        if len(jsons) > len(xmls) and any(labelme.is_labelme(read_json(file)) for file in jsons[:20]):
-            return Source("labelme", root)
-        if xmls:
-            return Source("voc", root)
+        if source := _file_for_each_image(root, xmls, jsons):
+            return source
     candidates = described or [file for file in yamls if file.stem.lower() == "data"] or jsons
     if len(candidates) == 1:
         return identify(candidates[0])

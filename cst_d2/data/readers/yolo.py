@@ -17,6 +17,7 @@ from cst_d2.input_limits import read_yaml_text
 
 YAML_SUFFIXES = (".yaml", ".yml")
 SPLIT_NAMES = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
+_Row = tuple[str, int, list[float]]  # its place, its class and the other numbers
 _NOT_LABELS = {"classes", "readme", "license", *SPLIT_NAMES}
 _NULL = ("", "~", "null", "Null", "NULL", "None")
 _MOST_CLASSES = 100_000
@@ -206,30 +207,45 @@ def _fill(labels: Labels, positions: list[int], *, keypoints: bool) -> Labels:
     labels.records = list({(record.source, record.file): record for record in labels.records}.values())
     if bare := [record.source for record in labels.records if record.source == record.file]:
         labels.note(labels.path, f"images without a label file: {len(bare):,}, such as {bare[0]}")
-    rows = []
-    for record in labels.records:
-        for number, line in enumerate(read_lines(record.source) if record.source != record.file else [], start=1):
-            if not line or line.startswith("#"):
-                continue
-            place = f"line {number}"
-            with parsing(record.source, place):
-                category, *values = map(float, line.split())
-                if len(values) < 4:
-                    raise ValueError("it is not a class number followed by a box or an outline")
-            if not (category.is_integer() and 0 <= category < len(positions)):
-                labels.note(record.source, f"{place} has the unknown class {category:g}; left out")
-                continue
-            rows.append((record, place, positions[int(category)], values))
-    # A tracker writes a score and a whole number after the box, which is as long as the outline of a triangle.
-    boxes_alone = keypoints or all(len(row) == 6 and row[5].is_integer() for *_, row in rows if len(row) >= 6)
-    for record, place, position, values in rows:
-        mask = None
-        if boxes_alone or len(values) < 6:
-            x, y, width, height = values[:4]
-            box = x - width / 2, y - height / 2, x + width / 2, y + height / 2
-        else:
-            box = enclosing(outline := values[: len(values) // 2 * 2])  # an odd last number is a score
-            with suppress(ValueError):  # such a box is reported when it meets its image
-                mask = Polygons.of([outline])
-        record.annotations.append((place, Annotation(box, position, mask=mask)))
+    rows = [(record, _rows(record, labels, len(positions))) for record in labels.records]
+    tracked = _tracked([own for _, own in rows])
+    for number, (record, own) in enumerate(rows):
+        for place, category, row in own:
+            values, mask = row[:-2] if number in tracked else row, None
+            if keypoints or len(values) < 6:
+                x, y, width, height = values[:4]
+                box = x - width / 2, y - height / 2, x + width / 2, y + height / 2
+            else:
+                box = enclosing(outline := values[: len(values) // 2 * 2])  # an odd last number is a score
+                with suppress(ValueError):  # such a box is reported when it meets its image
+                    mask = Polygons.of([outline])
+            record.annotations.append((place, Annotation(box, positions[category], mask=mask)))
     return labels
+
+
+def _rows(record: Record, labels: Labels, classes: int) -> list[_Row]:
+    rows = []
+    for number, line in enumerate(read_lines(record.source) if record.source != record.file else [], start=1):
+        if not line or line.startswith("#"):
+            continue
+        place = f"line {number}"
+        with parsing(record.source, place):
+            category, *values = map(float, line.split())
+            if len(values) < 4:
+                raise ValueError("it is not a class number followed by a box or an outline")
+        if category.is_integer() and 0 <= category < classes:
+            rows.append((place, int(category), values))
+        else:
+            labels.note(record.source, f"{place} has the unknown class {category:g}; left out")
+    return rows
+
+
+def _tracked(files: list[list[_Row]]) -> set[int]:
+    """The files whose rows end in a score and a tracker's id. A last 1 alone may be a point on the image's edge."""
+
+    def has_id(row: list[float]) -> bool:
+        return len(row) >= 6 and len(row) % 2 == 0 and row[-1].is_integer() and row[-1] >= 1
+
+    fitting = {number for number, rows in enumerate(files) if all(has_id(row) for *_, row in rows)}
+    ids = [row[-1] for number in fitting for *_, row in files[number]]
+    return fitting if max(ids, default=1) > 1 or (len(fitting) == len(files) and len(ids) > 1) else set()
