@@ -22,7 +22,7 @@ from cst_d2.data.dataset import MAY_VANISH, Sample
 from cst_d2.data.mapper import Views, WeakStrongMapper
 from cst_d2.data.splits import TrainingData
 from cst_d2.data.warp import Warp
-from cst_d2.data.workers import loading
+from cst_d2.data.workers import loading, objects_frozen
 from cst_d2.errors import UserError
 from cst_d2.schedule import burn_in_steps
 
@@ -172,6 +172,7 @@ def load_steps(
                 raise batch
             yield batch
 
-    with loading(passes, cfg, ((step, number) for step in steps for number in numbers)) as batches:
+    keys = ((step, number) for step in steps for number in numbers)
+    with objects_frozen(), loading(passes, cfg, keys) as batches:
         for _ in steps:
             yield one_step()

@@ -23,6 +23,16 @@ def _start_worker(_number: int) -> None:
     end_with_parent(signal.SIGKILL)
 
 
+@contextmanager
+def objects_frozen() -> Iterator[None]:
+    """For a long run. A full collection in the parent would copy the pages of all labels too, and take seconds."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+
+
 def _unchanged(item: object) -> object:
     return item
 

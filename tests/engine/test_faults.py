@@ -227,6 +227,17 @@ def test_t15_steps_leave_no_tensors_behind(root):
     assert counts[0] == counts[1]
 
 
+def test_t15_the_collector_leaves_the_labels_alone_while_steps_are_loaded(root):
+    def is_visited():
+        return any(each is trainer.data.labeled for each in gc.get_objects())
+
+    trainer = build_trainer(config(root))
+    with closing(load_steps(trainer.cfg, trainer.passes, 0)) as steps:
+        next(steps)
+        assert not is_visited()
+    assert is_visited()
+
+
 def test_t15_workers_share_the_labels_instead_of_copying_them(root):
     trainer = build_trainer(config(root, "SOLVER.MAX_ITER 5 DATALOADER.NUM_WORKERS 1"))
     samples = trainer.passes._labeled._samples
