@@ -4,8 +4,10 @@ import gc
 import multiprocessing
 import signal
 import sys
+import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from multiprocessing.process import BaseProcess
 from typing import Any
 
 import cv2
@@ -62,5 +64,18 @@ def loading(dataset: Dataset, cfg: CfgNode, keys: Iterable[object] | None = None
             if count and items is not None:
                 items._shutdown_workers()
         finally:  # Python would wait for them at its exit
-            for worker in set(multiprocessing.active_children()) - others if count else ():
-                worker.kill()
+            if count and (left := set(multiprocessing.active_children()) - others):
+                _kill(left)
+
+
+def _kill(workers: set[BaseProcess]) -> None:
+    """Unseen by PyTorch's handler, which would raise that a worker has died."""
+    in_main = threading.current_thread() is threading.main_thread()
+    handler = signal.signal(signal.SIGCHLD, signal.SIG_DFL) if in_main else None
+    try:
+        for worker in workers:
+            worker.kill()
+            worker.join(5)
+    finally:
+        if handler:
+            signal.signal(signal.SIGCHLD, handler)

@@ -3,6 +3,7 @@
 import errno
 import gc
 import json
+import multiprocessing
 import re
 import shutil
 import signal
@@ -286,3 +287,15 @@ def test_a_signal_that_lands_in_a_finaliser_still_stops_an_evaluation():
     with pytest.raises(Stopped, match="Step 8 is saved"), stop.deferred(), stop.immediate(8):
         Unlucky()
         time.sleep(60)
+
+
+def test_a_stop_while_the_workers_are_sent_home_is_not_taken_for_their_death(monkeypatch):
+    def interrupted(_):
+        monkeypatch.undo()
+        raise Stopped(signal.SIGTERM)
+
+    monkeypatch.setattr("torch.utils.data.dataloader._MultiProcessingDataLoaderIter._shutdown_workers", interrupted)
+    with pytest.raises(Stopped), loading(range(9), tiny_config("DATALOADER.NUM_WORKERS 1")) as items:
+        assert next(items) == 0
+    time.sleep(0.3)  # PyTorch would raise from its handler of SIGCHLD
+    assert not multiprocessing.active_children()
