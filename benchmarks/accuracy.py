@@ -19,8 +19,8 @@ from statistics import mean
 from typing import Any
 from unittest.mock import patch
 
-from cst_d2.files import write_json
-from cst_d2.hardware import usable_cores
+from cst_d2.utils.files import write_json
+from cst_d2.utils.hardware import usable_cores
 
 SETS = {  # the folder, and how many images keep their labels
     "pcb20": ("pcb_defects", 20),
@@ -70,12 +70,12 @@ ROWS = {
 
 def run_one(data: Path, out: Path, name: str, row_name: str, seed: int) -> None:
     """Train, then score the result on images that had no part in choosing it."""
-    from cst_d2.data.selection import read_split
+    from cst_d2.data.readers import read_split
     from cst_d2.data.snapshot import write_coco
-    from cst_d2.engine.own_data import train_on_files
-    from cst_d2.engine.request import Request
     from cst_d2.evaluation.evaluate import evaluate
     from cst_d2.inference.run import TrainedRun
+    from cst_d2.planning.own_data import train_on_files
+    from cst_d2.planning.request import Request
 
     row, (folder, count) = ROWS[row_name], SETS[name]
     labels, run = data / folder / "data.yaml", out / name / row_name / f"seed{seed}"
@@ -116,13 +116,13 @@ def _labeled_as_unlabeled() -> AbstractContextManager[object]:
         stripped = [sample.without_labels() for sample in chosen.labeled.samples]
         return replace(chosen, unlabeled=replace(chosen.unlabeled, samples=stripped))
 
-    return patch("cst_d2.engine.own_data.select_images", select)
+    return patch("cst_d2.planning.own_data.select_images", select)
 
 
 def _against_hidden_labels(run: Path, labels: Path) -> dict[str, float]:
     """Precision and recall of the last pseudo-labels on the unlabelled images."""
-    from cst_d2.config import load_config
-    from cst_d2.data.selection import read_split
+    from cst_d2.config.files import load_config
+    from cst_d2.data.readers import read_split
     from cst_d2.engine.jobs import build_trainer
     from cst_d2.evaluation.diagnostics import audit, spread
 

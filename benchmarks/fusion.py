@@ -5,9 +5,9 @@ import argparse
 from pathlib import Path
 
 from cst_d2.data.catalog import load_datasets
+from cst_d2.ensemble.fusion import fuse
 from cst_d2.evaluation.evaluate import evaluate
 from cst_d2.evaluation.scores import score
-from cst_d2.inference.fusion import fuse
 from cst_d2.inference.run import TrainedRun
 
 

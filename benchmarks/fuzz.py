@@ -18,10 +18,10 @@ from PIL import Image
 from cst_d2.data.check import check_data, format_summary
 from cst_d2.data.listing import read_listing
 from cst_d2.data.readers import read_labels
-from cst_d2.errors import UserError
-from cst_d2.inference.ensemble import Ensemble
-from cst_d2.inference.joining import place
-from cst_d2.inference.prediction_files import read_predictions
+from cst_d2.ensemble.ensemble import Ensemble
+from cst_d2.ensemble.joining import place
+from cst_d2.ensemble.prediction_files import read_predictions
+from cst_d2.utils.errors import UserError
 
 _BOX = {"image_id": 1, "category_id": 1, "bbox": [2, 3, 10, 8.5]}
 _COCO = {

@@ -13,11 +13,11 @@ import torch
 from PIL import Image, ImageFilter
 from torchvision import transforms
 
-from cst_d2.config import load_config
-from cst_d2.data.dataset import Sample
+from cst_d2.config.files import load_config
 from cst_d2.data.mapper import WeakStrongMapper
 from cst_d2.data.readers import read_unlabeled
-from cst_d2.resources import CONFIGS
+from cst_d2.structures.dataset import Sample
+from cst_d2.utils.resources import CONFIGS
 
 CFG = load_config(CONFIGS / "coco" / "cst_1pct.yaml")
 STRONG = transforms.Compose(

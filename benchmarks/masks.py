@@ -12,8 +12,8 @@ from pycocotools import mask as rle
 
 from cst_d2.data.readers import read_labels
 from cst_d2.data.snapshot import write_coco
-from cst_d2.inference.pseudo_masks import write_masks
-from cst_d2.inference.segmenters import DEFAULT_MODEL, ELLIPSE
+from cst_d2.pseudo_masks.segmenters import DEFAULT_MODEL, ELLIPSE
+from cst_d2.pseudo_masks.write import write_masks
 
 
 def main() -> None:

@@ -10,7 +10,7 @@ import torch
 from step import CUDA, workload_parser
 from workload import Workload, product_step
 
-from cst_d2.engine.updater import Updater
+from cst_d2.engine.optimizer import StudentOptimizer
 from cst_d2.modeling.detector import Detector
 from cst_d2.modeling.roi_heads import WeightedROIHeads
 from cst_d2.modeling.rpn import SampledRPN
@@ -21,8 +21,8 @@ PARTS = [
     ("backbones and necks, forward", Detector, "features"),
     ("RPN, forward", SampledRPN, "propose"),
     *(("box heads, forward", WeightedROIHeads, method) for method in ("losses", "detect", "classify")),
-    ("backward", Updater, "backward"),
-    ("optimiser and moving average", Updater, "step"),
+    ("backward", StudentOptimizer, "backward"),
+    ("optimiser and moving average", StudentOptimizer, "step"),
     ("optimiser and moving average", CycleSelfTraining, "update_teachers"),
 ]
 PRODUCTS = ("convolution", "::mm", "::bmm", "::addmm", "::baddbmm")

@@ -22,13 +22,13 @@ from detectron2.data.datasets.builtin_meta import COCO_CATEGORIES
 from detectron2.utils import comm
 from tiny import CST_D2, descendants, train_net
 
-from cst_d2.config import load_config
+from cst_d2.config.files import load_config
 from cst_d2.data.images import read_header
 from cst_d2.data.readers import find_images
 from cst_d2.data.splits import load_training_data
-from cst_d2.digests import digest
 from cst_d2.engine.launch import launch
-from cst_d2.resources import CONFIGS
+from cst_d2.utils.digests import digest
+from cst_d2.utils.resources import CONFIGS
 
 IMAGES, USABLE, BOXES, UNLABELED, VAL = 118_287, 117_266, 860_001, 123_403, 5_000
 LOG_LINES = 18_000  # of the longest config

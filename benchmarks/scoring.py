@@ -10,10 +10,10 @@ import numpy as np
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from cst_d2.data.dataset import Annotation, Dataset, Sample
+from cst_d2.ensemble.fusion import fuse
 from cst_d2.evaluation.scores import score
-from cst_d2.inference.detections import Detections
-from cst_d2.inference.fusion import fuse
+from cst_d2.structures.dataset import Annotation, Dataset, Sample
+from cst_d2.structures.detections import Detections
 
 CLASSES, OBJECTS, BOXES = 80, 7, 100
 

@@ -4,7 +4,7 @@ import shlex
 import sys
 from pathlib import Path
 
-from cst_d2.resources import ROOT
+from cst_d2.utils.resources import ROOT
 
 SETTINGS = shlex.split("""
     MODEL.DEVICE cpu  MODEL.WEIGHTS ""  MODEL.PIXEL_STD [2e3,2e3,2e3]  SOLVER.AMP.ENABLED False
@@ -15,7 +15,7 @@ SETTINGS = shlex.split("""
     INPUT.MIN_SIZE_TRAIN (64,)  INPUT.MIN_SIZE_TEST 64  SOLVER.IMG_PER_BATCH_LABEL 2  SOLVER.IMG_PER_BATCH_UNLABEL 2
     SOLVER.BASE_LR 0.002  SOLVER.WARMUP_ITERS 4  SEMISUPNET.BBOX_THRESHOLD 0.005  SEMISUPNET.UNSUP_LOSS_WEIGHT 1
 """)
-CST_D2 = [sys.executable, "-c", "from cst_d2.cli.app import main; main()"]
+CST_D2 = [sys.executable, "-c", "from cst_d2.commands.app import main; main()"]
 
 
 def train_net(config: str, out: Path, options: list[str], settings: list[object]) -> list[str]:

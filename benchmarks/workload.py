@@ -13,11 +13,11 @@ from detectron2.structures import Boxes, Instances
 from detectron2.utils.events import EventStorage
 from torch import nn
 
-from cst_d2.config import load_config
-from cst_d2.data.dataset import Sample
+from cst_d2.config.files import load_config
 from cst_d2.data.loader import Batch
 from cst_d2.data.splits import TrainingData
-from cst_d2.resources import CONFIGS
+from cst_d2.structures.dataset import Sample
+from cst_d2.utils.resources import CONFIGS
 
 TRUE_BOXES, PSEUDO_BOXES, CLASSES = 7, 5, 80  # 7 is COCO's mean
 Step = Callable[[], None]

@@ -5,8 +5,8 @@ import json
 import os
 from pathlib import Path
 
-from cst_d2.errors import exit_on_user_error
-from cst_d2.files import write_json
+from cst_d2.utils.errors import exit_on_user_error
+from cst_d2.utils.files import write_json
 
 # VOC's twenty classes under their COCO names.
 VOC_CLASSES = {

@@ -5,7 +5,7 @@ from cst_d2.data.catalog import datasets_root
 from cst_d2.data.readers import read_labels
 from cst_d2.data.selection import hold_out
 from cst_d2.data.snapshot import write_coco
-from cst_d2.errors import exit_on_user_error
+from cst_d2.utils.errors import exit_on_user_error
 
 
 def main() -> None:

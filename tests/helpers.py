@@ -12,10 +12,10 @@ import torch
 from detectron2.modeling import build_model
 from detectron2.structures import Boxes, Instances
 
-from cst_d2.config import load_config
-from cst_d2.data.dataset import Annotation, Sample
+from cst_d2.config.files import load_config
 from cst_d2.data.loader import Batch
-from cst_d2.inference.detections import Detections
+from cst_d2.structures.dataset import Annotation, Sample
+from cst_d2.structures.detections import Detections
 
 ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared" / "data"

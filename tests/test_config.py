@@ -5,11 +5,12 @@ import pytest
 from detectron2.config import get_cfg
 from helpers import BASE, NARROW, ROOT, metrics
 
-from cst_d2.config import add_cst_config, dump_config, load_config
-from cst_d2.dotted import flatten
+from cst_d2.config.defaults import add_cst_config
+from cst_d2.config.files import dump_config, load_config
+from cst_d2.config.schedule import burn_in_steps
 from cst_d2.engine.jobs import train
-from cst_d2.errors import UserError
-from cst_d2.schedule import burn_in_steps
+from cst_d2.utils.dotted import flatten
+from cst_d2.utils.errors import UserError
 
 CONFIGS = ROOT / "configs"
 PAPER = sorted(

@@ -7,9 +7,9 @@ import pytest
 from helpers import run_python
 from rattler.exceptions import SolverError
 
-from cst_d2 import environment
-from cst_d2.environment import build_environment, repack
-from cst_d2.errors import UserError
+from cst_d2.utils import environment
+from cst_d2.utils.environment import build_environment, repack
+from cst_d2.utils.errors import UserError
 
 INFO = "cst_d2-1.2.dist-info"
 SHIPPED = {
@@ -114,5 +114,5 @@ def test_a_broken_off_build_and_a_finished_one_are_both_taken_up_again(pip_calls
 
 
 def test_it_imports_without_torch():
-    result = run_python("-c", "import sys; sys.modules['torch'] = None; import cst_d2.environment")
+    result = run_python("-c", "import sys; sys.modules['torch'] = None; import cst_d2.utils.environment")
     assert result.returncode == 0, result.stderr

@@ -9,9 +9,9 @@ from helpers import ROOT
 
 import cst_d2
 from cst_d2.data.demo import write_shapes
-from cst_d2.engine.own_data import train_on_files
-from cst_d2.engine.request import Request
-from cst_d2.evaluation.report import write_report
+from cst_d2.planning.own_data import train_on_files
+from cst_d2.planning.request import Request
+from cst_d2.report import write_report
 
 
 def filled(layout):

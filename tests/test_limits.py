@@ -8,9 +8,9 @@ from fuzz import FORMATS, fuzz
 from helpers import run_python
 from PIL import Image
 
-from cst_d2.config import load_config
+from cst_d2.config.files import load_config
 from cst_d2.data.images import read_header
-from cst_d2.errors import UserError
+from cst_d2.utils.errors import UserError
 
 ALIASES = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 9)}]\n" for n in range(1, 12))
 ENTITIES = "".join(f'<!ENTITY e{n} "{f"&e{n - 1};" * 10}">' for n in range(1, 12))
@@ -28,7 +28,7 @@ HOSTILE = {
 CAPPED = """
 import json, os, resource, sys
 from cst_d2.data.check import check_data
-from cst_d2.errors import UserError
+from cst_d2.utils.errors import UserError
 if sys.platform == "linux":
     cap = int(open("/proc/self/statm").read().split()[0]) * os.sysconf("SC_PAGE_SIZE") + 200_000_000
     resource.setrlimit(resource.RLIMIT_AS, (cap, cap))

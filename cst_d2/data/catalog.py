@@ -14,12 +14,12 @@ from detectron2.data.datasets import load_coco_json, register_coco_instances
 from detectron2.structures import BoxMode
 
 from cst_d2.data.check import log_problems
-from cst_d2.data.dataset import Annotation, Dataset, Sample
-from cst_d2.data.masks import Mask, read_mask
 from cst_d2.data.readers import read_labels
 from cst_d2.data.readers.voc import read_xml
-from cst_d2.errors import UserError
-from cst_d2.hardware import collector_paused
+from cst_d2.structures.dataset import Annotation, Dataset, Sample
+from cst_d2.structures.masks import Mask, read_mask
+from cst_d2.utils.errors import UserError
+from cst_d2.utils.hardware import collector_paused
 
 logger = logging.getLogger(__name__)
 _UNLABELED_COCO = {

@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 from rich.cells import cell_len
 
-from cst_d2.data.comparing import shared_images
-from cst_d2.data.dataset import Dataset, Problem, Sample, as_arrays
+from cst_d2.data.identity import shared_images
 from cst_d2.data.readers.assemble import assemble
 from cst_d2.data.readers.formats import identify
 from cst_d2.data.readers.labels import Labels
-from cst_d2.errors import UserError
+from cst_d2.structures.dataset import Dataset, Problem, Sample, as_arrays
+from cst_d2.utils.errors import UserError
 
 _SMALL, _LARGE = 32, 96  # COCO's ranges, as the side of a square of the same area
 _TITLES = {

@@ -7,7 +7,7 @@ import cv2
 import numpy as np
 from PIL import Image
 
-from cst_d2.files import write_json
+from cst_d2.utils.files import write_json
 
 _CORNERS = {"disc": 48, "square": 4, "triangle": 3}
 

@@ -14,8 +14,8 @@ import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 from PIL.TiffImagePlugin import BITSPERSAMPLE, IMAGELENGTH, IMAGEWIDTH, TiffImageFile
 
-from cst_d2.errors import UserError
-from cst_d2.input_limits import MOST_PIXELS
+from cst_d2.utils.errors import UserError
+from cst_d2.utils.input_limits import MOST_PIXELS
 
 logging.getLogger("PIL").addHandler(logging.NullHandler())  # what it logs, it also raises
 cv2.utils.logging.setLogLevel(cv2.utils.logging.LOG_LEVEL_SILENT)  # it warns of every microscope's private TIFF tags

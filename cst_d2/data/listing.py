@@ -7,13 +7,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from cst_d2.data.check import log_problems
-from cst_d2.data.dataset import Dataset, Sample
+from cst_d2.data.readers import read_named_split
 from cst_d2.data.readers.assemble import assemble
 from cst_d2.data.readers.formats import identify
 from cst_d2.data.readers.labels import Labels, Record
 from cst_d2.data.readers.paths import relative_names
-from cst_d2.data.selection import read_named_split
-from cst_d2.errors import UserError
+from cst_d2.structures.dataset import Dataset, Sample
+from cst_d2.utils.errors import UserError
 
 Id = int | str
 

@@ -17,14 +17,14 @@ from detectron2.data import DatasetFromList
 from detectron2.structures import Boxes, Instances
 from torch.utils.data import Dataset
 
-from cst_d2.data.collage import Collage, Collager
-from cst_d2.data.dataset import MAY_VANISH, Sample
+from cst_d2.config.schedule import burn_in_steps
 from cst_d2.data.mapper import Views, WeakStrongMapper
 from cst_d2.data.splits import TrainingData
-from cst_d2.data.warp import Warp
+from cst_d2.data.transforms.mixing import Collage, Collager
+from cst_d2.data.transforms.warp import Warp
 from cst_d2.data.workers import loading, objects_frozen
-from cst_d2.errors import UserError
-from cst_d2.schedule import burn_in_steps
+from cst_d2.structures.dataset import MAY_VANISH, Sample
+from cst_d2.utils.errors import UserError
 
 logger = logging.getLogger(__name__)
 _Mapper = Callable[[Sample, np.random.Generator], Views]
@@ -111,7 +111,7 @@ class _Stream:
         raise UserError(f"No training image can be read any more, for instance {self._samples[first].file}.")
 
 
-class Passes(Dataset):
+class MicroBatches(Dataset):
     """`passes[step, number]` is that pass of that step."""
 
     def __init__(self, cfg: CfgNode, data: TrainingData, processes: int) -> None:
@@ -161,7 +161,7 @@ class Passes(Dataset):
 
 
 def load_steps(
-    cfg: CfgNode, passes: Passes, start: int, rank: int = 0, processes: int = 1
+    cfg: CfgNode, passes: MicroBatches, start: int, rank: int = 0, processes: int = 1
 ) -> Generator[Iterator[Batch], None, None]:
     """For each step from `start` on, this process's passes. Each must be used up before the next is taken."""
     steps, numbers = range(start, cfg.SOLVER.MAX_ITER), range(rank, passes.per_step, processes)

@@ -10,12 +10,12 @@ import torch
 from detectron2.config import CfgNode
 from detectron2.structures import Boxes, Instances
 
-from cst_d2.data.affine import RandomAffine
-from cst_d2.data.augment import StrongAugmentation
-from cst_d2.data.dataset import Sample, as_arrays
 from cst_d2.data.images import read_image, resize, scaled_size
-from cst_d2.data.warp import Warp
-from cst_d2.errors import UserError
+from cst_d2.data.transforms.affine import RandomAffine
+from cst_d2.data.transforms.augment import StrongAugmentation
+from cst_d2.data.transforms.warp import Warp
+from cst_d2.structures.dataset import Sample, as_arrays
+from cst_d2.utils.errors import UserError
 
 
 def to_tensor(image: np.ndarray, image_format: str) -> torch.Tensor:

@@ -1,18 +1,18 @@
 """From a user's files to labelled, unlabelled and validation images that have nothing in common."""
 
 import logging
-from collections import Counter, defaultdict
+from collections import Counter
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
 from cst_d2.data.check import format_summary, log_problems, summarize
-from cst_d2.data.comparing import align_classes, shared_images
-from cst_d2.data.dataset import Dataset, Sample
-from cst_d2.data.readers import list_splits, read_labels, read_unlabeled
-from cst_d2.data.readers.yolo import SPLIT_NAMES
-from cst_d2.errors import UserError
+from cst_d2.data.classes import align_classes
+from cst_d2.data.identity import shared_images
+from cst_d2.data.readers import read_split, read_unlabeled
+from cst_d2.structures.dataset import Dataset, Sample
+from cst_d2.utils.errors import UserError
 
 logger = logging.getLogger(__name__)
 _HELD_OUT_SHARE, _HELD_OUT_MOST = 0.2, 500
@@ -23,29 +23,6 @@ class Selection:
     labeled: Dataset
     unlabeled: Dataset
     val: Dataset
-
-
-def read_split(path: Path, preferred: tuple[str, ...], images: Path | None = None) -> tuple[str | None, Dataset]:
-    """The first of the `preferred` splits that the data has, by its own lists or by folder; or else all of it."""
-    splits = list_splits(path)
-    name = next((name for name in preferred if name in splits), None)
-    dataset = read_labels(path, split=name, images=images)
-    if splits or not path.is_dir():
-        return name, dataset
-    depth, groups = len(path.resolve().parts), defaultdict(list)
-    for sample in dataset.samples:
-        folders = (SPLIT_NAMES.get(part.lower()) for part in Path(sample.file).parent.resolve().parts[depth:])
-        groups[next(filter(None, folders), "train")].append(sample)
-    name = next((name for name in preferred if name in groups and len(groups) > 1), None)
-    return name, replace(dataset, samples=groups[name]) if name else dataset
-
-
-def read_named_split(path: Path, split: str | None, default: tuple[str, ...], images: Path | None) -> Dataset:
-    """The split that the user named, which must exist; otherwise as `read_split`."""
-    found, dataset = read_split(path, (split,) if split else default, images)
-    if split and found != split:
-        raise UserError(f"{path} has no split named {split}.")
-    return dataset
 
 
 def _reported(role: str, dataset: Dataset) -> Dataset:

@@ -4,9 +4,9 @@ import os
 from pathlib import Path
 from typing import Any
 
-from cst_d2.data.dataset import Annotation, Dataset
-from cst_d2.digests import file_digest
-from cst_d2.files import write_json
+from cst_d2.structures.dataset import Annotation, Dataset
+from cst_d2.utils.digests import file_digest
+from cst_d2.utils.files import write_json
 
 
 def write_coco(

@@ -9,10 +9,10 @@ from pathlib import Path
 import numpy as np
 from detectron2.config import CfgNode
 
+from cst_d2.config.schedule import uses_unlabeled
 from cst_d2.data.catalog import WHERE_DATA_GOES, data_path, load_dataset, load_datasets, missing_paths
-from cst_d2.data.dataset import Dataset, Sample
-from cst_d2.errors import UserError
-from cst_d2.schedule import uses_unlabeled
+from cst_d2.structures.dataset import Dataset, Sample
+from cst_d2.utils.errors import UserError
 
 
 @dataclass

@@ -14,7 +14,7 @@ import cv2
 from detectron2.config import CfgNode
 from torch.utils.data import DataLoader, Dataset
 
-from cst_d2.hardware import end_with_parent, usable_cores
+from cst_d2.utils.hardware import end_with_parent, usable_cores
 
 
 def _start_worker(_number: int) -> None:

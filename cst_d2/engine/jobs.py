@@ -10,22 +10,22 @@ import torch
 from detectron2.config import CfgNode
 from detectron2.utils import comm
 
-from cst_d2.config import dump_config
-from cst_d2.config_checks import refuse_idle_settings
-from cst_d2.console import logging_to_file
+from cst_d2.checkpoint.resuming import earlier_draw, record_images, require_same_run
+from cst_d2.checkpoint.weight_files import Weights, read_weights
+from cst_d2.checkpoint.weights import load_teachers
+from cst_d2.config.checks import refuse_idle_settings
+from cst_d2.config.files import dump_config
+from cst_d2.config.schedule import burn_in_steps, epochs_to_steps
 from cst_d2.data.splits import load_test_data, load_training_data, require_data
-from cst_d2.engine.resuming import earlier_draw, record_images, require_same_run
 from cst_d2.engine.trainer import CycleTrainer, save_results
-from cst_d2.errors import UserError
 from cst_d2.evaluation.evaluate import Evaluation, evaluate
-from cst_d2.evaluation.report import write_report
 from cst_d2.evaluation.scores import format_results, require_scorable
-from cst_d2.files import load_json, write_text
-from cst_d2.locking import locked
-from cst_d2.modeling.weight_files import Weights, read_weights
-from cst_d2.modeling.weights import load_teachers
-from cst_d2.run_folder import RunFolder
-from cst_d2.schedule import burn_in_steps, epochs_to_steps
+from cst_d2.report import write_report
+from cst_d2.utils.console import logging_to_file
+from cst_d2.utils.errors import UserError
+from cst_d2.utils.files import load_json, write_text
+from cst_d2.utils.locking import locked
+from cst_d2.utils.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
 
@@ -113,7 +113,7 @@ def _train(trainer: CycleTrainer, folder: RunFolder) -> CycleTrainer:
         logger.info("%s, %d classes. %s.", images, len(data.classes), steps)
         logger.info(
             f"Device: {cfg.MODEL.DEVICE}, {str(trainer.updater.dtype or 'float32').removeprefix('torch.')}. "
-            f"Processes: {comm.get_world_size()}. Passes per update: {trainer.passes.per_step}."
+            f"Processes: {comm.get_world_size()}. Micro-batches per update: {trainer.passes.per_step}."
         )
         if trainer.train():
             results = load_json(folder.results)

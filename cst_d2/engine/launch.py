@@ -19,10 +19,10 @@ from multiprocessing.process import BaseProcess
 import torch
 from torch import distributed
 
-from cst_d2.console import logging_to_console
 from cst_d2.engine.stopping import PATIENCE, on_stop_signals
-from cst_d2.errors import Stopped, UserError
-from cst_d2.hardware import end_with_parent, usable_cores
+from cst_d2.utils.console import logging_to_console
+from cst_d2.utils.errors import Stopped, UserError
+from cst_d2.utils.hardware import end_with_parent, usable_cores
 
 Job = Callable[[], object]
 _GRACE = 20  # seconds that the others have to end, after one has failed

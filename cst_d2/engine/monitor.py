@@ -13,11 +13,11 @@ from datetime import timedelta
 from detectron2.config import CfgNode
 from torch.utils.tensorboard import SummaryWriter
 
-from cst_d2.console import ROUTINE, progress_bar
+from cst_d2.config.schedule import burn_in_steps
 from cst_d2.evaluation.scores import Results
-from cst_d2.files import write_text
-from cst_d2.run_folder import RunFolder
-from cst_d2.schedule import burn_in_steps
+from cst_d2.utils.console import ROUTINE, progress_bar
+from cst_d2.utils.files import write_text
+from cst_d2.utils.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
 _DROUGHT = 200  # steps without a pseudo-label before the first warning

@@ -12,7 +12,7 @@ import torch
 from detectron2.utils import comm
 from torch import distributed
 
-from cst_d2.errors import Stopped
+from cst_d2.utils.errors import Stopped
 
 PATIENCE = timedelta(hours=1)  # the others wait this long while the first process scores an evaluation
 

@@ -10,25 +10,25 @@ from detectron2.config import CfgNode
 from detectron2.modeling import build_model
 from detectron2.utils import comm
 
-from cst_d2.data.dataset import Dataset
-from cst_d2.data.loader import Batch, Passes, load_steps
+from cst_d2.checkpoint.checkpointer import Checkpointer
+from cst_d2.checkpoint.weight_files import read_weights
+from cst_d2.checkpoint.weights import initialize
+from cst_d2.config.schedule import burn_in_steps
+from cst_d2.data.loader import Batch, MicroBatches, load_steps
 from cst_d2.data.splits import TrainingData
-from cst_d2.engine.checkpoints import Checkpoints
 from cst_d2.engine.monitor import Monitor
+from cst_d2.engine.optimizer import StudentOptimizer
 from cst_d2.engine.stopping import StopRequest
 from cst_d2.engine.tally import Tally
-from cst_d2.engine.updater import Updater
-from cst_d2.errors import Stopped, UserError
 from cst_d2.evaluation.diagnostics import Audit, audit, coupling, spread
 from cst_d2.evaluation.evaluate import Evaluation, evaluate
-from cst_d2.evaluation.evidence import save_evidence
-from cst_d2.files import write_json
-from cst_d2.hardware import keep_freed_memory
-from cst_d2.modeling.weight_files import read_weights
-from cst_d2.modeling.weights import initialize
-from cst_d2.run_folder import RunFolder
-from cst_d2.schedule import burn_in_steps
+from cst_d2.report.evidence import save_evidence
 from cst_d2.semisup.cycle import CycleSelfTraining
+from cst_d2.structures.dataset import Dataset
+from cst_d2.utils.errors import Stopped, UserError
+from cst_d2.utils.files import write_json
+from cst_d2.utils.hardware import keep_freed_memory
+from cst_d2.utils.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
 _AUDITED = 100  # validation images on which the pseudo-labels are checked
@@ -43,10 +43,10 @@ class CycleTrainer:
         if cfg.MODEL.DEVICE == "cpu":
             keep_freed_memory()
         torch.backends.cudnn.benchmark = cfg.CUDNN_BENCHMARK
-        self.passes = Passes(cfg, data, comm.get_world_size())
+        self.passes = MicroBatches(cfg, data, comm.get_world_size())
         self.model: CycleSelfTraining = build_model(cfg).train()
-        self.updater = Updater(cfg, self.model.students)
-        self.checkpoints = Checkpoints(self.folder, self.model, self.updater, data.classes)
+        self.updater = StudentOptimizer(cfg, self.model.students)
+        self.checkpoints = Checkpointer(self.folder, self.model, self.updater, data.classes)
         self.tally = Tally(data.classes)
 
         resumed = self.checkpoints.resume() if resume else None

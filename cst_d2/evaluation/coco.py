@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from faster_coco_eval import COCO, COCOeval_faster
 
-from cst_d2.data.dataset import Sample
-from cst_d2.data.masks import Polygons
-from cst_d2.inference.detections import Detections
-from cst_d2.inference.masks import encode
+from cst_d2.structures.dataset import Sample
+from cst_d2.structures.detections import Detections
+from cst_d2.structures.mask_grids import encode
+from cst_d2.structures.masks import Polygons
 
 
 def _record(image: int, box: Sequence[float], category: int, area: float | None = None, **more: Any) -> dict[str, Any]:

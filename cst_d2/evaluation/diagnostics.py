@@ -9,13 +9,13 @@ import torch
 from detectron2.config import CfgNode
 from torch import Tensor, nn
 
-from cst_d2.data.dataset import Sample
 from cst_d2.data.images import read_image
-from cst_d2.errors import UserError
 from cst_d2.evaluation.matching import IN_CROWD, match_objects
-from cst_d2.inference.detections import Detections
 from cst_d2.inference.predictor import prepare_image
 from cst_d2.semisup.cycle import CycleSelfTraining
+from cst_d2.structures.dataset import Sample
+from cst_d2.structures.detections import Detections
+from cst_d2.utils.errors import UserError
 
 _PROBED = 8  # unlabelled images
 _GROUPS = 10  # of pseudo-labels, by consistency

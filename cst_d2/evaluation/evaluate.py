@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 from detectron2.config import CfgNode
 from detectron2.utils import comm
 
-from cst_d2.data.dataset import MAY_VANISH, Dataset
-from cst_d2.errors import UserError
 from cst_d2.evaluation.scores import Results, score
-from cst_d2.inference.detections import Detections
 from cst_d2.inference.predictor import Predictor
 from cst_d2.modeling.detector import Detector
+from cst_d2.structures.dataset import MAY_VANISH, Dataset
+from cst_d2.structures.detections import Detections
+from cst_d2.utils.errors import UserError
 
 
 @dataclass

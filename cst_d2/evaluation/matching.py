@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from cst_d2.boxes import areas, box_iou, intersections
-from cst_d2.data.dataset import Sample, as_arrays
-from cst_d2.inference.detections import Detections
+from cst_d2.structures.boxes import areas, box_iou, intersections
+from cst_d2.structures.dataset import Sample, as_arrays
+from cst_d2.structures.detections import Detections
 
 FALSE_ALARM, IN_CROWD = -1, -2
 

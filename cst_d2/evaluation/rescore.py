@@ -6,16 +6,17 @@ from pathlib import Path
 from typing import cast
 
 from cst_d2.data.check import log_problems
-from cst_d2.data.comparing import align_classes, shared_images
-from cst_d2.data.dataset import Dataset, Sample
-from cst_d2.data.selection import read_named_split
+from cst_d2.data.classes import align_classes
+from cst_d2.data.identity import shared_images
+from cst_d2.data.readers import read_named_split
 from cst_d2.evaluation.evaluate import evaluate
 from cst_d2.evaluation.scores import Results, require_scorable, score
-from cst_d2.files import load_json
 from cst_d2.inference.limits import detection_cap
 from cst_d2.inference.predictor import FUSED
 from cst_d2.inference.run import TrainedEnsemble, TrainedRun, load_run
-from cst_d2.run_folder import RunFolder
+from cst_d2.structures.dataset import Dataset, Sample
+from cst_d2.utils.files import load_json
+from cst_d2.utils.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
 

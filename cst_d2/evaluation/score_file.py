@@ -4,10 +4,10 @@ from pathlib import Path
 from typing import Any
 
 from cst_d2.data.listing import read_listing
-from cst_d2.errors import UserError
+from cst_d2.ensemble.joining import place
+from cst_d2.ensemble.prediction_files import read_predictions
 from cst_d2.evaluation.scores import require_scorable, score_boxes
-from cst_d2.inference.joining import place
-from cst_d2.inference.prediction_files import read_predictions
+from cst_d2.utils.errors import UserError
 
 
 def score_file(

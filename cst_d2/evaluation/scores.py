@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-from cst_d2.data.dataset import Dataset
-from cst_d2.errors import UserError
 from cst_d2.evaluation.coco import coco_ap, mask_ap
 from cst_d2.evaluation.matching import best_f1, macro_f1, mean_iou
 from cst_d2.evaluation.voc import voc_ap50
-from cst_d2.inference.detections import Detections
 from cst_d2.inference.limits import detection_cap
+from cst_d2.structures.dataset import Dataset
+from cst_d2.structures.detections import Detections
+from cst_d2.utils.errors import UserError
 
 Results = dict[str, dict[str, Any]]
 """By network (`teacher1`, `teacher2`, `fused`), then by metric."""

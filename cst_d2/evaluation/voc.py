@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from cst_d2.boxes import box_iou
-from cst_d2.data.dataset import Sample, as_arrays
-from cst_d2.inference.detections import Detections
+from cst_d2.structures.boxes import box_iou
+from cst_d2.structures.dataset import Sample, as_arrays
+from cst_d2.structures.detections import Detections
 
 
 def voc_ap50(samples: Sequence[Sample], detections: Sequence[Detections], *, eleven_point: bool) -> float | None:

@@ -13,8 +13,8 @@ import numpy as np
 from matplotlib.ft2font import FT2Font
 from PIL import Image, ImageDraw, ImageFont
 
-from cst_d2.inference.detections import Detections
-from cst_d2.inference.masks import under_box
+from cst_d2.structures.detections import Detections
+from cst_d2.structures.mask_grids import under_box
 
 _LONGEST = 60  # letters in a caption
 

@@ -8,11 +8,11 @@ from typing import Any
 
 from cst_d2.data.listing import Listing, read_listing
 from cst_d2.data.readers import read_unlabeled
-from cst_d2.errors import UserError
-from cst_d2.files import require_new
-from cst_d2.inference.ensemble import EGGS, Ensemble
-from cst_d2.inference.joining import joint_listing, place
-from cst_d2.inference.prediction_files import ImagePredictions, Predictions, read_predictions, write_predictions
+from cst_d2.ensemble.ensemble import EGGS, Ensemble
+from cst_d2.ensemble.joining import joint_listing, place
+from cst_d2.ensemble.prediction_files import ImagePredictions, Predictions, read_predictions, write_predictions
+from cst_d2.utils.errors import UserError
+from cst_d2.utils.files import require_new
 
 logger = logging.getLogger(__name__)
 

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path, PurePosixPath
 
-from cst_d2.console import progress_bar
 from cst_d2.data.images import read_image
 from cst_d2.data.readers import find_images
 from cst_d2.data.readers.paths import relative_names
-from cst_d2.errors import UserError
 from cst_d2.inference.drawing import draw, score_captions
 from cst_d2.inference.run import Trained
 from cst_d2.inference.writers import WRITERS, Prediction
+from cst_d2.utils.console import progress_bar
+from cst_d2.utils.errors import UserError
 
 logger = logging.getLogger(__name__)
 _PICTURE_SIDES = (640, 1920)  # small images are enlarged, so that the captions do not hide them

@@ -13,11 +13,11 @@ from torch.utils.data import Dataset
 from cst_d2.data.images import read_image, resize, scaled_size
 from cst_d2.data.mapper import to_tensor
 from cst_d2.data.workers import loading
-from cst_d2.errors import UserError
-from cst_d2.inference.detections import Detections
-from cst_d2.inference.fusion import fuse
+from cst_d2.ensemble.fusion import fuse
 from cst_d2.modeling.detector import Detector
-from cst_d2.modeling.fast.sharing import SharedStem
+from cst_d2.modeling.sharing import SharedStem
+from cst_d2.structures.detections import Detections
+from cst_d2.utils.errors import UserError
 
 logger = logging.getLogger(__name__)
 FUSED = "fused"

@@ -12,19 +12,19 @@ import torch
 from detectron2.structures import Boxes, Instances, ROIMasks
 from PIL import Image
 
-from cst_d2.config import load_config
-from cst_d2.console import progress_bar
-from cst_d2.data.dataset import Sample
+from cst_d2.checkpoint.weight_files import read_weights
+from cst_d2.checkpoint.weights import load_teachers
+from cst_d2.config.files import load_config
 from cst_d2.data.images import read_image
-from cst_d2.errors import UserError
-from cst_d2.files import load_json
-from cst_d2.inference.detections import Detections
-from cst_d2.inference.ensemble import Ensemble
+from cst_d2.ensemble.ensemble import Ensemble
 from cst_d2.inference.limits import make_room
 from cst_d2.inference.predictor import FUSED, Predictor
-from cst_d2.modeling.weight_files import read_weights
-from cst_d2.modeling.weights import load_teachers
-from cst_d2.run_folder import RunFolder, read_rounds
+from cst_d2.structures.dataset import Sample
+from cst_d2.structures.detections import Detections
+from cst_d2.utils.console import progress_bar
+from cst_d2.utils.errors import UserError
+from cst_d2.utils.files import load_json
+from cst_d2.utils.run_folder import RunFolder, read_rounds
 
 logger = logging.getLogger(__name__)
 

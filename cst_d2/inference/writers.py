@@ -12,9 +12,9 @@ from typing import Any
 import yaml
 from pycocotools import mask as rle
 
-from cst_d2.files import replacing, write_text
-from cst_d2.inference.detections import Detections
-from cst_d2.inference.masks import encode
+from cst_d2.structures.detections import Detections
+from cst_d2.structures.mask_grids import encode
+from cst_d2.utils.files import replacing, write_text
 
 
 @dataclass(frozen=True)

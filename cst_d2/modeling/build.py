@@ -3,13 +3,12 @@
 import torch
 from detectron2.config import CfgNode
 
-from cst_d2.errors import UserError
-from cst_d2.modeling import cascade, faster_rcnn  # noqa: F401  (these imports register what a config may name)
-from cst_d2.modeling.backbones import pyramid  # noqa: F401
-from cst_d2.modeling.deformable import use_portable_kernels
-from cst_d2.modeling.dense import gfl, tood  # noqa: F401
+from cst_d2.modeling.backbone import pyramid  # noqa: F401
 from cst_d2.modeling.detector import DETECTOR_REGISTRY, Detector
-from cst_d2.modeling.fast.convolution import speed_up_convolutions
+from cst_d2.modeling.kernels.convolution import speed_up_convolutions
+from cst_d2.modeling.kernels.deformable import use_portable_kernels
+from cst_d2.modeling.meta_arch import cascade, faster_rcnn, gfl, tood  # noqa: F401  (these imports register what a config may name)
+from cst_d2.utils.errors import UserError
 
 
 def build_detector(cfg: CfgNode, seed: int = 0, *, fast: bool = True) -> Detector:

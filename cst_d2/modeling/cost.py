@@ -6,9 +6,9 @@ import torch
 from fvcore.nn import FlopCountAnalysis
 from torch import Tensor, nn
 
-from cst_d2.modeling.cascade import CascadeRCNN
-from cst_d2.modeling.dense.base import DenseDetector
 from cst_d2.modeling.detector import Detector
+from cst_d2.modeling.meta_arch.cascade import CascadeRCNN
+from cst_d2.modeling.meta_arch.dense import DenseDetector
 
 # The work is counted on a 25th of a 1280×800 image, of 1,000 boxes for each stage and of 100 masks.
 _PARTS, _HEIGHT, _WIDTH, _BOXES, _MASKS = 25, 160, 256, 40, 4

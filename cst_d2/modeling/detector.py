@@ -11,7 +11,7 @@ from detectron2.structures import Boxes, Instances
 from detectron2.utils.registry import Registry
 from torch import Tensor, nn
 
-from cst_d2.modeling.fast.frozen import split_backbone
+from cst_d2.modeling.backbone.frozen import split_backbone
 
 DETECTOR_REGISTRY = Registry("DETECTOR")
 

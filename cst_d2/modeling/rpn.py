@@ -11,12 +11,12 @@ from detectron2.structures import Boxes, Instances
 from torch import Tensor
 from torch.nn import functional as F
 
-from cst_d2.boxes import clip_boxes
 from cst_d2.modeling.detector import Features, Targets
-from cst_d2.modeling.fast.rpn_patches import predict_at, runs_on_patches
+from cst_d2.modeling.kernels.rpn_patches import predict_at, runs_on_patches
 from cst_d2.modeling.losses import box_regression_loss
 from cst_d2.modeling.matching import is_exact, match, of_matched
 from cst_d2.modeling.sampling import sample_balanced
+from cst_d2.structures.boxes import clip_boxes
 
 
 @PROPOSAL_GENERATOR_REGISTRY.register()

@@ -5,18 +5,18 @@ from functools import cache
 from pathlib import Path
 
 from cst_d2.data.catalog import WHERE_DATA_GOES, data_path
-from cst_d2.data.dataset import Annotation, Dataset
 from cst_d2.data.listing import Listing
 from cst_d2.data.readers import coco
 from cst_d2.data.selection import Selection, select_images
 from cst_d2.data.snapshot import as_coco, write_coco
 from cst_d2.data.splits import drawn_split
-from cst_d2.digests import digest, file_digest
-from cst_d2.errors import UserError
-from cst_d2.inference.detections import Detections
-from cst_d2.inference.pseudo_masks import describe_masks, make_masks, without_placeholders
+from cst_d2.pseudo_masks.write import describe_masks, make_masks, without_placeholders
 from cst_d2.rounds.settings import Settings
 from cst_d2.rounds.stages import Stages
+from cst_d2.structures.dataset import Annotation, Dataset
+from cst_d2.structures.detections import Detections
+from cst_d2.utils.digests import digest, file_digest
+from cst_d2.utils.errors import UserError
 
 
 def read_images(settings: Settings) -> Selection:

@@ -8,22 +8,22 @@ from typing import Any
 
 from detectron2.config import CfgNode
 
-from cst_d2.config import load_config, override_config
-from cst_d2.data.dataset import Dataset
+from cst_d2.config.files import load_config, override_config
+from cst_d2.config.schedule import epochs_to_steps
 from cst_d2.data.selection import Selection
 from cst_d2.data.snapshot import write_coco
-from cst_d2.digests import file_digest
-from cst_d2.dotted import as_pairs, flatten
 from cst_d2.engine.jobs import train
 from cst_d2.engine.launch import launch
-from cst_d2.engine.plan import METHODS, plan_run
-from cst_d2.errors import UserError
 from cst_d2.inference.limits import make_room
 from cst_d2.modeling.build import build_detector
 from cst_d2.modeling.cost import gflops, trainable_parameters
+from cst_d2.planning.plan import METHODS, plan_run
 from cst_d2.rounds.settings import Settings
-from cst_d2.run_folder import RunFolder
-from cst_d2.schedule import epochs_to_steps
+from cst_d2.structures.dataset import Dataset
+from cst_d2.utils.digests import file_digest
+from cst_d2.utils.dotted import as_pairs, flatten
+from cst_d2.utils.errors import UserError
+from cst_d2.utils.run_folder import RunFolder
 
 _REPLACED = ("DATASETS.", "OUTPUT_DIR")
 _NO_EFFECT = ("DATALOADER.NUM_WORKERS", "MODEL.DEVICE", "SOLVER.CHECKPOINT_PERIOD", "SOLVER.IMG_PER_PASS")

@@ -6,27 +6,27 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from cst_d2.console import logging_to_file
-from cst_d2.data.dataset import Dataset
 from cst_d2.data.listing import Listing
 from cst_d2.data.snapshot import write_coco
-from cst_d2.digests import file_digest
-from cst_d2.errors import UserError
-from cst_d2.evaluation.report import write_report
+from cst_d2.ensemble.joining import place
+from cst_d2.ensemble.prediction_files import read_predictions, write_predictions
 from cst_d2.evaluation.scores import format_results
-from cst_d2.files import load_json, write_json
-from cst_d2.inference.detections import Detections
-from cst_d2.inference.joining import place
-from cst_d2.inference.prediction_files import read_predictions, write_predictions
 from cst_d2.inference.predictor import FUSED
 from cst_d2.inference.run import load_member
-from cst_d2.locking import locked, visible
+from cst_d2.report import write_report
 from cst_d2.rounds.analysis import ByMember, against_threshold, fuse_all, score_round
 from cst_d2.rounds.data import Fingerprints, model_labeled, read_images, with_masks
 from cst_d2.rounds.members import MemberPlan
 from cst_d2.rounds.settings import Settings
 from cst_d2.rounds.stages import Stages
-from cst_d2.run_folder import FORMAT_VERSION, RunFolder, read_rounds
+from cst_d2.structures.dataset import Dataset
+from cst_d2.structures.detections import Detections
+from cst_d2.utils.console import logging_to_file
+from cst_d2.utils.digests import file_digest
+from cst_d2.utils.errors import UserError
+from cst_d2.utils.files import load_json, write_json
+from cst_d2.utils.locking import locked, visible
+from cst_d2.utils.run_folder import FORMAT_VERSION, RunFolder, read_rounds
 
 logger = logging.getLogger(__name__)
 

@@ -10,13 +10,13 @@ from typing import Any
 import yaml
 from detectron2.config import CfgNode
 
-from cst_d2.config import require_config_file
-from cst_d2.dotted import flatten
-from cst_d2.engine.models import FULL_SIZE, HEADS
-from cst_d2.engine.plan import METHODS, PRESETS, default_preset
-from cst_d2.errors import UserError
-from cst_d2.inference.ensemble import Ensemble
-from cst_d2.inference.segmenters import DEFAULT_MODEL
+from cst_d2.config.files import require_config_file
+from cst_d2.ensemble.ensemble import Ensemble
+from cst_d2.planning.models import FULL_SIZE, HEADS
+from cst_d2.planning.plan import METHODS, PRESETS, default_preset
+from cst_d2.pseudo_masks.segmenters import DEFAULT_MODEL
+from cst_d2.utils.dotted import flatten
+from cst_d2.utils.errors import UserError
 
 _RESERVED = ("ensemble", "fused", "masks", "predictions")
 

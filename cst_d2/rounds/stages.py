@@ -5,8 +5,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from cst_d2.digests import digest
-from cst_d2.files import load_json, write_json
+from cst_d2.utils.digests import digest
+from cst_d2.utils.files import load_json, write_json
 
 logger = logging.getLogger(__name__)
 _NOTE, _SHELF = "stage.json", "superseded"

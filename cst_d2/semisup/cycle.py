@@ -11,12 +11,12 @@ from detectron2.modeling import META_ARCH_REGISTRY, detector_postprocess
 from detectron2.structures import Instances
 from torch import Tensor, nn
 
+from cst_d2.config.schedule import burn_in_steps
 from cst_d2.data.loader import Batch
 from cst_d2.modeling.build import build_detector
 from cst_d2.modeling.detector import Detector, Targets
-from cst_d2.modeling.fast.sharing import SharedStem
-from cst_d2.schedule import burn_in_steps
-from cst_d2.semisup.average import update_average
+from cst_d2.modeling.sharing import SharedStem
+from cst_d2.semisup.ema import update_ema
 from cst_d2.semisup.pseudo_labels import PseudoLabeler
 
 
@@ -107,8 +107,8 @@ class CycleSelfTraining(nn.Module):
 
         # Lines 11-15: on the strong view, S1 learns from T2 and S2 from T1.
         strong = self.stem.view(batch.strong)
-        lessons = outcome.pseudo_labels[::-1] if self.cycle else outcome.pseudo_labels
-        for number, (student, labels) in enumerate(zip(self.students, lessons, strict=True), start=1):
+        pseudo_labels = outcome.pseudo_labels[::-1] if self.cycle else outcome.pseudo_labels
+        for number, (student, labels) in enumerate(zip(self.students, pseudo_labels, strict=True), start=1):
             labels = batch.strong_labels(labels, loose=not self.regress_pseudo_boxes)
             regress = self.regress_pseudo_boxes or bool(batch.collages)
             targets = Targets(labels, regress, self.separate_means, batch.progress)
@@ -133,7 +133,7 @@ class CycleSelfTraining(nn.Module):
             keep_rate = self.keep_rate if since_burn_in > 0 else 0.0
         shared = self.stem.is_shared()
         for teacher, student in zip(self.teachers, self.students, strict=True):
-            update_average(teacher, student, keep_rate, skip=teacher.frozen_tensors() if shared else ())
+            update_ema(teacher, student, keep_rate, skip=teacher.frozen_tensors() if shared else ())
 
     @torch.no_grad()
     def forward(self, batched_inputs: list[dict[str, Any]]) -> list[dict[str, Instances]]:

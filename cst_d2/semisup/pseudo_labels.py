@@ -10,8 +10,8 @@ from detectron2.structures import Instances
 from torch import Tensor
 
 from cst_d2.modeling.detector import Detector
-from cst_d2.modeling.fast.sharing import View
-from cst_d2.semisup.consistency import js_consistency, l1_consistency
+from cst_d2.modeling.sharing import View
+from cst_d2.semisup.dcr import js_consistency, l1_consistency
 from cst_d2.semisup.quota import ClassQuota
 
 

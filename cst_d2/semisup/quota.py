@@ -5,7 +5,7 @@ from detectron2.structures import Instances
 from detectron2.utils import comm
 from torch import Tensor, distributed, nn
 
-from cst_d2.data.dataset import Sample
+from cst_d2.structures.dataset import Sample
 
 _BINS = 100
 _MEMORY = 0.98  # of the score counts, at each update

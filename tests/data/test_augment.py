@@ -7,10 +7,10 @@ from helpers import tiny_config
 from PIL import Image, ImageFilter
 from torchvision.transforms import functional as reference
 
-from cst_d2.data import augment
-from cst_d2.data.dataset import Annotation, Sample
 from cst_d2.data.images import read_image, scaled_size
 from cst_d2.data.mapper import WeakStrongMapper
+from cst_d2.data.transforms import augment
+from cst_d2.structures.dataset import Annotation, Sample
 
 IMAGE = np.asarray(
     Image.fromarray(np.random.default_rng(0).integers(256, size=(6, 8, 3), dtype=np.uint8)).resize((80, 60))

@@ -7,9 +7,10 @@ from helpers import SHARED, needs_shared, sample
 from PIL import Image
 
 from cst_d2.data.check import check_data, format_summary, summarize
-from cst_d2.data.comparing import align_classes, shared_images
-from cst_d2.data.dataset import Dataset, Problem
+from cst_d2.data.classes import align_classes
+from cst_d2.data.identity import shared_images
 from cst_d2.data.readers import read_labels
+from cst_d2.structures.dataset import Dataset, Problem
 
 
 @pytest.fixture

@@ -5,9 +5,9 @@ import unicodedata
 import pytest
 from label_files import BOX, ROW, boxes, coco, files, labelme, picture, said, text, voc, yolo
 
-from cst_d2.data.dataset import Annotation, Sample
 from cst_d2.data.readers import find_images, list_splits, read_labels, read_unlabeled
-from cst_d2.errors import UserError
+from cst_d2.structures.dataset import Annotation, Sample
+from cst_d2.utils.errors import UserError
 
 
 def test_d1_a_bare_folder_gives_every_image_and_nothing_else(tmp_path):

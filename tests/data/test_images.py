@@ -7,7 +7,7 @@ import pytest
 from PIL import Image, ImageOps
 
 from cst_d2.data.images import read_header, read_image
-from cst_d2.errors import UserError
+from cst_d2.utils.errors import UserError
 
 pytestmark = pytest.mark.filterwarnings("error")
 

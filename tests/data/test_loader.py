@@ -5,10 +5,10 @@ import torch
 from helpers import tiny_config
 from PIL import Image
 
-from cst_d2.data.dataset import Annotation, Sample
-from cst_d2.data.loader import Passes, load_steps
+from cst_d2.data.loader import MicroBatches, load_steps
 from cst_d2.data.splits import TrainingData
-from cst_d2.errors import UserError
+from cst_d2.structures.dataset import Annotation, Sample
+from cst_d2.utils.errors import UserError
 
 
 def landscapes(folder, count):
@@ -19,7 +19,7 @@ def landscapes(folder, count):
 
 
 def steps(cfg, samples, start=0, rank=0, processes=1):
-    passes = Passes(cfg, TrainingData(["a"], samples, samples), processes)
+    passes = MicroBatches(cfg, TrainingData(["a"], samples, samples), processes)
     return [list(step) for step in load_steps(cfg, passes, start, rank, processes)]
 
 

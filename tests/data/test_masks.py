@@ -10,12 +10,12 @@ from pycocotools import mask as coco
 from pycocotools.coco import COCO
 
 from cst_d2.data.catalog import load_dataset
-from cst_d2.data.dataset import Annotation, Sample
 from cst_d2.data.mapper import WeakStrongMapper
-from cst_d2.data.masks import Polygons, Runs
 from cst_d2.data.readers import read_labels
 from cst_d2.data.snapshot import write_coco
 from cst_d2.modeling.mask_head import mask_targets
+from cst_d2.structures.dataset import Annotation, Sample
+from cst_d2.structures.masks import Polygons, Runs
 
 TRIANGLE = [20, 10, 70, 10, 20, 50]
 

@@ -8,11 +8,11 @@ from label_files import BOX, ROW, boxes, coco, files, labelme, picture, said, te
 from PIL import Image
 from pycocotools import mask as rle
 
-from cst_d2.data.dataset import Annotation, Dataset, Sample
 from cst_d2.data.images import read_image
 from cst_d2.data.readers import list_splits, read_labels, read_unlabeled
 from cst_d2.data.snapshot import write_coco
-from cst_d2.errors import UserError
+from cst_d2.structures.dataset import Annotation, Dataset, Sample
+from cst_d2.utils.errors import UserError
 
 
 def encoded_mask():

@@ -5,7 +5,7 @@ import pytest
 
 from cst_d2.data.demo import write_shapes
 from cst_d2.data.selection import select_images
-from cst_d2.errors import UserError
+from cst_d2.utils.errors import UserError
 
 
 def files(dataset):

@@ -10,7 +10,7 @@ from cst_d2.data.catalog import load_dataset
 from cst_d2.data.demo import write_shapes
 from cst_d2.data.readers import read_labels
 from cst_d2.data.splits import load_training_data, published_split, require_data
-from cst_d2.errors import UserError
+from cst_d2.utils.errors import UserError
 
 
 def test_a_seeded_draw_repeats_and_hides_the_other_labels(shapes):

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from helpers import instances
 
-from cst_d2.data.warp import Warp
+from cst_d2.data.transforms.warp import Warp
 
 
 @pytest.mark.parametrize("flip", [None, 0, 1])

@@ -15,18 +15,18 @@ import pytest
 import torch
 from helpers import same_tensors, tiny_config
 
-from cst_d2.console import logging_to_console
 from cst_d2.data.catalog import load_dataset
 from cst_d2.data.demo import write_shapes
 from cst_d2.data.loader import load_steps
 from cst_d2.data.workers import loading
 from cst_d2.engine.jobs import build_trainer, evaluate_weights, train
+from cst_d2.engine.optimizer import StudentOptimizer
 from cst_d2.engine.stopping import StopRequest
 from cst_d2.engine.trainer import CycleTrainer
-from cst_d2.engine.updater import Updater
-from cst_d2.errors import Stopped, UserError
-from cst_d2.evaluation.report import write_report
 from cst_d2.inference.run import TrainedRun
+from cst_d2.report import write_report
+from cst_d2.utils.console import logging_to_console
+from cst_d2.utils.errors import Stopped, UserError
 
 
 @pytest.mark.parametrize(
@@ -103,8 +103,8 @@ def test_a_read_that_fails_is_no_damage_and_the_best_alone_is_no_start(root, fin
 
 
 def test_t1_a_run_that_diverges_keeps_its_last_good_weights(root, monkeypatch):
-    before, backward = weights(root), Updater.backward
-    monkeypatch.setattr(Updater, "backward", lambda self, loss: backward(self, loss * torch.nan))
+    before, backward = weights(root), StudentOptimizer.backward
+    monkeypatch.setattr(StudentOptimizer, "backward", lambda self, loss: backward(self, loss * torch.nan))
     with pytest.raises(UserError, match="diverged"):
         train(config(root, "SOLVER.MAX_ITER 9 SOLVER.MAX_SKIPPED_STEPS 2"), resume=True)
     after = torch.load(root / "run" / "model_0000005.pth")["model"]

@@ -11,7 +11,7 @@ from helpers import BASE, GUESSING, ROOT, TINY, metrics, run_python, same_tensor
 
 from cst_d2.engine.jobs import train
 from cst_d2.engine.launch import launch
-from cst_d2.errors import UserError
+from cst_d2.utils.errors import UserError
 
 pytestmark = pytest.mark.usefixtures("shapes")
 SETTINGS = f"{GUESSING} MODEL.DEVICE cpu SOLVER.IMG_PER_PASS 1 SEMISUPNET.CLASS_QUOTA 9 SEMISUPNET.BBOX_THRESHOLD 0.01"

@@ -8,10 +8,10 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch import nn
 
 from cst_d2.engine.jobs import build_trainer, evaluate_weights, train
+from cst_d2.engine.optimizer import StudentOptimizer
 from cst_d2.engine.trainer import CycleTrainer
-from cst_d2.engine.updater import Updater
-from cst_d2.errors import UserError
 from cst_d2.modeling.build import build_detector
+from cst_d2.utils.errors import UserError
 
 pytestmark = pytest.mark.usefixtures("shapes")
 
@@ -118,7 +118,7 @@ def test_a_run_leaves_its_figures_and_eval_only_repeats_them(tmp_path):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_mixed_precision_trains_as_fp32_does(dtype, tmp_path, monkeypatch):
-    monkeypatch.setattr("cst_d2.engine.updater.reduced_dtype", lambda device: dtype)
+    monkeypatch.setattr("cst_d2.engine.optimizer.reduced_dtype", lambda device: dtype)
     losses = []
     for enabled in (False, True):
         trainer = build_trainer(config(tmp_path, f"SOLVER.AMP.ENABLED {enabled}"))
@@ -148,8 +148,10 @@ def test_t3_a_drought_of_pseudo_labels_is_said_aloud(tmp_path, caplog, monkeypat
 
 
 def test_t1_a_non_finite_step_is_skipped_and_a_run_of_them_stops(tmp_path, monkeypatch):
-    backward, poisoned = Updater.backward, True
-    monkeypatch.setattr(Updater, "backward", lambda self, loss: backward(self, loss * (torch.inf if poisoned else 1)))
+    backward, poisoned = StudentOptimizer.backward, True
+    monkeypatch.setattr(
+        StudentOptimizer, "backward", lambda self, loss: backward(self, loss * (torch.inf if poisoned else 1))
+    )
     trainer = build_trainer(config(tmp_path))
     before = copy.deepcopy(trainer.model.state_dict())
     trainer.run_step([random_batch()])
@@ -168,7 +170,7 @@ def test_t7_accumulated_passes_give_plain_sgd_on_the_whole_batch():
     cfg = tiny_config("SOLVER.BASE_LR 0.1 SOLVER.WARMUP_FACTOR 0.5 SOLVER.WEIGHT_DECAY 0.01")
     plain = nn.Conv2d(3, 4, 3)
     ours = copy.deepcopy(plain).to(memory_format=torch.channels_last)
-    updater, optimizer = Updater(cfg, [ours]), torch.optim.SGD(plain.parameters(), 0.1, 0.9, weight_decay=0.01)
+    updater, optimizer = StudentOptimizer(cfg, [ours]), torch.optim.SGD(plain.parameters(), 0.1, 0.9, weight_decay=0.01)
     for step, rate in enumerate([0.05, 0.075, 0.1, 0.1]):
         images = torch.randn(5, 3, 6, 6)
         for part in images.split(2):

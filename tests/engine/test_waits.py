@@ -7,8 +7,8 @@ import torch
 from helpers import random_batch, tiny_config
 from torch.overrides import TorchFunctionMode
 
-from cst_d2.data.collage import Collager
-from cst_d2.data.warp import Warp
+from cst_d2.data.transforms.mixing import Collager
+from cst_d2.data.transforms.warp import Warp
 from cst_d2.engine.jobs import build_trainer
 
 READS = {"item", "tolist", "__bool__", "__float__", "__int__", "cpu", "numpy", "equal"}
@@ -49,8 +49,8 @@ def test_an_update_waits_only_where_a_shape_depends_on_the_data(shapes):
 
 def test_accumulation_communicates_once_for_each_student_and_update(shapes, monkeypatch):
     trainer, reduced = build_trainer(tiny_config()), []
-    monkeypatch.setattr("cst_d2.engine.updater.comm.get_world_size", lambda: 2)
-    monkeypatch.setattr("cst_d2.engine.updater.distributed.all_reduce", reduced.append)
+    monkeypatch.setattr("cst_d2.engine.optimizer.comm.get_world_size", lambda: 2)
+    monkeypatch.setattr("cst_d2.engine.optimizer.distributed.all_reduce", reduced.append)
     trainer.run_step([random_batch()] * 3)
     trainable = sum(
         parameter.numel() for parameter in trainer.model.students[0].parameters() if parameter.requires_grad

@@ -14,19 +14,21 @@ from detectron2.utils import comm
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from helpers import tiny_config
 
-from cst_d2.data.loader import Passes
+from cst_d2.data.loader import MicroBatches
 from cst_d2.engine.jobs import train
 from cst_d2.engine.launch import launch
-from cst_d2.engine.updater import Updater
+from cst_d2.engine.optimizer import StudentOptimizer
 
 
 def job(folder):
     cfg = tiny_config(f"SEMISUPNET.BBOX_THRESHOLD {1 if comm.get_rank() else 0.01}", "OUTPUT_DIR", folder)
     if comm.get_rank():
-        load = Passes.__getitem__
-        Passes.__getitem__ = lambda *key: replace(batch := load(*key), targets=[each[:0] for each in batch.targets])
-        backward, factors = Updater.backward, [torch.nan]
-        Updater.backward = lambda self, loss: backward(self, loss * (factors.pop() if factors else 1))
+        load = MicroBatches.__getitem__
+        MicroBatches.__getitem__ = lambda *key: replace(
+            batch := load(*key), targets=[each[:0] for each in batch.targets]
+        )
+        backward, factors = StudentOptimizer.backward, [torch.nan]
+        StudentOptimizer.backward = lambda self, loss: backward(self, loss * (factors.pop() if factors else 1))
     trainer = train(cfg)
     content = {"model": trainer.model.state_dict(), "labeled": [sample.file for sample in trainer.data.labeled]}
     torch.save(content, f"{folder}/rank{comm.get_rank()}.pt")

@@ -7,8 +7,8 @@ from detectron2.modeling import build_model
 from helpers import instances, liven, tiny_config
 from PIL import Image
 
-from cst_d2.data.dataset import Annotation, Sample
 from cst_d2.evaluation.diagnostics import Audit, audit, coupling
+from cst_d2.structures.dataset import Annotation, Sample
 
 
 @pytest.fixture

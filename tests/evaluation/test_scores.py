@@ -9,11 +9,11 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from cst_d2.data.catalog import load_dataset
-from cst_d2.data.dataset import Dataset, Sample
+from cst_d2.ensemble.fusion import fuse
 from cst_d2.evaluation.matching import best_f1
 from cst_d2.evaluation.scores import format_results, score
 from cst_d2.evaluation.voc import voc_ap50
-from cst_d2.inference.fusion import fuse
+from cst_d2.structures.dataset import Dataset, Sample
 
 
 @pytest.mark.parametrize("data", ["generated", pytest.param("real", marks=needs_shared)])

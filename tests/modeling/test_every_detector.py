@@ -5,13 +5,13 @@ import torch
 from detectron2.modeling import build_model
 from helpers import DETECTORS, instances, liven, random_batch, random_image, same_tensors, tiny_config, with_masks
 
-from cst_d2.engine.checkpoints import Checkpoints
-from cst_d2.engine.updater import Updater
+from cst_d2.checkpoint.checkpointer import Checkpointer
+from cst_d2.checkpoint.weight_files import read_weights
+from cst_d2.checkpoint.weights import initialize, load_teachers
+from cst_d2.engine.optimizer import StudentOptimizer
 from cst_d2.modeling.build import build_detector
 from cst_d2.modeling.detector import DETECTOR_REGISTRY, Targets
-from cst_d2.modeling.weight_files import read_weights
-from cst_d2.modeling.weights import initialize, load_teachers
-from cst_d2.run_folder import RunFolder
+from cst_d2.utils.run_folder import RunFolder
 
 every_detector = pytest.mark.parametrize("settings", DETECTORS.values(), ids=DETECTORS)
 EMPTY, SPECK, PLAIN = [], [[20, 20, 21, 21]], [[8, 8, 40, 36]]
@@ -68,7 +68,7 @@ def test_nothing_found_is_an_empty_answer(settings):
 def test_a_cycle_step_then_saving_and_loading(settings, tmp_path):
     cfg = tiny_config(f"{settings} SEMISUPNET.BBOX_THRESHOLD 0.001 SEMISUPNET.REGRESS_PSEUDO_BOXES True")
     model, batch = build_model(cfg).train(), random_batch()
-    updater, before = Updater(cfg, model.students), build_model(cfg).teachers[0].state_dict()
+    updater, before = StudentOptimizer(cfg, model.students), build_model(cfg).teachers[0].state_dict()
     batch.targets = [with_masks(labels) for labels in batch.targets]
     with torch.autocast("cpu", torch.bfloat16):
         outcome = model.accumulate_gradients(batch, updater.backward)
@@ -78,7 +78,7 @@ def test_a_cycle_step_then_saving_and_loading(settings, tmp_path):
     assert updater.skipped == 0 and any(loss > 0 for name, loss in outcome.losses.items() if "2/unlabeled" in name)
     assert not same_tensors(model.teachers[0].state_dict(), before)
 
-    Checkpoints(folder := RunFolder(tmp_path), model, updater, list("abc")).save(1, final=True)
+    Checkpointer(folder := RunFolder(tmp_path), model, updater, list("abc")).save(1, final=True)
     weights = read_weights(str(folder.final))
     for loaded, teacher in zip(load_teachers(cfg, weights), model.teachers, strict=True):
         assert same_tensors(loaded.state_dict(), teacher.state_dict())

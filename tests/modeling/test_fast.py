@@ -10,10 +10,10 @@ from detectron2.modeling.proposal_generator import StandardRPNHead
 from detectron2.structures import Boxes
 from torch.nn import functional as F
 
-from cst_d2.modeling.fast.convolution import speed_up_convolutions
-from cst_d2.modeling.fast.roi_align import pool
-from cst_d2.modeling.fast.rpn_patches import predict_at
-from cst_d2.modeling.fast.winograd import pays_off, winograd_conv2d
+from cst_d2.modeling.kernels.convolution import speed_up_convolutions
+from cst_d2.modeling.kernels.roi_align import pool
+from cst_d2.modeling.kernels.rpn_patches import predict_at
+from cst_d2.modeling.kernels.winograd import pays_off, winograd_conv2d
 
 
 def assert_same(fast, fast_inputs, plain, plain_inputs=None):

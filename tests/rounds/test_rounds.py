@@ -10,17 +10,17 @@ from helpers import GUESSING, NARROW, ROOT, same_tensors
 from typer.testing import CliRunner
 
 import cst_d2
-from cst_d2.cli.app import app
+from cst_d2.checkpoint.weight_files import read_weights
+from cst_d2.commands.app import app
+from cst_d2.config.schedule import epochs_to_steps, uses_unlabeled
 from cst_d2.data.demo import write_shapes
-from cst_d2.errors import UserError
-from cst_d2.inference.ensemble import EGGS
-from cst_d2.modeling.weight_files import read_weights
+from cst_d2.ensemble.ensemble import EGGS
 from cst_d2.rounds import members, pipeline, stages
 from cst_d2.rounds.data import read_images
 from cst_d2.rounds.members import MemberPlan
 from cst_d2.rounds.pipeline import run_rounds
 from cst_d2.rounds.settings import load_settings
-from cst_d2.schedule import epochs_to_steps, uses_unlabeled
+from cst_d2.utils.errors import UserError
 
 SMALL = """
     MODEL.DEVICE cpu  SOLVER.MAX_ITER 2  TEST.EVAL_PERIOD 0  SOLVER.PROBE_PERIOD 0  TEST.DETECTIONS_PER_IMAGE 50

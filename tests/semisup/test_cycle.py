@@ -6,10 +6,10 @@ from detectron2.modeling import build_model
 from helpers import liven, random_batch, same_tensors, tiny_config
 from torch import nn
 
-from cst_d2.data.warp import Warp
-from cst_d2.semisup.average import update_average
-from cst_d2.semisup.consistency import js_consistency, l1_consistency
+from cst_d2.data.transforms.warp import Warp
 from cst_d2.semisup.cycle import CycleSelfTraining
+from cst_d2.semisup.dcr import js_consistency, l1_consistency
+from cst_d2.semisup.ema import update_ema
 
 
 def make(settings=""):
@@ -171,7 +171,7 @@ def test_t8_the_average_takes_buffers_along_and_keeps_integers():
     teacher, student = nn.BatchNorm1d(1), nn.BatchNorm1d(1)
     student.running_mean.fill_(10)
     student.num_batches_tracked.fill_(7)
-    update_average(teacher, student, 0.75)
+    update_ema(teacher, student, 0.75)
     assert (teacher.running_mean.item(), teacher.num_batches_tracked.item()) == (2.5, 7)
     assert teacher.num_batches_tracked.dtype == torch.int64
 

@@ -4,16 +4,27 @@ No library is used: labelformat 0.1.17, globox 2.9.0 and supervision 0.34.3 all 
 the first two on YOLO files with a byte order mark, scores and outlines.
 """
 
+from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 
-from cst_d2.data.dataset import Dataset
 from cst_d2.data.readers.assemble import assemble
 from cst_d2.data.readers.formats import identify
 from cst_d2.data.readers.labels import Labels, Record
 from cst_d2.data.readers.paths import IMAGE_SUFFIXES, absolute, find_images
-from cst_d2.errors import UserError
+from cst_d2.data.readers.yolo import SPLIT_NAMES
+from cst_d2.structures.dataset import Dataset
+from cst_d2.utils.errors import UserError
 
-__all__ = ["find_images", "list_splits", "read_labels", "read_unlabeled", "with_images"]
+__all__ = [
+    "find_images",
+    "list_splits",
+    "read_labels",
+    "read_named_split",
+    "read_split",
+    "read_unlabeled",
+    "with_images",
+]
 
 
 def read_labels(
@@ -29,6 +40,29 @@ def read_labels(
 
 def list_splits(path: str | Path) -> list[str]:
     return identify(path).splits()
+
+
+def read_split(path: Path, preferred: tuple[str, ...], images: Path | None = None) -> tuple[str | None, Dataset]:
+    """The first of the `preferred` splits that the data has, by its own lists or by folder; or else all of it."""
+    splits = list_splits(path)
+    name = next((name for name in preferred if name in splits), None)
+    dataset = read_labels(path, split=name, images=images)
+    if splits or not path.is_dir():
+        return name, dataset
+    depth, groups = len(path.resolve().parts), defaultdict(list)
+    for sample in dataset.samples:
+        folders = (SPLIT_NAMES.get(part.lower()) for part in Path(sample.file).parent.resolve().parts[depth:])
+        groups[next(filter(None, folders), "train")].append(sample)
+    name = next((name for name in preferred if name in groups and len(groups) > 1), None)
+    return name, replace(dataset, samples=groups[name]) if name else dataset
+
+
+def read_named_split(path: Path, split: str | None, default: tuple[str, ...], images: Path | None) -> Dataset:
+    """The split that the user named, which must exist; otherwise as `read_split`."""
+    found, dataset = read_split(path, (split,) if split else default, images)
+    if split and found != split:
+        raise UserError(f"{path} has no split named {split}.")
+    return dataset
 
 
 def read_unlabeled(path: str | Path) -> Dataset:

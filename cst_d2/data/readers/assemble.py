@@ -10,12 +10,12 @@ from pathlib import Path
 
 import numpy as np
 
-from cst_d2.data.dataset import Annotation, Dataset, Problem, Sample
 from cst_d2.data.images import TURNS, Header, UnreadableImage, read_header
-from cst_d2.data.masks import Polygons, Runs
 from cst_d2.data.readers.labels import Box, Labels, Record
 from cst_d2.data.readers.paths import folded, parts
-from cst_d2.hardware import usable_cores
+from cst_d2.structures.dataset import Annotation, Dataset, Problem, Sample
+from cst_d2.structures.masks import Polygons, Runs
+from cst_d2.utils.hardware import usable_cores
 
 _ROUNDING = 1.0  # pixels by which a box may cross the edge without a word
 

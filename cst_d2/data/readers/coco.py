@@ -5,8 +5,6 @@ import re
 from pathlib import Path
 from typing import Any
 
-from cst_d2.data.dataset import Annotation
-from cst_d2.data.masks import Runs, read_mask
 from cst_d2.data.readers.labels import (
     Box,
     Labels,
@@ -19,7 +17,9 @@ from cst_d2.data.readers.labels import (
     stated_size,
 )
 from cst_d2.data.readers.paths import Finder, absolute, descend
-from cst_d2.errors import UserError
+from cst_d2.structures.dataset import Annotation
+from cst_d2.structures.masks import Runs, read_mask
+from cst_d2.utils.errors import UserError
 
 IMAGE_FOLDERS = "cst_d2_image_folders"
 

@@ -6,8 +6,8 @@ from typing import Literal, NamedTuple
 from cst_d2.data.readers import coco, labelme, voc, yolo
 from cst_d2.data.readers.labels import Labels, read_json
 from cst_d2.data.readers.paths import IMAGE_SUFFIXES, absolute, descend, folded, walk
-from cst_d2.errors import UserError
-from cst_d2.hardware import collector_paused
+from cst_d2.utils.errors import UserError
+from cst_d2.utils.hardware import collector_paused
 
 _KINDS = "a COCO JSON file, a YOLO data.yaml, or a Pascal VOC, LabelMe or YOLO folder"
 _NAME_LISTS = (("classes.txt",), ("labels", "classes.txt"), ("obj.names",), ("images", "classes.txt"))

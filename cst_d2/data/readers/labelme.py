@@ -5,11 +5,11 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-from cst_d2.data.dataset import Annotation, Problem
-from cst_d2.data.masks import Polygons
 from cst_d2.data.readers.labels import Box, Labels, Record, class_name, enclosing, parsing, read_json, stated_size
 from cst_d2.data.readers.paths import walk
 from cst_d2.data.readers.sidecars import gather, note_unlabeled
+from cst_d2.structures.dataset import Annotation, Problem
+from cst_d2.structures.masks import Polygons
 
 _WITHOUT_AREA = ("point", "points", "line", "linestrip")
 

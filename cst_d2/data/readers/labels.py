@@ -13,9 +13,9 @@ from xml.etree.ElementTree import ParseError
 
 from yaml import YAMLError
 
-from cst_d2.data.dataset import Annotation, Problem
-from cst_d2.errors import UserError
-from cst_d2.input_limits import read_limited
+from cst_d2.structures.dataset import Annotation, Problem
+from cst_d2.utils.errors import UserError
+from cst_d2.utils.input_limits import read_limited
 
 Box = tuple[float, float, float, float]
 

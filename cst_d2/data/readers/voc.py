@@ -3,12 +3,12 @@
 from pathlib import Path
 from xml.etree import ElementTree
 
-from cst_d2.data.dataset import Annotation
 from cst_d2.data.readers.labels import Labels, Record, class_name, enclosing, parsing, read_lines, stated_size
 from cst_d2.data.readers.paths import descend, folded, parts, walk
 from cst_d2.data.readers.sidecars import gather, note_unlabeled
-from cst_d2.errors import UserError
-from cst_d2.input_limits import MOST_LEVELS, read_limited
+from cst_d2.structures.dataset import Annotation
+from cst_d2.utils.errors import UserError
+from cst_d2.utils.input_limits import MOST_LEVELS, read_limited
 
 
 class _WithoutDoctype(ElementTree.TreeBuilder):

@@ -8,12 +8,12 @@ from typing import Any
 
 import yaml
 
-from cst_d2.data.dataset import Annotation
-from cst_d2.data.masks import Polygons
 from cst_d2.data.readers.labels import Labels, Record, class_name, enclosing, parsing, read_lines
 from cst_d2.data.readers.paths import IMAGE_SUFFIXES, Finder, absolute, descend, folded, parts, walk
-from cst_d2.errors import UserError
-from cst_d2.input_limits import read_yaml_text
+from cst_d2.structures.dataset import Annotation
+from cst_d2.structures.masks import Polygons
+from cst_d2.utils.errors import UserError
+from cst_d2.utils.input_limits import read_yaml_text
 
 YAML_SUFFIXES = (".yaml", ".yml")
 SPLIT_NAMES = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}

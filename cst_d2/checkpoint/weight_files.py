@@ -1,0 +1,163 @@
+"""Reads weights from our checkpoints, Detectron2's, Unbiased Teacher's and timm's. No file can run code."""
+
+import _codecs
+import errno
+import pickle
+import re
+import zipfile
+from collections import OrderedDict
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from detectron2.checkpoint.c2_model_loading import convert_c2_detectron_names
+from detectron2.utils.file_io import PathManager
+from torch import Tensor
+
+from cst_d2.utils.errors import UserError
+from cst_d2.utils.run_folder import require_format
+
+TIMM = "timm://"
+BACKBONE = "backbone.bottom_up."
+MASK_HEADS = "mask_heads."
+State = dict[str, Tensor]
+
+_PLAIN_DATA: dict[str, Any] = {
+    "collections.OrderedDict": OrderedDict,
+    "_codecs.encode": _codecs.encode,
+    "numpy.ndarray": np.ndarray,
+    "numpy.dtype": np.dtype,
+} | {
+    f"numpy.{core}.{module}.{function.__name__}": function
+    for core in ("core", "_core")
+    for module, function in [
+        ("multiarray", np.empty(0).__reduce__()[0]),
+        ("multiarray", np.float32(0).__reduce__()[0]),
+        ("numeric", np.empty(1).__reduce_ex__(5)[0]),
+    ]
+    if callable(function)
+}
+
+
+class DamagedFile(UserError):
+    pass
+
+
+class _DataUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if f"{module}.{name}" not in _PLAIN_DATA:
+            raise pickle.UnpicklingError(f"GLOBAL {module}.{name}")
+        return _PLAIN_DATA[f"{module}.{name}"]
+
+
+@dataclass
+class Weights:
+    source: str
+    networks: list[State]  # the teachers; or the one detector or backbone that the file holds
+    classes: list[str] | None = None  # these two are known for our own checkpoints
+    step: int | None = None
+
+    @property
+    def has_masks(self) -> bool:
+        return any(key.startswith(MASK_HEADS) for key in self.networks[0])
+
+    @property
+    def is_backbone(self) -> bool:
+        return all(key.startswith(BACKBONE) for key in self.networks[0])
+
+
+def _require_checksums(file: str | Path) -> None:
+    """PyTorch writes them unless it is told not to, but never checks them."""
+    if zipfile.is_zipfile(file):
+        with zipfile.ZipFile(file) as archive:
+            if any(entry.CRC for entry in archive.infolist()) and archive.testzip():
+                raise zipfile.BadZipFile
+
+
+def read_file(file: str | Path) -> dict[str, Any]:
+    """The content of a .pth or .pkl file, provided that it is tensors, arrays and plain values."""
+    dtypes = [type(np.dtype(kind)) for kind in ("f4", "f8", "i4", "i8")]
+    try:
+        if Path(file).suffix == ".pkl":
+            with Path(file).open("rb") as stream:
+                content = _DataUnpickler(stream, encoding="latin1").load()
+        else:
+            _require_checksums(file)
+            with torch.serialization.safe_globals([*((value, name) for name, value in _PLAIN_DATA.items()), *dtypes]):
+                content = torch.load(file, map_location="cpu", weights_only=True)
+    except FileNotFoundError as error:
+        raise UserError(f"The weights file {file} does not exist.") from error
+    except Exception as error:  # a damaged pickle can raise anything
+        if isinstance(error, MemoryError) or getattr(error, "errno", None) not in (None, errno.EINVAL):
+            raise  # the machine's trouble, which may pass
+        if called := re.search(r"GLOBAL (\S+)", str(error)):
+            raise UserError(f"{file} is refused: loading it would run code ({called[1]}).") from error
+        raise DamagedFile(f"{file} is damaged, or is not a weights file ({type(error).__name__}).") from error
+    if not isinstance(content, dict):
+        raise UserError(f"{file} holds a {type(content).__name__}, not named weights.")
+    require_format(file, content.get("cst_d2_format", 0))
+    return content
+
+
+def read_weights(source: str) -> Weights:
+    """`source` is a file, a `detectron2://` or https address, or `timm://` and the name of a ResNet or HRNet."""
+    if source.startswith(TIMM):
+        return Weights(source, [_timm_backbone(source.removeprefix(TIMM))])
+    try:
+        file = PathManager.get_local_path(source)
+    except (OSError, AssertionError) as error:
+        raise UserError(f"{source} cannot be downloaded ({error}). Set MODEL.WEIGHTS to a local copy.") from error
+    content = read_file(file)
+    entries = content.get("model", content.get("blobs", content))
+    state = {
+        str(key).removeprefix("module."): value if isinstance(value, Tensor) else torch.tensor(value)
+        for key, value in (entries.items() if isinstance(entries, dict) else ())
+        if isinstance(value, Tensor | np.ndarray) and not str(key).endswith("_momentum")
+    }
+    if not state:
+        raise UserError(f"{source} holds no weights; its entries are {', '.join(map(str, list(content)[:8]))}.")
+    if "cst_d2_format" in content:
+        teachers = [teacher for index in range(2) if (teacher := _below(state, f"teachers.{index}."))]
+        return Weights(source, teachers, content["classes"], content["step"])
+    if "conv1_w" in state:
+        state = convert_c2_detectron_names(state)[0]
+        state.pop("stem.conv1.bias", None)  # in MSRA's files; Detectron2's ResNet has none and passes over it too
+    if "stem.conv1.weight" in state:
+        state = {BACKBONE + key: value for key, value in state.items() if key.startswith(("stem.", "res"))}
+    return Weights(source, [_unbiased_teacher(state) or state])
+
+
+def _below(state: State, prefix: str) -> State:
+    return {
+        key.removeprefix(prefix).removeprefix("module."): value
+        for key, value in state.items()
+        if key.startswith(prefix)
+    }
+
+
+def _unbiased_teacher(state: State) -> State:
+    """The teacher; or the student, in a checkpoint from the burn-in, when that code's teacher is still untrained."""
+    teacher, student = _below(state, "modelTeacher."), _below(state, "modelStudent.")
+    bias = teacher.get("roi_heads.box_predictor.cls_score.bias")  # starts at zero
+    return student if student and (bias is None or not bias.any()) else teacher
+
+
+def _timm_backbone(name: str) -> State:
+    """ImageNet weights. A ResNet's get the names of Detectron2's, which is the same network."""
+    try:
+        import timm
+
+        state = timm.create_model(name, pretrained=True).state_dict()
+    except Exception as error:  # timm and the hub client share no base class for an unknown name or no network
+        raise UserError(f"The pretrained weights {TIMM}{name} cannot be had: {error}") from error
+    state = {key: value for key, value in state.items() if not key.startswith("fc.") and "num_batches" not in key}
+    if name.startswith("hrnet"):
+        return {BACKBONE + key: value for key, value in state.items()}
+    renamed = {}
+    for key, value in state.items():
+        key = re.sub(r"^layer(\d)", lambda found: f"res{int(found[1]) + 1}", key) if "layer" in key else f"stem.{key}"
+        key = re.sub(r"bn(\d)", r"conv\1.norm", key)
+        renamed[BACKBONE + key.replace("downsample.0", "shortcut").replace("downsample.1", "shortcut.norm")] = value
+    return renamed

@@ -1,1 +1,0 @@
-"""The commands. They parse and print, and decide nothing."""

@@ -1,0 +1,22 @@
+"""`cst-d2 check`."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from cst_d2.commands.options import DATA_HELP, AsJson, Images
+
+
+def command(
+    data: Annotated[Path, Argument(metavar="DATA", help=DATA_HELP)],
+    split: Annotated[str | None, Option(help="One split; by default all.")] = None,
+    images: Images = None,
+    as_json: AsJson = False,
+) -> None:
+    """Count images and boxes, and list every problem."""
+    from cst_d2.data.check import check_data, format_summary
+
+    summary = check_data(data, split=split, images=images)
+    print(json.dumps(summary, indent=2) if as_json else format_summary(summary))

@@ -1,0 +1,25 @@
+"""`cst-d2 eval`."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from cst_d2.commands.options import DATA_HELP, AsJson, Images, Run, ScoredSplit, need_detectron2
+
+
+def command(
+    run: Run,
+    data: Annotated[Path, Option("--data", metavar="DATA", help=DATA_HELP)],
+    split: ScoredSplit = None,
+    images: Images = None,
+    as_json: AsJson = False,
+) -> None:
+    """Score a run's teachers and their fusion on labelled data."""
+    need_detectron2()
+    from cst_d2.evaluation.rescore import score_run
+    from cst_d2.evaluation.scores import format_results
+
+    results = score_run(run, data, split, images)
+    print(json.dumps(results, indent=2) if as_json else format_results(results))

@@ -1,0 +1,60 @@
+"""`cst-d2 fuse`."""
+
+from enum import Enum
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from cst_d2.commands.options import OutFile, Overwrite, ScoredSplit, need_detectron2
+
+Labels = Enum("Labels", {name: name for name in ("coco", "yolo", "csv")})  # type: ignore[misc]
+FusionPreset = Enum("FusionPreset", {"eggs": "eggs"})
+PredictionFormat = Enum("PredictionFormat", {name: name for name in ("coco", "challenge", "labels")})  # type: ignore[misc]
+
+
+def command(
+    inputs: Annotated[list[Path], Argument(metavar="PREDICTIONS...", help="Prediction files, or runs' folders.")],
+    out: OutFile,
+    preset: Annotated[FusionPreset | None, Option(help="The egg paper's submitted settings.")] = None,
+    weight: Annotated[list[float] | None, Option(help="Once for each input, in their order.")] = None,
+    iou: Annotated[float | None, Option(help="Boxes of a class that overlap by more are averaged. [0.6]")] = None,
+    min_score: Annotated[float | None, Option(help="An input's boxes below this are left out. [0]")] = None,
+    abstain_below: Annotated[float | None, Option(help="An input with no box above this has no say there. [0]")] = None,
+    threshold: Annotated[float | None, Option(help="The lowest fused score that is kept. [0]")] = None,
+    prune_iou: Annotated[float | None, Option(help="Of boxes that overlap by more, the best stays. [1]")] = None,
+    fill_empty: Annotated[bool | None, Option(help="Give an image left empty the best box of any input.")] = None,
+    fallback: Annotated[Path | None, Option(help="The one input that fills empty images.")] = None,
+    kind: Annotated[PredictionFormat | None, Option("--format", help="By default that of the first input.")] = None,
+    data: Annotated[Path | None, Option("--data", metavar="DATA", help="Labels that say what the ids mean.")] = None,
+    split: ScoredSplit = None,
+    images: Annotated[Path | None, Option(help="The images of --data, or without it those that runs predict.")] = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Fuse several models' boxes into one prediction file."""
+    from cst_d2.inference.fuse_files import choose_ensemble, fuse_files
+
+    if any(path.is_dir() for path in inputs):
+        need_detectron2()
+    ensemble = choose_ensemble(
+        inputs,
+        preset.value if preset else None,
+        fallback,
+        weights=weight or None,
+        iou=iou,
+        min_score=min_score,
+        abstain_below=abstain_below,
+        threshold=threshold,
+        prune_iou=prune_iou,
+        fill_empty=fill_empty,
+    )
+    fuse_files(
+        inputs,
+        out,
+        ensemble,
+        kind=kind.value if kind else None,
+        data=data,
+        split=split,
+        images=images,
+        overwrite=overwrite,
+    )

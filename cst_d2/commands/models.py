@@ -1,0 +1,21 @@
+"""`cst-d2 models`."""
+
+import json
+
+from cst_d2.commands.options import MODELS, AsJson, need_detectron2
+
+
+def command(as_json: AsJson = False) -> None:
+    """List the detectors that --model takes, with their sizes."""
+    need_detectron2()
+    from cst_d2.planning.models import describe_model
+
+    rows = {name: describe_model(name) for name in MODELS}
+    if as_json:
+        print(json.dumps(rows, indent=2))
+        return
+    print(f"{'--model':<20}{'parameters':>12}{'GFLOPs':>9}  masks  size")
+    for name, row in rows.items():
+        masks = "yes" if row["masks"] else "no"
+        print(f"{name:<20}{row['parameters']:>12,}{row['gflops']:>9.1f}  {masks:<5}  {row['size']}")
+    print("Trainable parameters with 11 classes; billions of multiply-accumulates at 1280×800.")

@@ -1,0 +1,29 @@
+"""Arguments that several commands take."""
+
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from cst_d2.utils.errors import UserError
+
+MODELS = (
+    *("faster_rcnn", "gfl", "tood", "cascade", "cascade_mask", "htc"),
+    *("gfl_r101", "tood_r101", "cascade_hrnet", "cascade_mask_hrnet", "htc_hrnet", "htc_x101"),
+)
+DATA_HELP = "A COCO JSON file, a YOLO data.yaml, or a VOC or LabelMe folder."
+Run = Annotated[Path, Argument(metavar="RUN", help="A run's folder.")]
+Images = Annotated[Path | None, Option(help="The images' folder, if it is not in a usual place.")]
+AsJson = Annotated[bool, Option("--json", help="Print JSON alone.")]
+KeyValues = Annotated[list[str] | None, Argument(metavar="[KEY VALUE]...", help="Config keys to set.")]
+Processes = Annotated[int, Option(min=1, help="Without a GPU, as many CPU processes.")]
+ScoredSplit = Annotated[str | None, Option(help="By default val, if the data has splits.")]
+OutFile = Annotated[Path, Option(metavar="FILE", help="A new JSON file.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace --out if it exists.")]
+Seed = Annotated[int, Option(min=0, help="Decides the starting weights, the data order and any draw of images.")]
+
+
+def need_detectron2() -> None:
+    if find_spec("detectron2") is None:
+        raise UserError("This needs Detectron2: run `cst-d2 setup DIR` once, then use DIR/bin/cst-d2.")

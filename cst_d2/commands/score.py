@@ -1,0 +1,25 @@
+"""`cst-d2 score`."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from cst_d2.commands.options import DATA_HELP, AsJson, Images, ScoredSplit
+
+
+def command(
+    predictions: Annotated[Path, Argument(metavar="PREDICTIONS", help="A prediction file.")],
+    data: Annotated[Path, Option("--data", metavar="DATA", help=DATA_HELP)],
+    threshold: Annotated[float, Option(min=0, max=1, help="The lowest score that counts for mIoU and mF1.")] = 0.0,
+    split: ScoredSplit = None,
+    images: Images = None,
+    as_json: AsJson = False,
+) -> None:
+    """Score a prediction file: AP, mIoU and mF1."""
+    from cst_d2.evaluation.score_file import score_file
+    from cst_d2.evaluation.scores import format_results
+
+    figures = score_file(predictions, data, split, images, threshold)
+    print(json.dumps(figures, indent=2) if as_json else format_results({predictions.name: figures}, "file"))

@@ -1,0 +1,53 @@
+"""`cst-d2 train`."""
+
+from enum import Enum
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from cst_d2.commands.options import DATA_HELP, MODELS, Images, KeyValues, Processes, Seed, need_detectron2
+
+Method = Enum("Method", {name: name for name in ("cst", "ut", "supervised")})  # type: ignore[misc]
+Model = Enum("Model", {name: name for name in MODELS})  # type: ignore[misc]
+Preset = Enum("Preset", {name: name for name in ("small", "medium", "paper")})  # type: ignore[misc]
+
+
+def command(
+    labeled: Annotated[Path, Option(metavar="DATA", help=DATA_HELP)],
+    out: Annotated[Path, Option(metavar="RUN", help="A new or empty folder.")],
+    settings: KeyValues = None,
+    unlabeled: Annotated[Path | None, Option(help="A folder of images.")] = None,
+    val: Annotated[Path | None, Option(metavar="DATA", help="By default the data's own, or a held-out fifth.")] = None,
+    images: Images = None,
+    method: Annotated[Method | None, Option(help="By default cst; supervised if nothing is unlabelled.")] = None,
+    model: Annotated[Model | None, Option(metavar="NAME", help="See `models`. By default faster_rcnn.")] = None,
+    preset: Annotated[Preset | None, Option(help="By default small on a CPU and medium on a GPU.")] = None,
+    labeled_count: Annotated[int | None, Option(min=1, help="Keep the labels of this many images only.")] = None,
+    init: Annotated[str | None, Option(metavar="CHECKPOINT", help="A detector or a run to start from.")] = None,
+    empty_is_background: Annotated[
+        bool, Option("--empty-is-background", help="Trust that every image without boxes shows no object.")
+    ] = False,
+    seed: Seed = 0,
+    num_gpus: Processes = 1,
+    resume: Annotated[bool, Option("--resume", help="Go on from the last checkpoint, if any.")] = False,
+) -> None:
+    """Check the data, choose settings for it, and train."""
+    need_detectron2()
+    from cst_d2.planning.own_data import train_on_files
+    from cst_d2.planning.request import Request
+
+    request = Request(
+        labeled=labeled,
+        unlabeled=unlabeled,
+        val=val,
+        images=images,
+        method=method.value if method else None,
+        model=model.value if model else None,
+        preset=preset.value if preset else None,
+        labeled_count=labeled_count,
+        init=init,
+        seed=seed,
+        empty_is_background=empty_is_background,
+    )
+    train_on_files(request, out, resume=resume, processes=num_gpus, overrides=settings or [])

@@ -1,0 +1,146 @@
+"""What a config may hold."""
+
+import re
+from functools import partial, reduce
+from typing import Any
+
+import torch
+from detectron2.config import CfgNode, get_cfg
+
+from cst_d2.utils.errors import UserError
+
+_CHOICES = {
+    "SEMISUPNET.PAIRS": (1, 2),
+    "SEMISUPNET.DCR.MEASURE": ("l1", "js"),
+    "SEMISUPNET.DCR.PARTNER": ("other_teacher", "own_student", "other_student"),
+    "SEMISUPNET.NORMALIZER": ("pooled", "separate"),
+    "MODEL.META_ARCHITECTURE": ("CycleSelfTraining",),
+    "MODEL.RPN.BBOX_REG_LOSS_TYPE": ("smooth_l1", "giou"),
+    "MODEL.ROI_BOX_HEAD.BBOX_REG_LOSS_TYPE": ("smooth_l1", "giou"),
+    "INPUT.FORMAT": ("BGR", "RGB"),
+    "INPUT.MIN_SIZE_TRAIN_SAMPLING": ("choice", "range"),
+    "INPUT.RANDOM_FLIP": ("horizontal", "vertical", "both", "none"),
+    "MODEL.BACKBONE.NECK": ("fpn", "fpn_p7", "hrfpn"),
+    "SOLVER.CLIP_GRADIENTS.CLIP_TYPE": ("full_model",),
+    "SOLVER.OPTIMIZER": ("sgd", "adamw"),
+    "SOLVER.LR_SCHEDULER_NAME": ("WarmupMultiStepLR", "WarmupCosineLR"),
+    "SOLVER.WARMUP_METHOD": ("linear", "constant"),
+    "TEST.RESULT": ("last", "best"),
+    # Live batch statistics would differ between processes and passes.
+    "MODEL.RESNETS.NORM": ("FrozenBN", "GN"),
+    "MODEL.FPN.NORM": ("", "GN"),
+    "MODEL.ROI_BOX_HEAD.NORM": ("", "GN"),
+    # Detectron2 features that this trainer lacks: refused, so that none is ignored in silence.
+    "MODEL.KEYPOINT_ON": (False,),
+    "MODEL.LOAD_PROPOSALS": (False,),
+    "INPUT.CROP.ENABLED": (False,),
+    "DATALOADER.SAMPLER_TRAIN": ("TrainingSampler",),
+    "TEST.AUG.ENABLED": (False,),
+}
+_RANGES = {
+    "SEED": (0, 2**31),
+    "SEMISUPNET.BBOX_THRESHOLD": (0, 1),
+    "SEMISUPNET.UNSURE_THRESHOLD": (0, 1),
+    "SEMISUPNET.CLASS_QUOTA": (0, None),
+    "SEMISUPNET.BURN_UP_STEP": (0, None),
+    "SEMISUPNET.EMA_KEEP_RATE": (0, 1),
+    "SEMISUPNET.TEACHER_UPDATE_ITER": (1, None),
+    "SEMISUPNET.UNSUP_LOSS_WEIGHT": (0, None),
+    "SOLVER.MAX_ITER": (0, None),
+    "SOLVER.EPOCHS": (0, None),
+    "MODEL.DENSE.NUM_CONVS": (1, None),
+    "MODEL.DENSE.TOPK_PER_LEVEL": (1, None),
+    "SOLVER.IMG_PER_BATCH_LABEL": (1, None),
+    "SOLVER.IMG_PER_BATCH_UNLABEL": (1, None),
+    "SOLVER.IMG_PER_PASS": (1, None),
+    "SOLVER.LOG_PERIOD": (1, None),
+    "SOLVER.BASE_LR": (0, None),
+    "SOLVER.MOMENTUM": (0.01, 1),
+    "SOLVER.WEIGHT_DECAY": (0, None),
+    "SOLVER.MAX_SKIPPED_STEPS": (1, None),
+    "DATALOADER.NUM_WORKERS": (0, None),
+    "INPUT.BLEND_PROB": (0, 1),
+    "INPUT.PASTED_OBJECTS": (0, 100),
+    "INPUT.MAX_SIZE_TRAIN": (1, None),
+    "INPUT.MAX_SIZE_TEST": (1, None),
+    "TEST.DETECTIONS_PER_IMAGE": (1, None),
+    "DATALOADER.LABELED_SHARE": (0, 0.9),
+    "DATALOADER.SUP_PERCENT": (0, 100),
+    "DATALOADER.RANDOM_DATA_SEED": (0, None),
+    "TEST.FUSION_IOU": (0, 1),
+}
+# Detectron2's, and without effect here. Only a new run is refused for them: a stored one must go on opening.
+_WITHOUT_EFFECT = (
+    *("SOLVER.REFERENCE_WORLD_SIZE", "TEST.PRECISE_BN.ENABLED", "MODEL.ROI_BOX_HEAD.TRAIN_ON_PRED_BOXES"),
+    *("MODEL.ROI_MASK_HEAD.NORM", "MODEL.ROI_MASK_HEAD.CLS_AGNOSTIC_MASK"),
+)
+
+
+def _value(cfg: CfgNode, key: str) -> Any:
+    return reduce(getattr, key.split("."), cfg)
+
+
+def _are_numbers(values: Any, count: int) -> bool:
+    listed = isinstance(values, list | tuple) and len(values) == count
+    return listed and all(isinstance(each, int | float) and each >= 0 for each in values)
+
+
+def refuse_idle_settings(cfg: CfgNode) -> None:
+    stock = get_cfg()
+    for key in _WITHOUT_EFFECT:
+        if _value(cfg, key) != _value(stock, key):
+            raise UserError(f"{key} has no effect in this trainer. Leave it at {_value(stock, key)!r}.")
+
+
+def check_config(cfg: CfgNode) -> None:
+    value = partial(_value, cfg)
+    for key, choices in _CHOICES.items():
+        if value(key) not in choices:
+            raise UserError(f"{key} must be {' or '.join(map(repr, choices))}, not {value(key)!r}.")
+    for key, (least, most) in _RANGES.items():
+        if not (value(key) >= least and (most is None or value(key) <= most)):
+            limits = f"at least {least}" if most is None else f"between {least} and {most}"
+            raise UserError(f"{key} must be {limits}, not {value(key)}.")
+    if not (cfg.SOLVER.MAX_ITER or cfg.SOLVER.EPOCHS):
+        raise UserError("SOLVER.MAX_ITER must be at least 1, unless SOLVER.EPOCHS gives the length.")
+    pyramid = cfg.MODEL.BACKBONE
+    if pyramid.NAME != "build_pyramid" and (pyramid.BODY, pyramid.NECK, pyramid.TRAIN_NORM_AFFINE) != (
+        "resnet",
+        "fpn",
+        False,
+    ):
+        raise UserError("MODEL.BACKBONE.BODY, NECK and TRAIN_NORM_AFFINE need MODEL.BACKBONE.NAME build_pyramid.")
+    levels = list(cfg.MODEL.FPN.IN_FEATURES)
+    if pyramid.NECK == "fpn" and levels and levels[-1] in ("res2", "res3", "res4"):
+        raise UserError(f"MODEL.FPN.IN_FEATURES must end in res5, from which Detectron2 pools P6, but is {levels}.")
+    semi = cfg.SEMISUPNET
+    if semi.PAIRS == 1 and semi.DCR.ENABLED and semi.DCR.PARTNER != "own_student":
+        raise UserError("DCR compares two pairs. With SEMISUPNET.PAIRS 1, set SEMISUPNET.DCR.ENABLED False.")
+    if cfg.SOLVER.IMS_PER_BATCH != get_cfg().SOLVER.IMS_PER_BATCH:
+        raise UserError("SOLVER.IMS_PER_BATCH has no effect. Set SOLVER.IMG_PER_BATCH_LABEL and _UNLABEL instead.")
+    for key in ("INPUT.MIN_SIZE_TRAIN", "INPUT.ZOOM"):
+        if not (value(key) and all(isinstance(number, int | float) and number > 0 for number in value(key))):
+            raise UserError(f"{key} must list numbers above 0, not {value(key)}.")
+    if len(cfg.INPUT.ZOOM) != 2 or cfg.INPUT.ZOOM[0] > cfg.INPUT.ZOOM[1]:
+        raise UserError(f"INPUT.ZOOM must be the least and the most zoom, not {cfg.INPUT.ZOOM}.")
+    strong, cascade = cfg.INPUT.STRONG, cfg.MODEL.ROI_BOX_CASCADE_HEAD
+    blurs = _are_numbers(strong.BLUR_SIGMA, 2) and min(strong.BLUR_SIGMA) > 0
+    erases = all(_are_numbers(row, 5) and min(row[3:]) > 0 for row in strong.ERASINGS)
+    for key, holds, wanted in (
+        ("INPUT.STRONG.JITTER", _are_numbers(strong.JITTER, 4), "four numbers"),
+        ("INPUT.STRONG.BLUR_SIGMA", blurs or not strong.BLUR_PROB, "two numbers above 0"),
+        ("INPUT.STRONG.ERASINGS", erases, "rows of a probability, two areas and two aspect ratios"),
+        ("INPUT.AFFINE.SCALE", _are_numbers(cfg.INPUT.AFFINE.SCALE, 2), "two numbers"),
+        (
+            "MODEL.ROI_BOX_CASCADE_HEAD.IOUS",
+            len(cascade.IOUS) == len(cascade.BBOX_REG_WEIGHTS),
+            "one IoU for each of the BBOX_REG_WEIGHTS",
+        ),
+        ("MODEL.DENSE.IN_FEATURES", cfg.MODEL.DENSE.IN_FEATURES, "at least one level"),
+    ):
+        if not holds:
+            raise UserError(f"{key} must list {wanted}, not {value(key)}.")
+    if not re.fullmatch(r"cpu|cuda(:\d+)?", cfg.MODEL.DEVICE):
+        raise UserError(f"MODEL.DEVICE must be cpu or cuda, not {cfg.MODEL.DEVICE}.")
+    if cfg.MODEL.DEVICE.startswith("cuda") and not torch.cuda.is_available():
+        raise UserError("MODEL.DEVICE asks for CUDA, but PyTorch finds no GPU.")

@@ -1,0 +1,97 @@
+"""The keys that this project adds to Detectron2's config, with the CST paper's values."""
+
+import torch
+from detectron2.config import CfgNode
+
+
+def default_device() -> str:
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def add_cst_config(cfg: CfgNode) -> None:
+    """Add this project's keys, with the paper's values, to a Detectron2 config."""
+    cfg.SEED = 0
+    cfg.MODEL.DEVICE = default_device()
+    cfg.MODEL.META_ARCHITECTURE = "CycleSelfTraining"
+    cfg.MODEL.DETECTOR = "FasterRCNN"  # what each student and teacher is; or GFL, TOOD or CascadeRCNN
+    backbone = cfg.MODEL.BACKBONE  # these three are for the NAME build_pyramid
+    backbone.BODY = "resnet"  # as MODEL.RESNETS describes it; or an HRNet of timm's, such as hrnet_w32
+    backbone.NECK = "fpn"  # which ends in a pooled level; fpn_p7 ends in two convolved ones; or hrfpn
+    backbone.TRAIN_NORM_AFFINE = False  # scale and shift of the frozen batch norms train, outside the frozen stages
+    cfg.MODEL.RPN.BEST_ANCHOR_IOU = 0.0  # that an object's best anchor needs to be positive
+    cfg.MODEL.ROI_BOX_CASCADE_HEAD.HYBRID = False  # HTC: mask heads learn from refined boxes, and from each other
+    cfg.MODEL.ROI_MASK_HEAD.NUM_CONV = 4
+    dense = cfg.MODEL.DENSE = CfgNode()  # GFL and TOOD, which take their classes and score floor from ROI_HEADS
+    dense.IN_FEATURES = ["p3", "p4", "p5", "p6"]
+    dense.NUM_CONVS = 4  # in each of GFL's two towers; TOOD's one tower has two more
+    dense.DEFORMABLE_CONVS = 2  # at the start of TOOD's tower
+    dense.ATSS_SHARE = 0.33  # of the steps, before TOOD turns to its own assignment
+    dense.TOPK_PER_LEVEL = 1000
+    dense.NMS_THRESH = 0.6
+    cfg.MODEL.PROPOSAL_GENERATOR.NAME = "SampledRPN"
+    cfg.MODEL.ROI_HEADS.NAME = "WeightedROIHeads"
+    cfg.MODEL.ROI_HEADS.FOCAL_GAMMA = 1.5  # 0 gives cross-entropy
+
+    semi = cfg.SEMISUPNET = CfgNode()
+    semi.PAIRS = 2  # teacher-student pairs; one is Unbiased Teacher
+    semi.CYCLE = True  # each teacher labels for the other pair's student
+    semi.BBOX_THRESHOLD = 0.7  # τ
+    semi.UNSUP_LOSS_WEIGHT = 4.0  # α; at 0 the burn-in never ends, which is supervised training
+    semi.BURN_UP_STEP = 2000
+    semi.EMA_KEEP_RATE = 0.9996
+    semi.TEACHER_UPDATE_ITER = 1
+    semi.NORMALIZER = "pooled"  # "separate" is Equation 6 as printed
+    semi.AVERAGE_IN_BURN_IN = False  # otherwise a teacher is a copy of its student until the burn-in ends
+    semi.UNSURE_THRESHOLD = 1.0  # a box between this score and τ is trained neither as object nor as background
+    semi.CLASS_QUOTA = 0.0  # above 0: the most pseudo-labels of a class, as a share of its boxes per labelled image
+    semi.REGRESS_PSEUDO_BOXES = False
+    semi.DCR = CfgNode()
+    semi.DCR.ENABLED = True
+    semi.DCR.MEASURE = "l1"
+    semi.DCR.JS_POWER = 2.0  # β
+    semi.DCR.PARTNER = "other_teacher"  # whom a teacher is compared with (Table 6)
+
+    cfg.DATASETS.CROSS_DATASET = False  # False: split TRAIN. True: take TRAIN_LABEL and TRAIN_UNLABEL
+    cfg.DATASETS.TRAIN_LABEL = ()
+    cfg.DATASETS.TRAIN_UNLABEL = ()
+    cfg.DATASETS.MODEL_LABELED = ()  # trained on like the labelled images, but counted apart
+    cfg.DATALOADER.LABELED_SHARE = 0.0  # beside MODEL_LABELED, labelled images are repeated up to this share
+    cfg.DATALOADER.SUP_PERCENT = 100.0
+    cfg.DATALOADER.RANDOM_DATA_SEED = 0
+    cfg.DATALOADER.RANDOM_DATA_SEED_PATH = "coco/COCO_supervision.txt"  # "" draws a split from the seed
+
+    cfg.INPUT.ZOOM = (1.0, 1.0)  # a wider range gives each view of a student its own zoom, crop and flip
+    cfg.INPUT.BLEND_PROB = 0.0  # that an unlabelled strong view is the mean of two images (mixup)
+    cfg.INPUT.PASTED_OBJECTS = 0  # labelled objects pasted on each unlabelled strong view, at most
+    cfg.INPUT.WEAK_LABELED_VIEW = True  # without it, a labelled image is seen once, in its strong view
+    affine = cfg.INPUT.AFFINE = CfgNode()  # before an image's views are made
+    affine.PROB = 0.0
+    affine.SHIFT = 0.0625  # at most, as a share of each side
+    affine.SCALE = (0.9, 1.1)
+    affine.DEGREES = 15.0  # at most, either way
+    strong = cfg.INPUT.STRONG = CfgNode()
+    strong.JITTER = (0.4, 0.4, 0.4, 0.1)  # brightness, contrast, saturation, hue
+    strong.JITTER_PROB = 0.8
+    strong.GRAY_PROB = 0.2
+    strong.BLUR_SIGMA = (0.1, 2.0)
+    strong.BLUR_PROB = 0.5
+    strong.MOTION_BLUR_PROB = 0.0  # along a line of 3 to 7 pixels
+    strong.MEDIAN_BLUR_PROB = 0.0  # over 3 or 5 pixels
+    # Each: probability, least and most area, least and most aspect ratio.
+    strong.ERASINGS = [[0.7, 0.05, 0.2, 0.3, 3.3], [0.5, 0.02, 0.2, 0.1, 6.0], [0.3, 0.02, 0.2, 0.05, 8.0]]
+
+    cfg.SOLVER.IMG_PER_BATCH_LABEL = 32  # per update, over all devices
+    cfg.SOLVER.IMG_PER_BATCH_UNLABEL = 32
+    cfg.SOLVER.IMG_PER_PASS = 4  # most labelled, and most unlabelled, images on a device at once
+    cfg.SOLVER.EPOCHS = 0  # of the labelled images; sets MAX_ITER where that is 0, and scores at least every epoch
+    cfg.SOLVER.EPOCH_STEPS = ()  # with EPOCHS, in place of STEPS: the epochs after which the rate is cut
+    cfg.SOLVER.OPTIMIZER = "sgd"
+    cfg.SOLVER.BACKBONE_LR_FACTOR = 1.0  # for the pretrained stages
+    cfg.SOLVER.AMP.ENABLED = True  # takes effect only where the hardware has 16-bit arithmetic
+    cfg.SOLVER.CLIP_GRADIENTS.CLIP_TYPE = "full_model"  # the norm of one student's whole gradient
+    cfg.SOLVER.MAX_SKIPPED_STEPS = 30  # this many non-finite steps in a row end the run
+    cfg.SOLVER.LOG_PERIOD = 20
+    cfg.SOLVER.PROBE_PERIOD = 1000  # steps between measurements of how far teachers and students differ; 0 for none
+
+    cfg.TEST.FUSION_IOU = 0.6
+    cfg.TEST.RESULT = "last"  # the checkpoint that results.json describes: "last" or "best"

@@ -1,0 +1,136 @@
+"""From the gradients of an update's passes, on all processes, to new weights for the students."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from detectron2.config import CfgNode
+from detectron2.layers import FrozenBatchNorm2d
+from detectron2.solver import build_lr_scheduler, get_default_optimizer_params
+from detectron2.utils import comm
+from torch import Tensor, distributed, nn
+
+from cst_d2.checkpoint.weight_files import BACKBONE
+from cst_d2.modeling.precision import reduced_dtype
+from cst_d2.utils.errors import UserError
+
+
+def _flat_gradient(student: nn.Module) -> Tensor:
+    """Make every gradient a view of one buffer. A layer that a pass did not reach then has zeros, not None."""
+    parameters = [parameter for parameter in student.parameters() if parameter.requires_grad]
+    sizes = [parameter.numel() for parameter in parameters]
+    flat = parameters[0].new_zeros(sum(sizes))
+    for parameter, part in zip(parameters, flat.split(sizes), strict=True):
+        parameter.grad = part.as_strided(parameter.shape, parameter.stride())
+    return flat
+
+
+def _in_memory_order(parameter: Tensor) -> Tensor:
+    """A contiguous view of a weight and its gradient. The CPU's fused AdamW copies any other gradient at each step."""
+    if parameter.dim() != 4:
+        return parameter
+    view = parameter.detach().permute(0, 2, 3, 1)
+    view.grad = parameter.grad.permute(0, 2, 3, 1)  # type: ignore[union-attr]
+    return view
+
+
+def _permuted(state: dict[str, Any], *order: int) -> dict[str, Any]:
+    """An optimiser's state with the axes of its convolutions' moments in another order."""
+    moments = {
+        index: {name: value.permute(order) if value.dim() == 4 else value for name, value in own.items()}
+        for index, own in state["state"].items()
+    }
+    return state | {"state": moments}
+
+
+def _build_optimizer(cfg: CfgNode, students: nn.Module) -> torch.optim.Optimizer:
+    solver = cfg.SOLVER
+    pretrained = {id(parameter) for name, parameter in students.named_parameters() if BACKBONE in name}
+    decays = solver.WEIGHT_DECAY, solver.WEIGHT_DECAY_NORM
+    norms = {
+        id(p) for module in students.modules() if isinstance(module, FrozenBatchNorm2d) for p in module.parameters()
+    }
+    # Detectron2 0.6 makes a group of each parameter, which defeats the fused kernel.
+    groups: dict[tuple[float, float], list[Tensor]] = defaultdict(list)
+    for group in get_default_optimizer_params(
+        students, solver.BASE_LR, *decays, solver.BIAS_LR_FACTOR, solver.WEIGHT_DECAY_BIAS
+    ):
+        for parameter in group["params"]:
+            factor = solver.BACKBONE_LR_FACTOR if id(parameter) in pretrained else 1.0
+            decay = solver.WEIGHT_DECAY_NORM if id(parameter) in norms else group["weight_decay"]
+            groups[group["lr"] * factor, decay].append(_in_memory_order(parameter))
+    merged = [{"params": members, "lr": rate, "weight_decay": decay} for (rate, decay), members in groups.items()]
+    if solver.OPTIMIZER == "adamw":
+        return torch.optim.AdamW(merged, solver.BASE_LR, fused=True)
+    optimizer = torch.optim.SGD(merged, solver.BASE_LR, solver.MOMENTUM, nesterov=solver.NESTEROV, fused=True)
+    for members in groups.values():
+        for parameter in members:  # the fused kernel would leave these uninitialised if the first step is skipped
+            optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+    return optimizer
+
+
+class StudentOptimizer:
+    """Makes one all-reduce for each student and update, whatever the passes held, and never waits for the device."""
+
+    def __init__(self, cfg: CfgNode, students: Sequence[nn.Module]) -> None:
+        self._gradients = [_flat_gradient(student) for student in students]
+        self._device = self._gradients[0].device
+        self.dtype = reduced_dtype(self._device) if cfg.SOLVER.AMP.ENABLED else None
+        self.optimizer = _build_optimizer(cfg, nn.ModuleList(students))
+        self.scaler = torch.amp.GradScaler(self._device.type, enabled=self.dtype is torch.float16)
+        self._schedule = build_lr_scheduler(cfg, self.optimizer)
+        clip = cfg.SOLVER.CLIP_GRADIENTS
+        self._max_norm: float | None = clip.CLIP_VALUE if clip.ENABLED else None
+        self._norm_type: float = clip.NORM_TYPE
+        self.skipped = torch.zeros((), device=self._device)  # updates left out for a non-finite gradient
+        self.skipped_in_a_row = torch.zeros((), device=self._device)
+
+    @property
+    def rate(self) -> float:
+        return self.optimizer.param_groups[0]["lr"]
+
+    def autocast(self) -> torch.autocast:
+        # Its cache would hand a weight that was first cast without a gradient to a pass that needs one.
+        return torch.autocast(self._device.type, self.dtype, enabled=self.dtype is not None, cache_enabled=False)
+
+    def backward(self, loss: Tensor) -> None:
+        with torch.autocast(self._device.type, enabled=False):
+            self.scaler.scale(loss).backward()
+
+    def step(self, step: int) -> None:
+        """Apply and clear the gradients. If any is not finite, on any process, all processes keep their weights."""
+        if comm.get_world_size() > 1:
+            for gradient in self._gradients:
+                distributed.all_reduce(gradient)  # a sum: each loss was already weighted by its share
+        self.scaler.unscale_(self.optimizer)
+        norms = torch.stack([torch.linalg.vector_norm(gradient, self._norm_type) for gradient in self._gradients])
+        if self._max_norm is not None:
+            torch._foreach_mul_(self._gradients, list((self._max_norm / (norms + 1e-6)).clamp(max=1)))
+
+        self._schedule.last_epoch = step  # the rate follows from the step, so a checkpoint needs nothing else
+        for group, rate in zip(self.optimizer.param_groups, self._schedule.get_lr(), strict=True):
+            group["lr"] = rate
+        failed = (~norms.isfinite().all()).float()
+        self.optimizer.found_inf = failed  # type: ignore[attr-defined]  # makes a fused step do nothing
+        self.optimizer.step()
+        self.scaler.update()
+        self.skipped += failed
+        self.skipped_in_a_row.add_(1).mul_(failed)
+        torch._foreach_zero_(self._gradients)
+
+    def state_dict(self) -> dict[str, Any]:
+        optimizer = _permuted(self.optimizer.state_dict(), 0, 3, 1, 2)  # moments have the shapes of their weights
+        return {"optimizer": optimizer, "scaler": self.scaler.state_dict(), "skipped": self.skipped}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        settings = self.optimizer.state_dict()["param_groups"]  # momentum and decay are the config's
+        if [group["params"] for group in settings] != [group["params"] for group in state["optimizer"]["param_groups"]]:
+            raise UserError(  # the moments are stored by position
+                "The run cannot be resumed with these SOLVER.BACKBONE_LR_FACTOR, BIAS_LR_FACTOR and WEIGHT_DECAY keys: "
+                "they group the weights otherwise than at its start."
+            )
+        self.optimizer.load_state_dict(_permuted(state["optimizer"], 0, 2, 3, 1) | {"param_groups": settings})
+        if state["scaler"]:  # empty if it was saved on hardware that needs none
+            self.scaler.load_state_dict(state["scaler"])
+        self.skipped.copy_(state["skipped"])

@@ -1,0 +1,1 @@
+"""Weighted boxes fusion, and the prediction files that it reads and writes."""

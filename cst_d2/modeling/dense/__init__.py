@@ -1,1 +1,0 @@
-"""One-stage detectors, which predict a box and class scores at every cell of the pyramid."""

@@ -1,0 +1,100 @@
+"""Class-agnostic segmenters: an image and boxes in, one mask inside each box out."""
+
+from collections.abc import Callable, Iterator
+
+import cv2
+import numpy as np
+import torch
+
+from cst_d2.data.images import resize
+from cst_d2.modeling.precision import reduced_dtype
+from cst_d2.structures.masks import Runs
+from cst_d2.utils.errors import UserError
+from cst_d2.utils.hardware import keep_freed_memory
+
+DEFAULT_MODEL = "facebook/sam2.1-hiera-tiny"
+ELLIPSE = "ellipse"
+Segmenter = Callable[[np.ndarray, np.ndarray], Iterator[Runs]]
+"""From (H, W, 3) RGB and (N, 4) corners."""
+
+
+def build_segmenter(model: str) -> Segmenter:
+    return ellipses if model == ELLIPSE else Sam2(model)
+
+
+def _inside(box: np.ndarray, height: int, width: int) -> tuple[np.ndarray, np.ndarray]:
+    """The rows and the columns whose centres lie in `box`; at least one of each."""
+    first = np.minimum(np.ceil(box[:2] - 0.5), np.ceil(box[2:]) - 1).clip(0, (width - 1, height - 1)).astype(int)
+    end = np.floor(box[2:] + 0.5).clip(first + 1, (width, height)).astype(int)
+    return np.arange(first[1], end[1]), np.arange(first[0], end[0])
+
+
+def _ellipse(rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    y, x = ((2 * np.arange(len(side)) + 1) / len(side) - 1 for side in (rows, columns))
+    return y[:, None] ** 2 + x**2 <= 1
+
+
+def _encoded(part: np.ndarray, rows: np.ndarray, columns: np.ndarray, image: np.ndarray) -> Runs:
+    pixels = np.zeros(image.shape[:2], np.uint8, order="F")
+    pixels[rows[0] : rows[-1] + 1, columns[0] : columns[-1] + 1] = part
+    return Runs.from_pixels(pixels)
+
+
+def ellipses(image: np.ndarray, boxes: np.ndarray) -> Iterator[Runs]:
+    for box in boxes:
+        rows, columns = _inside(box, *image.shape[:2])
+        yield _encoded(_ellipse(rows, columns), rows, columns, image)
+
+
+class Sam2:
+    """Where SAM 2 finds nothing inside a box, the ellipse stands in."""
+
+    def __init__(self, model: str) -> None:
+        try:
+            import transformers
+        except ImportError as error:
+            raise UserError('Masks from SAM 2 need transformers: pip install "cst_d2[masks]".') from error
+        transformers.logging.set_verbosity_error()  # the published files also hold the layers for video
+        transformers.logging.disable_progress_bar()
+        try:
+            network, report = transformers.Sam2Model.from_pretrained(
+                model, use_safetensors=True, output_loading_info=True
+            )
+        except Exception as error:  # transformers and the hub client share no base class
+            raise UserError(f"The SAM 2 model {model} cannot be had: {str(error).splitlines()[0]}") from error
+        if report["missing_keys"]:
+            raise UserError(f"{model} is not a SAM 2 model: it lacks {min(report['missing_keys'])}.")
+        self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        if self._device.type == "cpu":
+            keep_freed_memory()
+        self._network = network.float().to(self._device).eval()
+        self._side: int = network.config.prompt_encoder_config.image_size
+
+    def __call__(self, image: np.ndarray, boxes: np.ndarray) -> Iterator[Runs]:
+        height, width = image.shape[:2]
+        features = self._encode(image)
+        at_once = 1 if self._device.type == "cpu" else 16  # more would not fit a processor's cache
+        for start in range(0, len(boxes), at_once):
+            some = boxes[start : start + at_once]
+            for box, logits in zip(some, self._decode(features, some / ([width, height] * 2)), strict=True):
+                rows, columns = _inside(box, height, width)
+                y, x = np.divide(logits.shape, (height, width))
+                move = np.array([[x, 0, (columns[0] + 0.5) * x - 0.5], [0, y, (rows[0] + 0.5) * y - 0.5]])
+                flags, size = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP, (len(columns), len(rows))
+                part = cv2.warpAffine(logits, move, size, flags=flags, borderMode=cv2.BORDER_REPLICATE) > 0
+                yield _encoded(part if part.any() else _ellipse(rows, columns), rows, columns, image)
+
+    @torch.inference_mode()
+    def _encode(self, image: np.ndarray) -> list[torch.Tensor]:
+        pixels = (resize(image, self._side, self._side) / 255 - (0.485, 0.456, 0.406)) / (0.229, 0.224, 0.225)
+        batch = torch.from_numpy(pixels).permute(2, 0, 1)[None].float().to(self._device)
+        # The encoder alone: 16 bits would move a box's corners by several pixels.
+        with torch.autocast(self._device.type, torch.bfloat16, enabled=reduced_dtype(self._device) is torch.bfloat16):
+            return [level.float() for level in self._network.get_image_embeddings(batch)]
+
+    @torch.inference_mode()
+    def _decode(self, features: list[torch.Tensor], fractions: np.ndarray) -> np.ndarray:
+        """For each box, logits on a grid over the whole image."""
+        prompts = torch.from_numpy(fractions * self._side)[None].float().to(self._device)
+        output = self._network(image_embeddings=features, input_boxes=prompts, multimask_output=False)
+        return output.pred_masks[0, :, 0].cpu().numpy()

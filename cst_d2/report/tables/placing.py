@@ -1,0 +1,131 @@
+"""Which experiment a run is, told from its settings. Runs are averaged only if they differ in nothing but the seed."""
+
+import json
+import os
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from cst_d2.config.files import dump_config, load_config
+from cst_d2.report.record import Record, is_supervised, read_records
+from cst_d2.report.tables.paper import TABLES
+from cst_d2.utils.dotted import flatten
+from cst_d2.utils.errors import UserError
+from cst_d2.utils.files import load_json
+from cst_d2.utils.resources import CONFIGS
+from cst_d2.utils.run_folder import RunFolder
+
+Settings = dict[str, Any]
+_SEEDS = ("SEED", "DATALOADER.RANDOM_DATA_SEED")
+_NO_EFFECT = (
+    *("OUTPUT_DIR", "DATALOADER.NUM_WORKERS", "MODEL.ROI_HEADS.NUM_CLASSES", "SOLVER.IMG_PER_PASS"),
+    *("SOLVER.LOG_PERIOD", "SOLVER.CHECKPOINT_PERIOD", "SOLVER.PROBE_PERIOD", "TEST.EVAL_PERIOD"),
+)
+_VARIANT = tuple(f"SEMISUPNET.{key}" for key in ("PAIRS", "CYCLE", "DCR.ENABLED", "DCR.MEASURE", "DCR.PARTNER"))
+_UNLABELED_ONLY = (  # no effect on a supervised run
+    *(
+        f"SEMISUPNET.{key}"
+        for key in ("UNSUP_", "BBOX_", "UNSURE_", "CLASS_", "REGRESS_", "NORMALIZER", "BURN_", "DCR.")
+    ),
+    *("INPUT.BLEND_PROB", "INPUT.PASTED_OBJECTS", "SOLVER.IMG_PER_BATCH_UNLABEL", "unlabelled images"),
+)
+# What `cst-d2 train` works out from the labelled images, which with --labeled-count are others for each seed.
+_PLANNED = (
+    *("MODEL.ANCHOR_GENERATOR.", "INPUT.MIN_SIZE_", "INPUT.MAX_SIZE_", "TEST.DETECTIONS_PER_IMAGE"),
+    *("MODEL.RPN.PRE_NMS_", "MODEL.RPN.POST_NMS_", "MODEL.DENSE.TOPK_", "SOLVER.MAX_ITER", "SOLVER.WARMUP_ITERS"),
+    *("SEMISUPNET.BURN_UP_STEP", "SEMISUPNET.EMA_KEEP_RATE"),
+)
+
+
+@dataclass
+class Experiment:
+    """Runs that are one experiment, with different seeds."""
+
+    runs: list[Record]
+    variant: tuple[Any, ...]
+    configs: list[str]  # those of the paper's that are nearest; none on other data
+    data: str  # tells apart the sets of other data
+    settings: Settings  # those that depart from `configs`; on other data, all
+
+
+def _variant(settings: Settings) -> tuple[Any, ...]:
+    pairs, cycle, dcr, *how = (settings[key] for key in _VARIANT)
+    return () if is_supervised(settings) else (pairs, cycle and pairs > 1, *(how if dcr else ()))
+
+
+def _data(settings: Settings, config: str) -> tuple[Any, ...]:
+    """What a run must share with `config` to stand in its cell. An ablation may be made at any share of labels."""
+    if not settings["DATASETS.CROSS_DATASET"]:
+        percent = None if config.startswith("ablations") else settings["DATALOADER.SUP_PERCENT"]
+        return settings["DATASETS.TEST"], settings["DATASETS.TRAIN"], percent
+    unlabeled = settings["DATASETS.TRAIN_UNLABEL"] if _variant(settings) else None
+    return settings["DATASETS.TEST"], settings["DATASETS.TRAIN_LABEL"], unlabeled
+
+
+@cache
+def _paper_settings(config: str) -> Settings:
+    return dict(flatten(yaml.safe_load(dump_config(load_config(CONFIGS / f"{config}.yaml")))))
+
+
+def variant_of(config: str) -> tuple[Any, ...]:
+    """Which method, or ablation of it, one of the paper's configs is."""
+    return _variant(_paper_settings(config))
+
+
+def _place(run: Record) -> Experiment:
+    whole = _paper_settings("coco/base") | run.settings  # a key that the run's release lacked has the paper's value
+    settings = {key: value for key, value in whole.items() if key not in _SEEDS + _NO_EFFECT + _VARIANT}
+    variant = _variant(whole)
+    departures = {
+        config: {key: value for key, value in settings.items() if paper.get(key, value) != value}
+        for config in dict.fromkeys(cell.config for table in TABLES.values() for cell in table.cells)
+        if _variant(paper := _paper_settings(config)) == variant and _data(paper, config) == _data(whole, config)
+    }
+    if departures:
+        fewest = min(departures.values(), key=len)
+        return Experiment([run], variant, [name for name in departures if departures[name] == fewest], "", fewest)
+
+    if (request := RunFolder(run.path).request).exists():
+        asked = load_json(request)
+        ignored = ("DATASETS.", *(_PLANNED if asked.get("labeled_count") else ()))
+        settings = {k: v for k, v in settings.items() if not k.startswith(ignored) or k in asked.get("settings", ())}
+    settings["validation"] = run.validation["fingerprint"] if run.validation else whole["DATASETS.TEST"]
+    settings["unlabelled images"] = run.split["unlabeled_images"] if variant else 0
+    data = f"{len(run.split['labeled']):,} labelled and {run.scores['images']:,} validation images"
+    return Experiment([run], variant, [], data, settings)
+
+
+def find_runs(paths: Sequence[Path]) -> list[Record]:
+    """Each path is a run's folder, or has some below it."""
+    folders = []
+    for path in paths:
+        below = (RunFolder(Path(folder)) for folder, _, _ in os.walk(path, followlinks=True))
+        folders += sorted(run.path for run in below if run.config.exists() and run.split.exists()) or [path]
+    return read_records(folders)
+
+
+def group(runs: Sequence[Record]) -> list[Experiment]:
+    alike: dict[str, list[Experiment]] = defaultdict(list)
+    for each in map(_place, runs):
+        alike[json.dumps([each.variant, each.configs, each.data, each.settings], sort_keys=True)].append(each)
+    for first, *others in alike.values():
+        for (run,) in (other.runs for other in others):
+            for known in first.runs:
+                if all(known.settings[key] == run.settings[key] for key in _SEEDS):
+                    raise UserError(
+                        f"{known.path} and {run.path} belong in one cell but have the same seed. Leave one of them out."
+                    )
+            first.runs.append(run)
+    return [first for first, *_ in alike.values()]
+
+
+def same_setup(first: Experiment, second: Experiment) -> bool:
+    """Whether two experiments differ only in the method, so that they may share a column."""
+    ignored = () if first.variant and second.variant else _UNLABELED_ONLY
+    one, other = ({k: v for k, v in each.settings.items() if not k.startswith(ignored)} for each in (first, second))
+    return (first.data, one) == (second.data, other)

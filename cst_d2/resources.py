@@ -1,8 +1,0 @@
-"""Files that lie at the top of a checkout, and inside the package in a wheel."""
-
-from pathlib import Path
-
-PACKAGE = Path(__file__).resolve().parent
-IS_CHECKOUT = not (PACKAGE / "configs").is_dir()
-ROOT = PACKAGE.parent if IS_CHECKOUT else PACKAGE
-CONFIGS = ROOT / "configs"

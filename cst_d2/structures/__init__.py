@@ -1,0 +1,1 @@
+"""Data sets, detections, boxes and masks, as plain values."""

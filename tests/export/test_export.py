@@ -1,0 +1,148 @@
+"""Exports against the teacher that they were made from."""
+
+import json
+import shutil
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import torch
+import yaml
+from helpers import liven, random_image, run_python, tiny_config
+
+from cst_d2.config.files import dump_config
+from cst_d2.export.run import FORMATS, export_run
+from cst_d2.inference.run import TrainedRun
+from cst_d2.modeling.build import build_detector
+from cst_d2.utils.errors import UserError
+
+CLASSES = ["cat", "猫", "<a, b>"]
+# Landscape and shrunk; portrait and enlarged; so long that the limit on the long side decides.
+IMAGES = [random_image(*size).permute(1, 2, 0).numpy() for size in [(217, 333), (75, 50), (101, 610)]]
+RESNET_18 = "MODEL.RESNETS.DEPTH 18 MODEL.RESNETS.STEM_OUT_CHANNELS 64 MODEL.RESNETS.RES2_OUT_CHANNELS 64"
+STOCK_PREDICTOR = """
+import sys
+sys.modules["cst_d2"] = None  # importing it fails
+import numpy as np
+from detectron2.config import get_cfg
+from detectron2.engine import DefaultPredictor
+
+cfg = get_cfg()
+cfg.merge_from_file(sys.argv[1])
+predictor = DefaultPredictor(cfg)
+for name, bgr in np.load("images.npz").items():
+    found = predictor(bgr)["instances"].to("cpu")
+    np.savez(name, found.pred_boxes.tensor, found.scores, found.pred_classes)
+"""
+
+
+def make_run(folder, settings="", network="teacher2", threshold=0.0):
+    sizes = "INPUT.MIN_SIZE_TEST 120 INPUT.MAX_SIZE_TEST 250 TEST.DETECTIONS_PER_IMAGE 20"
+    cfg = tiny_config(f"MODEL.PIXEL_STD [57.,57.,57.] {sizes} {settings}", "OUTPUT_DIR", folder)
+    teachers = torch.nn.ModuleList(liven(build_detector(cfg, seed), seed) for seed in range(2))
+    folder.mkdir()
+    (folder / "config.yaml").write_text(dump_config(cfg))
+    checkpoint = {"cst_d2_format": 1, "classes": CLASSES, "step": 1, "model": teachers.state_dict(prefix="teachers.")}
+    torch.save(checkpoint, folder / "model_final.pth")
+    return TrainedRun(folder, network, threshold)
+
+
+def open_onnx(run, file):
+    assert export_run(run, "onnx", file) == [file]
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    return onnxruntime.InferenceSession(file, options)
+
+
+def assert_own_detections(run, image, boxes, scores, classes):
+    wanted = run.predictor(np.ascontiguousarray(image), run.network)[run.network]
+    assert len(wanted) > 1
+    np.testing.assert_array_equal(classes, wanted.classes)
+    np.testing.assert_allclose(scores, wanted.scores, atol=5e-5, rtol=0)
+    np.testing.assert_allclose(boxes, wanted.boxes, atol=1e-2, rtol=0)
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    return make_run(tmp_path_factory.mktemp("export") / "run", "MODEL.ROI_HEADS.SCORE_THRESH_TEST 0.1", threshold=0.6)
+
+
+def test_stock_detectron2_gives_the_teachers_detections(run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    files = export_run(run, "detectron2", (tmp_path / "new" / "ünï code").relative_to(tmp_path))
+    assert sorted(files) == sorted(files[0].parent.iterdir())
+    _, config, classes = (file.resolve() for file in files)
+    assert json.loads(classes.read_text()) == {"classes": CLASSES, "threshold": 0.6}
+    assert yaml.safe_load(config.read_text()).keys() == {"VERSION", "MODEL", "INPUT", "TEST"}
+
+    (elsewhere := tmp_path / "elsewhere").mkdir()
+    np.savez(elsewhere / "images.npz", *(image[..., ::-1] for image in IMAGES))
+    result = run_python("-c", STOCK_PREDICTOR, config, cwd=elsewhere)
+    assert result.returncode == 0, result.stderr
+    for index, image in enumerate(IMAGES):
+        assert_own_detections(run, image, *np.load(elsewhere / f"arr_{index}.npz").values())
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        # Anchors for every level of the pooler, and a cap that lets all of them through.
+        "MODEL.ANCHOR_GENERATOR.SIZES [[16],[64],[128],[256],[512]] INPUT.MIN_SIZE_TEST 480 INPUT.MAX_SIZE_TEST 700 "
+        "MODEL.RPN.PRE_NMS_TOPK_TEST 8 MODEL.RPN.POST_NMS_TOPK_TEST 40 TEST.DETECTIONS_PER_IMAGE 200",
+        f"{RESNET_18} INPUT.FORMAT RGB",
+        "MODEL.ROI_BOX_HEAD.CLS_AGNOSTIC_BBOX_REG True MODEL.ROI_BOX_HEAD.POOLER_TYPE ROIAlign INPUT.MIN_SIZE_TEST 0 "
+        "MODEL.ROI_BOX_HEAD.POOLER_SAMPLING_RATIO 2 MODEL.FPN.OUT_CHANNELS 64 MODEL.FPN.NORM GN",
+    ],
+    ids=["r50-bgr", "r18-rgb", "variants"],
+)
+def test_onnxruntime_gives_the_teachers_detections(settings, tmp_path):
+    run = make_run(tmp_path / "run", settings)
+    session = open_onnx(run, tmp_path / "model.onnx")
+    for image in IMAGES:
+        assert_own_detections(run, image, *session.run(None, {"image": image}))
+
+
+def test_onnx_gives_empty_arrays_without_detections_or_proposals(tmp_path):
+    run = make_run(tmp_path / "run", "MODEL.PROPOSAL_GENERATOR.MIN_SIZE 4")
+    predictor = run.teachers[1].roi_heads.box_predictor
+    predictor.cls_score.weight.zero_()
+    predictor.cls_score.bias[-1] = 20
+    session = open_onnx(run, tmp_path / "model.onnx")
+    for image in (IMAGES[0], IMAGES[2][:1]):  # one row is too thin for any proposal
+        assert len(run(image)) == 0
+        assert [each.shape for each in session.run(None, {"image": image})] == [(0, 4), (0,), (0,)]
+
+
+def test_onnx_is_standard_describes_itself_and_is_written_in_silence(run, tmp_path, capfd, recwarn):
+    about = open_onnx(run, tmp_path / "new" / "model.onnx").get_modelmeta().custom_metadata_map
+    assert capfd.readouterr() == ("", "")
+    assert not recwarn.list
+    assert about.pop("channel_order") == "RGB"
+    assert {key: json.loads(value) for key, value in about.items()} == {
+        "classes": CLASSES,
+        "threshold": 0.6,
+        "resize": {"in_graph": True, "filter": "bilinear", "short_side": 120, "max_side": 250},
+    }
+    model = onnx.load(tmp_path / "new" / "model.onnx")
+    onnx.checker.check_model(model, full_check=True)
+    assert {node.domain for node in model.graph.node} == {""}
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_nothing_is_overwritten(run, format, tmp_path):
+    folder = shutil.copytree(run.folder.path, tmp_path / "run")
+    (folder / "link").symlink_to("nowhere")
+    before = {file: file.lstat().st_mtime_ns for file in folder.iterdir()}
+    for target in (folder, folder / "model_final.pth", folder / "link"):
+        with pytest.raises(UserError, match="already exists"):
+            export_run(run, format, target)
+    assert {file: file.lstat().st_mtime_ns for file in folder.iterdir()} == before
+
+
+def test_the_fusion_and_an_unknown_format_are_refused(run, tmp_path):
+    with pytest.raises(UserError, match="teacher1 or teacher2"):
+        export_run(TrainedRun(run.folder.path, "fused", 0.5), "onnx", tmp_path / "out")
+    with pytest.raises(UserError, match="detectron2 or onnx"):
+        export_run(run, "tflite", tmp_path / "out")
+    assert not any(tmp_path.iterdir())

@@ -1,0 +1,59 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from cst_d2.config.schedule import burn_in_steps
+from cst_d2.data.mapper import WeakStrongMapper
+from cst_d2.data.selection import Selection
+from cst_d2.planning.plan import PRESETS, plan_run
+from cst_d2.structures.dataset import Annotation, Dataset, Sample
+
+
+def plan(box=(0, 0, 100, 100), objects=3, preset="small", overrides=(), processes=1):
+    dataset = Dataset("x", ["a", "b"], [Sample("x.png", 1000, 750, (Annotation(box, 0),) * objects)] * 20)
+    selection = Selection(dataset, dataset, replace(dataset, samples=[]))
+    return plan_run(selection, preset, "cst", processes, ["MODEL.DEVICE", "cpu", *overrides])
+
+
+def test_smaller_objects_get_larger_images_and_smaller_anchors_in_fewer_steps():
+    large, small = plan((0, 0, 400, 400)), plan((0, 0, 30, 30))
+    assert PRESETS["small"].long_side == (large.INPUT.MAX_SIZE_TEST, small.INPUT.MAX_SIZE_TEST)
+    assert small.MODEL.ANCHOR_GENERATOR.SIZES[0] < large.MODEL.ANCHOR_GENERATOR.SIZES[0]
+    assert small.SOLVER.MAX_ITER < large.SOLVER.MAX_ITER
+
+
+def test_tall_objects_get_tall_anchors():
+    assert plan((0, 0, 50, 200)).MODEL.ANCHOR_GENERATOR.ASPECT_RATIOS == [[2.67, 4.0, 6.0]]
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_e2_the_caps_follow_the_fullest_image(preset):
+    assert plan(preset=preset).TEST.DETECTIONS_PER_IMAGE == 100
+    crowded = plan(objects=400, preset=preset)
+    assert 400 < crowded.TEST.DETECTIONS_PER_IMAGE < crowded.MODEL.RPN.POST_NMS_TOPK_TEST
+
+
+def test_what_the_user_sets_stands_and_the_rest_follows_from_it():
+    cfg = plan(overrides=["SOLVER.MAX_ITER", "100", "INPUT.MAX_SIZE_TEST", "512"], processes=4)
+    assert (cfg.SOLVER.MAX_ITER, cfg.INPUT.MAX_SIZE_TRAIN, cfg.SOLVER.IMG_PER_BATCH_UNLABEL) == (100, 512, 16)
+    assert 0 < cfg.SOLVER.WARMUP_ITERS < burn_in_steps(cfg) < 100
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_t9_no_box_is_trained_on_whose_object_was_erased(preset, tmp_path):
+    image = np.zeros((64, 64, 3), np.uint8)
+    image[26:38, 26:38] = 255
+    Image.fromarray(image).save(tmp_path / "dot.png")
+    mapper = WeakStrongMapper.from_config(plan(preset=preset, overrides=["INPUT.MAX_SIZE_TEST", 64]))
+    for seed in range(100):
+        views = mapper.labeled(
+            Sample(str(tmp_path / "dot.png"), 64, 64, (Annotation((26, 26, 38, 38), 0),)), np.random.default_rng(seed)
+        )
+        x1, y1, x2, y2 = views.strong_labels.gt_boxes.tensor[0].round().int().tolist()
+        assert views.strong[:, y1 + 2 : y2 - 2, x1 + 2 : x2 - 2].min() > 70
+
+
+def test_a_short_side_that_the_user_sets_is_not_capped():
+    assert plan(overrides=["INPUT.MIN_SIZE_TEST", "1200"]).INPUT.MAX_SIZE_TRAIN == 1600
