@@ -4,7 +4,7 @@ import logging
 import math
 import unicodedata
 from collections import Counter
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -102,7 +102,7 @@ def summarize(dataset: Dataset) -> dict[str, Any]:
         "most_boxes_per_image": max(objects, default=0),
         "object_sizes": _object_sizes(dataset),
         "splits": {},
-        "problems": [asdict(problem) for problem in problems],
+        "problems": [{"file": problem.file, "message": problem.message} for problem in problems],
     }
 
 

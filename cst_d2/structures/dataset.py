@@ -42,6 +42,7 @@ class Problem:
 
     file: str
     message: str
+    images: tuple[str, ...] = field(default=(), repr=False, compare=False)  # the image files that it leaves out
 
 
 @dataclass
