@@ -12,8 +12,8 @@ from workload import Workload, product_step
 
 from cst_d2.engine.optimizer import StudentOptimizer
 from cst_d2.modeling.detector import Detector
-from cst_d2.modeling.roi_heads import WeightedROIHeads
-from cst_d2.modeling.rpn import SampledRPN
+from cst_d2.modeling.heads.roi_heads import WeightedROIHeads
+from cst_d2.modeling.heads.rpn import SampledRPN
 from cst_d2.semisup.cycle import CycleSelfTraining
 
 PARTS = [

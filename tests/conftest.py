@@ -73,7 +73,7 @@ def first_candidates(monkeypatch):
     def ascending(shape, **options):
         return (torch.arange(shape[-1], **options) / shape[-1]).expand(shape)
 
-    monkeypatch.setattr("cst_d2.modeling.sampling.torch", _Torch(rand=ascending))
+    monkeypatch.setattr("cst_d2.modeling.heads.sampling.torch", _Torch(rand=ascending))
     monkeypatch.setattr("detectron2.modeling.sampling.torch", _Torch(randperm=torch.arange))
 
 

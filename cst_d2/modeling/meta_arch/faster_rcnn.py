@@ -8,8 +8,8 @@ from detectron2.structures import Boxes, Instances
 from torch import Tensor
 
 from cst_d2.modeling.detector import DETECTOR_REGISTRY, Detector, Features, Targets
-from cst_d2.modeling.roi_heads import WeightedROIHeads
-from cst_d2.modeling.rpn import SampledRPN
+from cst_d2.modeling.heads.roi_heads import WeightedROIHeads
+from cst_d2.modeling.heads.rpn import SampledRPN
 from cst_d2.utils.errors import UserError
 
 

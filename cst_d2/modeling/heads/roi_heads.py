@@ -12,10 +12,10 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from cst_d2.modeling.detector import Features, Targets
+from cst_d2.modeling.heads.losses import box_regression_loss, reweighted_loss, softmax_focal_loss
+from cst_d2.modeling.heads.matching import is_exact, match, of_matched
+from cst_d2.modeling.heads.sampling import sample_balanced
 from cst_d2.modeling.kernels.roi_align import pool
-from cst_d2.modeling.losses import box_regression_loss, reweighted_loss, softmax_focal_loss
-from cst_d2.modeling.matching import is_exact, match, of_matched
-from cst_d2.modeling.sampling import sample_balanced
 from cst_d2.structures.boxes import clip_boxes
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from cst_d2.modeling.matching import box_iou
+from cst_d2.modeling.heads.matching import box_iou
 
 _MARGIN = 0.01  # pixels by which a positive cell's point lies inside its box
 

@@ -1,0 +1,1 @@
+"""The heads that detectors are built from, with their target assignment and losses."""
