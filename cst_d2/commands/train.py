@@ -23,6 +23,7 @@ def command(
     method: Annotated[Method | None, Option(help="By default cst; supervised if nothing is unlabelled.")] = None,
     model: Annotated[Model | None, Option(metavar="NAME", help="See `models`. By default faster_rcnn.")] = None,
     preset: Annotated[Preset | None, Option(help="By default small on a CPU and medium on a GPU.")] = None,
+    minutes: Annotated[float | None, Option(min=0, metavar="N", help="Train for about this long.")] = None,
     labeled_count: Annotated[int | None, Option(min=1, help="Keep the labels of this many images only.")] = None,
     init: Annotated[str | None, Option(metavar="CHECKPOINT", help="A detector or a run to start from.")] = None,
     empty_is_background: Annotated[
@@ -45,6 +46,7 @@ def command(
         method=method.value if method else None,
         model=model.value if model else None,
         preset=preset.value if preset else None,
+        minutes=minutes,
         labeled_count=labeled_count,
         init=init,
         seed=seed,

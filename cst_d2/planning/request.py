@@ -25,6 +25,7 @@ class Request:
     method: str | None = None
     model: str | None = None
     preset: str | None = None
+    minutes: float | None = None
     labeled_count: int | None = None
     init: str | None = None
     seed: int = 0

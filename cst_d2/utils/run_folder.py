@@ -24,7 +24,7 @@ class RunFolder:
 
     @property
     def marks(self) -> Path:
-        """A checksum of each image's name and labels."""
+        """A checksum of each image's name and labels, in a run that has no `seen`."""
         return self.path / "images.json"
 
     @property
@@ -35,6 +35,11 @@ class RunFolder:
     @property
     def request(self) -> Path:
         return self.data / "request.json"
+
+    @property
+    def seen(self) -> Path:
+        """The images that the run and its ancestors trained on, and those that it was validated on."""
+        return self.data / "seen.json"
 
     @property
     def metrics(self) -> Path:
