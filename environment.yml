@@ -1,5 +1,5 @@
 # What only conda-forge has: Detectron2, with a PyTorch that it was built against.
-# `./run` builds this, or environment-cuda.yml where it finds an NVIDIA driver, and adds the project with pip.
+# `./run` builds this, or environment-cuda.yml for an NVIDIA driver or CONDA_OVERRIDE_CUDA, and adds the project with pip.
 # With your own conda:
 #     conda env create -f environment.yml    # or environment-cuda.yml
 #     conda activate cst_d2 && pip install -e ".[train,masks]"

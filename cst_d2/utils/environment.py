@@ -8,17 +8,21 @@ import subprocess
 import sys
 import tempfile
 import zipfile
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 
 import rattler
 import yaml
+from rattler.exceptions import DetectVirtualPackageError, SolverError
 
 from cst_d2.utils.errors import UserError, exit_on_user_error
 from cst_d2.utils.resources import IS_CHECKOUT, ROOT
 
 # An update removes every conda package that it did not ask for, so only a folder with this file is ever updated.
-MARKER = ".cst_d2_environment"
+MARKER = ".cst_d2_environment"  # holds the CUDA version that the last build was asked for
+UNFINISHED = ".cst_d2_unfinished"  # `run` knows this name too
+OVERRIDE = "CONDA_OVERRIDE_CUDA"
 _WRITTEN_BY_INSTALLERS = ("RECORD", "INSTALLER", "REQUESTED", "direct_url.json")
 
 
@@ -45,13 +49,57 @@ def repack(installed: metadata.Distribution, folder: Path) -> Path:
     return path
 
 
-async def _install_conda_packages(prefix: Path) -> None:
-    machine = rattler.VirtualPackage.detect()
-    cuda = any(package.into_generic().name.normalized == "__cuda" for package in machine)
-    print(f"Installing Detectron2 ({'CUDA' if cuda else 'CPU'} build) into {prefix} ...", file=sys.stderr)
-    records = await rattler.solve(["conda-forge"], conda_specs(cuda=cuda), virtual_packages=machine)
+def _machine(cuda: str | None = None) -> list[rattler.GenericVirtualPackage]:
+    """What the solver knows of this machine. `cuda` replaces the driver's version; "" says that there is no driver."""
+    overrides = rattler.VirtualPackageOverrides.from_env()
+    if cuda is not None:
+        overrides.cuda = rattler.Override.string(cuda)
+    try:
+        return [package.into_generic() for package in rattler.VirtualPackage.detect(overrides)]
+    except DetectVirtualPackageError as error:
+        raise UserError(f"{OVERRIDE} takes a version such as 12.9, or nothing for the CPU build: {error}") from error
+
+
+def _built_for(prefix: Path) -> str:
+    return (prefix / MARKER).read_text() if (prefix / MARKER).is_file() else ""
+
+
+def wanted_cuda(prefix: Path) -> str:
+    """The CUDA version to build `prefix` for, or "" for the CPU: the user's word, or else the driver's.
+
+    The nodes of a cluster share one environment, so a CUDA build stays where there is no driver or a newer one.
+    """
+    driver = next((str(package.version) for package in _machine() if package.name.normalized == "__cuda"), "")
+    if OVERRIDE in os.environ:
+        return driver
+    built = _built_for(prefix)
+    if driver and built and any(prefix.glob("conda-meta/pytorch-*-cuda*.json")):
+        return built if int(driver.split(".")[0]) >= int(built.split(".")[0]) else driver
+    return driver or built
+
+
+def fits_machine(prefix: Path) -> bool:
+    return not (prefix / UNFINISHED).exists() and wanted_cuda(prefix) == _built_for(prefix)
+
+
+async def _install_conda_packages(prefix: Path, cuda: str) -> None:
+    solve = partial(rattler.solve, ["conda-forge"], virtual_packages=_machine(cuda))
+    print(f"Installing Detectron2 for {f'CUDA {cuda}' if cuda else 'the CPU'} into {prefix} ...", file=sys.stderr)
+    try:
+        records = await solve(conda_specs(cuda=bool(cuda)))
+    except SolverError:
+        if not cuda:
+            raise
+        records = await solve(conda_specs(cuda=False))
+        print(
+            f"Warning: conda-forge has no build of the tested PyTorch and Detectron2 for CUDA {cuda} on this machine, "
+            "so the CPU build is installed, and no GPU will be used. A newer NVIDIA driver may help.",
+            file=sys.stderr,
+        )
     prefix.mkdir(parents=True, exist_ok=True)
     (prefix / MARKER).touch()  # before any package, so that an interrupted build can be taken up again
+    (prefix / UNFINISHED).touch()
+    (prefix / MARKER).write_text(cuda)
     await rattler.install(records, prefix, show_progress=sys.stderr.isatty())
 
 
@@ -73,11 +121,12 @@ def build_environment(prefix: Path) -> None:
     prefix = prefix.resolve()
     if prefix.exists() and not (prefix.is_dir() and ((prefix / MARKER).is_file() or not any(prefix.iterdir()))):
         raise UserError(f"{prefix} exists and is not an environment that cst_d2 built. Name a new or empty folder.")
+    cuda = wanted_cuda(prefix)
     with tempfile.TemporaryDirectory() as scratch:
         # First, because this copy may lie in the environment that is about to change.
         wheel = None if IS_CHECKOUT else repack(metadata.distribution("cst_d2"), Path(scratch))
         try:
-            asyncio.run(_install_conda_packages(prefix))
+            asyncio.run(_install_conda_packages(prefix, cuda))
         except Exception as error:  # rattler's exceptions share no base class
             raise UserError(f"Detectron2 could not be installed from conda-forge into {prefix}: {error}") from error
         print("Installing cst_d2 and its Python dependencies ...", file=sys.stderr)
@@ -87,8 +136,11 @@ def build_environment(prefix: Path) -> None:
             _pip_install(prefix, "--force-reinstall", "--no-deps", str(wheel))  # other code may have the same version
             _pip_install(prefix, f"{wheel}[train,masks]")
     _compile(prefix)
+    (prefix / UNFINISHED).unlink()
 
 
 if __name__ == "__main__":
     with exit_on_user_error():
+        if sys.argv[2:] == ["--check"]:
+            sys.exit(not fits_machine(Path(sys.argv[1])))
         build_environment(Path(sys.argv[1]))
