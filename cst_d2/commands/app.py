@@ -18,6 +18,7 @@ app = typer.Typer(
 
 for name in (
     "setup",
+    "fetch",
     "demo",
     "check",
     "train",

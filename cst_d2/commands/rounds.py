@@ -13,7 +13,6 @@ def command(
     out: Annotated[Path, Option(metavar="RUN", help="A new folder, or one to go on with.")],
     settings: KeyValues = None,
     num_gpus: Processes = 1,
-    _resume: Annotated[bool, Option("--resume", help="Changes nothing: rounds always go on where they were.")] = False,
 ) -> None:
     """Train an ensemble, let it label the unlabelled images, fine-tune, and repeat."""
     need_detectron2()

@@ -1,5 +1,6 @@
 """`cst-d2 tables`."""
 
+import logging
 from enum import Enum
 from pathlib import Path
 from typing import Annotated
@@ -17,18 +18,29 @@ def command(
     table: Annotated[list[int] | None, Option(min=1, max=6, help="By default all six. May be repeated.")] = None,
     kind: Annotated[TableFormat, Option("--format")] = TableFormat.markdown,  # type: ignore[attr-defined]
     commands: Annotated[bool, Option("--commands", help="Print the commands that make the runs instead.")] = False,
+    slurm: Annotated[bool, Option("--slurm", help="Print those commands as a job array for sbatch.")] = False,
     seeds: Annotated[int | None, Option(min=1, help="With --commands. By default as many as the paper has.")] = None,
     num_gpus: Annotated[int, Option(min=1, help="With --commands.")] = 8,
 ) -> None:
     """Print the paper's Tables 1 to 6, with your runs' figures beside the paper's."""
     need_detectron2()
-    from cst_d2.report.tables.commands import launch_commands
+    import torch
+
+    from cst_d2.report.tables.commands import job_array, launch_commands
     from cst_d2.report.tables.filling import fill_tables
     from cst_d2.report.tables.formats import FORMATS
     from cst_d2.report.tables.paper import TABLES
 
-    if bool(runs) == commands:
+    if bool(runs) == (commands or slurm):
         raise UserError("Give either the runs' folders, or --commands for the commands that make them.")
     numbers = table or list(TABLES)
-    lines = FORMATS[kind.value](*fill_tables(runs, numbers)) if runs else launch_commands(numbers, seeds, num_gpus)
-    print(*lines, sep="\n")
+    if runs:
+        print(*FORMATS[kind.value](*fill_tables(runs, numbers)), sep="\n")
+    else:
+        lines = list(launch_commands(numbers, seeds, num_gpus))
+        if slurm and not torch.version.cuda:
+            logging.getLogger(__name__).warning(
+                "This environment has the CPU build of PyTorch, so the jobs would refuse to start. Before you submit "
+                "them, run `./run true` or `cst-d2 setup` with CONDA_OVERRIDE_CUDA set to the GPU nodes' CUDA version."
+            )
+        print(job_array(lines, num_gpus) if slurm else "\n".join(lines))

@@ -61,7 +61,10 @@ class Sam2:
                 model, use_safetensors=True, output_loading_info=True
             )
         except Exception as error:  # transformers and the hub client share no base class
-            raise UserError(f"The SAM 2 model {model} cannot be had: {str(error).splitlines()[0]}") from error
+            raise UserError(
+                f"The SAM 2 model {model} could not be downloaded or read: {str(error).splitlines()[0]} "
+                "For a machine without a network, run `cst-d2 fetch --masks` on one that has it."
+            ) from error
         if report["missing_keys"]:
             raise UserError(f"{model} is not a SAM 2 model: it lacks {min(report['missing_keys'])}.")
         self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")

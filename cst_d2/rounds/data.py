@@ -1,10 +1,10 @@
 """The images of all rounds, and what a stage knows them by."""
 
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
 
 from cst_d2.data.catalog import WHERE_DATA_GOES, data_path
+from cst_d2.data.identity import checksum
 from cst_d2.data.listing import Listing
 from cst_d2.data.readers import coco
 from cst_d2.data.selection import Selection, select_images
@@ -15,12 +15,14 @@ from cst_d2.rounds.settings import Settings
 from cst_d2.rounds.stages import Stages
 from cst_d2.structures.dataset import Annotation, Dataset
 from cst_d2.structures.detections import Detections
-from cst_d2.utils.digests import digest, file_digest
+from cst_d2.utils.digests import digest
 from cst_d2.utils.errors import UserError
 
 
 def read_images(settings: Settings) -> Selection:
     data = settings.data
+    if not data.labeled:
+        raise UserError("DATA.LABELED must name the labelled data.")
     paths = [data_path(name) if name else None for name in (data.labeled, data.unlabeled, data.val, data.images)]
     if missing := [str(path) for path in paths if path and not path.exists()]:
         raise UserError("\n  ".join(["Data is missing:", *missing]) + f"\n{WHERE_DATA_GOES}")
@@ -49,19 +51,14 @@ def read_images(settings: Settings) -> Selection:
     return selection
 
 
-class Fingerprints:
-    """Tells data sets apart by their labels and their images' content, but not by where they lie."""
-
-    def __init__(self) -> None:
-        self._of_image = cache(file_digest)
-
-    def __call__(self, dataset: Dataset | None, *, masks: bool = True) -> str | None:
-        if dataset is None:
-            return None
-        content = as_coco(dataset, masks=masks)
-        for image, name in zip(content["images"], Listing.of(dataset).names, strict=True):
-            image["file_name"] = [name, self._of_image(image["file_name"])]
-        return digest(content)
+def fingerprint(dataset: Dataset | None, *, masks: bool = True) -> str | None:
+    """A digest of a data set's labels and of its images' names and content, but not of the folder they are in."""
+    if dataset is None:
+        return None
+    content = as_coco(dataset, masks=masks)
+    for image, name in zip(content["images"], Listing.of(dataset).names, strict=True):
+        image["file_name"] = [name, checksum(image["file_name"])]
+    return digest(content)
 
 
 def model_labeled(images: Dataset, detections: list[Detections]) -> Dataset:
@@ -74,7 +71,7 @@ def model_labeled(images: Dataset, detections: list[Detections]) -> Dataset:
     return replace(images, samples=samples)
 
 
-def with_masks(stages: Stages, stage: str, dataset: Dataset, model: str, fingerprints: Fingerprints) -> Dataset:
+def with_masks(stages: Stages, stage: str, dataset: Dataset, model: str) -> Dataset:
     """The data set with a mask for every object, made in a stage of its own."""
 
     def work(folder: Path) -> None:
@@ -86,7 +83,7 @@ def with_masks(stages: Stages, stage: str, dataset: Dataset, model: str, fingerp
 
     if not dataset.samples:
         return dataset
-    folder = stages.run(stage, [model, fingerprints(dataset)], work)
+    folder = stages.run(stage, [model, fingerprint(dataset)], work)
     (folder / "journal").unlink(missing_ok=True)
     records = coco.read(folder / "labels.json", None).records  # taken by position, for the images may have moved
     samples = [

@@ -15,7 +15,7 @@ from cst_d2.inference.predictor import FUSED
 from cst_d2.inference.run import load_member
 from cst_d2.report import write_report
 from cst_d2.rounds.analysis import ByMember, against_threshold, fuse_all, score_round
-from cst_d2.rounds.data import Fingerprints, model_labeled, read_images, with_masks
+from cst_d2.rounds.data import fingerprint, model_labeled, read_images, with_masks
 from cst_d2.rounds.members import MemberPlan
 from cst_d2.rounds.settings import Settings
 from cst_d2.rounds.stages import Stages
@@ -52,7 +52,6 @@ class _Pipeline:
         self._members = {name: plan.describe() for name, plan in self._plans.items()}
         for plan in self._plans.values():
             plan.config(tuning=True)
-        self._fingerprint = Fingerprints()
         self._stages = Stages(folder.path)
         self._rounds: list[dict[str, Any]] = []
         self._checkpoints: dict[str, Path] = {}  # of the last round that was trained
@@ -82,13 +81,13 @@ class _Pipeline:
     def _with_masks(self, stage: str, dataset: Dataset) -> Dataset:
         if not any(member["masks"] for member in self._members.values()):
             return dataset
-        return with_masks(self._stages, stage, dataset, self._settings.mask_model, self._fingerprint)
+        return with_masks(self._stages, stage, dataset, self._settings.mask_model)
 
     def _train(self, number: int, name: str, labeled: Dataset, pseudo: Dataset | None, val: Dataset | None) -> None:
         plan, member, start = self._plans[name], self._members[name], self._checkpoints.get(name)
         unlabeled = self._images.unlabeled if member["method"] != "supervised" else None
         datasets = {"TRAIN_LABEL": labeled, "MODEL_LABELED": pseudo, "TRAIN_UNLABEL": unlabeled, "TEST": val}
-        seen = {key: self._fingerprint(dataset, masks=member["masks"]) for key, dataset in datasets.items()}
+        seen = {key: fingerprint(dataset, masks=member["masks"]) for key, dataset in datasets.items()}
         inputs = [plan.inputs(tuning=number > 0), seen, start and file_digest(start)]
         out = self._stages.run(f"round{number}/{name}", inputs, partial(plan.train, datasets=datasets, start=start))
         self._checkpoints[name] = RunFolder(out).result_checkpoint(plan.config(tuning=number > 0).TEST.RESULT)
@@ -99,7 +98,7 @@ class _Pipeline:
             for part, listing in shown.items():
                 write_predictions(out / f"{part}.json", "labels", listing, run.detect_all(listing.dataset.samples))
 
-        images = {part: self._fingerprint(listing.dataset) for part, listing in shown.items()}
+        images = {part: fingerprint(listing.dataset) for part, listing in shown.items()}
         made_by = [file_digest(self._checkpoints[name]), self._plans[name].inputs(tuning=number > 0)]
         self._stages.run(f"round{number}/predictions/{name}", [made_by, images], work)
 
@@ -124,7 +123,7 @@ class _Pipeline:
             write_json(out / "analysis.json", record, indent=None)
 
         files = [[name, file_digest(predicted / name / f"{part}.json")] for name in self._plans for part in shown]
-        inputs = [asdict(self._ensemble), files, self._fingerprint(self._images.val), earlier]
+        inputs = [asdict(self._ensemble), files, fingerprint(self._images.val), earlier]
         out = self._stages.run(f"round{number}/ensemble", inputs, work)
         record = load_json(out / "analysis.json")
         self._rounds.append({key: record[key] for key in ("threshold", "scores", "pseudo_labels")})

@@ -2,13 +2,15 @@
 
 import re
 from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field, fields, is_dataclass
+from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import yaml
 from detectron2.config import CfgNode
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 
 from cst_d2.config.files import require_config_file
 from cst_d2.ensemble.ensemble import Ensemble
@@ -82,66 +84,65 @@ class Settings:
         return Ensemble(weights=[member.weight for member in self.members.values()], **own)
 
 
-def load_settings(file: Path, overrides: Sequence[str] = ()) -> Settings:
-    """A KEY of `overrides` that is not this config's own goes to every member."""
+def read_config_file(file: Path) -> dict[str, Any]:
+    """Its entries and those of its bases, unchecked."""
     require_config_file(file)
+    try:
+        return dict(CfgNode.load_yaml_with_base(str(file)))
+    except (ValueError, TypeError, AttributeError, yaml.YAMLError) as error:
+        raise UserError(f"{file} is not a valid config: {error}") from error
+
+
+def load_settings(file: Path, overrides: Sequence[str] = (), preset: str | None = None) -> Settings:
+    """The defaults, then `file`, then KEY VALUE pairs. A KEY that is not this config's own goes to every member.
+
+    `preset` is for the members that name none; by default it follows this machine's device.
+    """
+    content = read_config_file(file)
     if len(overrides) % 2:
         raise UserError(f"Settings come in KEY VALUE pairs, after all options, but got: {list(overrides)}")
     try:
-        content = CfgNode.load_yaml_with_base(str(file))
         if not isinstance(content.get("MEMBERS"), dict) or not content["MEMBERS"]:
             raise ValueError("it lists no MEMBERS")
-        settings = Settings(members={str(name): Member() for name in content["MEMBERS"]})
+        typed = OmegaConf.structured(Settings(members={str(name): Member() for name in content["MEMBERS"]}))
         for key, value in flatten(content):
-            _assign(settings, key, value)
-    except (ValueError, TypeError, AttributeError, yaml.YAMLError) as error:
+            _merge(typed, key, value)
+    except ValueError as error:
         raise UserError(f"{file} is not a valid config for rounds: {error}") from error
-    own = {each.name.upper() for each in fields(Settings)}
     try:
         for key, text in zip(overrides[::2], overrides[1::2], strict=True):
-            _assign(settings, key if key.split(".")[0] in own else f"SETTINGS.{key}", text, parse=True)
-        _complete(settings, file.parent)
-    except (ValueError, yaml.YAMLError) as error:
-        raise UserError(f"{error}.") from error
+            _merge(typed, key if key.split(".")[0].swapcase() in typed else f"SETTINGS.{key}", text)
+        _complete(settings := cast(Settings, OmegaConf.to_object(typed)), file.parent, preset or default_preset())
+    except (ValueError, OmegaConfBaseException) as error:
+        raise UserError(f"{str(error).splitlines()[0]}.") from error
     settings.ensemble().check(len(settings.members))
     return settings
 
 
-def _assign(settings: Settings, key: str, value: Any, *, parse: bool = False) -> None:
-    node: Any = settings
+def _merge(typed: DictConfig, key: str, value: Any) -> None:
+    """Set a dotted, upper-case `key`. What follows SETTINGS stays one key, which the member's own config checks."""
     steps = key.split(".")
-    for depth, step in enumerate(steps):
-        if node is settings.members:
-            parent, node = None, node.get(step)
-        else:
-            known = is_dataclass(node) and step.isupper() and step.lower() in vars(node)
-            parent, node = node, getattr(node, step.lower()) if known else None
-        if node is None:
-            raise ValueError(f"There is no setting named {key}")
-        if step == "SETTINGS" and (rest := steps[depth + 1 :]):  # a member checks these
-            node[".".join(rest)] = value
-            return
-    if is_dataclass(node) or isinstance(node, dict):
-        if value is not None:
-            raise ValueError(f"{key} takes further keys, not {value!r}")
-        return
-    if isinstance(node, str):
-        value = "" if value is None else str(value)
-    elif isinstance(node, float) and isinstance(value, str):  # YAML takes 1e-3 for text
-        with suppress(ValueError):
-            value = float(value)
-    elif parse:
-        value = yaml.safe_load(value)
-    if type(value) is not type(node) and (type(value), type(node)) != (int, float):
-        raise ValueError(f"{key} takes a value like {node!r}, not {value!r}")
-    setattr(parent, steps[-1].lower(), type(node)(value))
+    depth = steps.index("SETTINGS") + 1 if "SETTINGS" in steps else len(steps)
+    path = ".".join(step if parent == "MEMBERS" else step.swapcase() for parent, step in pairwise(["", *steps[:depth]]))
+    current = OmegaConf.select(typed, path, throw_on_resolution_failure=False)
+    if current is None:
+        raise ValueError(f"There is no setting named {key}")
+    # OmegaConf would expand "${...}" in a path.
+    literal = re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+    try:
+        if steps[depth:]:
+            current[".".join(steps[depth:])] = literal
+        elif value is not None:  # an empty entry keeps its default
+            OmegaConf.update(typed, path, literal)
+    except OmegaConfBaseException as error:
+        wanted = "further keys" if isinstance(current, DictConfig) else f"a value like {current!r}"
+        raise ValueError(f"{key} takes {wanted}, not {value!r}") from error
 
 
-def _complete(settings: Settings, folder: Path) -> None:
+def _complete(settings: Settings, folder: Path, preset: str) -> None:
     """Check the values, and fill in what a member leaves open."""
     data, tune = settings.data, settings.fine_tune
     for holds, message in (
-        (data.labeled, "DATA.LABELED must name the labelled data"),
         (min(settings.rounds, settings.seed) >= 0, "ROUNDS and SEED cannot be negative"),
         (
             min(data.labeled_count, data.unlabeled_count) >= 0,
@@ -166,7 +167,7 @@ def _complete(settings: Settings, folder: Path) -> None:
             member.config = str(folder / member.config)
         else:
             member.model, member.method = member.model or name, member.method or "supervised"
-            member.preset = member.preset or ("paper" if member.model in FULL_SIZE else default_preset())
+            member.preset = member.preset or ("paper" if member.model in FULL_SIZE else preset)
         for key, choices in (("model", HEADS | FULL_SIZE), ("preset", PRESETS), ("method", METHODS)):
             if (value := getattr(member, key)) and value not in choices:
                 raise ValueError(f"MEMBERS.{name}.{key.upper()} must be one of {', '.join(choices)}, not {value}")

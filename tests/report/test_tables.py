@@ -1,13 +1,17 @@
 import csv
 import json
+import os
 import shlex
+import subprocess
 import sys
 
 import pytest
-from helpers import GUESSING, NARROW, ROOT, run_python
+from helpers import GUESSING, NARROW, ROOT
+from typer.testing import CliRunner
 
+from cst_d2.commands.app import app
 from cst_d2.config.files import dump_config, load_config
-from cst_d2.report.tables.commands import launch_commands
+from cst_d2.report.tables.commands import job_array, launch_commands
 from cst_d2.report.tables.filling import Figure, fill_tables
 from cst_d2.report.tables.formats import FORMATS
 from cst_d2.report.tables.paper import TABLES
@@ -66,7 +70,7 @@ def test_seeds_are_averaged_beside_the_paper_and_the_rest_is_missing(tmp_path):
     rows = list(csv.reader(text("csv", tmp_path).splitlines()))
     assert ["Table 1", "CST*", "1%", "Yours", "24", "2.6458", "3", ""] in rows
     assert ["Table 1", "CST*", "2%", "Yours", "", "", "0", "missing"] in rows
-    assert r"CST & Yours & 23.00 $\pm$ 2.65 (3) & missing" in text("latex", tmp_path)
+    assert r"CST & Yours & 23.00 $\pm$ 2.65 (3) & missing" in " ".join(text("latex", tmp_path).split())
 
 
 def test_a_run_with_other_settings_is_never_averaged_with_the_papers_recipe(tmp_path):
@@ -138,14 +142,61 @@ def test_the_commands_repeat_what_the_paper_repeats():
     assert len(set(launch_commands([4, 5, 6], 2, 8))) == 14
 
 
-def test_the_listed_commands_make_runs_that_fill_their_table(shapes, tmp_path):
+@pytest.fixture
+def submit(tmp_path):
+    """Runs one task of a job array as Slurm would. `srun` and `scontrol` are stand-ins that note their arguments."""
+    (tmp_path / "bin").mkdir()
+    for name, text in (("srun", 'echo "srun $1" >>calls; shift; exec "$@"'), ("scontrol", 'echo "$*" >>calls')):
+        (tmp_path / "bin" / name).write_text(f"#!/bin/sh\n{text}\n")
+        (tmp_path / "bin" / name).chmod(0o755)
+
+    def run(script, task, *settings, restarts=0):
+        (tmp_path / "job.sh").write_text(script), (tmp_path / "calls").write_text("")
+        slurm = {"ARRAY_JOB_ID": 7, "ARRAY_TASK_ID": task, "CPUS_PER_TASK": 12, "RESTART_COUNT": restarts}
+        env = os.environ | {f"SLURM_{key}": str(value) for key, value in slurm.items()}
+        env["PATH"] = f"{tmp_path / 'bin'}:{env['PATH']}"
+        command = ["bash", "job.sh", *map(str, settings)]
+        done = subprocess.run(command, cwd=tmp_path, env=env, stdout=subprocess.PIPE, text=True)
+        return done.returncode, done.stdout, (tmp_path / "calls").read_text().splitlines()
+
+    return run
+
+
+def test_a_task_of_the_job_array_gets_its_own_command_word_for_word_and_all_its_cores(submit, tmp_path, monkeypatch):
+    python = tmp_path / "it's $(touch x) {a} *;; )" / "python"
+    python.parent.mkdir(), python.write_text('#!/bin/sh\nprintf "%s\\n" "$0" "$@"\n'), python.chmod(0o755)
+    monkeypatch.setattr(sys, "executable", str(python))
+    script = job_array(lines := list(launch_commands([1], None, 2)), 2)
+    assert "--array=0-62\n" in script and "--gpus-per-node=2 --cpus-per-task=12 " in script
+    for task in (0, 62):
+        status, words, calls = submit(script, task, "A.B", "(1, 2)")
+        assert (status, calls) == (0, ["srun --cpus-per-task=12"])
+        assert words.splitlines() == [*shlex.split(lines[task]), "A.B", "(1, 2)"] and "--resume" in words
+    assert submit(script, 63) == (2, "", [])
+
+
+def test_only_a_task_that_was_stopped_for_its_time_limit_is_requeued(submit):
+    script = job_array(["sh -c 'exit 143'", "sh -c 'exit 1'", "sh -c 'kill -TERM $PPID; exit 143'"], 1)
+    outcomes = [submit(script, 0), submit(script, 1), submit(script, 2), submit(script, 0, restarts=100)]
+    assert [(status, calls[1:]) for status, _, calls in outcomes] == [
+        (143, ["requeue 7_0"]),
+        (1, []),
+        (143, []),
+        (143, []),
+    ]
+
+
+def test_the_job_array_makes_runs_that_fill_their_table(shapes, submit, tmp_path):
     tiny = [*NARROW, *GUESSING.split(), "SOLVER.MAX_ITER", 2, "SEMISUPNET.BURN_UP_STEP", 1, "MODEL.DEVICE", "cpu"]
     tiny += ["DATALOADER.SUP_PERCENT", 50, "DATALOADER.RANDOM_DATA_SEED_PATH", ""]
-    cli = ["-c", "from cst_d2.commands.app import main; main()", "tables", "--table", 5]
-    for line in run_python(*cli, "--commands", "--num-gpus", 1).stdout.splitlines():
-        python, *arguments = shlex.split(line)
-        assert python == sys.executable and run_python(*arguments, *tiny, cwd=tmp_path).returncode == 0
-    rows = list(csv.DictReader(run_python(*cli, "--format", "csv", tmp_path / "output").stdout.splitlines()))
+
+    def tables(*words):
+        return CliRunner().invoke(app, ["tables", "--table", "5", *map(str, words)], catch_exceptions=False).stdout
+
+    script = tables("--commands", "--slurm", "--num-gpus", 1)
+    assert all(f"run=({line})" in script for line in tables("--commands", "--num-gpus", 1).splitlines())
+    assert [submit(script, task, *tiny)[0] for task in range(2)] == [0, 0]
+    rows = list(csv.DictReader(tables("--format", "csv", tmp_path / "output").splitlines()))
     found = {row["row"]: float(row["mean"]) for row in rows if row["table"] == "Table 5" and row["runs"] == "1"}
     for row, name in (("JS divergence", "table5_js"), ("L1 distance", "cst")):
         results = json.loads((tmp_path / f"output/ablations/{name}/seed0/results.json").read_text())

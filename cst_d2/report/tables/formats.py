@@ -6,6 +6,8 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from itertools import product
 
+from tabulate import tabulate
+
 from cst_d2.report.tables.filling import PAPER, Figure, Filled
 
 _LEGEND = "Mean ± sample standard deviation over seeds, with the number of runs in brackets."
@@ -51,11 +53,8 @@ def _markdown(tables: Sequence[Filled], notes: Sequence[str]) -> Iterator[str]:
         return re.sub(r"[\\`*<>|&$~]|(?<![^\W_])_|(?<=\])\(", r"\\\g<0>", text).replace("\n", " ")
 
     for filled in tables:
-        grid = [list(map(escape, row)) for row in _grid(filled)]
-        widths = [max(map(len, column)) for column in zip(*grid, strict=True)]
-        grid.insert(1, ["-" * width for width in widths])
-        lines = ["| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in grid]
-        yield "\n".join([f"## {filled.name}: {filled.table.title}", "", *lines, ""])
+        heading, *body = (list(map(escape, row)) for row in _grid(filled))
+        yield f"## {filled.name}: {filled.table.title}\n\n{tabulate(body, heading, 'github', disable_numparse=True)}\n"
     yield "\n\n".join(map(escape, [_LEGEND, *notes]))
 
 
@@ -64,12 +63,10 @@ def _latex(tables: Sequence[Filled], notes: Sequence[str]) -> Iterator[str]:
         return text.translate(str.maketrans(_LATEX))
 
     for filled in tables:
-        grid = _grid(filled)
+        heading, *body = (list(map(escape, row)) for row in _grid(filled))
         caption = filled.table.title + f" (the CST paper's {filled.name})" * (PAPER in filled.sources)
-        heading, *body = (" & ".join(map(escape, row)) + r" \\" for row in grid)
         yield from (r"\begin{table*}", r"\centering\small", rf"\caption{{{escape(caption)}}}")
-        yield rf"\begin{{tabular}}{{{'l' * len(grid[0])}}}"
-        yield from (r"\hline", heading, r"\hline", *body, r"\hline", r"\end{tabular}", r"\end{table*}", "")
+        yield from (tabulate(body, heading, "latex_raw", disable_numparse=True), r"\end{table*}", "")
     yield "\n\n".join(map(escape, [_LEGEND, *notes]))
 
 
