@@ -65,8 +65,8 @@ class Workload:
 @torch.no_grad()
 def _like_trained(network: Any, *, teacher: bool) -> None:
     """Activations that stay finite, and for a teacher two classes above the score floor."""
-    for stage in network.backbone.bottom_up.stages:
-        for block in stage:
+    for name in ("res2", "res3", "res4", "res5"):
+        for block in network.backbone.bottom_up.get_submodule(name):
             getattr(block, "conv3", block.conv2).norm.weight.fill_(0.2)
     if teacher:
         network.roi_heads.box_predictor.cls_score.bias[:2] = 2.5
@@ -134,6 +134,7 @@ def product_step(workload: Workload, *, pairs: int) -> Step:
         _like_trained(student, teacher=False)
         teacher.load_state_dict(student.state_dict())
         _like_trained(teacher, teacher=True)
+    trainer.model.stem.share()
 
     def step() -> None:
         trainer.run_step([batch])

@@ -58,6 +58,7 @@ class Weights:
     networks: list[State]  # the teachers; or the one detector or backbone that the file holds
     classes: list[str] | None = None  # these two are known for our own checkpoints
     step: int | None = None
+    timm_config: dict[str, Any] | None = None  # for timm's weights: their `architecture`, and pixel `mean` and `std`
 
     @property
     def has_masks(self) -> bool:
@@ -101,14 +102,21 @@ def read_file(file: str | Path) -> dict[str, Any]:
     return content
 
 
+def _download_failed(source: str, error: Exception) -> UserError:
+    return UserError(
+        f"The download of {source} failed: {str(error).rstrip('.')}. If this machine has no network, get it with "
+        "`cst-d2 fetch` on one that has, or set MODEL.WEIGHTS to a local file."
+    )
+
+
 def read_weights(source: str) -> Weights:
-    """`source` is a file, a `detectron2://` or https address, or `timm://` and the name of a ResNet or HRNet."""
+    """`source` is a file, a `detectron2://` or https address, or `timm://` and the name of a timm model."""
     if source.startswith(TIMM):
-        return Weights(source, [_timm_backbone(source.removeprefix(TIMM))])
+        return _read_timm(source)
     try:
         file = PathManager.get_local_path(source)
     except (OSError, AssertionError) as error:
-        raise UserError(f"{source} cannot be downloaded ({error}). Set MODEL.WEIGHTS to a local copy.") from error
+        raise _download_failed(source, error) from error
     content = read_file(file)
     entries = content.get("model", content.get("blobs", content))
     state = {
@@ -144,20 +152,13 @@ def _unbiased_teacher(state: State) -> State:
     return student if student and (bias is None or not bias.any()) else teacher
 
 
-def _timm_backbone(name: str) -> State:
-    """ImageNet weights. A ResNet's get the names of Detectron2's, which is the same network."""
+def _read_timm(source: str) -> Weights:
+    """A pretrained timm model as a backbone, under timm's own keys."""
     try:
         import timm
 
-        state = timm.create_model(name, pretrained=True).state_dict()
+        model: Any = timm.create_model(source.removeprefix(TIMM), pretrained=True)
     except Exception as error:  # timm and the hub client share no base class for an unknown name or no network
-        raise UserError(f"The pretrained weights {TIMM}{name} cannot be had: {error}") from error
-    state = {key: value for key, value in state.items() if not key.startswith("fc.") and "num_batches" not in key}
-    if name.startswith("hrnet"):
-        return {BACKBONE + key: value for key, value in state.items()}
-    renamed = {}
-    for key, value in state.items():
-        key = re.sub(r"^layer(\d)", lambda found: f"res{int(found[1]) + 1}", key) if "layer" in key else f"stem.{key}"
-        key = re.sub(r"bn(\d)", r"conv\1.norm", key)
-        renamed[BACKBONE + key.replace("downsample.0", "shortcut").replace("downsample.1", "shortcut.norm")] = value
-    return renamed
+        raise _download_failed(source, error) from error
+    state = {BACKBONE + key: value for key, value in model.state_dict().items() if "num_batches" not in key}
+    return Weights(source, [state], timm_config=model.pretrained_cfg)

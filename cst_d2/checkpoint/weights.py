@@ -1,20 +1,22 @@
-"""Puts weights into detectors. A layer is loaded, or listed as new, or the load is an error."""
+"""Loads weights into detectors. Every layer is either loaded or logged as new; any other mismatch is an error."""
 
 import logging
+import re
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from detectron2.config import CfgNode
 
-from cst_d2.checkpoint.weight_files import BACKBONE, MASK_HEADS, TIMM, State, Weights
+from cst_d2.checkpoint.weight_files import BACKBONE, MASK_HEADS, State, Weights
 from cst_d2.modeling.build import build_detector
 from cst_d2.modeling.detector import Detector
+from cst_d2.modeling.sharing import share_frozen
 from cst_d2.utils.errors import UserError
 
 logger = logging.getLogger(__name__)
 # Older Detectron2 checkpoints store these, which follow from the config.
 _DERIVED = ("pixel_mean", "pixel_std", "proposal_generator.anchor_generator.")
-_TIMM_MEAN, _TIMM_STD = [123.675, 116.28, 103.53], [58.395, 57.12, 57.375]
 _OTHER_HEADS = ("roi_heads.mask_head.", "roi_heads.keypoint_head.")
 
 
@@ -23,7 +25,7 @@ def _some(keys: Sequence[str]) -> str:
 
 
 def _load(detector: Detector, state: State, wanted: list[str], source: str) -> None:
-    """Load the keys `wanted`, all of which the file must have, and with nothing to spare."""
+    """Loads the keys `wanted`. `state` must have all of them, and no key that the detector lacks."""
     own = detector.state_dict()
     # Caffe2's files fold the statistics of a batch norm into its scale and shift.
     optional = (".running_mean", ".running_var", ".num_batches_tracked")
@@ -45,42 +47,71 @@ def _load(detector: Detector, state: State, wanted: list[str], source: str) -> N
 
 
 def _deformed(plain: State, own: State, modulated: bool) -> State:
-    """What makes the deformable convolutions in `own` start as the `plain` ones: no offsets, and gates made up for."""
+    """The entries that make the deformable convolutions in `own` start out equal to the `plain` ones."""
     added = {key: value for key, value in own.items() if ".conv2_offset." in key and key not in plain}
     gated = [key.replace("_offset.", ".") for key in added if key.endswith("weight") and modulated]
     return added | {key: 2 * plain[key] for key in gated if key in plain}  # a new gate is ½
 
 
+def _require_timm_input(cfg: CfgNode, source: str, timm_config: dict[str, Any]) -> None:
+    """Refuses a config whose body, or whose pixel normalisation, is not the one that timm's weights were trained in."""
+    model, architecture = cfg.MODEL, timm_config["architecture"]
+    body = model.BACKBONE.BODY.split(".")[0]
+    if body != "resnet" and body.removesuffix("_ssld") != architecture.removesuffix("_ssld"):
+        raise UserError(f"{source} needs MODEL.BACKBONE.BODY {architecture}, not {body}.")
+    mean, std = ([round(255 * each, 3) for each in timm_config[name]] for name in ("mean", "std"))
+    if cfg.INPUT.FORMAT != "RGB" or not np.allclose([model.PIXEL_MEAN, model.PIXEL_STD], [mean, std], rtol=0.03):
+        raise UserError(f"{source} needs INPUT.FORMAT RGB, MODEL.PIXEL_MEAN {mean} and MODEL.PIXEL_STD {std}.")
+    if body == "resnet" and model.RESNETS.DEPTH >= 50 and model.RESNETS.STRIDE_IN_1X1:
+        raise UserError(f"{source} needs MODEL.RESNETS.STRIDE_IN_1X1 False.")
+
+
+def _resnet_key(key: str) -> str:
+    """The key in Detectron2's ResNet for a key of timm's, which is the same network."""
+    key = key.removeprefix(BACKBONE)
+    key = re.sub(r"^layer(\d)", lambda found: f"res{int(found[1]) + 1}", re.sub(r"^(conv1|bn1)", r"stem.\1", key))
+    key = re.sub(r"bn(\d)", r"conv\1.norm", key)
+    return BACKBONE + key.replace("downsample.0", "shortcut").replace("downsample.1", "shortcut.norm")
+
+
+def _from_timm(state: State, own: State, body: str) -> State:
+    """timm's weights under the keys in `own`. Those of the classification head are dropped."""
+    if body == "resnet":
+        return {_resnet_key(key): value for key, value in state.items()}
+
+    def plain(key: str) -> str:  # timm's feature extractors wrap a model, or flatten `stages.0` to `stages_0`
+        return re.sub(r"^(model|body)\.", "", key.removeprefix(BACKBONE)).replace("_", ".")
+
+    theirs = {plain(key): value for key, value in state.items()}
+    return {key: theirs[plain(key)] for key in own if key.startswith(BACKBONE) and plain(key) in theirs}
+
+
 def load_teachers(cfg: CfgNode, weights: Weights) -> list[Detector]:
-    """Every teacher of `weights`, whole, and ready to predict."""
+    """The teachers in `weights`, on MODEL.DEVICE and in eval mode. Equal frozen parts are held once."""
     if weights.is_backbone:
         raise UserError(f"{weights.source} holds a backbone alone. Set MODEL.WEIGHTS to a trained detector.")
     teachers = [build_detector(cfg) for _ in weights.networks]
     for teacher, state in zip(teachers, weights.networks, strict=True):
         _load(teacher, state, list(teacher.state_dict()), weights.source)
-    return [teacher.to(cfg.MODEL.DEVICE).requires_grad_(False).eval() for teacher in teachers]
+        teacher.to(cfg.MODEL.DEVICE).requires_grad_(False).eval()
+    share_frozen(teachers)
+    return teachers
 
 
 def initialize(cfg: CfgNode, students: Sequence[Detector], weights: Weights, classes: list[str]) -> None:
-    """Start from a backbone, or from a detector, whose class layers are left new if it was for other classes."""
-    resnets = cfg.MODEL.RESNETS
-    if weights.source.startswith(TIMM) and (
-        cfg.INPUT.FORMAT != "RGB"
-        or not np.allclose([cfg.MODEL.PIXEL_MEAN, cfg.MODEL.PIXEL_STD], [_TIMM_MEAN, _TIMM_STD], rtol=0.03)
-        or (cfg.MODEL.BACKBONE.BODY == "resnet" and resnets.DEPTH >= 50 and resnets.STRIDE_IN_1X1)
-    ):
-        raise UserError(
-            f"{weights.source} needs INPUT.FORMAT RGB, MODEL.RESNETS.STRIDE_IN_1X1 False, "
-            f"MODEL.PIXEL_MEAN {_TIMM_MEAN} and MODEL.PIXEL_STD {_TIMM_STD}."
-        )
+    """Loads a backbone or a detector into the students. The class layers stay new if it was for other classes."""
+    if weights.timm_config:
+        _require_timm_input(cfg, weights.source, weights.timm_config)
     new: list[str] = []
     for index, student in enumerate(students):
         state, own = weights.networks[index % len(weights.networks)], student.state_dict()
+        if weights.timm_config:
+            state = _from_timm(state, own, cfg.MODEL.BACKBONE.BODY)
         if weights.is_backbone:
             wanted = [key for key in own if key.startswith(BACKBONE)]
             stages = {key.split(".")[2] for key in wanted}  # the model may stop before the last stage
             state = {key: value for key, value in state.items() if key.split(".")[2] in stages}
-            state |= _deformed(state, own, resnets.DEFORM_MODULATED)
+            state |= _deformed(state, own, cfg.MODEL.RESNETS.DEFORM_MODULATED)
         else:
             per_class = [key for key in own if key.startswith(student.class_layers)]
             resized = any(key in state and state[key].shape != own[key].shape for key in per_class)
@@ -89,6 +120,7 @@ def initialize(cfg: CfgNode, students: Sequence[Detector], weights: Weights, cla
             state = {key: value for key, value in state.items() if key in own or not key.startswith(MASK_HEADS)}
             wanted = [key for key in own if key not in new]
         _load(student, state, wanted, weights.source)
+    share_frozen(students)
     logger.info("Starting from the %s in %s.", "backbone" if weights.is_backbone else "detector", weights.source)
     if new:
         logger.info(

@@ -3,7 +3,6 @@
 import torch
 from detectron2.config import CfgNode
 
-from cst_d2.modeling.backbone import pyramid  # noqa: F401
 from cst_d2.modeling.detector import DETECTOR_REGISTRY, Detector
 from cst_d2.modeling.kernels.convolution import speed_up_convolutions
 from cst_d2.modeling.kernels.deformable import use_portable_kernels
@@ -12,7 +11,7 @@ from cst_d2.utils.errors import UserError
 
 
 def build_detector(cfg: CfgNode, seed: int = 0, *, fast: bool = True) -> Detector:
-    """A detector on the CPU, its weights drawn from `seed`. Unless `fast`, its convolutions can be traced."""
+    """MODEL.DETECTOR on the CPU, with random weights from `seed`. `fast=False` keeps it traceable, for export."""
     if cfg.MODEL.DETECTOR not in DETECTOR_REGISTRY:
         known = ", ".join(name for name, _ in DETECTOR_REGISTRY)
         raise UserError(f"MODEL.DETECTOR must be one of {known}, not {cfg.MODEL.DETECTOR}.")

@@ -1,14 +1,10 @@
-"""A detector's size and arithmetic, counted as in the egg paper's Table I."""
-
-from typing import Any
+"""A detector's parameters and FLOPs, counted as in the egg paper's Table I."""
 
 import torch
 from fvcore.nn import FlopCountAnalysis
 from torch import Tensor, nn
 
-from cst_d2.modeling.detector import Detector
-from cst_d2.modeling.meta_arch.cascade import CascadeRCNN
-from cst_d2.modeling.meta_arch.dense import DenseDetector
+from cst_d2.modeling.detector import Detector, Features
 
 # The work is counted on a 25th of a 1280×800 image, of 1,000 boxes for each stage and of 100 masks.
 _PARTS, _HEIGHT, _WIDTH, _BOXES, _MASKS = 25, 160, 256, 40, 4
@@ -26,22 +22,7 @@ class _Workload(nn.Module):
         self.detector = detector
 
     def forward(self, image: Tensor) -> list[Tensor]:
-        net: Any = self.detector
-        maps = self.detector.backbone(image)
-        if isinstance(net, DenseDetector):
-            return [part for name in net.in_features for part in net.head(maps[name], net.scales[0])]
-
-        def pooled(count: int, pooler: Any) -> Tensor:
-            return image.new_zeros(count, next(iter(maps.values())).shape[1], *pooler.output_size)
-
-        rpn = net.proposal_generator
-        logits, deltas = rpn.rpn_head([maps[name] for name in rpn.in_features])
-        outputs = [*logits, *deltas]
-        for stage in net.stages if isinstance(net, CascadeRCNN) else [net.roi_heads]:
-            outputs += stage.box_predictor(stage.box_head(pooled(_BOXES, stage.box_pooler)))
-        if isinstance(net, CascadeRCNN) and net.has_masks:
-            outputs.append(net.mask_probabilities(pooled(_MASKS, net.mask_pooler), image.new_zeros(_MASKS).long()))
-        return outputs
+        return self.detector.run_heads(Features(self.detector.backbone(image), [(_HEIGHT, _WIDTH)]), _BOXES, _MASKS)
 
 
 @torch.no_grad()

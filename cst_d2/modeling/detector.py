@@ -1,26 +1,31 @@
-"""The seam between the cycle and a detector."""
+"""The interface between the training cycle and a detector."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from detectron2.modeling import Backbone
+from detectron2.config import CfgNode
 from detectron2.structures import Boxes, Instances
 from detectron2.utils.registry import Registry
 from torch import Tensor, nn
 
-from cst_d2.modeling.backbone.frozen import split_backbone
+from cst_d2.modeling.backbone.pyramid import build_split_backbone
+from cst_d2.modeling.backbone.split import SplitBackbone
 
 DETECTOR_REGISTRY = Registry("DETECTOR")
+_IMAGES = "images"  # the stem output of a backbone without a frozen part
 
 
 @dataclass
 class Features:
+    """What the frozen part, or the whole backbone, made of a batch of N images."""
+
     maps: dict[str, Tensor]  # each (N, C, H, W)
-    image_sizes: list[tuple[int, int]]  # before padding
-    memo: dict[str, Any] = field(default_factory=dict)  # for what the network has already made of them
+    image_sizes: list[tuple[int, int]]  # height and width, before padding
+    memo: dict[str, Any] = field(default_factory=dict)  # a cache for what the heads compute from `maps`
 
 
 @dataclass
@@ -39,48 +44,74 @@ class Targets:
 
 
 class Detector(nn.Module, ABC):
-    """A detector as the cycle sees it: features, then detections, class distributions or losses from them."""
+    """A backbone, built from the config, and heads. A subclass adds the heads, `detect`, `classify` and `losses`."""
 
     pixel_mean: Tensor
     pixel_std: Tensor
-    class_layers: tuple[str, ...]  # prefixes of the weights that mean nothing for other classes
+    class_layers: tuple[str, ...] = ()  # prefixes of the keys that start anew when the classes change
     has_masks = False
 
-    def __init__(
-        self, *, backbone: Backbone, freeze_at: int, pixel_mean: Sequence[float], pixel_std: Sequence[float]
-    ) -> None:
+    def __init__(self, cfg: CfgNode) -> None:
         super().__init__()
-        self.backbone = backbone
-        self._frozen = split_backbone(backbone, freeze_at)
-        self.register_buffer("pixel_mean", torch.tensor(pixel_mean).view(-1, 1, 1), persistent=False)
-        self.register_buffer("pixel_std", torch.tensor(pixel_std).view(-1, 1, 1), persistent=False)
+        self.backbone = build_split_backbone(cfg)
+        self._split = isinstance(self.backbone, SplitBackbone)
+        for module in self.frozen_modules():
+            module.requires_grad_(False).eval()
+        self.register_buffer("pixel_mean", torch.tensor(cfg.MODEL.PIXEL_MEAN).view(-1, 1, 1), persistent=False)
+        self.register_buffer("pixel_std", torch.tensor(cfg.MODEL.PIXEL_STD).view(-1, 1, 1), persistent=False)
 
     @property
     def device(self) -> torch.device:
         return self.pixel_mean.device
 
+    def train(self, mode: bool = True) -> "Detector":
+        super().train(mode)
+        for module in self.frozen_modules():
+            module.eval()
+        return self
+
+    def frozen_modules(self) -> list[nn.Module]:
+        return self.backbone.frozen_modules() if self._split else []
+
+    def _frozen_slots(self) -> list[tuple[dict[str, Any], str]]:
+        stores: list[dict[str, Any]] = []
+        for module in (each for part in self.frozen_modules() for each in part.modules()):
+            stores += [module._parameters, module._buffers]
+        own = [(self._buffers, "pixel_mean"), (self._buffers, "pixel_std")]
+        return own + [(store, name) for store in stores for name, tensor in store.items() if tensor is not None]
+
     def frozen_tensors(self) -> list[Tensor]:
-        """Everything that `stem` depends on."""
-        return [self.pixel_mean, self.pixel_std, *self._frozen.tensors()]
+        """Every parameter and buffer that `stem` depends on."""
+        return [store[name] for store, name in self._frozen_slots()]
+
+    def set_frozen_tensors(self, tensors: Sequence[Tensor]) -> None:
+        """Holds these very tensors, not copies, in place of its `frozen_tensors`."""
+        for (store, name), tensor in zip(self._frozen_slots(), tensors, strict=True):
+            store[name] = tensor
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self.set_frozen_tensors(copy.deepcopy(self.frozen_tensors()))  # loading must not write to other networks
+        super()._load_from_state_dict(*args, **kwargs)
 
     @torch.no_grad()
     def stem(self, images: Sequence[Tensor]) -> Features:
-        """Normalise and pad (3, H, W) images, and run the stages that never train."""
+        """Normalises and pads (3, H, W) images of values from 0 to 255, and runs the backbone's frozen part."""
         sizes = [(image.shape[1], image.shape[2]) for image in images]
         multiple = max(self.backbone.size_divisibility, 1)
         height, width = (-(-max(sides) // multiple) * multiple for sides in zip(*sizes, strict=True))
         batch = torch.zeros(len(images), height, width, 3, device=self.device).permute(0, 3, 1, 2)
         for slot, image, (h, w) in zip(batch, images, sizes, strict=True):
             slot[:, :h, :w].copy_(image).sub_(self.pixel_mean).div_(self.pixel_std)
-        return Features(self._frozen.run(batch), sizes)
+        return Features(self.backbone.forward_frozen(batch) if self._split else {_IMAGES: batch}, sizes)
 
     def features(self, stem: Features) -> Features:
-        """The rest of the backbone, and the neck."""
-        return Features(self.backbone(self._frozen.backbone_input(stem.maps)), stem.image_sizes)
+        """Runs the backbone's trained part on the output of `stem`."""
+        maps = self.backbone.forward_trained(stem.maps) if self._split else self.backbone(stem.maps[_IMAGES])
+        return Features(maps, stem.image_sizes)
 
     @abstractmethod
     def detect(self, features: Features, min_score: float | None = None) -> list[Instances]:
-        """`pred_boxes`, `scores` and `pred_classes`, best first, above `min_score` or else the test floor."""
+        """For each image, `pred_boxes`, `scores` and `pred_classes`, best first, above `min_score` if it is given."""
 
     @abstractmethod
     def classify(self, features: Features, boxes: list[Boxes]) -> Tensor:
@@ -94,6 +125,10 @@ class Detector(nn.Module, ABC):
         """If it `has_masks`: the probability that a cell of a grid over each detection is the object's, (R, S, S)."""
         raise NotImplementedError
 
+    def run_heads(self, features: Features, boxes: int, masks: int) -> list[Tensor]:
+        """For counting FLOPs: the outputs of every head layer. A head on regions runs on `boxes` or `masks` of them."""
+        return [found.scores for found in self.detect(features)]
+
     @abstractmethod
     def losses(self, features: Features, targets: Targets) -> dict[str, Tensor]:
-        """Finite scalars, also for images without targets. The names depend on `targets.regress` alone."""
+        """Named finite scalars, also for images without targets. Only `targets.regress` may change the names."""

@@ -1,7 +1,6 @@
-"""Runs the frozen stages once for all networks that have the same."""
+"""Holds and runs the frozen part once for all networks that have the same weights in it."""
 
 from collections.abc import Callable, Sequence
-from functools import cache
 
 import torch
 from torch import Tensor
@@ -9,26 +8,59 @@ from torch import Tensor
 from cst_d2.modeling.detector import Detector, Features
 
 View = Callable[[Detector], Features]
-"""A batch of images, from which any of the networks takes its features."""
+"""One batch of images. Called with a network, it returns that network's features of them."""
+
+
+def _equal(first: Tensor, second: Tensor) -> bool:
+    return first is second or (first.dtype == second.dtype and torch.equal(first, second))
+
+
+def share_frozen(networks: Sequence[Detector]) -> None:
+    """Makes the networks whose frozen weights are equal hold the same tensors, which `torch.save` then stores once.
+
+    Networks that differ there, as two students from random weights do, keep their own. `Detector.load_state_dict` ends
+    a network's sharing, so call this again afterwards. Any other write to a shared tensor reaches every network.
+    """
+    held: list[list[Tensor]] = []
+    for network in networks:
+        own = network.frozen_tensors()
+        if same := next((each for each in held if len(each) == len(own) and all(map(_equal, each, own))), None):
+            network.set_frozen_tensors(same)
+        else:
+            held.append(own)
+
+
+def _identity(network: Detector) -> tuple[int, ...]:
+    return tuple(map(id, network.frozen_tensors()))
 
 
 class SharedStem:
+    """Runs the frozen part (the stem) of `networks` once for each batch of images."""
+
     def __init__(self, networks: Sequence[Detector]) -> None:
         self._networks = list(networks)
-        self._checked: list[tuple[int, int]] = []
-        self._same = False
+        self.share()
+
+    def share(self) -> None:
+        share_frozen(self._networks)
 
     def is_shared(self) -> bool:
-        """Whether all networks have the same frozen weights. Compares them anew only after one was written to."""
-        first, *others = tensors = [network.frozen_tensors() for network in self._networks]
-        versions = [(tensor.data_ptr(), tensor._version) for group in tensors for tensor in group]
-        if versions != self._checked:
-            self._checked = versions
-            self._same = all(len(other) == len(first) and all(map(torch.equal, first, other)) for other in others)
-        return self._same
+        """Whether all the networks hold one frozen part."""
+        return len(set(map(_identity, self._networks))) == 1
 
-    def view(self, images: Sequence[Tensor]) -> View:
-        if not self.is_shared():
-            return lambda network: network.features(network.stem(images))
-        stem = cache(lambda: self._networks[0].stem(images))
-        return lambda network: network.features(stem())
+    def view(self, images: Sequence[Tensor] | Features) -> View:
+        """`images` are (3, H, W) each; or what `Detector.stem` made of them, provided that the stem `is_shared`."""
+        if isinstance(images, Features):
+            if not self.is_shared():
+                raise ValueError(
+                    "The networks have different frozen weights, so one stem output cannot serve them all."
+                )
+            return lambda network: network.features(images)
+        stems: dict[tuple[int, ...], Features] = {}
+
+        def features(network: Detector) -> Features:
+            if (key := _identity(network)) not in stems:
+                stems[key] = network.stem(images)
+            return network.features(stems[key])
+
+        return features

@@ -1,1 +1,1 @@
-"""Cycle self-training: who labels for whom, how far a label is trusted, and the moving average."""
+"""Cycle self-training: the training step, pseudo-labels, their consistency weights (DCR) and the teachers' EMA."""

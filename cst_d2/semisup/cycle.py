@@ -22,10 +22,19 @@ from cst_d2.semisup.pseudo_labels import PseudoLabeler
 
 @dataclass
 class Outcome:
-    """What a pass leaves for the log."""
+    """The losses and pseudo-labels of one micro-batch, for the log."""
 
-    losses: dict[str, Tensor] = field(default_factory=dict)  # before α, as this pass's part of the update's mean
+    losses: dict[str, Tensor] = field(default_factory=dict)  # before α, scaled by the micro-batch's share
     pseudo_labels: list[list[Instances]] = field(default_factory=list)  # by teacher, then by image
+
+
+def _make_teacher(student: Detector) -> Detector:
+    """A copy that takes no gradients, and holds the student's own frozen tensors."""
+    return copy.deepcopy(student, {id(each): each for each in student.frozen_tensors()}).requires_grad_(False).eval()
+
+
+def _share_after_loading(model: "CycleSelfTraining", _: Any) -> None:
+    model.stem.share()
 
 
 @META_ARCH_REGISTRY.register()
@@ -43,15 +52,16 @@ class CycleSelfTraining(nn.Module):
         separate_means: bool = False,
         regress_pseudo_boxes: bool = False,
         burn_in: int = 0,
-        average_in_burn_in: bool = False,
-        keep_rate: float = 0.9996,
+        ema_in_burn_in: bool = False,
+        ema_decay: float = 0.9996,
         teacher_period: int = 1,
     ) -> None:
         super().__init__()
-        teachers = [copy.deepcopy(student).requires_grad_(False).eval() for student in students]
+        teachers = [_make_teacher(student) for student in students]
         self.students: Any = nn.ModuleList(students)
         self.teachers: Any = nn.ModuleList(teachers)
         self.stem = SharedStem([*students, *teachers])
+        self.register_load_state_dict_post_hook(_share_after_loading)
         self.labeler = labeler
         self.quota = labeler.quota  # a module, so that checkpoints hold its counts
         self.cycle = cycle
@@ -59,8 +69,8 @@ class CycleSelfTraining(nn.Module):
         self.separate_means = separate_means
         self.regress_pseudo_boxes = regress_pseudo_boxes
         self.burn_in = burn_in
-        self.average_in_burn_in = average_in_burn_in
-        self.keep_rate = keep_rate
+        self.ema_in_burn_in = ema_in_burn_in
+        self.ema_decay = ema_decay
         self.teacher_period = teacher_period
 
     @classmethod
@@ -74,14 +84,19 @@ class CycleSelfTraining(nn.Module):
             "separate_means": semi.NORMALIZER == "separate",
             "regress_pseudo_boxes": semi.REGRESS_PSEUDO_BOXES,
             "burn_in": burn_in_steps(cfg),
-            "average_in_burn_in": semi.AVERAGE_IN_BURN_IN,
-            "keep_rate": semi.EMA_KEEP_RATE,
+            "ema_in_burn_in": semi.AVERAGE_IN_BURN_IN,
+            "ema_decay": semi.EMA_KEEP_RATE,
             "teacher_period": semi.TEACHER_UPDATE_ITER,
         }
 
     def train(self, mode: bool = True) -> "CycleSelfTraining":
         super().train(mode)
         self.teachers.eval()
+        return self
+
+    def _apply(self, *args: Any, **kwargs: Any) -> "CycleSelfTraining":
+        super()._apply(*args, **kwargs)  # `to(device)` copies a shared buffer once for each network
+        self.stem.share()
         return self
 
     def accumulate_gradients(self, batch: Batch, backward: Callable[[Tensor], None]) -> Outcome:
@@ -121,23 +136,23 @@ class CycleSelfTraining(nn.Module):
         return self.labeler(self.stem.view(images), list(self.teachers), list(self.students))
 
     def update_teachers(self, steps_done: int) -> None:
-        """Line 17. A teacher follows its student during the burn-in too, so it is never untrained."""
+        """Line 17, the EMA. A teacher follows its student during the burn-in too, so it is never untrained."""
         since_burn_in = steps_done - self.burn_in
         if self.quota and since_burn_in > 0:
             self.quota.update()
         if since_burn_in > 0 and since_burn_in % self.teacher_period:
             return
-        if self.average_in_burn_in:  # over the last tenth of the steps at most, so that the start fades fast
-            keep_rate = min(self.keep_rate, max(0.0, 1 - 10 / max(steps_done, 1)))
+        if self.ema_in_burn_in:  # it spans at most a tenth of the steps done, so the first weights fade fast
+            decay = min(self.ema_decay, max(0.0, 1 - 10 / max(steps_done, 1)))
         else:
-            keep_rate = self.keep_rate if since_burn_in > 0 else 0.0
-        shared = self.stem.is_shared()
+            decay = self.ema_decay if since_burn_in > 0 else 0.0
         for teacher, student in zip(self.teachers, self.students, strict=True):
-            update_ema(teacher, student, keep_rate, skip=teacher.frozen_tensors() if shared else ())
+            teacher.set_frozen_tensors(student.frozen_tensors())
+            update_ema(teacher, student, decay)
 
     @torch.no_grad()
     def forward(self, batched_inputs: list[dict[str, Any]]) -> list[dict[str, Instances]]:
-        """Teacher 1's detections, in and out in Detectron2's standard format, for its tools."""
+        """Teacher 1's detections, with Detectron2's standard input and output format."""
         teacher = self.teachers[0]
         found = teacher.detect(teacher.features(teacher.stem([item["image"] for item in batched_inputs])))
         sizes = [

@@ -39,9 +39,9 @@ class PseudoLabeler:
     @torch.no_grad()
     def __call__(self, weak: View, teachers: Sequence[Detector], students: Sequence[Detector]) -> list[list[Instances]]:
         """For each teacher and image: `gt_boxes`, `gt_classes`, `scores`, the consistency as `gt_weights`, and
-        `gt_ignore` on the boxes that are too unsure to be labels.
+        `gt_ignore` on the boxes that score too low to be labels.
         """
-        features = cache(weak)  # a network that detects and also gives a second opinion runs its backbone once
+        features = cache(weak)  # a network that detects and is also a DCR partner runs its backbone once
         partners = {"other_teacher": teachers[::-1], "own_student": students, "other_student": students[::-1]}
         labels, floor = [], min(self.threshold, self.unsure_threshold)
         for index, (teacher, partner) in enumerate(zip(teachers, partners[self.partner], strict=True)):

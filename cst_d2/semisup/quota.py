@@ -8,7 +8,7 @@ from torch import Tensor, distributed, nn
 from cst_d2.structures.dataset import Sample
 
 _BINS = 100
-_MEMORY = 0.98  # of the score counts, at each update
+_DECAY = 0.98  # of the score counts, at each step
 
 
 class ClassQuota(nn.Module):
@@ -32,7 +32,7 @@ class ClassQuota(nn.Module):
         self.allowed.copy_(self.share * classes.bincount(minlength=len(self.allowed)) / len(samples))
 
     def thresholds(self) -> Tensor:
-        """(teachers, K). They hold for a whole update, so they do not depend on how it is cut into passes."""
+        """(teachers, K). They are fixed during a step, so they do not depend on the size of its micro-batches."""
         from_here_up = self.counts.flip(2).cumsum(2).flip(2)
         too_low = from_here_up > (self.allowed * self.images)[:, None]
         return too_low.sum(2).clamp(max=_BINS - 1) / _BINS
@@ -46,9 +46,9 @@ class ClassQuota(nn.Module):
         self._new[-1:] += len(labels[0])
 
     def update(self) -> None:
-        """Take in what all processes observed in this update."""
+        """Adds the scores that all processes observed in this step to the decayed counts."""
         if comm.get_world_size() > 1:
             distributed.all_reduce(self._new)
-        self.counts.mul_(_MEMORY).add_(self._new[:-1].view_as(self.counts))
-        self.images.mul_(_MEMORY).add_(self._new[-1])
+        self.counts.mul_(_DECAY).add_(self._new[:-1].view_as(self.counts))
+        self.images.mul_(_DECAY).add_(self._new[-1])
         self._new.zero_()

@@ -36,7 +36,7 @@ def prefixed(prefix, state):
 
 
 @pytest.mark.parametrize("kind", ["stock", "bare", "model_zoo", "parallel", "unbiased_teacher"])
-def test_c3_the_teacher_is_read_from_any_checkpoint(kind, tmp_path):
+def test_the_teacher_is_read_from_any_checkpoint(kind, tmp_path):
     state = trained()
     content = {
         "stock": {"model": state, "iteration": 5, "trainer": {"hooks": {"best": np.float64(1)}}},
@@ -50,7 +50,7 @@ def test_c3_the_teacher_is_read_from_any_checkpoint(kind, tmp_path):
     assert same_tensors(teacher.state_dict(), state)
 
 
-def test_t2_unbiased_teachers_untrained_burn_in_teacher_is_not_scored(tmp_path):
+def test_unbiased_teachers_untrained_burn_in_teacher_is_not_scored(tmp_path):
     student = trained()
     content = prefixed("modelStudent.", student) | prefixed("modelTeacher.", stock_model(tiny_config()).state_dict())
     assert same_tensors(read_weights(saved(tmp_path, {"model": content})).networks[0], student)
@@ -65,13 +65,13 @@ def test_t2_unbiased_teachers_untrained_burn_in_teacher_is_not_scored(tmp_path):
         (lambda state: {k: v for k, v in state.items() if "bottom_up" in k}, "a backbone alone"),
     ],
 )
-def test_c2_a_mismatch_is_an_error_that_names_the_keys(change, message, tmp_path):
+def test_a_mismatch_is_an_error_that_names_the_keys(change, message, tmp_path):
     with pytest.raises(UserError, match=message):
         load_teachers(tiny_config(), read_weights(saved(tmp_path, {"model": change(trained())})))
 
 
 @pytest.mark.parametrize("name", ["weights.pth", "weights.pkl"])
-def test_c4_a_file_never_runs_code(name, tmp_path):
+def test_a_file_never_runs_code(name, tmp_path):
     class MakesAFolder:
         def __reduce__(self):
             return os.mkdir, (str(tmp_path / "ran"),)
@@ -91,7 +91,7 @@ def test_a_damaged_or_missing_file_is_named(tmp_path):
         read_weights(str(file))
 
 
-def test_c5_a_detector_for_other_classes_is_a_start_and_its_new_layers_are_listed(tmp_path, caplog):
+def test_a_detector_for_other_classes_is_a_start_and_its_new_layers_are_listed(tmp_path, caplog):
     state, student = trained("MODEL.ROI_HEADS.NUM_CLASSES 7"), build_detector(tiny_config())
     with caplog.at_level(logging.INFO):
         initialize(tiny_config(), [student], read_weights(saved(tmp_path, {"model": state})), CLASSES)

@@ -45,7 +45,7 @@ def test_an_hrnet_takes_timms_weights_and_gives_timms_features(monkeypatch):
     x = torch.randn(1, 3, 64, 64)
     with torch.no_grad():
         expected = whole.stages(whole.act2(whole.bn2(whole.conv2(whole.act1(whole.bn1(whole.conv1(x)))))))
-        torch.testing.assert_close(list(detector.backbone.bottom_up(x).values()), expected, rtol=1e-3, atol=1e-3)
+        torch.testing.assert_close(list(detector.backbone.bottom_up(x).values())[-4:], expected, rtol=1e-3, atol=1e-3)
 
 
 @pytest.mark.parametrize("modulated", [False, True])
@@ -64,6 +64,6 @@ def test_a_deformable_resnet_starts_as_the_plain_one_and_its_offsets_train(modul
 
 @pytest.mark.parametrize("stride", [1, 2])
 def test_the_exportable_deformable_convolution_is_torchvisions(stride):
-    use_portable_kernels(conv := ModulatedDeformConv(8, 4, 3, stride, 1, groups=2, deformable_groups=4))
+    conv = use_portable_kernels(ModulatedDeformConv(8, 4, 3, stride, 1, groups=2, deformable_groups=4))
     x, offset, mask = torch.randn(2, 8, 6, 8), *(torch.randn(2, n, 6 // stride, 8 // stride) for n in (72, 36))
     torch.testing.assert_close(conv.by_sampling(x, offset, mask), conv.by_kernel(x, offset, mask), atol=1e-4, rtol=1e-4)

@@ -54,8 +54,8 @@ def test_convolutions(options, norm, size):
     plain = Conv2d(64, 64, bias=layer is None, norm=layer, **options)
     for buffer in plain.buffers():
         buffer.uniform_(0.5, 2) if buffer.is_floating_point() else None
-    fast = copy.deepcopy(plain)
-    speed_up_convolutions(fast)
+    fast = speed_up_convolutions(copy.deepcopy(plain))
+    assert type(fast) is not Conv2d
     x = torch.randn(2, 64, *size).contiguous(memory_format=torch.channels_last).requires_grad_()
     assert pays_off(fast, x) == (options == {"kernel_size": 3, "padding": 1} and size == (33, 30))
     assert_same(fast(x), (x, *fast.parameters()), plain(x), (x, *plain.parameters()))

@@ -22,6 +22,7 @@ def make(settings=""):
         for network in networks:
             liven(network).roi_heads.box_predictor.cls_score.bias.normal_(0, 0.5)
             network.backbone.bottom_up.load_state_dict(networks[0].backbone.bottom_up.state_dict())
+    model.stem.share()
     return model
 
 
@@ -115,9 +116,10 @@ def test_sharing_changes_nothing_and_ends_when_a_frozen_stage_differs(monkeypatc
     assert model.stem.is_shared()
     shared = unlabeled_gradients(model)
     with monkeypatch.context() as patch:
-        patch.setattr(model.stem, "is_shared", lambda: False)
+        patch.setattr(model.stem, "view", lambda images: lambda net: net.features(net.stem(images)))
         assert all(map(same_tensors, shared, unlabeled_gradients(model)))
-    model.students[1].backbone.bottom_up.res2[0].conv1.norm.bias.add_(1)
+    state, key = model.students[1].state_dict(), "backbone.bottom_up.res2.0.conv1.norm.bias"
+    model.students[1].load_state_dict(state | {key: state[key] + 1})
     assert not model.stem.is_shared()
     first, second = unlabeled_gradients(model)
     assert same_tensors(first, shared[0])
@@ -125,7 +127,7 @@ def test_sharing_changes_nothing_and_ends_when_a_frozen_stage_differs(monkeypatc
 
 
 @pytest.mark.parametrize("normalizer", ["pooled", "separate"])
-def test_t4_no_label_and_no_pseudo_label_give_finite_gradients(normalizer):
+def test_no_label_and_no_pseudo_label_give_finite_gradients(normalizer):
     model = make(f"SEMISUPNET.BBOX_THRESHOLD 1 SEMISUPNET.NORMALIZER {normalizer}")
     outcome = model.accumulate_gradients(random_batch(boxes=[]), torch.Tensor.backward)
     assert [len(image) for labels in outcome.pseudo_labels for image in labels] == [0, 0]
@@ -142,7 +144,7 @@ def test_each_teacher_averages_its_own_student():
         torch.testing.assert_close(dict(teacher.state_dict()), expected)
 
 
-def test_t2_teachers_are_copies_up_to_the_end_of_burn_in_and_then_follow_their_period():
+def test_teachers_are_copies_up_to_the_end_of_burn_in_and_then_follow_their_period():
     model = make("SEMISUPNET.TEACHER_UPDATE_ITER 2")
     changed, copied = [], []
     for step in range(1, 7):
@@ -156,7 +158,7 @@ def test_t2_teachers_are_copies_up_to_the_end_of_burn_in_and_then_follow_their_p
     assert copied == [True, True, False, False, False, False]
 
 
-def test_t8_teachers_stay_in_eval_mode_and_in_fp32():
+def test_teachers_stay_in_eval_mode_and_in_fp32():
     model = make()
     with torch.autocast("cpu", torch.bfloat16, cache_enabled=False):
         outcome = model.accumulate_gradients(random_batch(), torch.Tensor.backward)
@@ -167,7 +169,7 @@ def test_t8_teachers_stay_in_eval_mode_and_in_fp32():
     assert all(p.grad is not None for p in model.students.parameters() if p.requires_grad)
 
 
-def test_t8_the_average_takes_buffers_along_and_keeps_integers():
+def test_the_average_takes_buffers_along_and_keeps_integers():
     teacher, student = nn.BatchNorm1d(1), nn.BatchNorm1d(1)
     student.running_mean.fill_(10)
     student.num_batches_tracked.fill_(7)
@@ -194,12 +196,12 @@ def test_pseudo_labels_follow_the_students_warp_and_can_be_regressed(monkeypatch
     assert outcome.losses["student2/unlabeled/loss_rpn_loc"] > 0
 
 
-@pytest.mark.parametrize(("step", "keep_rate"), [(5, 0), (40, 0.75), (900, 0.9)])
-def test_an_average_in_burn_in_starts_short(step, keep_rate):
+@pytest.mark.parametrize(("step", "decay"), [(5, 0), (40, 0.75), (900, 0.9)])
+def test_an_average_in_burn_in_starts_short(step, decay):
     model = make(
         "SEMISUPNET.AVERAGE_IN_BURN_IN True SEMISUPNET.EMA_KEEP_RATE 0.9 SEMISUPNET.BURN_UP_STEP 99 SOLVER.MAX_ITER 999"
     )
     teacher, student = (pair[0].roi_heads.box_predictor.cls_score.bias for pair in (model.teachers, model.students))
-    expected = keep_rate * teacher + (1 - keep_rate) * student
+    expected = decay * teacher + (1 - decay) * student
     model.update_teachers(step)
     torch.testing.assert_close(teacher, expected)

@@ -1,1 +1,1 @@
-"""Bodies and necks beyond Detectron2's own, which combine freely."""
+"""Bodies, necks, and the protocol by which a backbone declares its frozen part."""

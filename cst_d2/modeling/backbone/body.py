@@ -1,57 +1,60 @@
-"""Cuts a backbone in two where its frozen stages end, so that several networks can share the first part."""
+"""The body of a backbone: the pretrained network under the neck, cut in two where its frozen layers end."""
 
-from collections.abc import Iterator
+from collections.abc import Mapping, Sequence
 
-from detectron2.modeling import FPN, Backbone, ResNet
+from detectron2.config import CfgNode
+from detectron2.layers import ShapeSpec
+from detectron2.modeling import Backbone, build_resnet_backbone
 from torch import Tensor, nn
 
-from cst_d2.modeling.backbone.pyramid import HRFPN
-
-_LAST = "last"  # the map that the next stage reads
+LAST = "last"  # the entry of the maps that the next layer reads
 
 
-class _ResumableResNet(ResNet):
-    """A stock ResNet that can start from the maps of its first stages."""
+class Body(Backbone):
+    """Layers that run one after another.
 
-    def named_stages(self) -> list[tuple[str, nn.Module]]:
-        return [("stem", self.stem), *zip(self.stage_names, self.stages, strict=True)]
+    Args:
+        layers: in the order in which they run. Their names are the first part of the state dict's keys.
+        outputs: the name of the output that a layer produces, for the layers that produce one.
+        shapes: the channels and stride of each output.
+        frozen: how many of the first layers are frozen.
+    """
 
-    def run(self, maps: dict[str, Tensor], stages: list[tuple[str, nn.Module]]) -> dict[str, Tensor]:
+    def __init__(
+        self, layers: Mapping[str, nn.Module], outputs: Mapping[str, str], shapes: Mapping[str, ShapeSpec], frozen: int
+    ) -> None:
+        super().__init__()
+        for name, layer in layers.items():
+            self.add_module(name, layer)
+        self._frozen, self._trained = list(layers)[:frozen], list(layers)[frozen:]
+        self._outputs, self._shapes = dict(outputs), dict(shapes)
+
+    def output_shape(self) -> dict[str, ShapeSpec]:
+        return self._shapes
+
+    def run(self, names: Sequence[str], maps: dict[str, Tensor]) -> dict[str, Tensor]:
+        """A copy of `maps` after the layers `names` have run on its entry LAST."""
         maps = dict(maps)
-        for name, stage in stages:
-            maps[_LAST] = stage(maps[_LAST])
-            if name in self._out_features:
-                maps[name] = maps[_LAST]
+        for name in names:
+            maps[LAST] = self.get_submodule(name)(maps[LAST])
+            if name in self._outputs:
+                maps[self._outputs[name]] = maps[LAST]
         return maps
 
-    def forward(self, x: Tensor | tuple[dict[str, Tensor], int]) -> dict[str, Tensor]:
-        if isinstance(x, Tensor):
-            return super().forward(x)
-        maps, done = x
-        return self.run(maps, self.named_stages()[done:])
+    def frozen_modules(self) -> list[nn.Module]:
+        return [self.get_submodule(name) for name in self._frozen]
+
+    def forward_frozen(self, images: Tensor) -> dict[str, Tensor]:
+        return self.run(self._frozen, {LAST: images})
+
+    def forward(self, x: Tensor | dict[str, Tensor]) -> dict[str, Tensor]:
+        """The outputs, from (N, 3, H, W) images or from what `forward_frozen` made of them."""
+        maps = self.run(self._trained, self.forward_frozen(x) if isinstance(x, Tensor) else x)
+        return {name: maps[name] for name in self._shapes}
 
 
-class FrozenStages:
-    """The first `count` stages of a ResNet; or none, and the backbone then starts from the image."""
-
-    def __init__(self, resnet: _ResumableResNet | None = None, count: int = 0) -> None:
-        self._resnet = resnet
-        self._stages = resnet.named_stages()[:count] if resnet else []
-
-    def tensors(self) -> Iterator[Tensor]:
-        for _, stage in self._stages:
-            yield from stage.parameters()
-            yield from stage.buffers()
-
-    def run(self, images: Tensor) -> dict[str, Tensor]:
-        return self._resnet.run({_LAST: images}, self._stages) if self._resnet else {_LAST: images}
-
-    def backbone_input(self, maps: dict[str, Tensor]) -> Tensor | tuple[dict[str, Tensor], int]:
-        return (maps, len(self._stages)) if self._resnet else maps[_LAST]
-
-
-def split_backbone(backbone: Backbone, freeze_at: int) -> FrozenStages:
-    if not (isinstance(backbone, FPN | HRFPN) and type(backbone.bottom_up) is ResNet):
-        return FrozenStages()
-    backbone.bottom_up.__class__ = _ResumableResNet  # other code, the same weights under the same names
-    return FrozenStages(backbone.bottom_up, freeze_at)
+def build_resnet_body(cfg: CfgNode, input_shape: ShapeSpec) -> Body:
+    """Detectron2's ResNet, with its state dict keys."""
+    resnet = build_resnet_backbone(cfg, input_shape)
+    shapes = resnet.output_shape()
+    return Body(dict(resnet.named_children()), {name: name for name in shapes}, shapes, cfg.MODEL.BACKBONE.FREEZE_AT)

@@ -55,6 +55,12 @@ class WeightedROIHeads(StandardROIHeads):
         maps = [features.maps[name] for name in self.box_in_features]
         return self.box_head(pool(self.box_pooler, maps, boxes)).flatten(1)
 
+    def run_head(self, features: Features, boxes: int) -> list[Tensor]:
+        """The class logits and box deltas of `boxes` blank regions, for counting FLOPs."""
+        level = features.maps[self.box_in_features[0]]
+        pooled = level.new_zeros(boxes, level.shape[1], *self.box_pooler.output_size)
+        return list(self.box_predictor(self.box_head(pooled)))
+
     def classify(self, features: Features, boxes: list[Tensor]) -> Tensor:
         return self.box_predictor.cls_score(self.embed(features, boxes)).float().softmax(dim=1)
 

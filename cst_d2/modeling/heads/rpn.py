@@ -76,6 +76,11 @@ class SampledRPN(RPN):
         anchor_count = self.batch_size_per_image * len(labels)
         return proposals, {name: total * (self.loss_weight[name] / anchor_count) for name, total in sums.items()}
 
+    def run_head(self, features: Features) -> list[Tensor]:
+        """The objectness logits and then the box deltas of every level, for counting FLOPs."""
+        logits, deltas = self.rpn_head([features.maps[name] for name in self.in_features])
+        return [*logits, *deltas]
+
     def _match(self, anchors: Tensor, grid: tuple, instances: Instances, targets: Targets) -> tuple[Tensor, Tensor]:
         """Both students, and both views of a labelled image, have the same anchors and boxes: match them once."""
         key = ("anchors", id(instances), grid)

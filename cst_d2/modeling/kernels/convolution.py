@@ -7,6 +7,7 @@ from detectron2.layers import Conv2d, FrozenBatchNorm2d
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from cst_d2.modeling.kernels.replace import Replacement, replace_modules
 from cst_d2.modeling.kernels.winograd import pays_off, winograd_conv2d
 
 
@@ -35,7 +36,7 @@ class _ProductBackward(torch.autograd.Function):
         return grad_x, grad_weight, rows.sum(dim=0) if ctx.needs_input_grad[2] else None, None, None
 
 
-class _FastConv2d(Conv2d):
+class _FastConv2d(Replacement, Conv2d):
     def forward(self, x: Tensor) -> Tensor:
         norm = self.norm
         if not isinstance(norm, FrozenBatchNorm2d) or self.bias is not None:
@@ -63,8 +64,6 @@ class _FastConv2d(Conv2d):
         return F.conv2d(x, weight, bias, self.stride, self.padding, self.dilation, self.groups)
 
 
-def speed_up_convolutions(model: nn.Module) -> None:
-    for module in model.modules():
-        if type(module) is Conv2d:
-            module.__class__ = _FastConv2d  # other code, the same weights under the same names
-    model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+def speed_up_convolutions(model: nn.Module) -> nn.Module:
+    """Replaces Detectron2's convolutions in `model`, and stores its weights channels-last."""
+    return replace_modules(model, (Conv2d,), _FastConv2d).to(memory_format=torch.channels_last)  # type: ignore[call-overload]

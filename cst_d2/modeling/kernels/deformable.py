@@ -6,6 +6,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torchvision.ops import deform_conv2d
 
+from cst_d2.modeling.kernels.replace import Replacement, replace_modules
+
 
 def sample_at(maps: Tensor, y: Tensor, x: Tensor) -> Tensor:
     """Bilinear reads of (N, C, H, W) at the cell positions (N, h, w), with zero outside: (N, C, h, w)."""
@@ -19,8 +21,8 @@ def cell_positions(like: Tensor) -> tuple[Tensor, Tensor]:
     return rows[:, None], columns[None]
 
 
-class _Deformable(nn.Module):
-    """Stands in for both versions, under their parameter names."""
+class _Deformable(Replacement, nn.Module):
+    """Replaces `DeformConv` and `ModulatedDeformConv`."""
 
     weight: Tensor
     bias: Tensor | None
@@ -59,7 +61,5 @@ class _Deformable(nn.Module):
         return total if self.bias is None else total + self.bias[:, None, None]
 
 
-def use_portable_kernels(model: nn.Module) -> None:
-    for module in model.modules():
-        if type(module) in (DeformConv, ModulatedDeformConv):
-            module.__class__ = _Deformable
+def use_portable_kernels(model: nn.Module) -> nn.Module:
+    return replace_modules(model, (DeformConv, ModulatedDeformConv), _Deformable)

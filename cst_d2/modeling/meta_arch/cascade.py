@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from detectron2.config import CfgNode
-from detectron2.modeling import build_backbone
 from detectron2.modeling.poolers import ROIPooler
 from detectron2.structures import Boxes, Instances
 from torch import Tensor, nn
@@ -35,14 +34,9 @@ class CascadeRCNN(Detector):
     """Each stage is a Faster R-CNN box head, which learns from the boxes of the one before at half its weight."""
 
     def __init__(self, cfg: CfgNode) -> None:
-        backbone, model = build_backbone(cfg), cfg.MODEL
-        super().__init__(
-            backbone=backbone,
-            freeze_at=model.BACKBONE.FREEZE_AT,
-            pixel_mean=model.PIXEL_MEAN,
-            pixel_std=model.PIXEL_STD,
-        )
-        shapes, mask = backbone.output_shape(), model.ROI_MASK_HEAD
+        super().__init__(cfg)
+        model = cfg.MODEL
+        shapes, mask = self.backbone.output_shape(), model.ROI_MASK_HEAD
         self.proposal_generator = SampledRPN(cfg, shapes)
         self.stages: Any = nn.ModuleList(WeightedROIHeads(stage, shapes) for stage in _stage_configs(cfg))
         self.hybrid: bool = model.ROI_BOX_CASCADE_HEAD.HYBRID
@@ -92,6 +86,15 @@ class CascadeRCNN(Detector):
             flow = head(pooled, flow)
             masks.append(head.logits(flow, classes).sigmoid())
         return torch.stack(masks).mean(dim=0)
+
+    def run_heads(self, features: Features, boxes: int, masks: int) -> list[Tensor]:
+        outputs = self.proposal_generator.run_head(features)
+        outputs += [each for stage in self.stages for each in stage.run_head(features, boxes)]
+        if self.has_masks:
+            level = features.maps[self.stages[0].box_in_features[0]]
+            pooled = level.new_zeros(masks, level.shape[1], *self.mask_pooler.output_size)
+            outputs.append(self.mask_probabilities(pooled, level.new_zeros(masks).long()))
+        return outputs
 
     def _pool_masks(self, features: Features, boxes: list[Tensor]) -> Tensor:
         return pool(self.mask_pooler, [features.maps[name] for name in self.stages[0].box_in_features], boxes)

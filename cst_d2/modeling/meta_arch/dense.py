@@ -1,4 +1,4 @@
-"""What GFL and TOOD share: the cells, detection, a class distribution for any box, and targets for the losses."""
+"""The base of one-stage detectors such as GFL and TOOD: decoding, scoring given boxes, and assigning targets."""
 
 import math
 from abc import abstractmethod
@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from detectron2.config import CfgNode
 from detectron2.layers import Conv2d, batched_nms
-from detectron2.modeling import build_backbone
 from detectron2.structures import Boxes, Instances
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -73,14 +72,11 @@ class CellTargets:
 
 
 class DenseDetector(Detector):
+    """A one-stage detector that predicts scores and a box at each cell. A subclass adds `head` and `losses`."""
+
     def __init__(self, cfg: CfgNode) -> None:
-        backbone, model, dense = build_backbone(cfg), cfg.MODEL, cfg.MODEL.DENSE
-        super().__init__(
-            backbone=backbone,
-            freeze_at=model.BACKBONE.FREEZE_AT,
-            pixel_mean=model.PIXEL_MEAN,
-            pixel_std=model.PIXEL_STD,
-        )
+        super().__init__(cfg)
+        backbone, model, dense = self.backbone, cfg.MODEL, cfg.MODEL.DENSE
         self.in_features: list[str] = dense.IN_FEATURES
         self.strides: list[int] = [backbone.output_shape()[name].stride for name in self.in_features]
         self.channels: int = backbone.output_shape()[self.in_features[0]].channels
@@ -94,7 +90,11 @@ class DenseDetector(Detector):
     def head(self, level: Tensor, scale: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The first four fields of `Cells` for one level, each as an (N, C, H, W) map. Boxes are in strides."""
 
+    def run_heads(self, features: Features, boxes: int, masks: int) -> list[Tensor]:
+        return [each for name in self.in_features for each in self.head(features.maps[name], self.scales[0])]
+
     def predict(self, maps: dict[str, Tensor]) -> Cells:
+        """Runs the head on every level, and joins the levels' cells. Boxes and points are in pixels."""
         rows = []
         for index, (name, stride) in enumerate(zip(self.in_features, self.strides, strict=True)):
             outputs = self.head(maps[name], self.scales[index])
@@ -131,7 +131,7 @@ class DenseDetector(Detector):
         return found
 
     def _of_best_cells(self, features: Features, boxes: list[Boxes], values: Tensor) -> Tensor:
-        """For each box, `values` at the cell that speaks for it: the one with the highest score · IoU⁶."""
+        """(R, D): for each box, the row of `values` (N, M, D) at the cell with the highest score · IoU⁶."""
         cells, rows = self._predicted(features), []
         for index, (asked, size) in enumerate(zip(boxes, features.image_sizes, strict=True)):
             iou = box_iou(asked.tensor, clip_boxes(cells.boxes[index].clone(), size))
@@ -145,7 +145,7 @@ class DenseDetector(Detector):
         return self._of_best_cells(features, boxes, self._predicted(features).vectors)
 
     def assign(self, cells: Cells, image: int, usable: Tensor, labels: Instances, progress: float) -> Assignment:
-        """Among the cells `usable`, of which every level has some."""
+        """Assigns the `labels` of one image to its cells `usable`, which are indices from every level."""
         ends = torch.searchsorted(usable, usable.new_tensor(cells.levels).cumsum(0))
         levels = ends.diff(prepend=ends.new_zeros(1)).tolist()
         return assign_atss(cells.points[usable], _ANCHOR_SIDE * cells.strides[usable], levels, labels.gt_boxes.tensor)

@@ -1,9 +1,7 @@
 """Faster R-CNN behind the detector interface."""
 
-from typing import Any
-
-from detectron2.config import CfgNode, configurable
-from detectron2.modeling import build_backbone, build_proposal_generator, build_roi_heads
+from detectron2.config import CfgNode
+from detectron2.modeling import build_proposal_generator, build_roi_heads
 from detectron2.structures import Boxes, Instances
 from torch import Tensor
 
@@ -19,30 +17,16 @@ class FasterRCNN(Detector):
 
     class_layers = ("roi_heads.box_predictor.",)
 
-    @configurable
-    def __init__(self, *, proposal_generator: SampledRPN, roi_heads: WeightedROIHeads, **detector: Any) -> None:
-        super().__init__(**detector)
-        self.proposal_generator = proposal_generator
-        self.roi_heads = roi_heads
-
-    @classmethod
-    def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
-        backbone = build_backbone(cfg)
-        rpn = build_proposal_generator(cfg, backbone.output_shape())
-        roi_heads = build_roi_heads(cfg, backbone.output_shape())
+    def __init__(self, cfg: CfgNode) -> None:
+        super().__init__(cfg)
+        rpn = build_proposal_generator(cfg, self.backbone.output_shape())
+        roi_heads = build_roi_heads(cfg, self.backbone.output_shape())
         if not (isinstance(rpn, SampledRPN) and isinstance(roi_heads, WeightedROIHeads)):
             raise UserError(
                 "FasterRCNN needs MODEL.PROPOSAL_GENERATOR.NAME SampledRPN and MODEL.ROI_HEADS.NAME WeightedROIHeads, "
                 "which take the same weights as RPN and StandardROIHeads."
             )
-        return {
-            "backbone": backbone,
-            "freeze_at": cfg.MODEL.BACKBONE.FREEZE_AT,
-            "pixel_mean": cfg.MODEL.PIXEL_MEAN,
-            "pixel_std": cfg.MODEL.PIXEL_STD,
-            "proposal_generator": rpn,
-            "roi_heads": roi_heads,
-        }
+        self.proposal_generator, self.roi_heads = rpn, roi_heads
 
     def detect(self, features: Features, min_score: float | None = None) -> list[Instances]:
         proposals, _ = self.proposal_generator.propose(features)
@@ -53,6 +37,9 @@ class FasterRCNN(Detector):
 
     def embed(self, features: Features, boxes: list[Boxes]) -> Tensor:
         return self.roi_heads.embed(features, [image_boxes.tensor for image_boxes in boxes])
+
+    def run_heads(self, features: Features, boxes: int, masks: int) -> list[Tensor]:
+        return self.proposal_generator.run_head(features) + self.roi_heads.run_head(features, boxes)
 
     def losses(self, features: Features, targets: Targets) -> dict[str, Tensor]:
         proposals, losses = self.proposal_generator.propose(features, targets)
