@@ -21,9 +21,7 @@ def main() -> None:
     print(*(f"{name}  {evaluation.results[name]['AP']:.2f}" for name in teachers), sep="\n")
     for iou in (0.5, 0.55, 0.6, 0.65, 0.7, 0.8):
         pairs = zip(*(evaluation.detections[name] for name in teachers), strict=True)
-        print(
-            f"IoU {iou:.2f}  {score(evaluation.dataset, [fuse(pair, iou=iou)[:cap] for pair in pairs], cap)['AP']:.2f}"
-        )
+        print(f"IoU {iou:.2f}  {score(evaluation.dataset, [fuse(pair, iou=iou)[:cap] for pair in pairs])['AP']:.2f}")
 
 
 if __name__ == "__main__":

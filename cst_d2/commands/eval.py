@@ -16,7 +16,7 @@ def command(
     images: Images = None,
     as_json: AsJson = False,
 ) -> None:
-    """Score a run's teachers and their fusion on labelled data."""
+    """Score what a run predicts on labelled data, for each of its networks."""
     need_detectron2()
     from cst_d2.evaluation.rescore import score_run
     from cst_d2.evaluation.scores import format_results

@@ -15,11 +15,10 @@ def command(
     run: Run,
     kind: Annotated[Export, Option("--format")],
     out: Annotated[Path, Option(help="A new folder for detectron2, a new file for onnx.")],
-    network: Annotated[str | None, Option(help="teacher1 (default) or teacher2. Of rounds: a member.")] = None,
+    network: Annotated[str | None, Option(help="By default the best teacher. For rounds, a member.")] = None,
 ) -> None:
     """Write one teacher in a form that works without this package."""
     need_detectron2()
-    from cst_d2.export.run import export_run
-    from cst_d2.inference.run import load_run
+    from cst_d2.export.run import export_run, load_for_export
 
-    print(*export_run(load_run(run, network), kind.value, out), sep="\n")
+    print(*export_run(load_for_export(run, network), kind.value, out), sep="\n")

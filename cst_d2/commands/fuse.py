@@ -8,7 +8,6 @@ from typer import Argument, Option
 
 from cst_d2.commands.options import OutFile, Overwrite, ScoredSplit, need_detectron2
 
-Labels = Enum("Labels", {name: name for name in ("coco", "yolo", "csv")})  # type: ignore[misc]
 FusionPreset = Enum("FusionPreset", {"eggs": "eggs"})
 PredictionFormat = Enum("PredictionFormat", {name: name for name in ("coco", "challenge", "labels")})  # type: ignore[misc]
 

@@ -7,8 +7,9 @@ from typing import Annotated
 from typer import Argument, Option
 
 from cst_d2.commands.options import Run, need_detectron2
+from cst_d2.inference.writers import WRITERS
 
-Labels = Enum("Labels", {name: name for name in ("coco", "yolo", "csv")})  # type: ignore[misc]
+Labels = Enum("Labels", {name: name for name in WRITERS})  # type: ignore[misc]
 
 
 def command(
@@ -16,7 +17,7 @@ def command(
     inputs: Annotated[list[Path], Argument(metavar="IMAGES...", help="Files and folders.")],
     out: Annotated[Path, Option(metavar="DIR", help="A new or empty folder.")],
     formats: Annotated[list[Labels] | None, Option("--format", help="By default coco. May be repeated.")] = None,
-    network: Annotated[str | None, Option(help="teacher1, teacher2 or fused; of rounds, fused or a member.")] = None,
+    network: Annotated[str | None, Option(help="teacher1, teacher2 or fused; by default the best one.")] = None,
     threshold: Annotated[float | None, Option(help="By default the one with the best F1 in validation.")] = None,
     pictures: Annotated[bool, Option(help="Draw the boxes on copies of the images.")] = True,
 ) -> None:

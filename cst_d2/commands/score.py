@@ -12,12 +12,12 @@ from cst_d2.commands.options import DATA_HELP, AsJson, Images, ScoredSplit
 def command(
     predictions: Annotated[Path, Argument(metavar="PREDICTIONS", help="A prediction file.")],
     data: Annotated[Path, Option("--data", metavar="DATA", help=DATA_HELP)],
-    threshold: Annotated[float, Option(min=0, max=1, help="The lowest score that counts for mIoU and mF1.")] = 0.0,
+    threshold: Annotated[float, Option(min=0, max=1, help="The lowest score that counts, except for AP.")] = 0.0,
     split: ScoredSplit = None,
     images: Images = None,
     as_json: AsJson = False,
 ) -> None:
-    """Score a prediction file: AP, mIoU and mF1."""
+    """Score a prediction file: AP, precision, recall, F1, mIoU and mF1."""
     from cst_d2.evaluation.score_file import score_file
     from cst_d2.evaluation.scores import format_results
 

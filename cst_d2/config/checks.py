@@ -68,6 +68,7 @@ _RANGES = {
     "DATALOADER.SUP_PERCENT": (0, 100),
     "DATALOADER.RANDOM_DATA_SEED": (0, None),
     "TEST.FUSION_IOU": (0, 1),
+    "TEST.CROWDED_SCORE": (0, 1),
 }
 # Detectron2's, and without effect here. Only a new run is refused for them: a stored one must go on opening.
 _WITHOUT_EFFECT = (

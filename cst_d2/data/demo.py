@@ -1,13 +1,12 @@
 """Generated pictures of shapes on cluttered backgrounds, so that the demo and the tests need no data."""
 
 from pathlib import Path
-from typing import Any
 
 import cv2
 import numpy as np
 from PIL import Image
 
-from cst_d2.utils.files import write_json
+from cst_d2.structures.coco import writing_coco
 
 _CORNERS = {"disc": 48, "square": 4, "triangle": 3}
 
@@ -37,19 +36,14 @@ def _scene(rng: np.random.Generator, size: int) -> tuple[np.ndarray, list[tuple[
 def write_shapes(folder: Path, count: int, seed: int, size: int = 128) -> Path:
     """Write `count` pictures into `folder`, and their labels as COCO JSON beside it. Returns that file."""
     folder.mkdir(parents=True, exist_ok=True)
-    coco: dict[str, list[dict[str, Any]]] = {
-        "images": [],
-        "annotations": [],
-        "categories": [{"id": number, "name": name} for number, name in enumerate(_CORNERS, start=1)],
-    }
-    for number in range(1, count + 1):
-        image, shapes = _scene(np.random.default_rng([seed, number]), size)
-        name = f"{folder.name}/{number:04d}.png"
-        Image.fromarray(image).save(folder.parent / name)
-        coco["images"].append({"id": number, "file_name": name, "width": size, "height": size})
-        for category, box in shapes:
-            label = {"image_id": number, "category_id": category + 1, "bbox": box, "area": box[2] * box[3]}
-            coco["annotations"].append({"id": len(coco["annotations"]) + 1, "iscrowd": 0, **label})
     labels = folder.with_suffix(".json")
-    write_json(labels, coco, indent=None)
+    with writing_coco(labels, list(_CORNERS), info={}) as add:
+        for number in range(1, count + 1):
+            image, shapes = _scene(np.random.default_rng([seed, number]), size)
+            name = f"{folder.name}/{number:04d}.png"
+            Image.fromarray(image).save(folder.parent / name)
+            entries = (
+                {"category_id": at + 1, "bbox": box, "area": box[2] * box[3], "iscrowd": 0} for at, box in shapes
+            )
+            add(name, size, size, entries)
     return labels

@@ -1,6 +1,8 @@
-"""Which image and class of a data set, or of another prediction file, a prediction is about."""
+"""Joins the images and classes of a prediction file to those of a data set, or of other prediction files."""
 
+import filecmp
 import logging
+import os
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,8 +14,10 @@ from cst_d2.data.classes import class_positions
 from cst_d2.data.listing import Listing, as_id
 from cst_d2.data.readers.labels import id_text
 from cst_d2.data.readers.paths import folded, parts
-from cst_d2.ensemble.prediction_files import Predictions
-from cst_d2.structures.dataset import Dataset, Sample
+from cst_d2.data.readers.yolo import SPLIT_NAMES
+from cst_d2.ensemble.prediction_files import ImagePredictions, Predictions
+from cst_d2.structures.boxes import overlapping_pairs
+from cst_d2.structures.dataset import Dataset, Sample, as_arrays
 from cst_d2.structures.detections import Detections
 from cst_d2.utils.errors import UserError
 
@@ -21,9 +25,9 @@ logger = logging.getLogger(__name__)
 
 
 def place(predictions: Predictions, listing: Listing) -> list[Detections]:
-    """The detections in each image of `listing`, with its classes."""
+    """The detections in each image of `listing`, in its pixels and with its classes."""
     source, data = predictions.source, listing.dataset.name
-    positions, classes = _image_positions(predictions, listing), _class_positions(predictions, listing.dataset)
+    positions, samples = _image_positions(predictions, listing), listing.dataset.samples
     if strangers := [image for image, at in zip(predictions.images, positions, strict=True) if at is None]:
         example = strangers[0].name or f"the image_id {strangers[0].id}"
         if len(strangers) == len(positions):
@@ -33,12 +37,95 @@ def place(predictions: Predictions, listing: Listing) -> list[Detections]:
         )
     if predictions.format == "labels" and (unseen := len(listing.names) - len(positions) + len(strangers)):
         logger.warning("%s does not list %d images of %s. It counts as finding nothing there.", source, unseen, data)
-    placed = [Detections.empty()] * len(listing.names)
-    for image, at in zip(predictions.images, positions, strict=True):
-        if at is not None:
-            found = replace(image.found, classes=classes[image.found.classes])
-            placed[at] = found[found.classes >= 0]
+    joined = {at: image for image, at in zip(predictions.images, positions, strict=True) if at is not None}
+    pairs = [(image, samples[at]) for at, image in joined.items()]
+    _check_origins(source, pairs)
+    found = _in_pixels(source, pairs)
+    predictions = _counted_as_the_data(predictions, listing.dataset, [sample for _, sample in pairs], found)
+    classes, placed = _class_positions(predictions, listing.dataset), [Detections.empty()] * len(samples)
+    for at, own in zip(joined, found, strict=True):
+        placed[at] = replace(own, classes=classes[own.classes])[classes[own.classes] >= 0]
     return placed
+
+
+def _hits(samples: Sequence[Sample], found: Sequence[Detections], classes: np.ndarray | None = None) -> int:
+    """How many boxes lie on an object. With `classes`, which maps the boxes' classes, it must be of their class."""
+    hits = 0
+    for sample, own in zip(samples, found, strict=True):
+        boxes, truths = as_arrays(sample.objects)
+        rows, columns, _ = overlapping_pairs(own.boxes, boxes, 0.5)
+        hits += len(rows) if classes is None else int((classes[own.classes[rows]] == truths[columns]).sum())
+    return hits
+
+
+def _in_pixels(source: Path, pairs: Sequence[tuple[ImagePredictions, Sample]]) -> list[Detections]:
+    """The boxes of each image, scaled to the size of its sample."""
+    for image, sample in pairs:
+        if image.size == (sample.height, sample.width) != (sample.width, sample.height):
+            raise UserError(
+                f"{source} states {image.name} as {sample.height} × {sample.width}, but it is {sample.width} × "
+                f"{sample.height}. Its boxes seem to be for the image turned on its side."
+            )
+    found = [image.found.rescaled(image.size, (sample.width, sample.height)) for image, sample in pairs]
+    if any(getattr(sample, "stated_size", None) and not all(image.size) for image, sample in pairs):
+        # The file states no sizes, and could be for the images as they were labelled or as they now are on disk.
+        samples = [sample for _, sample in pairs]
+        scaled = [
+            own
+            if all(image.size)
+            else own.rescaled(getattr(sample, "stated_size", None), (sample.width, sample.height))
+            for own, (image, sample) in zip(found, pairs, strict=True)
+        ]
+        as_labelled = _hits(samples, scaled) >= _hits(samples, found)
+        which = "that the label file states" if as_labelled else "of the resized images on disk"
+        logger.warning("%s states no image sizes. Its boxes are taken to be for the sizes %s.", source, which)
+        return scaled if as_labelled else found
+    if resized := sum(own is not image.found for own, (image, _) in zip(found, pairs, strict=True)):
+        logger.info("%s states other sizes for %d images, so their boxes are scaled.", source, resized)
+    return found
+
+
+def _counted_as_the_data(
+    predictions: Predictions, dataset: Dataset, samples: Sequence[Sample], found: Sequence[Detections]
+) -> Predictions:
+    """With each category id lowered by one, if only then the boxes have the classes of the objects under them.
+
+    ultralytics numbers classes from 1 in its results, and from 0 in its labels.
+    """
+    ids, known = predictions.category_ids, dataset.class_ids
+    lowered = [str(int(key) - 1) if key.isdecimal() else "" for key in ids]
+    if predictions.class_names or "0" not in known or not set(lowered) <= known.keys():
+        return predictions
+    positions = {key: dataset.classes.index(name) for key, name in known.items() if name in dataset.classes}
+    as_written, from_one = (
+        _hits(samples, found, np.array([positions.get(key, -1) for key in keys])) for keys in (ids, lowered)
+    )
+    if from_one <= 2 * as_written:
+        return predictions
+    logger.warning(
+        "The category ids of %s seem to count from 1, and those of %s from 0, so each is lowered by one.",
+        predictions.source,
+        dataset.name,
+    )
+    return replace(predictions, category_ids=lowered)
+
+
+def _check_origins(source: Path, pairs: Sequence[tuple[ImagePredictions, Sample]]) -> None:
+    """`predict` leaves folders out of its names, but its links still lead to the images that it was given."""
+    for image, sample in pairs:
+        link, file = source.parent / "images" / str(image.name), Path(sample.file)
+        if os.path.islink(link) and link.is_file() and file.is_file() and not filecmp.cmp(link, file):  # noqa: PTH114
+            _join_across_folders(source, str(link.resolve()), sample.file)
+            return
+
+
+def _join_across_folders(source: Path, name: str, known: str) -> None:
+    """Refuses to take an image for its namesake in another split, and warns if the folders differ otherwise."""
+    folders = (reversed(parts(folded(path))[-4:-1]) for path in (name, known))
+    splits = [next(filter(None, map(SPLIT_NAMES.get, steps)), None) for steps in folders]
+    if None not in splits and splits[0] != splits[1]:
+        raise UserError(f"{source} is about {name}, which has the name of {known} but is in another split.")
+    logger.warning("The images of %s are joined across differing folders: %s is taken for %s.", source, name, known)
 
 
 def _class_positions(predictions: Predictions, dataset: Dataset) -> np.ndarray:
@@ -100,6 +187,8 @@ def _by_name(source: Path, names: list[str], listing: Listing) -> list[int | Non
     matches = list(map(nested, names))
     if not any(found for found, _ in matches):
         matches = [longest(name, endings) for name in names]
+        if pair := next(((name, at[0]) for name, (at, _) in zip(names, matches, strict=True) if len(at) == 1), None):
+            _join_across_folders(source, pair[0], known[pair[1]])
     claims: dict[int, list[tuple[float, int]]] = defaultdict(list)
     for index, (found, quality) in enumerate(matches):
         if len(found) > 1:

@@ -2,8 +2,8 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ import numpy as np
 
 from cst_d2.data.listing import Id, Listing
 from cst_d2.data.readers.labels import class_name, id_text, parsing, read_json, stated_size
+from cst_d2.structures.coco import MODEL_LABELLED, detection_entries, result_entries, writing_coco
 from cst_d2.structures.detections import Detections
 from cst_d2.utils.errors import UserError
 from cst_d2.utils.files import write_json
@@ -29,7 +30,7 @@ class ImagePredictions:
 
 @dataclass
 class Predictions:
-    """As the file has them. The classes of the detections are positions in `category_ids`."""
+    """The content of one prediction file. The classes of the detections are positions in `category_ids`."""
 
     source: Path
     format: str  # coco, challenge or labels
@@ -91,36 +92,23 @@ def _scored_box(entry: dict[str, Any]) -> tuple[float, ...]:
 
 def write_predictions(path: Path, kind: str, listing: Listing, detections: Sequence[Detections]) -> None:
     """`detections` has an entry for each image of `listing`, and its classes."""
-    categories = listing.category_ids()
-    ids: Sequence[Id | None] = listing.image_ids
-    if kind == "labels" and (None in ids or len(set(ids)) < len(ids)):
-        ids = range(1, len(ids) + 1)
-
-    def boxes(key: str, values: Sequence[Any]) -> Iterator[dict[str, Any]]:
-        for value, found in zip(values, detections, strict=True):
-            sides = np.hstack([found.boxes[:, :2], found.boxes[:, 2:] - found.boxes[:, :2]]).astype(float).round(4)
-            for box, score, category in zip(sides.tolist(), found.scores.tolist(), found.classes.tolist(), strict=True):
-                yield {key: value, "category_id": categories[category], "bbox": box, "score": score}
-
-    content: Any
-    if kind == "coco":
-        content = list(boxes("image_id", ids))
-    elif kind == "challenge":
-        content = {"annotations": [{"id": at} | box for at, box in enumerate(boxes("file_name", listing.names))]}
-    else:
-        true_ids = {_TRUE_IDS: True} if listing.is_data and listing.dataset.class_ids else {}
-        content = {
-            "info": {"description": "Model-labelled by cst_d2", **true_ids},
-            "categories": [
-                {"id": at, "name": name} for at, name in zip(categories, listing.dataset.classes, strict=True)
-            ],
-            "images": [
-                {"id": at, "file_name": name, "width": sample.width, "height": sample.height}
-                for at, name, sample in zip(ids, listing.names, listing.dataset.samples, strict=True)
-            ],
-            "annotations": [
-                {"id": at, **box, "area": round(box["bbox"][2] * box["bbox"][3], 2), "iscrowd": 0}
-                for at, box in enumerate(boxes("image_id", ids), start=1)
-            ],
-        }
+    categories, samples = listing.category_ids(), listing.dataset.samples
+    if kind == "labels":
+        info = MODEL_LABELLED | ({_TRUE_IDS: True} if listing.is_data and listing.dataset.class_ids else {})
+        usable = len(set(listing.image_ids) - {None}) == len(samples)
+        with writing_coco(path, listing.dataset.classes, info, categories) as add:
+            for name, own_id, sample, found in zip(listing.names, listing.image_ids, samples, detections, strict=True):
+                entries = detection_entries(replace(found, masks=None), categories, sample.width, sample.height)
+                add(name, sample.width, sample.height, entries, own_id if usable else None)
+        return
+    # These formats state no image sizes, so their boxes are in the sizes that the label file states.
+    key, values = ("image_id", listing.image_ids) if kind == "coco" else ("file_name", listing.names)
+    boxes = [
+        {key: value, **entry}
+        for value, sample, found in zip(values, samples, detections, strict=True)
+        for entry in result_entries(
+            found.rescaled((sample.width, sample.height), getattr(sample, "stated_size", None)), categories
+        )
+    ]
+    content = boxes if kind == "coco" else {"annotations": [{"id": at} | box for at, box in enumerate(boxes)]}
     write_json(path, content, indent=None)

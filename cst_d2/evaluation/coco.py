@@ -3,16 +3,19 @@
 faster-coco-eval is pycocotools' algorithm in C++. The tests hold its figures to those of pycocotools itself.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from faster_coco_eval import COCO, COCOeval_faster
 
-from cst_d2.structures.dataset import Sample
+from cst_d2.structures.boxes import overlapping_pairs, require_few_pairs
+from cst_d2.structures.dataset import Annotation, Sample, as_arrays
 from cst_d2.structures.detections import Detections
 from cst_d2.structures.mask_grids import encode
 from cst_d2.structures.masks import Polygons
+
+_PART = 1000  # boxes
 
 
 def _record(image: int, box: Sequence[float], category: int, area: float | None = None, **more: Any) -> dict[str, Any]:
@@ -22,7 +25,7 @@ def _record(image: int, box: Sequence[float], category: int, area: float | None 
 
 
 def _index(images: Iterable[int], records: Iterable[dict[str, Any]]) -> COCO:
-    """Of one class."""
+    """The library's index of the `records` of one class."""
     coco = COCO()
     coco.dataset = {
         "images": [{"id": index, "height": 0, "width": 0} for index in images],
@@ -39,9 +42,7 @@ def _percent(precision: np.ndarray) -> float | None:
     return float(100 * known.mean()) if known.size else None
 
 
-def _precision(
-    classes: int, truth: Iterable[dict[str, Any]], found: Iterable[dict[str, Any]], kind: str, most: int
-) -> np.ndarray:
+def _precision(classes: int, truth: Iterable[dict[str, Any]], found: Iterable[dict[str, Any]], kind: str) -> np.ndarray:
     """By IoU, recall, class and size, the first size being "all"; -1 where there is no object.
 
     Class by class, on the images that have it: the library takes a kilobyte for each pair of image and class.
@@ -55,28 +56,49 @@ def _precision(
         if sides[0]:
             images = sorted({record["image_id"] for records in sides for record in records})
             scorer = COCOeval_faster(*(_index(images, records) for records in sides), kind)
-            scorer.params.maxDets = [most]
+            scorer.params.maxDets = [max(1, len(sides[1]))]  # every detection counts
             scorer.evaluate()
             scorer.accumulate()
             precision[:, :, category] = scorer.eval["precision"][:, :, 0, :, 0]
     return precision
 
 
-def coco_ap(
-    samples: Sequence[Sample], detections: Sequence[Detections], classes: Sequence[str], max_detections: int = 100
-) -> dict[str, Any]:
+def _parts(labels: Sequence[Annotation], found: Detections) -> Iterator[tuple[Sequence[Annotation], Detections]]:
+    """A crowded image as several, between which no label and detection can match. The library compares all pairs."""
+    if len(labels) * len(found) <= _PART**2:
+        yield labels, found
+        return
+    objects, crowds = ([label for label in labels if label.crowd == crowd] for crowd in (False, True))
+    boxes, classes = as_arrays(objects)
+    rows, columns, _ = overlapping_pairs(boxes, found.boxes, 0.499)  # a little under COCO's lowest IoU
+    same = classes[rows] == found.classes[columns]
+    ends = np.stack([rows[same], columns[same] + len(objects)])
+    group = np.arange(len(objects) + len(found))  # of each object, then of each detection
+    while (group[ends[0]] != group[ends[1]]).any():
+        np.minimum.at(group, group[ends], np.tile(group[ends].min(axis=0), (2, 1)))
+        group = group[group]
+    part = np.bincount(group).cumsum()[group] // _PART
+    for number in np.unique(part):
+        own, own_found = np.flatnonzero(part[: len(objects)] == number), found[part[len(objects) :] == number]
+        require_few_pairs(len(own) * len(own_found))
+        yield [objects[at] for at in own] + crowds, own_found
+
+
+def coco_ap(samples: Sequence[Sample], detections: Sequence[Detections], classes: Sequence[str]) -> dict[str, Any]:
     """AP, AP50, AP75, AP by size and by class, from 0 to 100; None where there is no object to find."""
+    pairs = zip(samples, detections, strict=True)
+    images = list(enumerate(part for sample, each in pairs for part in _parts(sample.annotations, each)))
     truth = (
         _record(image, label.box, label.category, label.area, iscrowd=int(label.crowd))
-        for image, sample in enumerate(samples)
-        for label in sample.annotations
+        for image, (labels, _) in images
+        for label in labels
     )
     found = (
         _record(image, box, category, score=score)
-        for image, each in enumerate(detections)
+        for image, (_, each) in images
         for box, score, category in zip(each.boxes.tolist(), each.scores.tolist(), each.classes.tolist(), strict=True)
     )
-    precision = _precision(len(classes), truth, found, "bbox", max_detections)
+    precision = _precision(len(classes), truth, found, "bbox")
     return {
         "AP": _percent(precision[..., 0]),
         "AP50": _percent(precision[0, ..., 0]),
@@ -86,7 +108,7 @@ def coco_ap(
     }
 
 
-def mask_ap(samples: Sequence[Sample], detections: Sequence[Detections], classes: int, most: int) -> dict[str, Any]:
+def mask_ap(samples: Sequence[Sample], detections: Sequence[Detections], classes: int) -> dict[str, Any]:
     """On the images in which every object has a mask. Nothing if there is no such object, or no detected mask."""
     truth, found, images = [], [], 0
     for sample, each in zip(samples, detections, strict=True):
@@ -105,5 +127,5 @@ def mask_ap(samples: Sequence[Sample], detections: Sequence[Detections], classes
         images += 1
     if not truth:
         return {}
-    precision = _precision(classes, truth, found, "segm", most)[..., 0]
+    precision = _precision(classes, truth, found, "segm")[..., 0]
     return {"mask_AP": _percent(precision), "mask_AP50": _percent(precision[0]), "mask_AP75": _percent(precision[5])}

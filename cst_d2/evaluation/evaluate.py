@@ -35,5 +35,5 @@ def evaluate(cfg: CfgNode, teachers: Sequence[Detector], dataset: Dataset) -> Ev
         raise UserError(f"Only {len(merged):,} of the {len(dataset.samples):,} images of {dataset.name} could be read.")
     dataset = replace(dataset, samples=[dataset.samples[position] for position in merged])
     detections = {network: [found[network] for found in merged.values()] for network in predictor.networks}
-    results = {network: score(dataset, found, cfg.TEST.DETECTIONS_PER_IMAGE) for network, found in detections.items()}
+    results = {network: score(dataset, found) for network, found in detections.items()}
     return Evaluation(dataset, detections, results)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from cst_d2.structures.boxes import areas, box_iou, intersections
+from cst_d2.structures.boxes import areas, intersections, overlapping_pairs
 from cst_d2.structures.dataset import Sample, as_arrays
 from cst_d2.structures.detections import Detections
 
@@ -15,15 +15,14 @@ def match_objects(found: Detections, sample: Sample, *, same_class: bool = True)
     """For each detection, its position in `sample.objects`, FALSE_ALARM or IN_CROWD. The best score chooses first."""
     boxes, classes = as_arrays(sample.objects)
     matches = np.full(len(found), FALSE_ALARM)
-    if len(boxes):
-        iou = box_iou(found.boxes, boxes)
-        if same_class:
-            iou *= found.classes[:, None] == classes[None]
-        order = np.argsort(-found.scores, kind="stable")
-        for index in order[iou.max(axis=1)[order] >= 0.5]:
-            if iou[index, best := iou[index].argmax()] >= 0.5:
-                matches[index] = best
-                iou[:, best] = 0
+    rows, columns, iou = overlapping_pairs(found.boxes, boxes, 0.5)
+    order = np.lexsort((columns, -iou, rows, -found.scores[rows]))
+    order = order[found.classes[rows[order]] == classes[columns[order]]] if same_class else order
+    taken = set()
+    for row, column in zip(rows[order].tolist(), columns[order].tolist(), strict=True):
+        if matches[row] == FALSE_ALARM and column not in taken:
+            matches[row] = column
+            taken.add(column)
     crowds, crowd_classes = as_arrays([annotation for annotation in sample.annotations if annotation.crowd])
     inside = intersections(found.boxes, crowds) >= 0.5 * areas(found.boxes)[:, None]
     matches[(matches == FALSE_ALARM) & (inside & (found.classes[:, None] == crowd_classes)).any(axis=1)] = IN_CROWD
@@ -46,6 +45,14 @@ def best_f1(samples: Sequence[Sample], detections: Sequence[Detections]) -> tupl
     return float(f1[best]), float(scores[best : best + 2].mean())
 
 
+def precision_recall_f1(samples: Sequence[Sample], detections: Sequence[Detections]) -> dict[str, float]:
+    """Over all classes together, from 0 to 1. Every detection counts, whatever its score."""
+    matches = np.concatenate([match_objects(found, sample) for found, sample in zip(detections, samples, strict=True)])
+    right, found = int((matches >= 0).sum()), int((matches != IN_CROWD).sum())
+    objects = sum(len(sample.objects) for sample in samples)
+    return {"precision": right / max(found, 1), "recall": right / objects, "F1": 2 * right / (found + objects)}
+
+
 def macro_f1(samples: Sequence[Sample], detections: Sequence[Detections], classes: int) -> float:
     """The mean F1 of the classes that have an object or a detection. Every detection counts, whatever its score."""
     right, both = np.zeros(classes), np.zeros(classes)
@@ -61,5 +68,7 @@ def mean_iou(samples: Sequence[Sample], detections: Sequence[Detections]) -> flo
     best = []
     for sample, found in zip(samples, detections, strict=True):
         boxes, classes = as_arrays(sample.objects)
-        best.append((box_iou(boxes, found.boxes) * (classes[:, None] == found.classes)).max(axis=1, initial=0))
+        rows, columns, iou = overlapping_pairs(boxes, found.boxes, 1e-9)
+        best.append(np.zeros(len(boxes)))
+        np.maximum.at(best[-1], rows, iou * (classes[rows] == found.classes[columns]))
     return float(np.concatenate(best).mean())

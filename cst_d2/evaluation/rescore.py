@@ -1,55 +1,56 @@
-"""`cst-d2 eval`: a run's teachers, or an ensemble and its members, on any labelled data."""
+"""`cst-d2 eval`: scores what `predict` gives, for each network of a run, on any labelled data."""
 
 import logging
 from dataclasses import replace
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 from cst_d2.data.check import log_problems
 from cst_d2.data.classes import align_classes
-from cst_d2.data.identity import shared_images
+from cst_d2.data.history import warn_of_seen_images
 from cst_d2.data.readers import read_named_split
-from cst_d2.evaluation.evaluate import evaluate
-from cst_d2.evaluation.scores import Results, require_scorable, score
-from cst_d2.inference.limits import detection_cap
+from cst_d2.evaluation.scores import Results, at_threshold, require_scorable, score
 from cst_d2.inference.predictor import FUSED
 from cst_d2.inference.run import TrainedEnsemble, TrainedRun, load_run
-from cst_d2.structures.dataset import Dataset, Sample
-from cst_d2.utils.files import load_json
-from cst_d2.utils.run_folder import RunFolder
+from cst_d2.structures.dataset import Dataset
+from cst_d2.structures.detections import Detections
 
 logger = logging.getLogger(__name__)
 
 
 def score_run(folder: Path, data: Path, split: str | None = None, images: Path | None = None) -> Results:
-    run = load_run(folder, threshold=0)
-    members = run.members if isinstance(run, TrainedEnsemble) else {"": cast(TrainedRun, run)}
+    """The figures of each network, or of an ensemble and its members, at the thresholds that validation chose."""
+    run = load_run(folder)
     dataset = read_named_split(data, split, ("val", "test"), images)
-    _warn_of_seen_images(next(iter(members.values())).folder, dataset)
+    parts = run.members.values() if isinstance(run, TrainedEnsemble) else [run]
+    warn_of_seen_images([part.folder for part in parts], dataset)
     log_problems(dataset)
     dataset = _known_classes(align_classes(dataset, run.classes), run.classes)
     require_scorable(dataset, run.classes)
-    for member in members.values():
-        member.make_room(max(len(sample.objects) for sample in dataset.samples))
     if isinstance(run, TrainedEnsemble):
-        if not run.folder.results.exists():
-            logger.warning("This ensemble was fine-tuned on its validation images too, so they are not held out.")
-        found = {name: member.detect_all(dataset.samples) for name, member in members.items()}
-        found[FUSED] = [run.answer(each) for each in zip(*found.values(), strict=True)]
-        cap = detection_cap(max(len(sample.objects) for sample in dataset.samples))
-        return {name: score(dataset, each, cap) for name, each in found.items()}
-    (only,) = members.values()
-    evaluation = evaluate(only.cfg, only.teachers, dataset)
-    assert evaluation  # this is the first process
-    return {network: figures | {"step": only.step} for network, figures in evaluation.results.items()}
+        results = _score_ensemble(run, dataset)
+    else:
+        run = cast(TrainedRun, run)
+        results = {
+            name: _score_network(dataset, found, run.threshold_of(name)) | {"step": run.step}
+            for name, found in run.detect_by_network(dataset.samples).items()
+        }
+    results[run.network]["default"] = True
+    return results
 
 
-def _warn_of_seen_images(folder: RunFolder, dataset: Dataset) -> None:
-    if folder.split.exists():
-        trained = load_json(folder.split)["labeled"]
-        samples = [Sample(file, 0, 0) for file in trained if Path(file).is_file()]
-        if seen := shared_images(replace(dataset, samples=samples), dataset):
-            logger.warning("The run was trained on %d of these %d images.", len(seen), len(dataset.samples))
+def _score_network(dataset: Dataset, found: list[Detections], threshold: float) -> dict[str, Any]:
+    return at_threshold(score(dataset, found), dataset, [each.above(threshold) for each in found], threshold)
+
+
+def _score_ensemble(run: TrainedEnsemble, dataset: Dataset) -> Results:
+    found = {name: member.detect_all(dataset.samples) for name, member in run.members.items()}
+    images = list(zip(*found.values(), strict=True))
+    fused, kept = ([run.fuse(image, threshold) for image in images] for threshold in (0, run.threshold))
+    return {
+        name: _score_network(dataset, found[name], member.threshold_of(member.network))
+        for name, member in run.members.items()
+    } | {FUSED: at_threshold(score(dataset, fused), dataset, kept, run.threshold)}
 
 
 def _known_classes(dataset: Dataset, classes: list[str]) -> Dataset:

@@ -19,10 +19,10 @@ def voc_ap50(samples: Sequence[Sample], detections: Sequence[Detections], *, ele
             totals[label.category] += not label.difficult
         # Our boxes start one pixel before VOC's, which is the kit's "+ 1" in each width and height.
         boxes, classes = as_arrays(sample.annotations)
-        iou = box_iou(found.boxes, boxes) * (found.classes[:, None] == classes[None])
         taken = set()
         for index in np.argsort(-found.scores, kind="stable"):
-            best = int(iou[index].argmax()) if (iou[index] > 0.5).any() else None
+            iou = box_iou(found.boxes[index : index + 1], boxes)[0] * (classes == found.classes[index])
+            best = int(iou.argmax()) if (iou > 0.5).any() else None
             if best is None or not sample.annotations[best].difficult:
                 verdicts[found.classes[index]].append((found.scores[index], best is not None and best not in taken))
                 taken.add(best)

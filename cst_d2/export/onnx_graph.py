@@ -1,28 +1,34 @@
 """A detector, from the original pixels to the final boxes, as one ONNX graph."""
 
 import io
+import math
 import warnings
+from fractions import Fraction
 
 import onnx
 import torch
+from detectron2.config import CfgNode
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from cst_d2.data.images import scaled_size
 from cst_d2.export.onnx_heads import clip, count_up, detect, larger_than, select, shape_of
+from cst_d2.inference.limits import Caps, Crowding
 from cst_d2.modeling.detector import Detector
 
 OPSET = 16  # the first whose RoiAlign has Detectron2's half-pixel alignment
 _ONE = 1 << 22  # Pillow's fixed-point unit
+_SIDES = 1 << 14  # images with shorter sides are scaled exactly as by `predict`; others to within a pixel
 
 
-def to_onnx(model: Detector, image_format: str, short: int, longest: int) -> onnx.ModelProto:
-    """`short` and `longest` are those of `scaled_size`."""
+def to_onnx(model: Detector, cfg: CfgNode) -> onnx.ModelProto:
+    """The graph has no float64, and uint8 only as its input, because TensorRT has no operators for those types."""
     outputs = ["boxes", "scores", "classes"] + ["masks"] * model.has_masks
     buffer = io.BytesIO()
     with warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore")  # the tracer warns of every assertion in Detectron2
         torch.onnx.export(
-            _Graph(model, image_format, short, longest).eval(),
+            _Graph(model, cfg).eval(),
             (torch.zeros(48, 64, 3, dtype=torch.uint8),),
             buffer,  # type: ignore[arg-type]
             input_names=["image"],
@@ -36,28 +42,53 @@ def to_onnx(model: Detector, image_format: str, short: int, longest: int) -> onn
     return graph
 
 
+def _over(dividend: Tensor, divisor: Tensor | int) -> Tensor:
+    return dividend.div(divisor, rounding_mode="trunc")
+
+
 def _resize_rows(image: Tensor, rows: Tensor) -> Tensor:
-    """Pillow's bilinear filter along the first axis, in its own integer arithmetic, and so to the bit."""
-    old = shape_of(image)[:1]  # not a scalar: the exporter would divide scalars in single precision
-    scale = old.double() / rows.double()
-    support = scale.clamp(min=1)
-    centres = (count_up(rows).double() + 0.5) * scale
-    first = (centres - support + 0.5).clamp(min=0).long()
-    taps = first + count_up((2 * support).long()[0] + 1)[:, None]  # (T, rows): the old rows that each new one reads
-    weights = (1 - ((taps.double() - centres + 0.5) / support).abs()).clamp(min=0) * (taps < old).double()
-    weights = (weights / weights.sum(dim=0) * _ONE + 0.5).int()
-    sums = (image[torch.minimum(taps, old - 1)].int() * weights[:, :, None, None]).sum(dim=0, dtype=torch.int32)
-    return (sums + _ONE // 2).div(_ONE, rounding_mode="trunc").to(torch.uint8)
+    """Pillow's bilinear filter along the first axis of an int32 image. Its fractions are kept as whole numbers."""
+    old = shape_of(image)[0]
+    # In units of 1 / (2 · rows) of an old row:
+    support, centres = 2 * torch.maximum(old, rows), (2 * count_up(rows) + 1) * old
+    first = _over((centres - support + rows).clamp(min=0), 2 * rows)
+    taps = first + count_up(_over(support, rows) + 1)[:, None]  # (T, rows): the old rows that each new one reads
+    weights = (support - ((2 * taps + 1) * rows - centres).abs()).clamp(min=0) * (taps < old).long()
+    weights = _over(2 * _ONE * weights + weights.sum(dim=0), 2 * weights.sum(dim=0)).int()
+    sums = (image[torch.minimum(taps, old - 1)] * weights[:, :, None, None]).sum(dim=0, dtype=torch.int32)
+    return _over(sums + _ONE // 2, _ONE)
+
+
+def _halves_rounded_down(short: int, longest: int) -> list[int]:
+    """Sizes, as `long · _SIDES + short`, for which a scaled side ends in a half and `scaled_size` rounds it down.
+
+    It does so by the last bit of a float64, which a graph without that type can only look up.
+    """
+    sizes = {
+        (max(side, other), min(side, other))
+        for target in {short, longest}
+        for odd in range(1, 2 * longest, 2)
+        for side in range(0, _SIDES, 2 * target // math.gcd(odd, 2 * target))
+        if 0 < (other := odd * side // (2 * target)) < _SIDES
+    }
+    keys = [0]
+    for most, least in sorted(sizes):
+        factor = min(Fraction(short, least), Fraction(longest, most))
+        if sum(scaled_size(most, least, short, longest)) < sum((2 * factor * side + 1) // 2 for side in (most, least)):
+            keys.append(most * _SIDES + least)
+    return keys
 
 
 def _resize(image: Tensor, short: int, longest: int) -> Tensor:
-    """What `cst_d2.data.images` makes of an (H, W, 3) 8-bit image."""
+    """What `prepare_image` makes of (H, W, 3) 8-bit pixels, as int32."""
     if short == 0:
         return image
-    size = shape_of(image)[:2].double()
-    wanted, most, least = torch.tensor([short]).double(), torch.tensor([longest]).double(), size.min()[None]
-    sides = torch.where(size == least, wanted, wanted / least * size)
-    height, width = (sides * (most / sides.max()[None]).clamp(max=1) + 0.5).clamp(min=1).long().unbind()
+    size = shape_of(image)[:2]
+    most, least = size.max(), size.min()
+    too_long = short * most > longest * least
+    old, new = torch.where(too_long, most, least), short + (longest - short) * too_long.long()
+    down = (torch.tensor(_halves_rounded_down(short, longest)) == most * _SIDES + least).sum()
+    height, width = _over(2 * size * new + old - down, 2 * old).clamp(min=1).unbind()
     return _resize_rows(_resize_rows(image.transpose(0, 1), width).transpose(0, 1), height)
 
 
@@ -67,22 +98,23 @@ def _extent(image: Tensor) -> Tensor:
 
 
 class _Graph(nn.Module):
-    def __init__(self, model: Detector, image_format: str, short: int, longest: int) -> None:
+    def __init__(self, model: Detector, cfg: CfgNode) -> None:
         super().__init__()
-        self.model, self.image_format, self.short, self.longest = model, image_format, short, longest
+        self.model, self.cfg = model, cfg
 
     def forward(self, image: Tensor) -> tuple[Tensor, ...]:
         """(H, W, 3) 8-bit RGB to what `detect` gives, with the boxes in the image's own pixels."""
-        scaled = _resize(image, self.short, self.longest)
+        image = image.int()
+        scaled = _resize(image, self.cfg.INPUT.MIN_SIZE_TEST, self.cfg.INPUT.MAX_SIZE_TEST)
         maps, extent = self._features(scaled), _extent(scaled)
-        boxes, *rest = detect(self.model, maps, extent)
+        boxes, *rest = detect(self.model, maps, extent, Caps.of(self.cfg), Crowding.of(self.cfg))
         boxes = clip(boxes * (_extent(image) / extent), _extent(image))
         return tuple(select(larger_than(boxes, 0), boxes, *rest))
 
     def _features(self, image: Tensor) -> dict[str, Tensor]:
         model = self.model
         pixels = image.permute(2, 0, 1).float()
-        if self.image_format == "BGR":
+        if self.cfg.INPUT.FORMAT == "BGR":
             pixels = pixels[[2, 1, 0]]
         multiple = max(model.backbone.size_divisibility, 1)
         below, right = ((multiple - side % multiple) % multiple for side in image.shape[:2])

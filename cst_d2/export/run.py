@@ -1,6 +1,7 @@
 """Writes a run's teacher in forms that work without this package."""
 
 import json
+import logging
 import os
 from pathlib import Path
 from typing import Any
@@ -11,13 +12,26 @@ from detectron2.config import CfgNode, get_cfg
 
 from cst_d2.checkpoint.weight_files import State
 from cst_d2.export.onnx_graph import to_onnx
+from cst_d2.inference.limits import Crowding
 from cst_d2.inference.predictor import FUSED
-from cst_d2.inference.run import Trained, TrainedRun
+from cst_d2.inference.run import Trained, TrainedRun, load_run
 from cst_d2.modeling.build import build_detector
 from cst_d2.utils.errors import UserError
 from cst_d2.utils.files import replacing, write_json, write_text
 
 FORMATS = ("detectron2", "onnx")
+logger = logging.getLogger(__name__)
+
+
+def load_for_export(folder: Path, network: str | None) -> Trained:
+    """As `load_run`, but with the best teacher where a fusion would be used without having been asked for."""
+    run = load_run(folder, network)
+    if isinstance(run, TrainedRun):
+        if run.network == FUSED != network:
+            run.choose(run.best_teacher)
+            logger.info("`predict` fuses both teachers, but an export holds one network, so it takes the better one.")
+        logger.info("Exporting %s, whose threshold is %.2f.", run.network, run.threshold)
+    return run
 
 
 def export_run(run: Trained, format: str, out: Path) -> list[Path]:
@@ -53,7 +67,9 @@ def _changes(ours: CfgNode, defaults: CfgNode) -> dict[str, Any]:
 
 def _stock_settings(cfg: CfgNode, *, weights: str, device: str) -> dict[str, Any]:
     """The same detector in Detectron2's own classes, and nothing about the run's data or training."""
-    defaults = get_cfg()
+    cfg, defaults = cfg.clone(), get_cfg()
+    if crowding := Crowding.of(cfg):  # stock Detectron2 cannot raise its caps for one image, so it has the raised ones
+        crowding.raised.store(cfg)
     model = _changes(cfg.MODEL, defaults.MODEL)
     model.pop("ROI_MASK_HEAD", None)
     model |= {"META_ARCHITECTURE": "GeneralizedRCNN", "WEIGHTS": weights, "DEVICE": device}
@@ -82,7 +98,7 @@ def _write_onnx(run: TrainedRun, state: State, out: Path) -> list[Path]:
     detector = build_detector(run.cfg, fast=False)
     detector.load_state_dict(state)
     short, longest = run.cfg.INPUT.MIN_SIZE_TEST, run.cfg.INPUT.MAX_SIZE_TEST
-    model = to_onnx(detector, run.cfg.INPUT.FORMAT, short, longest)
+    model = to_onnx(detector, run.cfg)
     about = {
         "classes": run.classes,
         "threshold": run.threshold,

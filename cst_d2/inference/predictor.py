@@ -8,13 +8,15 @@ import numpy as np
 import torch
 from detectron2.config import CfgNode
 from detectron2.modeling import detector_postprocess
+from detectron2.structures import Instances
 from torch.utils.data import Dataset
 
 from cst_d2.data.images import read_image, resize, scaled_size
 from cst_d2.data.mapper import to_tensor
 from cst_d2.data.workers import loading
 from cst_d2.ensemble.fusion import fuse
-from cst_d2.modeling.detector import Detector
+from cst_d2.inference.limits import Crowding
+from cst_d2.modeling.detector import Detector, Features
 from cst_d2.modeling.sharing import SharedStem
 from cst_d2.structures.detections import Detections
 from cst_d2.utils.errors import UserError
@@ -25,6 +27,7 @@ _Input = tuple[torch.Tensor, tuple[int, int]]  # the resized image, and the orig
 
 
 def prepare_image(cfg: CfgNode, image: np.ndarray) -> _Input:
+    """From (H, W, 3) RGB pixels to the (3, h, w) tensor at the test size, and (H, W)."""
     size = image.shape[0], image.shape[1]
     scaled = resize(image, *scaled_size(*size, cfg.INPUT.MIN_SIZE_TEST, cfg.INPUT.MAX_SIZE_TEST))
     return to_tensor(scaled, cfg.INPUT.FORMAT), size
@@ -51,6 +54,7 @@ class Predictor:
         self._cfg = cfg
         self._teachers = {f"teacher{number}": teacher for number, teacher in enumerate(teachers, start=1)}
         self._stem = SharedStem(teachers)
+        self._crowding, self._warned = Crowding.of(cfg), False
         self.networks = list(self._teachers) + [FUSED] * (len(teachers) > 1)
 
     def __call__(self, image: np.ndarray, network: str | None = None) -> dict[str, Detections]:
@@ -73,7 +77,7 @@ class Predictor:
         found = {}
         for name, teacher in self._teachers.items():
             if network in (None, FUSED, name):
-                (result,) = teacher.detect(features := view(teacher))
+                result = self._detect_with_room(teacher, features := view(teacher))
                 if teacher.has_masks:
                     result.grids = (255 * teacher.segment(features, [result])).round().byte()
                 result = detector_postprocess(result, *size).to("cpu")
@@ -83,5 +87,17 @@ class Predictor:
                 found[name] = Detections(boxes, scores, classes, result.grids.numpy() if teacher.has_masks else None)
         if len(found) > 1:
             fused = fuse(list(found.values()), iou=self._cfg.TEST.FUSION_IOU)
-            found[FUSED] = fused[: self._cfg.TEST.DETECTIONS_PER_IMAGE]
+            cap, scores = self._cfg.TEST.DETECTIONS_PER_IMAGE, torch.from_numpy(fused.scores)
+            found[FUSED] = fused if self._crowding and self._crowding.finds_more(scores[:cap], scores) else fused[:cap]
         return found
+
+    def _detect_with_room(self, teacher: Detector, features: Features) -> Instances:
+        (first,), crowding = teacher.detect(features), self._crowding
+        if not (crowding and crowding.is_crowded(teacher, first.scores)):
+            return first
+        with crowding.raising(teacher):
+            (second,) = teacher.detect(features)
+        if not self._warned and crowding.confident(second.scores) > (room := crowding.raised.room(teacher)):
+            self._warned = True
+            logger.warning("An image seems to hold over %d objects, so some may be missed. Cut it into parts.", room)
+        return second if crowding.finds_more(first.scores, second.scores) else first

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, cast, overload
 
 import numpy as np
 import torch
@@ -17,7 +17,7 @@ from cst_d2.checkpoint.weights import load_teachers
 from cst_d2.config.files import load_config
 from cst_d2.data.images import read_image
 from cst_d2.ensemble.ensemble import Ensemble
-from cst_d2.inference.limits import make_room
+from cst_d2.inference.limits import CROWDED_SCORE
 from cst_d2.inference.predictor import FUSED, Predictor
 from cst_d2.structures.dataset import Sample
 from cst_d2.structures.detections import Detections
@@ -27,10 +27,12 @@ from cst_d2.utils.files import load_json
 from cst_d2.utils.run_folder import RunFolder, read_rounds
 
 logger = logging.getLogger(__name__)
+ImageInput = str | Path | Image.Image | np.ndarray
+Device = str | torch.device | None
 
 
 class Trained(ABC):
-    """Call it on an image to get `Instances`."""
+    """A detector that gives the detections of `network` whose scores reach `threshold`."""
 
     folder: RunFolder
     classes: list[str]
@@ -40,14 +42,30 @@ class Trained(ABC):
 
     @abstractmethod
     def detect(self, image: np.ndarray) -> Detections:
-        """`image` is (H, W, 3) RGB."""
+        """`image` is (H, W, 3) 8-bit RGB."""
 
     @abstractmethod
     def detect_all(self, samples: Sequence[Sample]) -> list[Detections]:
-        """An image that cannot be read is named in the log, and has none."""
+        """The detections in each sample. An image that cannot be read is named in the log, and has none."""
 
-    def __call__(self, image: str | Path | Image.Image | np.ndarray) -> Instances:
-        """`image` is a file, a Pillow image or an (H, W, 3) array of 8-bit RGB. Boxes are in its upright pixels."""
+    @overload
+    def __call__(self, images: ImageInput) -> Instances: ...
+
+    @overload
+    def __call__(self, images: Sequence[ImageInput]) -> list[Instances]: ...
+
+    def __call__(self, images: ImageInput | Sequence[ImageInput]) -> Instances | list[Instances]:
+        """`Instances` for one image, or a list of them for a list of images, with boxes in the upright pixels.
+
+        An image is a file, a Pillow image or an (H, W, 3) array of 8-bit RGB.
+        """
+        if not isinstance(images, ImageInput):
+            return [self._instances(image) for image in images]
+        return self._instances(images)
+
+    def _instances(self, image: ImageInput) -> Instances:
+        if not isinstance(image, ImageInput):
+            raise UserError(f"An image must be a file, a Pillow image or a NumPy array, not a {type(image).__name__}.")
         pixels = image if isinstance(image, np.ndarray) else read_image(image)
         if pixels.dtype != np.uint8 or pixels.shape[2:] != (3,):
             raise UserError(f"An image array must be (H, W, 3) 8-bit RGB, not {pixels.shape} {pixels.dtype}.")
@@ -64,101 +82,119 @@ class Trained(ABC):
 
 
 class TrainedRun(Trained):
-    """The checkpoint that the run's results.json describes."""
+    """The checkpoint that the run's results.json describes; by default, the network that is marked there."""
 
-    def __init__(self, folder: str | Path, network: str = "teacher1", threshold: float | None = None) -> None:
+    def __init__(
+        self, folder: str | Path, network: str | None = None, threshold: float | None = None, device: Device = None
+    ) -> None:
         self.folder = RunFolder(Path(folder))
         if not self.folder.config.is_file():
             raise UserError(f"{folder} is not a run's folder: it has no {self.folder.config.name}.")
         self.folder.require_known_format()
-        self.cfg = load_config(self.folder.config)
-        self.weights = weights = read_weights(str(self.folder.result_checkpoint(self.cfg.TEST.RESULT)))
+        self.cfg = cfg = load_config(self.folder.config, [] if device is None else ["MODEL.DEVICE", str(device)])
+        weights = read_weights(str(self.folder.result_checkpoint(cfg.TEST.RESULT)))
         if weights.classes is None:
             raise UserError(f"{weights.source} was not written by cst_d2.")
-        self.classes = weights.classes
-        self.step = weights.step
-        self._build()
+        self.classes, self.step = weights.classes, weights.step
+        results = load_json(self.folder.results)
+        self._validation = {name: own for name, own in results.items() if own.get("step") == self.step}
+        # What the run's threshold would keep is confident enough to raise the caps for.
+        thresholds = [self._validation.get(name, {}).get("threshold") or 1 for name in ("teacher1", "teacher2")]
+        cfg.TEST.CROWDED_SCORE = min(cfg.TEST.CROWDED_SCORE or CROWDED_SCORE, *thresholds)
+        self.teachers = load_teachers(cfg, weights)
+        self.predictor = Predictor(cfg, self.teachers)
         self.networks = self.predictor.networks
+        self._marked = next((name for name in self.networks if results.get(name, {}).get("default")), None)
+        self.choose(network or self._marked or "teacher1", threshold)
+
+    def choose(self, network: str, threshold: float | None = None) -> None:
+        """Detect with `network` from now on; by default at its own threshold."""
         if network not in self.networks:
-            raise UserError(f"{folder} has no network {network}. It has {', '.join(self.networks)}.")
-        self.network = network
-        self.threshold = self._validated_threshold() if threshold is None else threshold
+            raise UserError(f"{self.folder.path} has no network {network}. It has {', '.join(self.networks)}.")
+        self.network, self.threshold = network, self.threshold_of(network) if threshold is None else threshold
 
-    def _build(self) -> None:
-        self.teachers = load_teachers(self.cfg, self.weights)
-        self.predictor = Predictor(self.cfg, self.teachers)
-
-    def _validated_threshold(self) -> float:
-        figures = load_json(self.folder.results).get(self.network, {})
-        if figures.get("step") == self.step:
+    def threshold_of(self, network: str) -> float:
+        """The score threshold with the best F1 in validation."""
+        if "threshold" in (figures := self._validation.get(network, {})):
             return figures["threshold"]
-        logger.warning("The checkpoint of step %d was never validated, so its score threshold is 0.5.", self.step)
+        logger.warning(
+            "The checkpoint of step %d was never validated, so %s has the threshold 0.5.", self.step, network
+        )
         return 0.5
+
+    @property
+    def best_teacher(self) -> str:
+        """The one with the highest AP in validation; teacher1 if the run marks no default."""
+        teachers = self.networks[: len(self.teachers) if self._marked else 1]
+        return max(teachers, key=lambda name: self._validation.get(name, {}).get("AP") or 0)
 
     def detect(self, image: np.ndarray) -> Detections:
         return self.predictor(image, self.network)[self.network].above(self.threshold)
 
     def detect_all(self, samples: Sequence[Sample]) -> list[Detections]:
-        found = []
+        return [found.above(self.threshold) for found in self.detect_by_network(samples, self.network)[self.network]]
+
+    def detect_by_network(self, samples: Sequence[Sample], only: str | None = None) -> dict[str, list[Detections]]:
+        """For each network, or for `only` one, the detections in each sample before any threshold."""
+        found: dict[str, list[Detections]] = {name: [] for name in ([only] if only else self.networks)}
         with progress_bar() as bar:
             task = bar.add_task("predicting", total=len(samples), status="")
-            for each in self.predictor.stream([sample.file for sample in samples], self.network):
-                found.append(each[self.network].above(self.threshold) if each else Detections.empty())
+            for each in self.predictor.stream([sample.file for sample in samples], only):
+                for name, own in found.items():
+                    own.append(each[name] if each else Detections.empty())
                 bar.advance(task)
         return found
 
-    def make_room(self, most_objects: int) -> None:
-        """Raise the detection cap, if an image with so many objects would reach it."""
-        make_room(self.cfg, most_objects)
-        self._build()
-
 
 class TrainedEnsemble(Trained):
-    """The members of the round that is the result."""
+    """The fusion of the members of the best round."""
 
-    def __init__(self, folder: str | Path, threshold: float | None = None) -> None:
+    def __init__(self, folder: str | Path, threshold: float | None = None, device: Device = None) -> None:
         self.folder = RunFolder(Path(folder))
         summary = read_rounds(self.folder)
-        number = _result_round(summary, folder)
-        names = (member["name"] for member in summary["members"])
-        self.members = {name: cast(TrainedRun, load_member(self.folder.member(number, name))) for name in names}
+        folders = _member_folders(self.folder, summary)
+        self.members = {name: cast(TrainedRun, load_member(path, device)) for name, path in folders.items()}
         self.ensemble = Ensemble(**summary["fusion"])
         self.classes, self.networks, self.network = summary["classes"], [FUSED], FUSED
-        self.threshold = summary["rounds"][number]["threshold"] if threshold is None else threshold
+        self.threshold = summary["rounds"][summary["result"]]["threshold"] if threshold is None else threshold
 
     def detect(self, image: np.ndarray) -> Detections:
-        return self.answer([member.detect(image) for member in self.members.values()])
+        return self.fuse([member.detect(image) for member in self.members.values()], self.threshold)
 
     def detect_all(self, samples: Sequence[Sample]) -> list[Detections]:
         by_member = [member.detect_all(samples) for member in self.members.values()]
-        return [self.answer(found) for found in zip(*by_member, strict=True)]
+        return [self.fuse(found, self.threshold) for found in zip(*by_member, strict=True)]
 
-    def answer(self, found: Sequence[Detections]) -> Detections:
-        return replace(self.ensemble, threshold=self.threshold)(found)
+    def fuse(self, found: Sequence[Detections], threshold: float) -> Detections:
+        """From each member's detections in one image."""
+        return replace(self.ensemble, threshold=threshold)(found)
 
 
-def _result_round(summary: dict[str, Any], folder: str | Path) -> int:
+def _member_folders(folder: RunFolder, summary: dict[str, Any]) -> dict[str, Path]:
     if summary["result"] is None:
-        raise UserError(f"{folder} has no finished round. Run `cst-d2 rounds` on it again.")
-    return summary["result"]
+        raise UserError(f"{folder.path} has no finished round. Run `cst-d2 rounds` on it again.")
+    return {member["name"]: folder.member(summary["result"], member["name"]) for member in summary["members"]}
 
 
-def load_member(folder: Path) -> Trained:
-    """A run as an ensemble hears it: every box, and of two teachers their fusion."""
-    run = load_run(folder, threshold=0)
+def load_member(folder: Path, device: Device = None) -> Trained:
+    """A run as the input of an ensemble: without a threshold, and with its two teachers fused if it has two."""
+    run = load_run(folder, threshold=0, device=device)
     run.network = run.networks[-1]
     return run
 
 
-def load_run(folder: str | Path, network: str | None = None, threshold: float | None = None) -> Trained:
-    """By default teacher1, or of `cst-d2 rounds` the ensemble; there, `network` may name a member's teacher1."""
+def load_run(
+    folder: str | Path, network: str | None = None, threshold: float | None = None, device: Device = None
+) -> Trained:
+    """The run's default network. For the folder of `cst-d2 rounds` that is the ensemble, unless a member is named."""
     if threshold is not None and not 0 <= threshold <= 1:
         raise UserError(f"The threshold must be between 0 and 1, not {threshold}.")
     if not (run := RunFolder(Path(folder))).rounds.exists():
-        return TrainedRun(folder, network or "teacher1", threshold)
-    if network in (None, FUSED):
-        return TrainedEnsemble(folder, threshold)
-    summary = read_rounds(run)
-    if network not in (names := [member["name"] for member in summary["members"]]):
-        raise UserError(f"{folder} has no network {network}. It has {', '.join(names)} and {FUSED}.")
-    return TrainedRun(run.member(_result_round(summary, folder), str(network)), "teacher1", threshold)
+        return TrainedRun(folder, network, threshold, device)
+    if network is None or network == FUSED:
+        return TrainedEnsemble(folder, threshold, device)
+    if network not in (members := _member_folders(run, read_rounds(run))):
+        raise UserError(f"{folder} has no network {network}. It has {', '.join(members)} and {FUSED}.")
+    member = cast(TrainedRun, load_member(members[network], device))
+    member.choose(member.network, threshold)
+    return member

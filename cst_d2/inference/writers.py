@@ -1,70 +1,62 @@
-"""Detections as COCO JSON, YOLO text or CSV, written image by image."""
+"""The output formats of `predict`. To add one, write a function like these and list it in WRITERS.
+
+A writer is a context manager. It gets the output folder and the class names, and yields a function that is called
+with the `Prediction` of each image.
+"""
 
 import csv
-import json
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from itertools import count
 from pathlib import Path, PurePosixPath
-from typing import Any
 
+import numpy as np
 import yaml
-from pycocotools import mask as rle
 
+from cst_d2.structures.coco import MODEL_LABELLED, detection_entries, writing_coco
 from cst_d2.structures.detections import Detections
-from cst_d2.structures.mask_grids import encode
-from cst_d2.utils.files import replacing, write_text
+from cst_d2.utils.files import write_text
 
 
 @dataclass(frozen=True)
 class Prediction:
-    name: PurePosixPath  # under the output's images/; unique even without its suffix
-    width: int
-    height: int
+    file: Path
+    name: PurePosixPath  # relative, and unique even without its suffix
+    pixels: np.ndarray  # (H, W, 3) RGB
     found: Detections
 
+    @property
+    def size(self) -> tuple[int, int]:
+        """Width and height."""
+        return self.pixels.shape[1], self.pixels.shape[0]
+
     def rows(self) -> Iterator[tuple[list[float], float, int]]:
+        """The corners, score and class of each detection."""
         return zip(self.found.boxes.tolist(), self.found.scores.tolist(), self.found.classes.tolist(), strict=True)
 
 
 Write = Callable[[Prediction], None]
 
 
+def with_folder(file: Path) -> Path:
+    file.parent.mkdir(parents=True, exist_ok=True)
+    return file
+
+
+def _link_image(out: Path, image: Prediction) -> None:
+    """Makes the output a whole data set, without a second copy of the images."""
+    if not (link := out / "images" / image.name).is_symlink():
+        with_folder(link).symlink_to(image.file.resolve())
+
+
 @contextmanager
 def _coco(out: Path, classes: list[str]) -> Iterator[Write]:
-    images: list[dict[str, Any]] = []
-    numbers = count(1)
-    with replacing(out / "predictions.json") as file:
+    def write(image: Prediction) -> None:
+        add(str(image.name), *image.size, detection_entries(image.found, range(1, len(classes) + 1), *image.size))
+        _link_image(out, image)
 
-        def write(image: Prediction) -> None:
-            images.append(
-                {"id": len(images) + 1, "file_name": str(image.name), "width": image.width, "height": image.height}
-            )
-            for index, ((x1, y1, x2, y2), score, category) in enumerate(image.rows()):
-                box = [round(value, 2) for value in (x1, y1, x2 - x1, y2 - y1)]
-                record = {"id": next(numbers), "image_id": len(images), "category_id": category + 1, "bbox": box}
-                record |= {
-                    "area": round(box[2] * box[3], 2),
-                    "iscrowd": 0,
-                    "segmentation": [],
-                    "score": round(score, 5),
-                }
-                if (masks := image.found.masks) is not None:
-                    code = encode(masks[index], image.found.boxes[index], image.height, image.width).as_coco()
-                    record |= {"segmentation": code, "area": int(rle.area(code))}
-                file.write(f"{',' * (record['id'] != 1)}\n{json.dumps(record)}".encode())
-
-        file.write(b'{"annotations": [')
+    with writing_coco(out / "predictions.json", classes, MODEL_LABELLED) as add:
         yield write
-        categories = [{"id": number, "name": name, "supercategory": ""} for number, name in enumerate(classes, start=1)]
-        rest = {
-            "images": images,
-            "categories": categories,
-            "info": {"description": "Model-labelled by cst_d2"},
-            "licenses": [],
-        }
-        file.write(f"\n],\n{json.dumps(rest)[1:]}\n".encode())
 
 
 @contextmanager
@@ -74,18 +66,15 @@ def _yolo(out: Path, classes: list[str]) -> Iterator[Write]:
     def write(image: Prediction) -> None:
         lines = []
         for (x1, y1, x2, y2), _, category in image.rows():
-            across, down = ((x1 + x2) / 2, x2 - x1), ((y1 + y2) / 2, y2 - y1)
-            values = (f"{x / image.width:.6f} {y / image.height:.6f}" for x, y in zip(across, down, strict=True))
-            lines.append(f"{category} {' '.join(values)}\n")
-        file = out / "labels" / image.name.with_suffix(".txt")
-        file.parent.mkdir(parents=True, exist_ok=True)
-        file.write_text("".join(lines))
+            values = np.divide(((x1 + x2) / 2, (y1 + y2) / 2, x2 - x1, y2 - y1), 2 * image.size)
+            lines.append(f"{category} {' '.join(f'{value:.6f}' for value in values)}\n")
+        with_folder(out / "labels" / image.name.with_suffix(".txt")).write_text("".join(lines))
+        _link_image(out, image)
 
-    description = yaml.safe_dump({"train": "images", "names": dict(enumerate(classes))}, allow_unicode=True)
-    write_text(out / "data.yaml", f"# Model-labelled by cst_d2\n{description}")
-    (out / "labels").mkdir()
+    description = {"train": "images", "names": dict(enumerate(classes))}
+    write_text(out / "data.yaml", f"# Model-labelled by cst_d2\n{yaml.safe_dump(description, allow_unicode=True)}")
     for folder in (out, out / "labels"):  # where Label Studio has it, and where LabelImg looks
-        write_text(folder / "classes.txt", "".join(f"{name}\n" for name in classes))
+        write_text(with_folder(folder / "classes.txt"), "".join(f"{name}\n" for name in classes))
     yield write
 
 

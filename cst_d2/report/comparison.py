@@ -24,6 +24,7 @@ def compare(runs: list[Record]) -> dict[str, Any]:
         "runs": runs,
         "legend": next((run.evidence["classes"] for run in scored if run.validation), []),
         "scored": scored,
+        "choices": max((run.choices for run in scored), key=len, default=[]),
         "other_validation": _validation_differs(scored),
         "other_classes": len({frozenset(run.classes) for run in runs if run.classes}) > 1,
         "charts": [

@@ -20,6 +20,15 @@ def _fixed(value: float | None, digits: int = 1) -> str:
     return "–" if value is None else f"{value:.{digits}f}"
 
 
+def _is_report(path: Path) -> bool:
+    """By the title that base.html gives every page. An empty file may be replaced too."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        start = file.read(4096)
+    return not start or (start.startswith(b"<!doctype html>") and " · cst-d2</title>".encode() in start)
+
+
 def write_report(runs: Sequence[Path], out: Path | None = None) -> Path:
     """Returns the page's path: `out`, or else RUN/report.html for one run and comparison.html for several."""
     if not runs:
@@ -30,9 +39,11 @@ def write_report(runs: Sequence[Path], out: Path | None = None) -> Path:
         template, content = "run.html", describe(records[0])
     else:
         template, content = "comparison.html", compare(records)
-    out = out or (Path(template) if template == "comparison.html" else RunFolder(Path(runs[0])).report)
+    out = Path(out or (template if template == "comparison.html" else RunFolder(Path(runs[0])).report))
     if out.is_dir():
         raise UserError(f"{out} is a folder. Name a file for the page, such as {out / 'report.html'}.")
+    if out.exists() and not _is_report(out):
+        raise UserError(f"{out} exists and is not a report, so it is left as it is. Choose another --out.")
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__),
         autoescape=True,

@@ -1,6 +1,7 @@
 """What a run's folder says about the run."""
 
 import json
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,7 @@ def is_supervised(settings: dict[str, Any]) -> bool:
 
 
 class Record:
-    """Only the config must exist: a run may have stopped at any point, or still be going."""
+    """The settings, scores and curves of a run. Only the config must exist, because the run may be unfinished."""
 
     def __init__(self, path: Path, name: str) -> None:
         folder, self.path, self.name = RunFolder(path), path, name
@@ -33,7 +34,9 @@ class Record:
         if "SEMISUPNET.PAIRS" not in self.settings:
             raise UserError(f"{path} is not a run's folder: its {folder.config.name} was not written by cst_d2.")
         self.split = load_json(folder.split)
-        self.results = load_json(folder.results)
+        # A user's evaluator may add entries of its own, or replace ours.
+        results = load_json(folder.results).items()
+        self.results = {name: own for name, own in results if isinstance(own, dict) and "AP_per_class" in own}
         self.evidence = load_json(folder.evidence)
         self.curves: dict[str, np.ndarray] = load_record(folder.metrics, _curves)  # (N, 2): step, value
 
@@ -49,6 +52,14 @@ class Record:
         """Whether it took all its steps and was then scored."""
         scored = self.curves.get("teacher1/AP")
         return bool(self.scores) and scored is not None and scored[-1, 0] >= self.max_steps
+
+    @property
+    def choices(self) -> list[str]:
+        """What the validation images decided, besides giving the scores."""
+        compared = len(self.results.keys() - {"supervised"}) > 1
+        network = compared and any(own.get("default") for own in self.results.values())
+        checkpoint = self.settings["TEST.RESULT"] == "best"
+        return ["the checkpoint"] * checkpoint + ["the default network"] * network + ["the score thresholds"]
 
     @property
     def method(self) -> str:
@@ -84,5 +95,6 @@ def _curves(log: bytes) -> dict[str, np.ndarray]:
     for line in map(json.loads, log.split(b"\n")[:-1]):  # what follows the last newline is still being written
         step = line["iteration"]
         for key, value in line.items():
-            points.setdefault(key, []).extend((step, value))
+            if isinstance(value, int | float) and math.isfinite(value):  # a user's hook may log anything
+                points.setdefault(key, []).extend((step, value))
     return {key: np.array(values, dtype=float).reshape(-1, 2) for key, values in points.items()}

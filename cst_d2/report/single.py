@@ -26,7 +26,7 @@ _SEMI_SETTINGS = {
     "SEMISUPNET.BURN_UP_STEP": "Burn-in steps",
     "SEMISUPNET.BBOX_THRESHOLD": "Pseudo-label threshold",
     "SEMISUPNET.UNSUP_LOSS_WEIGHT": "Weight of the unlabelled loss",
-    "SEMISUPNET.EMA_KEEP_RATE": "Moving average",
+    "SEMISUPNET.EMA_KEEP_RATE": "EMA keep rate",
     "SEMISUPNET.DCR.ENABLED": "Consistency weights (DCR)",
 }
 
@@ -34,7 +34,7 @@ _SEMI_SETTINGS = {
 def describe(run: Record) -> dict[str, Any]:
     curve, burn_in = run.curves.get, [] if run.supervised else [run.burn_in]
     losses = {"labelled images": curve("loss/labeled"), "unlabelled images, unweighted": curve("loss/unlabeled")}
-    scores = {name: curve(f"{name}/AP") for name in ("teacher1", "teacher2", "fused")}
+    scores = {name: curve(f"{name}/AP") for name in ("teacher1", "teacher2", "fused", "supervised")}
     by_class = {key.partition("/")[2]: each for key, each in run.curves.items() if key.startswith("pseudo_per_image/")}
     by_class = dict(sorted(by_class.items(), key=lambda item: -item[1][:, 1].mean()))
     commonest = dict(list(by_class.items())[:_CHART_CLASSES])

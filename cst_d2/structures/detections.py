@@ -1,6 +1,6 @@
 """The detections in one image, as plain arrays."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -26,3 +26,9 @@ class Detections:
     def above(self, threshold: float) -> "Detections":
         """Those that score at least `threshold`."""
         return self[self.scores >= threshold]
+
+    def rescaled(self, old: tuple[float, float] | None, new: tuple[float, float] | None) -> "Detections":
+        """In an image that was resized from the width and height `old` to `new`; unchanged if either is unknown."""
+        if old is None or new is None or old == new or not all((*old, *new)):
+            return self
+        return replace(self, boxes=self.boxes * np.tile(np.divide(new, old), 2))

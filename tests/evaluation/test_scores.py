@@ -99,4 +99,4 @@ def test_e2_more_than_a_hundred_objects_can_all_be_found():
         Dataset("x", ["a"], [sample(*([*box, 0] for box in grid))]),
         detections(*([*box, 0.9, 0] for box in grid)),
     )
-    assert [score(dataset, [found], cap)["AP"] for cap in (100, 250)] == pytest.approx([6700 / 101, 100])
+    assert [score(dataset, [each])["AP"] for each in (found[:100], found)] == pytest.approx([6700 / 101, 100])
