@@ -1,12 +1,26 @@
 """The `cst-d2` command."""
 
 import sys
+from collections import Counter
 from importlib import import_module
+from typing import Any
 
 import typer
+from typer.core import TyperCommand
 
 from cst_d2.utils.console import logging_to_console
-from cst_d2.utils.errors import exit_on_user_error
+from cst_d2.utils.errors import UserError, exit_on_user_error
+
+
+class _Command(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Refuse an option that is repeated but takes one value. The parser would keep the last in silence."""
+        _, _, given = self.make_parser(ctx).parse_args(list(args))
+        for option, count in Counter(given).items():
+            if count > 1 and not option.multiple:
+                raise UserError(f"{option.opts[0]} is given {count} times, but `{self.name}` takes it only once.")
+        return super().parse_args(ctx, args)
+
 
 app = typer.Typer(
     help="Train object detectors from a few labelled images and many unlabelled ones.",
@@ -33,7 +47,7 @@ for name in (
     "score",
     "rounds",
 ):
-    app.command(name)(import_module(f"cst_d2.commands.{name}").command)
+    app.command(name, cls=_Command)(import_module(f"cst_d2.commands.{name}").command)
 
 
 def main() -> None:

@@ -5,12 +5,12 @@ from typing import Annotated
 
 from typer import Option
 
-from cst_d2.commands.options import Seed, need_detectron2
+from cst_d2.commands.options import SEED, need_detectron2
 
 
 def command(
     out: Annotated[Path | None, Option(metavar="RUN", help="By default a new folder in output/.")] = None,
-    seed: Seed = 0,
+    seed: Annotated[int, SEED] = 0,
 ) -> None:
     """Train on generated images, in a few minutes on a CPU."""
     need_detectron2()

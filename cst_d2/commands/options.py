@@ -21,7 +21,7 @@ Processes = Annotated[int, Option(min=1, help="Without a GPU, as many CPU proces
 ScoredSplit = Annotated[str | None, Option(help="By default val, if the data has splits.")]
 OutFile = Annotated[Path, Option(metavar="FILE", help="A new JSON file.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace --out if it exists.")]
-Seed = Annotated[int, Option(min=0, help="Decides the starting weights, the data order and any draw of images.")]
+SEED = Option(min=0, help="Decides the starting weights, the data order and any draw of images. By default 0.")
 
 
 def need_detectron2() -> None:

@@ -6,7 +6,8 @@ from typing import Annotated
 
 from typer import Option
 
-from cst_d2.commands.options import DATA_HELP, MODELS, Images, KeyValues, Processes, Seed, need_detectron2
+import cst_d2
+from cst_d2.commands.options import DATA_HELP, MODELS, SEED, Images, KeyValues, Processes, need_detectron2
 
 Method = Enum("Method", {name: name for name in ("cst", "ut", "supervised")})  # type: ignore[misc]
 Model = Enum("Model", {name: name for name in MODELS})  # type: ignore[misc]
@@ -14,10 +15,10 @@ Preset = Enum("Preset", {name: name for name in ("small", "medium", "paper")})  
 
 
 def command(
-    labeled: Annotated[Path, Option(metavar="DATA", help=DATA_HELP)],
     out: Annotated[Path, Option(metavar="RUN", help="A new or empty folder.")],
     settings: KeyValues = None,
-    unlabeled: Annotated[Path | None, Option(help="A folder of images.")] = None,
+    labeled: Annotated[list[Path] | None, Option(metavar="DATA", help=f"{DATA_HELP} May be repeated.")] = None,
+    unlabeled: Annotated[list[Path] | None, Option(help="A folder of images. May be repeated.")] = None,
     val: Annotated[Path | None, Option(metavar="DATA", help="By default the data's own, or a held-out fifth.")] = None,
     images: Images = None,
     method: Annotated[Method | None, Option(help="By default cst; supervised if nothing is unlabelled.")] = None,
@@ -29,16 +30,14 @@ def command(
     empty_is_background: Annotated[
         bool, Option("--empty-is-background", help="Trust that every image without boxes shows no object.")
     ] = False,
-    seed: Seed = 0,
+    seed: Annotated[int | None, SEED] = None,
     num_gpus: Processes = 1,
-    resume: Annotated[bool, Option("--resume", help="Go on from the last checkpoint, if any.")] = False,
+    resume: Annotated[bool, Option("--resume", help="Go on from the last checkpoint; --out is enough.")] = False,
 ) -> None:
     """Check the data, choose settings for it, and train."""
     need_detectron2()
-    from cst_d2.planning.own_data import train_on_files
-    from cst_d2.planning.request import Request
-
-    request = Request(
+    cst_d2.train(
+        out=out,
         labeled=labeled,
         unlabeled=unlabeled,
         val=val,
@@ -50,6 +49,8 @@ def command(
         labeled_count=labeled_count,
         init=init,
         seed=seed,
-        empty_is_background=empty_is_background,
+        empty_is_background=empty_is_background or None,
+        num_gpus=num_gpus,
+        resume=resume,
+        settings=settings or [],
     )
-    train_on_files(request, out, resume=resume, processes=num_gpus, overrides=settings or [])

@@ -38,9 +38,18 @@ class History:
         return self.labeled + self.unlabeled
 
 
-def run_of(weights: str | Path) -> RunFolder:
-    """The folder of a checkpoint, or the folder itself."""
+def _run_of(weights: str | Path) -> RunFolder:
     return RunFolder(Path(weights) if Path(weights).is_dir() else Path(weights).resolve().parent)
+
+
+def _joined(histories: Iterable[History]) -> History:
+    listed = list(histories)
+    return History(*([*dict.fromkeys(image for each in listed for image in getattr(each, role))] for role in _ROLES))
+
+
+def inherited_history(weights: Iterable[str | Path]) -> History:
+    """Of the runs that these folders or checkpoints belong to. Other weights, such as URLs, have none."""
+    return _joined(read_history(_run_of(each)) for each in weights if each and os.path.exists(each))  # noqa: PTH110
 
 
 def record_images(
@@ -61,8 +70,8 @@ def record_images(
         new = [file for file in files if file not in known]
         known |= {image.file: image for image in identify_images(new, read=len(new) <= most_read)}
         record[role] = [[*_row(known[file]), _mark(sample)] for file, sample in zip(files, samples, strict=True)]
-    before = read_history(run_of(weights)) if Path(weights).is_file() else History()
-    inherited = {role: list(map(_row, dict.fromkeys(getattr(before, role)))) for role in ("labeled", "unlabeled")}
+    before = inherited_history([weights])
+    inherited = {role: list(map(_row, getattr(before, role))) for role in ("labeled", "unlabeled")}
     folder.data.mkdir(parents=True, exist_ok=True)
     write_json(folder.seen, record | {"ancestors": earlier.get("ancestors", inherited)}, indent=None)
 
@@ -88,7 +97,7 @@ def _from_lists(folder: RunFolder, descendants: tuple[Path, ...] = ()) -> Histor
             stored = checksums[image.file]
             getattr(history, role).append(image if stored in ("", image.checksum) else Identity(image.file, 0, stored))
     if (init := load_json(folder.request).get("init")) and Path(init).exists() and folder.path not in descendants:
-        before = _from_lists(run_of(init), (*descendants, folder.path))
+        before = _from_lists(_run_of(init), (*descendants, folder.path))
         history.labeled += before.labeled
         history.unlabeled += before.unlabeled
     return history
@@ -96,18 +105,17 @@ def _from_lists(folder: RunFolder, descendants: tuple[Path, ...] = ()) -> Histor
 
 def warn_of_seen_images(folders: Iterable[RunFolder], dataset: Dataset) -> dict[str, int]:
     """How many of the images these runs or their ancestors saw: `trained`, `unlabeled`, `siblings` and `validated`."""
-    histories = [read_history(folder) for folder in folders]
-    labeled, unlabeled, val = ([*{image for each in histories for image in getattr(each, role)}] for role in _ROLES)
-    rest = identities(dataset) if labeled else []
+    seen = _joined(map(read_history, folders))
+    rest = identities(dataset) if seen.labeled else []
     searches = {
-        "trained": (find_copies, labeled, "The run was trained on %d of these %d images."),
-        "unlabeled": (find_copies, unlabeled, "The run was trained, without their labels, on %d of these %d images."),
+        "trained": (find_copies, seen.labeled, "The run was trained on %d of these %d images."),
+        "unlabeled": (find_copies, seen.unlabeled, "The run was trained on %d of these %d images, without labels."),
         "siblings": (
             find_siblings,
-            labeled + unlabeled,
+            seen.trained,
             "%d of these %d images come from a photo, video or tiled picture that the run was trained on.",
         ),
-        "validated": (find_copies, val, "%d of these %d images were the run's validation images."),
+        "validated": (find_copies, seen.val, "%d of these %d images were the run's validation images."),
     }
     counts = {}
     for kind, (find, known, message) in searches.items():

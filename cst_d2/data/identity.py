@@ -4,11 +4,12 @@ No hashing library is used. A 64-bit perceptual hash keeps only the layout, whic
 """
 
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
+from itertools import compress
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import cv2
 import numpy as np
@@ -25,6 +26,8 @@ _DETAIL = 128  # the most cells a side when two files are compared closely
 _CANDIDATES = 8  # the nearest thumbnails that are tried for each image
 _BLOCK = 128  # images that are searched for at once
 _CACHED = 2**18  # images
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 class Identity(NamedTuple):
@@ -48,17 +51,19 @@ def identify_images(files: Iterable[str], *, read: bool = True) -> list[Identity
     """Unless `read`, no file is opened, and an image is known by its name and size."""
     if not read:
         return [Identity(file, _version(file)[0]) for file in files]
-    # Threads restore one another's warning filters; the outer block makes that harmless.
-    with warnings.catch_warnings(), ThreadPoolExecutor(min(8, usable_cores())) as pool:
-        warnings.simplefilter("ignore")
-        listed = list(files)
-        batches = (listed[start : start + 32] for start in range(0, len(listed), 32))
-        done = pool.map(lambda batch: [_identity(file, _version(file)) for file in batch], batches)
-        return [image for batch in done for image in batch]
+    return _in_threads(lambda file: _identity(file, _version(file)), list(files))
 
 
 def identities(dataset: Dataset) -> list[Identity]:
     return identify_images(sample.file for sample in dataset.samples)
+
+
+def _in_threads(work: Callable[[Item], Result], items: list[Item]) -> list[Result]:
+    batches = (items[start : start + 16] for start in range(0, len(items), 16))
+    # Threads restore one another's warning filters; the outer block makes that harmless.
+    with warnings.catch_warnings(), ThreadPoolExecutor(min(8, usable_cores())) as pool:
+        warnings.simplefilter("ignore")
+        return [result for done in pool.map(lambda batch: [*map(work, batch)], batches) for result in done]
 
 
 def _version(file: str) -> tuple[int, int]:
@@ -95,17 +100,23 @@ def _shrunk(grey: np.ndarray, side: int) -> np.ndarray:
 def find_copies(known: Sequence[Identity], images: Sequence[Identity]) -> dict[str, Copy]:
     """For the file of each of `images` that shows the same picture as one of `known`, that one."""
     exact = {_exact_key(image): image for image in reversed(known) if image.checksum or image.size}
-    found = {}
+    found, moved = {}, {}
     for image in images:
         if twin := exact.get(image.checksum) or exact.get((Path(image.file).name, image.size)):
-            found[image.file] = Copy(twin, turned=False)
+            found[image.file], moved[twin] = Copy(twin, turned=False), image
     rest = [image for image in images if image.file not in found]
-    for at, candidates in _similar(list(exact.values()), rest):
-        for twin, turn in candidates[:2]:  # a copy is the nearest, and a fixed camera makes every image a candidate
-            if _same_in_detail(twin, rest[at], turn):
-                found[rest[at].file] = Copy(twin, turned=turn > 0)
-                break
+    pairs = list(_similar(list(exact.values()), rest))
+    verdicts = _in_threads(lambda pair: _same_in_detail(moved.get(pair[0], pair[0]), *pair[1:]), pairs)
+    for twin, image, turn in compress(pairs, verdicts):
+        found.setdefault(image.file, Copy(twin, turned=turn > 0))
     return {image.file: found[image.file] for image in images if image.file in found}
+
+
+def copies_among(images: Sequence[Identity]) -> list[tuple[Identity, Identity]]:
+    """Pairs of `images` that show the same picture in different bytes."""
+    distinct = list({image.checksum: image for image in images}.values())
+    pairs = list({frozenset(pair[:2]): pair for pair in _similar(distinct, distinct)}.values())
+    return [pair[:2] for pair in compress(pairs, _in_threads(lambda pair: _same_in_detail(*pair), pairs))]
 
 
 def find_siblings(known: Sequence[Identity], images: Sequence[Identity], *, scenes: bool = True) -> dict[str, str]:
@@ -132,31 +143,6 @@ def sibling_images(first: Dataset, second: Dataset) -> list[tuple[str, str]]:
     return [(sibling, file) for file, sibling in siblings.items() if file not in copies]
 
 
-def group_images(images: Sequence[Identity], *, scenes: bool = True) -> list[list[int]]:
-    """The positions of `images`, in groups that a split must not divide. See `find_siblings` for `scenes`."""
-    leader = list(range(len(images)))
-
-    def root(at: int) -> int:
-        while leader[at] != at:
-            leader[at] = leader[leader[at]]
-            at = leader[at]
-        return at
-
-    first: dict[object, int] = {}
-    for at, (image, source) in enumerate(zip(images, sources([image.file for image in images]), strict=True)):
-        for key in enumerate((image.checksum, *source[: 1 + scenes])):
-            if key[1]:
-                leader[root(at)] = root(first.setdefault(key, at))
-    distinct = [images[first[0, key]] for key in dict.fromkeys(image.checksum for image in images) if key]
-    for at, candidates in _similar(distinct, distinct):
-        for twin, _ in candidates:
-            leader[root(first[0, distinct[at].checksum])] = root(first[0, twin.checksum])
-    groups: dict[int, list[int]] = {}
-    for at in range(len(images)):
-        groups.setdefault(root(at), []).append(at)
-    return list(groups.values())
-
-
 def _exact_key(image: Identity) -> object:
     return image.checksum or (Path(image.file).name, image.size)
 
@@ -166,57 +152,64 @@ def _turns(square: np.ndarray) -> np.ndarray:
     return np.stack([each[::y, ::x] for each in (square, square.T) for y in (1, -1) for x in (1, -1)])
 
 
-def _levels(image: Identity) -> np.ndarray:
-    return np.frombuffer(image.thumbnail, np.uint8).reshape(_SIDE, _SIDE).astype(np.float32)
+def thumbnails(images: Sequence[Identity]) -> np.ndarray:
+    """(N, 16, 16) grey levels; zeros for an image that was not decoded."""
+    levels = b"".join(image.thumbnail or bytes(_SIDE**2) for image in images)
+    return np.frombuffer(levels, np.uint8).reshape(-1, _SIDE, _SIDE).astype(np.float32)
 
 
-def _spectra(images: Sequence[Identity]) -> tuple[np.ndarray, np.ndarray]:
-    """The positions of the images that are not blank, by brightness, and their coarse spectra: (N,) and (N, 64).
+def _tolerance(levels: np.ndarray) -> np.ndarray:
+    """For (N, 16, 16) thumbnails, the RMS difference that saving and resizing may cause. It grows with contrast."""
+    return 1.5 + 0.08 * levels.std(axis=(1, 2))
+
+
+def thumbnail_gaps(image: Identity, others: Sequence[Identity]) -> np.ndarray:
+    """How far the thumbnail, in each turn, is from the others: (N, 8). Up to 1, they may be the same picture."""
+    own = thumbnails([image])
+    gaps = np.abs(thumbnails(others)[:, None] - _turns(own[0]))
+    return np.maximum(np.sqrt((gaps**2).mean(axis=(2, 3))), gaps.max(axis=(2, 3)) / 4) / _tolerance(own)
+
+
+def _spectra(images: Sequence[Identity]) -> tuple[list[Identity], np.ndarray]:
+    """The images that are not blank, by brightness, and their coarse spectra as (N, 64).
 
     Turning an image leaves its spectrum as it is, and two spectra differ no more than the thumbnails do in RMS.
     """
-    positions = np.array([at for at, image in enumerate(images) if len(set(image.thumbnail)) > 2], dtype=int)
+    shown = sorted((each for each in images if len(set(each.thumbnail)) > 2), key=lambda each: sum(each.thumbnail))
     basis = cv2.dct(np.eye(_SIDE, dtype=np.float32), flags=cv2.DCT_ROWS)[:, :8]
-    pixels = np.frombuffer(b"".join(images[at].thumbnail for at in positions), np.uint8).reshape(-1, _SIDE, _SIDE)
-    sizes = np.abs(basis.T @ pixels @ basis) / _SIDE
-    mirrored = sizes.transpose(0, 2, 1)
-    spectra = np.where(np.tri(8, dtype=bool), np.maximum(sizes, mirrored), np.minimum(sizes, mirrored)).reshape(-1, 64)
-    order = np.argsort(spectra[:, 0], kind="stable")
-    return positions[order], spectra[order]
+    sizes = np.abs(basis.T @ thumbnails(shown) @ basis) / _SIDE
+    pairs = sizes, sizes.transpose(0, 2, 1)
+    return shown, np.where(np.tri(8, dtype=bool), np.maximum(*pairs), np.minimum(*pairs)).reshape(-1, 64)
 
 
-def _tolerance(spectra: np.ndarray) -> np.ndarray:
-    """The RMS difference, in grey levels, that saving and resizing may cause. It grows with the contrast."""
-    return 1.5 + 0.08 * np.linalg.norm(spectra[:, 1:], axis=1)
-
-
-def _similar(known: Sequence[Identity], images: Sequence[Identity]) -> Iterator[tuple[int, list[tuple[Identity, int]]]]:
-    """Positions in `images`, each with the `known` ones that have its thumbnail and in which turn, nearest first."""
-    (known_at, known_spectra), (image_at, spectra) = _spectra(known), _spectra(images)
+def _similar(known: Sequence[Identity], images: Sequence[Identity]) -> Iterator[tuple[Identity, Identity, int]]:
+    """A known image, one of `images` that has its thumbnail, and the turn. Each gets the nearest two at most."""
+    if not (known and images):
+        return
+    (known, known_spectra), (images, spectra) = _spectra(known), _spectra(images)
     squares, brightness = (known_spectra**2).sum(axis=1), known_spectra[:, 0].copy()
-    for start in range(0, len(spectra), _BLOCK):
-        block = spectra[start : start + _BLOCK]
-        limits = _tolerance(block)
+    for start in range(0, len(images), _BLOCK):
+        block, limits = spectra[start : start + _BLOCK], _tolerance(thumbnails(images[start : start + _BLOCK]))
         low, high = np.searchsorted(brightness, [block[0, 0] - limits.max(), block[-1, 0] + limits.max()])
         excess = squares[low:high] - 2 * block @ known_spectra[low:high].T  # squared distances, less the block's own
         near = excess <= (limits**2 - (block**2).sum(axis=1))[:, None]
-        for row in np.flatnonzero(near.sum(axis=1) > (known is images)):
+        for row, image in enumerate(images[start : start + _BLOCK]):
             columns = np.flatnonzero(near[row])
             if len(columns) > _CANDIDATES:
                 columns = columns[np.argpartition(excess[row, columns], _CANDIDATES)[:_CANDIDATES]]
-            twins, at = [known[each] for each in known_at[low + columns]], int(image_at[start + row])
-            gaps = np.stack([_levels(twin) for twin in twins])[:, None] - _turns(_levels(images[at]))
-            errors = np.sqrt((gaps**2).mean(axis=(2, 3)))  # (twins, 8)
-            errors[np.abs(gaps).max(axis=(2, 3)) > 4 * limits[row]] = np.inf
-            fitting = [each for each in np.argsort(errors.min(axis=1)) if errors[each].min() <= limits[row]]
-            yield at, [(twins[each], int(errors[each].argmin())) for each in fitting]
+            if twins := [known[at] for at in low + columns if known[at] is not image]:
+                gaps = thumbnail_gaps(image, twins)
+                nearest = np.argsort(gaps.min(axis=1))[:2]  # with a fixed camera, all of them may be near
+                yield from ((twins[at], image, int(gaps[at].argmin())) for at in nearest if gaps[at].min() <= 1)
 
 
 def _same_in_detail(known: Identity, image: Identity, turn: int) -> bool:
     """Whether no small region differs. If the known file is no longer there, the thumbnails have decided."""
-    if identify_images([known.file])[0].checksum != known.checksum:
+    if _identity(known.file, _version(known.file)).checksum != known.checksum:
         return True
-    first, second = (_grey(each.file, 4 * _DETAIL) for each in (known, image))
-    side = int(np.clip(min(*first.shape, *second.shape) // 4, _SIDE, _DETAIL))
-    cells = _shrunk(first, side).astype(np.float32)
-    return bool(np.abs(cells - _turns(_shrunk(second, side))[turn]).max() <= 6 + 0.2 * np.ptp(cells))
+    greys = [_grey(each.file, 4 * _DETAIL) for each in (known, image)]
+    side = int(np.clip(min(*greys[0].shape, *greys[1].shape) // 4, _SIDE, _DETAIL))
+    first, second = _shrunk(greys[0], side), _turns(_shrunk(greys[1], side))[turn]
+    edges = np.minimum(*(cv2.morphologyEx(each, cv2.MORPH_GRADIENT, np.ones((3, 3))) for each in (first, second)))
+    allowed = 10 + np.minimum(0.5 * edges, 0.18 * np.ptp(first))  # resizing moves edges, but adds none
+    return bool((cv2.absdiff(first, second) <= allowed).all())

@@ -1,21 +1,26 @@
 """From a user's files to labelled, unlabelled and validation images that have nothing in common."""
 
 import logging
-from collections import Counter
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from itertools import groupby
 from pathlib import Path
 
 import numpy as np
 
 from cst_d2.data.check import format_summary, log_problems, summarize
 from cst_d2.data.classes import align_classes
-from cst_d2.data.identity import shared_images
-from cst_d2.data.readers import read_split, read_unlabeled
+from cst_d2.data.history import History, inherited_history
+from cst_d2.data.holdout import choose_validation, divide, name_order
+from cst_d2.data.identity import find_copies, find_siblings, identities, shared_images
+from cst_d2.data.readers import list_splits, read_named_split, read_split, read_unlabeled
+from cst_d2.data.sources import sources
 from cst_d2.structures.dataset import Dataset, Sample
 from cst_d2.utils.errors import UserError
 
 logger = logging.getLogger(__name__)
-_HELD_OUT_SHARE, _HELD_OUT_MOST = 0.2, 500
+Paths = str | Path | Sequence[str | Path] | None
 
 
 @dataclass
@@ -23,6 +28,52 @@ class Selection:
     labeled: Dataset
     unlabeled: Dataset
     val: Dataset
+    left_out: dict[str, str] = field(default_factory=dict)  # from a file to the cause that was reported
+
+
+@dataclass
+class Given:
+    """Everything that the user named, as it was read."""
+
+    labeled: list[Dataset]
+    own_val: list[Dataset | None]  # the validation split of each labelled set
+    val: Dataset | None
+    unlabeled: list[Dataset]
+    test: list[Dataset]  # the test splits of the labelled sets
+
+    def datasets(self) -> list[Dataset]:
+        return [each for each in (*self.labeled, *self.own_val, self.val, *self.unlabeled, *self.test) if each]
+
+
+def as_paths(given: Paths) -> tuple[Path, ...]:
+    return (Path(given),) if isinstance(given, str | Path) else tuple(map(Path, given or ()))
+
+
+def read_given(labeled: Paths, unlabeled: Paths, val: str | Path | None, images: str | Path | None) -> Given:
+    """Read and check each data set, and log what it holds."""
+    if missing := [path for path in as_paths(unlabeled) if not path.exists()]:
+        raise UserError(f"{missing[0]} does not exist.")
+    given, images = Given([], [], None, [], []), Path(images) if images else None
+    for path in as_paths(labeled):
+        (split, train), splits = read_split(path, ("train", "trainval"), images), list_splits(path)
+        given.labeled.append(_reported("Labelled", train))
+        own = not val and split == "train" and "val" in (splits or [read_split(path, ("val",), images)[0]])
+        given.own_val.append(_reported("Validation", read_split(path, ("val",), images)[1]) if own else None)
+        if split and "test" in splits:
+            with suppress(UserError):  # its images need not be there
+                given.test.append(read_split(path, ("test",), images)[1])
+        if split and (unused := [name for name in splits if name not in (split, "trainval", "val" * own)]):
+            logger.info("These splits of %s are not trained on: %s.\n", path, ", ".join(unused))
+    if not any(map(_has_boxes, given.labeled)):
+        raise UserError(f"{' + '.join(map(str, as_paths(labeled)))} has no box to train on.")
+    if val:
+        given.val = _reported("Validation", read_named_split(Path(val), None, ("val", "test"), images))
+    for path in as_paths(unlabeled):
+        logger.info("Checking the unlabelled images in %s ...", path)
+        given.unlabeled.append(pool := read_unlabeled(path))
+        log_problems(pool)
+        logger.info("Unlabelled: %s images\n", f"{len(pool.samples):,}")
+    return given
 
 
 def _reported(role: str, dataset: Dataset) -> Dataset:
@@ -30,107 +81,195 @@ def _reported(role: str, dataset: Dataset) -> Dataset:
     return dataset
 
 
+def _has_boxes(dataset: Dataset) -> bool:
+    return any(sample.objects for sample in dataset.samples)
+
+
+def _is_enough(rest: Dataset, whole: Dataset) -> bool:
+    return _has_boxes(rest) and 4 * len(rest.samples) >= len(whole.samples)
+
+
 def select_images(
-    labeled: Path,
-    unlabeled: Path | None = None,
-    val: Path | None = None,
+    labeled: Paths,
+    unlabeled: Paths = None,
+    val: str | Path | None = None,
     *,
-    images: Path | None = None,
+    images: str | Path | None = None,
     count: int | None = None,
     seed: int = 0,
     empty_is_background: bool = False,
     held_out: float | None = None,
+    weights: Iterable[str | Path] = (),
+    held_before: Callable[[Dataset], Collection[str]] | None = None,
 ) -> Selection:
-    """Read and check everything. With `count`, only that many images keep their labels."""
-    if unlabeled and not unlabeled.exists():
-        raise UserError(f"{unlabeled} does not exist.")
-    split, train = read_split(labeled, ("train", "trainval"), images)
-    if not any(sample.objects for sample in _reported("Labelled", train).samples):
-        raise UserError(f"{labeled} has no box to train on.")
-    if unlabeled:
-        logger.info("Checking the unlabelled images in %s ...", unlabeled)
-    pool = read_unlabeled(unlabeled) if unlabeled else replace(train, samples=[], problems=[])
-    log_problems(pool)
-    if not empty_is_background:
-        train, doubtful = _take_unlabeled(train, pool)
-        pool.samples = list({sample.file: sample for sample in doubtful + pool.samples}.values())
+    """Read everything, merge it, and keep the validation images and their sources out of training.
 
-    held, given = replace(train, samples=[], problems=[]), None
-    if val:
-        given = read_split(val, ("val", "test"))[1]
-    elif split == "train" and (own := read_split(labeled, ("val",), images))[0]:
-        given = own[1]
-    if given:
-        if not any(sample.objects for sample in _reported("Validation", given).samples):
-            raise UserError(f"The validation set in {val or labeled} has no box to score against.")
-        held = align_classes(given, train.classes)
-        train = replace(train, classes=held.classes)
-        rest = _without(train, held, "labelled", "validation")
-        if any(sample.objects for sample in rest.samples):
-            train = rest
-        else:
-            logger.warning("That leaves nothing to train on, so a new validation set is held out instead.")
-            held = replace(held, samples=[])
+    With `count`, only that many images keep their labels. `held_out` is the share to hold out if no validation set is
+    given. `weights` are the checkpoints or runs that training starts from; what they trained on is not validated on.
+    `held_before` gets the labelled images, and may name the files to hold out in place of a new choice.
+    """
+    given, history = read_given(labeled, unlabeled, val, images), inherited_history(weights)
+    sorter = _Sorter({file: p.message for each in given.datasets() for p in each.problems for file in p.images})
+    train, held, pool = sorter.merge(given, empty_is_background)
+    for test in given.test:
+        train, pool = sorter.spare(test, train, pool)
+    if held.samples and not _has_boxes(held):
+        raise UserError(f"The validation set in {held.name} has no box to score against.")
+    held, whole = sorter.usable_validation(train, held, history)
+
+    if held.samples:
+        files = set() if val or not history.val else choose_validation(train, 0, history)[0]
+    elif not (held_before and (files := set(held_before(train)))):
+        files, whole = choose_validation(train, held_out or None, history)
+    train, chosen = divide(train, files)
+    if chosen.samples:
+        logger.info("%d labelled images are held out for validation.", len(chosen.samples))
+    held = replace(held, samples=held.samples + chosen.samples) if held.samples else chosen
+    if not _has_boxes(divide(train, set(_related(held, train, scenes=whole)))[0]):
+        train, held = replace(train, samples=train.samples + held.samples), replace(held, samples=[])
     if not held.samples:
-        train, held = hold_out(train, held_out)
+        logger.warning("Too few distinct labelled images are new enough to be held out. The run will have no scores.")
+    elif not whole:
+        logger.warning(
+            "Training and validation have to share a video or picture, so the scores only tell how well the detector "
+            "does on its other parts. To learn more, give images from elsewhere as --val."
+        )
 
-    pool = _without(_without(pool, held, "unlabelled", "validation"), train, "unlabelled", "labelled")
+    train = sorter.apart(train, held, "labelled", scenes=whole)
+    pool = sorter.apart(pool, held, "unlabelled", scenes=whole)
+    pool = sorter.drop(
+        pool, _copies(train, pool), "unlabelled images are also in the labelled set, and are used only there"
+    )
     if count is not None:
         train, hidden = _keep_labels(train, count, seed)
         pool = replace(pool, samples=hidden + pool.samples)
-
-    seen = {label.category for sample in train.samples for label in sample.objects}
-    if unseen := [name for index, name in enumerate(train.classes) if index not in seen]:
-        logger.warning("No training image has a box of these classes, so they cannot be learned: %s", ", ".join(unseen))
-    return Selection(train, pool, held)
-
-
-def _take_unlabeled(train: Dataset, pool: Dataset) -> tuple[Dataset, list[Sample]]:
-    """Takes out the images without boxes that may just not be labelled yet; tools export those too.
-
-    Training on objects as background would do far more harm than passing over true background.
-    """
-    empty = replace(train, samples=[sample for sample in train.samples if not sample.annotations])
-    offered = {file for _, file in shared_images(pool, empty)}
-    mostly = sum(sample.has_label_file for sample in empty.samples) > len(train.samples) - len(empty.samples)
-    doubtful = {s.file: s for s in empty.samples if mostly or not s.has_label_file or s.file in offered}
-    if doubtful:
-        logger.warning(
-            "%d images without boxes count as unlabelled. If they show no object, pass --empty-is-background.",
-            len(doubtful),
-        )
-    rest = [sample for sample in train.samples if sample.file not in doubtful]
-    return replace(train, samples=rest), [sample for file, sample in doubtful.items() if file not in offered]
+    _name_absent_classes(train, "No training image has a box of these classes, so they cannot be learned: %s")
+    _name_absent_classes(held, "No validation image has a box of these classes, so they are not scored: %s")
+    used = {sample.file for each in (train, pool, held) for sample in each.samples}
+    return Selection(train, pool, held, {file: why for file, why in sorter.left_out.items() if file not in used})
 
 
-def _without(dataset: Dataset, other: Dataset, role: str, other_role: str) -> Dataset:
-    if pairs := shared_images(other, dataset):
-        lines = [file if file == twin else f"{file} = {twin}" for twin, file in pairs[:5]]
-        heading = f"{len(pairs)} {role} images are also in the {other_role} set, and are used only there:"
-        logger.warning("\n  ".join([heading, *lines, *["..."] * (len(pairs) > 5)]))
-    shared = {file for _, file in pairs}
-    return replace(dataset, samples=[sample for sample in dataset.samples if sample.file not in shared])
+def _name_absent_classes(dataset: Dataset, message: str) -> None:
+    seen = {label.category for sample in dataset.samples for label in sample.objects}
+    if dataset.samples and (absent := [name for at, name in enumerate(dataset.classes) if at not in seen]):
+        logger.warning(message, ", ".join(absent))
 
 
-def hold_out(dataset: Dataset, share: float | None = None) -> tuple[Dataset, Dataset]:
-    """The rest, and a share of the images: never the last that shows a class, and the same for every seed."""
-    shown = [{label.category for label in sample.objects} for sample in dataset.samples]
-    remaining = Counter(category for categories in shown for category in categories)
-    wanted = max(1, round(share * len(shown) if share else min(_HELD_OUT_SHARE * len(shown), _HELD_OUT_MOST)))
-    chosen: list[int] = []
-    for index in np.random.RandomState(0).permutation(len(shown)).tolist():
-        scorable = bool(chosen or shown[index])  # the first one must have a box
-        if len(chosen) < wanted and scorable and all(remaining[category] > 1 for category in shown[index]):
-            chosen.append(index)
-            remaining.subtract(shown[index])
-    held = replace(dataset, samples=[dataset.samples[index] for index in sorted(chosen)])
-    if held.samples:
-        logger.info("No validation set was given, so %d labelled images are held out as one.", len(chosen))
-    else:
-        logger.warning("There are too few labelled images to hold any out. The run will have no scores.")
-    taken = set(chosen)
-    rest = replace(dataset, samples=[sample for index, sample in enumerate(dataset.samples) if index not in taken])
-    return _without(rest, held, "labelled", "validation"), held
+def _copies(first: Dataset, second: Dataset, *, turned: bool = True) -> dict[str, str]:
+    """From each file of `second` that shows a picture of `first`, to that one's file."""
+    found = find_copies(identities(first), identities(second))
+    return {file: copy.original.file for file, copy in found.items() if turned or not copy.turned}
+
+
+def _related(first: Dataset, second: Dataset, *, scenes: bool) -> dict[str, str]:
+    return find_siblings(identities(first), identities(second), scenes=scenes) | _copies(first, second)
+
+
+@dataclass
+class _Sorter:
+    """Every image that is taken out of a data set goes through `drop`, which reports it."""
+
+    left_out: dict[str, str]
+
+    def drop(self, dataset: Dataset, twins: dict[str, str], cause: str) -> Dataset:
+        if twins:
+            lines = [file if file == twin else f"{file} (see {twin})" for file, twin in list(twins.items())[:5]]
+            logger.warning("%s", "\n  ".join([f"{len(twins)} {cause}:", *lines, *["..."] * (len(twins) > 5)]))
+        self.left_out |= dict.fromkeys(twins, cause)
+        return divide(dataset, set(twins))[0]
+
+    def apart(self, dataset: Dataset, held: Dataset, role: str, *, scenes: bool, name: str = "validation") -> Dataset:
+        cause = f"{role} images are also in the {name} set, and are not trained on"
+        dataset = self.drop(dataset, _copies(held, dataset), cause)
+        siblings = find_siblings(identities(held), identities(dataset), scenes=scenes)
+        cause = f"{role} images come from the same photo, video or picture as a {name} image, and are not trained on"
+        return self.drop(dataset, siblings, cause)
+
+    def spare(self, test: Dataset, train: Dataset, pool: Dataset) -> tuple[Dataset, Dataset]:
+        """The labelled and unlabelled images without those of a test split, unless little would be left."""
+        self.left_out |= {sample.file: "images are in the test split" for sample in test.samples}
+        for scenes in (True, False):
+            if _is_enough(divide(train, set(_related(test, train, scenes=scenes)))[0], train):
+                train = self.apart(train, test, "labelled", scenes=scenes, name="test")
+                return train, self.apart(pool, test, "unlabelled", scenes=scenes, name="test")
+        logger.warning("The test split of %s overlaps most training images, so it is not held out.", test.name)
+        return train, pool
+
+    def union(self, earlier: Dataset, later: Dataset, cause: str) -> Dataset:
+        """Both have the same classes. A mirrored or turned copy is another view, and stays."""
+        kept = self.drop(earlier, _copies(later, earlier, turned=False), cause)
+        name = f"{earlier.name} + {later.name}"
+        return replace(earlier, name=name, samples=kept.samples + later.samples) if earlier.samples else later
+
+    def merge(self, given: Given, empty_is_background: bool) -> tuple[Dataset, Dataset, Dataset]:
+        """The labelled, the validation and the unlabelled images. The first two get the classes of all sets."""
+        classes = given.labeled[0].classes
+        for each in filter(None, (*given.labeled, *given.own_val, given.val)):
+            classes = align_classes(each, classes).classes
+        train = held = pool = replace(given.labeled[0], classes=classes, samples=[], problems=[])
+        for dataset in given.unlabeled:
+            pool = self.union(pool, dataset, f"unlabelled images are in {dataset.name} too, and are used once")
+        for dataset, own in zip(given.labeled, given.own_val, strict=True):
+            dataset = align_classes(dataset, classes)
+            if not empty_is_background:
+                dataset, pool = self._take_unlabeled(dataset, pool)
+            again = f"images are labelled again in {dataset.name}, whose labels count"
+            train = self.union(train, dataset, again)
+            if relabeled := _copies(dataset, held, turned=False):
+                newer = divide(dataset, set(relabeled.values()))[1].samples
+                held = replace(held, samples=self.drop(held, relabeled, f"validation {again}").samples + newer)
+            held = self.union(held, align_classes(own, classes), f"validation {again}") if own else held
+        return train, align_classes(given.val, classes) if given.val else held, pool
+
+    def _take_unlabeled(self, train: Dataset, pool: Dataset) -> tuple[Dataset, Dataset]:
+        """Moves to the pool the images without boxes that may just not be labelled yet; tools export those too.
+
+        Training on objects as background would do far more harm than passing over true background.
+        """
+        empty = replace(train, samples=[sample for sample in train.samples if not sample.annotations])
+        offered = {file for _, file in shared_images(pool, empty)}
+        mostly = sum(sample.has_label_file for sample in empty.samples) > len(train.samples) - len(empty.samples)
+        doubtful = {s.file: s for s in empty.samples if mostly or not s.has_label_file or s.file in offered}
+        if doubtful:
+            logger.warning(
+                "%d images without boxes count as unlabelled. If they show no object, pass --empty-is-background.",
+                len(doubtful),
+            )
+        self.left_out |= dict.fromkeys(offered, "images without boxes are among the unlabelled ones")
+        new = [sample for file, sample in doubtful.items() if file not in offered]
+        rest = [sample for sample in train.samples if sample.annotations or sample.file not in doubtful]
+        return replace(train, samples=rest), replace(pool, samples=new + pool.samples)
+
+    def usable_validation(self, train: Dataset, held: Dataset, history: History) -> tuple[Dataset, bool]:
+        """What remains of the given validation set, and whether its videos and pictures can stay out of training."""
+        images = identities(held)
+        earlier = find_copies(history.val, images)
+        seen = {file: twin for file, twin in find_siblings(history.trained, images).items() if file not in earlier}
+        seen |= find_siblings(history.trained, images, scenes=False)
+        seen |= {file: copy.original.file for file, copy in find_copies(history.trained, images).items()}
+        held = self.drop(held, seen, "validation images are not scored, as an earlier run trained on their source")
+        if not held.samples:
+            return held, True
+
+        distinct = divide(train, set(_copies(held, train)))[0]
+        siblings = find_siblings(identities(held), identities(distinct))
+        rest = divide(distinct, set(siblings))[0]
+        if _has_boxes(held) and _is_enough(rest, distinct):
+            return held, True
+        if _has_boxes(held) and _cut_from_one_scene(list(siblings), [sample.file for sample in held.samples]):
+            return held, False
+        cause = "validation images leave too little to train on or to score, so a new validation set is held out"
+        return self.drop(held, {sample.file: sample.file for sample in held.samples}, cause), True
+
+
+def _cut_from_one_scene(train: list[str], val: list[str]) -> bool:
+    """Whether the training files are of one video or picture, of which validation has one unbroken stretch."""
+    files, held = train + val, set(val)
+    scenes = [source.scene for source in sources(files)]
+    if len(set(scenes[: len(train)])) != 1 or scenes[0] is None:
+        return False
+    ordered = sorted((file for file, scene in zip(files, scenes, strict=True) if scene == scenes[0]), key=name_order)
+    return sum(is_held for is_held, _ in groupby(ordered, held.__contains__)) == 1
 
 
 def _keep_labels(dataset: Dataset, count: int, seed: int) -> tuple[Dataset, list[Sample]]:

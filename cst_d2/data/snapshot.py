@@ -1,11 +1,14 @@
 """A data set as it was read and checked, in one file that reads back exactly."""
 
-import os
+from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from cst_d2.structures.dataset import Annotation, Dataset
-from cst_d2.utils.digests import file_digest
+from cst_d2.data.classes import align_classes
+from cst_d2.data.identity import checksum
+from cst_d2.structures.coco import as_coco
+from cst_d2.structures.dataset import Dataset
 from cst_d2.utils.files import write_json
 
 
@@ -18,51 +21,31 @@ def write_coco(
         **as_coco(dataset, masks=masks),
     }
     for image in content["images"] if checksums else ():
-        image["sha256"] = file_digest(image["file_name"])
+        image["sha256"] = checksum(image["file_name"])
     write_json(path, content, indent=None)
 
 
-def as_coco(dataset: Dataset, *, masks: bool = True) -> dict[str, Any]:
-    """With absolute file names."""
-    images: list[dict[str, Any]] = []
-    annotations: list[dict[str, Any]] = []
-    for number, sample in enumerate(dataset.samples, start=1):
-        file = os.path.abspath(sample.file)  # noqa: PTH100
-        images.append({"id": number, "file_name": file, "width": sample.width, "height": sample.height})
-        for annotation in sample.annotations:
-            annotations.append({"id": len(annotations) + 1, "image_id": number, **_entry(annotation, masks)})
-    categories = [{"id": number, "name": name} for number, name in enumerate(dataset.classes, start=1)]
-    return {"categories": categories, "images": images, "annotations": annotations}
+def relocated(snapshot: dict[str, Any], datasets: Sequence[Dataset], *, labels: bool) -> dict[str, str]:
+    """From each path in `snapshot` to that of the same image in `datasets`; with `labels`, also with the same boxes.
 
-
-def relocated(snapshot: dict[str, Any], dataset: Dataset) -> dict[str, Any]:
-    """`snapshot` with the paths of `dataset`. A ValueError says how else they differ."""
-    images, entries = snapshot.get("images", []), snapshot.get("annotations", [])
-    now = as_coco(dataset, masks=any("segmentation" in entry for entry in entries))
-    if len(now["images"]) != len(images):
-        raise ValueError(f"{len(now['images']):,} images, not {len(images):,}")
-    moved = [old | {"file_name": new["file_name"]} for old, new in zip(images, now["images"], strict=True)]
-    for old, image, new in zip(images, moved, now["images"], strict=True):
-        was, file = Path(old["file_name"]), Path(new["file_name"])
-        if was.name != file.name or image != new | ({"sha256": file_digest(file)} if "sha256" in old else {}):
-            raise ValueError(f"{file} in place of {was}")
-    if images and (now["categories"], now["annotations"]) != (snapshot["categories"], entries):
-        raise ValueError("other classes or labels")
-    return snapshot | {"images": moved}
-
-
-def _entry(annotation: Annotation, masks: bool) -> dict[str, Any]:
-    x1, y1, x2, y2 = map(float, annotation.box)
-    entry: dict[str, Any] = {
-        "category_id": int(annotation.category) + 1,
-        "bbox": [x1, y1, x2 - x1, y2 - y1],
-        "corners": [x1, y1, x2, y2],  # in floating point, x1 + (x2 - x1) is not always x2
-        "iscrowd": int(annotation.crowd),
-    }
-    if annotation.area is not None:
-        entry["area"] = float(annotation.area)
-    if masks and annotation.mask:
-        entry["segmentation"] = annotation.mask.as_coco()
-    if annotation.difficult:
-        entry["difficult"] = 1
-    return entry
+    A ValueError says which image is not there.
+    """
+    classes = [category["name"] for category in snapshot.get("categories", ())]
+    namesakes, boxes, paths = defaultdict(list), defaultdict(list), {}
+    for dataset in datasets:
+        for sample in align_classes(dataset, classes).samples:
+            namesakes[Path(sample.file).name].append(sample)
+    for entry in snapshot.get("annotations", ()):
+        boxes[entry["image_id"]].append((tuple(entry["corners"]), entry["category_id"] - 1, bool(entry["iscrowd"])))
+    for image in snapshot.get("images", ()):
+        was = image["file_name"]
+        if not (named := namesakes[Path(was).name]):
+            raise ValueError(f"no {Path(was).name}")
+        if not (same := [sample for sample in named if image.get("sha256") in (None, checksum(sample.file))]):
+            raise ValueError(f"{named[-1].file} in place of {was}")
+        if labels:
+            same = [s for s in same if [(a.box, a.category, a.crowd) for a in s.annotations] == boxes[image["id"]]]
+        if not same:
+            raise ValueError(f"other classes or labels in {Path(was).name}")
+        paths[was] = max(same, key=lambda sample: Path(sample.file).parent.name == Path(was).parent.name).file
+    return paths

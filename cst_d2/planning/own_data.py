@@ -11,14 +11,13 @@ from detectron2.config import CfgNode
 
 from cst_d2.checkpoint.weight_files import read_weights
 from cst_d2.config.files import load_config, override_config
-from cst_d2.data.snapshot import write_coco
 from cst_d2.engine.jobs import train
 from cst_d2.engine.launch import launch
-from cst_d2.planning.models import DENSE, FULL_SIZE, model_config
-from cst_d2.planning.plan import PRESETS, default_preset, describe_plan, plan_run, small_object_side
-from cst_d2.planning.request import DEFAULT_MODEL, Request, first_request, require_same_request
+from cst_d2.planning.models import DENSE, FULL_SIZE, HEADS, model_config
+from cst_d2.planning.plan import METHODS, PRESETS, default_preset, describe_plan, plan_run, small_object_side
+from cst_d2.planning.request import DEFAULT_MODEL, Request, first_request, record_start, require_same_request
 from cst_d2.utils.errors import UserError
-from cst_d2.utils.files import write_json
+from cst_d2.utils.files import load_json
 from cst_d2.utils.locking import locked, visible
 from cst_d2.utils.resources import CONFIGS
 from cst_d2.utils.run_folder import RunFolder
@@ -30,6 +29,9 @@ _DATASET_KEYS = {"labeled": "TRAIN_LABEL", "unlabeled": "TRAIN_UNLABEL", "val": 
 def train_on_files(
     request: Request, out: Path, *, resume: bool = False, processes: int = 1, overrides: Sequence[Any] = ()
 ) -> None:
+    for option, known in {"method": METHODS, "preset": PRESETS, "model": HEADS | FULL_SIZE}.items():
+        if getattr(request, option) not in (None, *known):
+            raise UserError(f"The {option} must be one of {', '.join(known)}, not {getattr(request, option)!r}.")
     override_config(model_config(request.model or DEFAULT_MODEL, "small"), overrides)  # a typo stops at once
     if own := [key for key in overrides[::2] if key.startswith(("DATASETS.", "OUTPUT_DIR"))]:
         raise UserError(f"{own[0]} cannot be set here: --labeled, --unlabeled, --val and --out decide it.")
@@ -43,11 +45,16 @@ def train_on_files(
         logger.info("The images and labels are those read at the start, as listed in %s.", folder.data)
         _launch(cfg, folder, processes)
         return
+    if not (request.labeled or (resume and folder.request.exists())):
+        raise UserError(f"{f'{out} holds no run of `cst-d2 train` to resume. ' * resume}A new run needs --labeled.")
     with locked(out, "start"):
         failed_start = visible(out) == {folder.data.name} and (folder.request.exists() or not visible(folder.data))
         if visible(out) and not failed_start:
             hint = "Go on with --resume, or choose" if folder.request.exists() else "Choose"
             raise UserError(f"{out} is not empty. {hint} another --out.")
+        if resume and not request.labeled and (first := load_json(folder.request)):  # it ended before its first step
+            earlier = [each for pair in zip(first["settings"], first.get("values", ()), strict=False) for each in pair]
+            request, overrides = request.filled_from(first), [*earlier, *overrides]
         start_run(request, out, processes, overrides)
 
 
@@ -61,7 +68,8 @@ def _launch(cfg: CfgNode, folder: RunFolder, processes: int) -> None:
 def start_run(request: Request, out: Path, processes: int = 1, overrides: Sequence[Any] = ()) -> None:
     """Select the images, plan the settings and train. The caller has made sure that `out` holds no run."""
     folder = RunFolder(out.resolve())
-    init, model, preset = request.init, request.model, request.preset
+    request = replace(request, seed=request.seed or 0, empty_is_background=bool(request.empty_is_background))
+    init, model, preset = str(request.init or ""), request.model, request.preset
     if init:
         earlier = RunFolder(Path(init) if Path(init).is_dir() else Path(init).parent)
         if earlier.request.exists():
@@ -71,7 +79,7 @@ def start_run(request: Request, out: Path, processes: int = 1, overrides: Sequen
     preset = preset or ("paper" if model in FULL_SIZE else _fitting_preset(init))
     start = ["SEED", request.seed, *overrides, *(["MODEL.WEIGHTS", init] if init else [])]
 
-    selection = request.select()
+    selection = request.select([dict(zip(start[::2], start[1::2], strict=True)).get("MODEL.WEIGHTS", "")])
     method = request.method or ("cst" if selection.unlabeled.samples else "supervised")
     if method != "supervised" and not selection.unlabeled.samples:
         raise UserError(f"--method {method} needs unlabelled images: give --unlabeled or --labeled-count.")
@@ -85,14 +93,8 @@ def start_run(request: Request, out: Path, processes: int = 1, overrides: Sequen
             side,
         )
 
-    folder.data.mkdir(parents=True, exist_ok=True)
     settled = replace(request, method=method, model=model, preset=preset)
-    write_json(folder.request, settled.as_json() | {"settings": overrides[::2]})
-    for role in _DATASET_KEYS:
-        file, dataset = folder.data / f"{role}.json", getattr(selection, role)
-        file.unlink(missing_ok=True)
-        if dataset.samples:
-            write_coco(dataset, file, masks=cfg.MODEL.MASK_ON, checksums=True)
+    record_start(folder, settled, overrides, selection, masks=cfg.MODEL.MASK_ON, weights=cfg.MODEL.WEIGHTS)
     _launch(cfg, folder, processes)
 
 

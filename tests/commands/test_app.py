@@ -132,10 +132,10 @@ def test_a_run_follows_its_data_to_another_place_but_takes_no_other_data(run, da
         link.unlink()
         assert resume(first) == "stopped"
     lists = {file: file.read_bytes() for file in (tmp_path / "run" / "data").iterdir()}
-    write_shapes(first / "namesakes", 4, 7, size=96), write_shapes(first / "more", 5, 7, size=96)
+    write_shapes(first / "namesakes", 4, 7, size=96), write_shapes(first / "more", 5, 2, size=96)
     (first / "pool").rename(first / "away")
     assert "namesakes/0001.png in place of" in resume(first, "namesakes")
-    assert "its unlabelled data would have 5 images, not 4" in resume(first, "more")
+    assert "more/0005.png, are new" in resume(first, "more")
     edited = shutil.copytree(data, tmp_path / "edited")
     (coco := read(data / "val.json"))["annotations"].pop()
     (edited / "val.json").write_text(json.dumps(coco))
