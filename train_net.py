@@ -1,7 +1,34 @@
 #!/usr/bin/env python
-"""Detectron2's usual entry point. docs/paper.md has the commands for the paper's tables."""
+"""Trains a detector by cycle self-training, or scores a checkpoint. Copy and edit it: see docs/extending.md."""
 
-from cst_d2.commands.train_net import main
+from argparse import Namespace
+
+from detectron2.config import CfgNode, get_cfg
+
+from cst_d2 import CycleTrainer, add_cst_config
+from cst_d2.config.files import merge_config
+from cst_d2.engine.jobs import evaluate_weights
+from cst_d2.engine.launch import argument_parser, launch_main
+
+
+def setup(args: Namespace) -> CfgNode:
+    """Runs once in every process. Add your own keys and register your data sets before `merge_config`."""
+    cfg = get_cfg()
+    add_cst_config(cfg)
+    merge_config(cfg, args.config_file, args.opts)
+    cfg.freeze()
+    return cfg
+
+
+def main(args: Namespace) -> None:
+    cfg = setup(args)
+    if args.eval_only:
+        evaluate_weights(cfg, CycleTrainer.build_evaluator)
+        return
+    trainer = CycleTrainer(cfg)
+    trainer.resume_or_load(resume=args.resume)
+    trainer.train()
+
 
 if __name__ == "__main__":
-    main()
+    launch_main(main, argument_parser().parse_args())

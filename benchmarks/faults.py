@@ -59,6 +59,7 @@ _OTHERS_OF = {  # and the step of each
     "torchrun": {},
     "own-data": {"SIGTERM": 10, "second job": 14},
 }
+_MEASURED = r', "(eta_seconds|time|data_time|peak_memory_mb)": [^,}]+'  # these differ between equal runs
 _PATIENCE = 120  # seconds, after which a job counts as hung
 
 
@@ -220,7 +221,7 @@ def require_same(broken: RunFolder, whole: RunFolder, *, exact: bool = True) -> 
     if exact:
         scores = [each.results.read_text().replace(str(each.path), "") for each in (broken, whole)]
         _require(scores[0] == scores[1], f"{broken.results} differs")
-        logs = [re.sub(r', "eta_seconds": \d+', "", each.metrics.read_text()) for each in (broken, whole)]
+        logs = [re.sub(_MEASURED, "", each.metrics.read_text()) for each in (broken, whole)]
         _require(logs[0] == logs[1], f"{broken.metrics} differs")
     _require(not any(broken.path.glob(".model*")), f"{broken.path} has half-written files")
 

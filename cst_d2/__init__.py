@@ -5,6 +5,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from detectron2.config import CfgNode
+
+    from cst_d2.engine.trainer import CycleTrainer as CycleTrainer
     from cst_d2.inference.run import Trained
 
 
@@ -38,3 +41,19 @@ def load(run: str | Path, network: str | None = None, threshold: float | None = 
     from cst_d2.inference.run import load_run  # PyTorch takes seconds to import, and may be absent
 
     return load_run(run, network, threshold)
+
+
+def add_cst_config(cfg: "CfgNode") -> None:
+    """Add this project's keys to a Detectron2 config, and register its models for `build_model`."""
+    from cst_d2.config import defaults, files  # noqa: F401  (`files` quiets Detectron2's downloader)
+    from cst_d2.semisup import cycle  # noqa: F401
+
+    defaults.add_cst_config(cfg)
+
+
+def __getattr__(name: str) -> Any:
+    if name != "CycleTrainer":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from cst_d2.engine.trainer import CycleTrainer
+
+    return CycleTrainer

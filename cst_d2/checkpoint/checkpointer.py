@@ -1,9 +1,11 @@
 """Saves a run's checkpoints and finds the one to resume from."""
 
+import io
 import logging
+import pickle
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from detectron2.utils import comm
@@ -18,14 +20,35 @@ logger = logging.getLogger(__name__)
 _KEPT = 2  # periodic checkpoints
 
 
+class Best(NamedTuple):
+    ap: float
+    step: int
+    settings: dict[str, str] | None  # with which it was scored
+
+
+def _require_plain(hook_states: dict[str, Any]) -> None:
+    """Anything else would make a checkpoint that cannot be loaded."""
+    for name, state in hook_states.items():
+        try:
+            torch.save(state, buffer := io.BytesIO())
+            torch.load(io.BytesIO(buffer.getvalue()), weights_only=True)
+        except (pickle.PickleError, AttributeError, TypeError) as error:
+            raise UserError(f"{name}.state_dict() may hold only tensors and Python's plain values.") from error
+
+
 class Checkpointer:
     """A checkpoint holds tensors and plain values alone, so it loads under `weights_only`."""
 
-    def __init__(self, folder: RunFolder, model: CycleSelfTraining, updater: Any, classes: list[str]) -> None:
-        self._folder, self._model, self._updater, self._classes = folder, model, updater, classes
-        self._best = -1.0, 0  # AP and step
+    def __init__(self, folder: RunFolder, model: CycleSelfTraining, optimizer: Any, classes: list[str]) -> None:
+        self._folder, self._model, self._optimizer, self._classes = folder, model, optimizer, classes
+        self.best: Best | None = None
+        self.hook_states: dict[str, Any] = {}  # saved and resumed with the rest
+        self._seen = self._listing()  # before any is read
         self._damaged: list[Path] = []
         self._resumed_from: Path | None = None
+
+    def _listing(self) -> dict[Path, int]:
+        return {path: path.stat().st_mtime_ns for path in self._folder.path.glob("model_*.pth")}
 
     def _write(self, path: Path, step: int, content: dict[str, Any]) -> None:
         with replacing(path) as file:
@@ -37,11 +60,15 @@ class Checkpointer:
     def save(self, step: int, *, final: bool = False) -> None:
         """Everything that training needs to go on after `step` steps."""
         path = self._folder.final if final else self._folder.checkpoint(step)
-        self._write(path, step, {"model": self._model.state_dict(), **self._updater.state_dict()})
+        _require_plain(self.hook_states)
+        hooks = {"hooks": self.hook_states} if self.hook_states else {}
+        self._write(path, step, {"model": self._model.state_dict(), **self._optimizer.state_dict(), **hooks})
         self._prune(final)
 
     def settle(self, step: int, *, final: bool) -> None:
-        """Before training: set damaged files aside, and finish what a stop left half done."""
+        """Before training, under the folder's lock: set damaged files aside, and finish what a stop left half done."""
+        if self._listing() != self._seen:
+            raise UserError(f"Another job has written into {self._folder.path} while this one was starting.")
         for path in self._damaged:
             path.replace(path.with_suffix(".damaged"))
         for path in self._folder.path.glob(".model_*.partial"):
@@ -51,19 +78,20 @@ class Checkpointer:
         self._prune(final)
 
     def _prune(self, final: bool) -> None:
-        """One to fall back on always stays."""
+        """Remove old periodic checkpoints. One to fall back on always stays."""
         periodic = self._folder.checkpoints()
         for old in periodic[: -1 if final else -_KEPT]:
             old.unlink()
         if final and periodic:
             periodic[-1].replace(self._folder.previous)
 
-    def save_if_best(self, step: int, ap: float) -> bool:
-        """The teachers alone, if teacher 1 has never had a higher AP."""
-        if ap < self._best[0] and step != self._best[1]:  # a resumed run may score that step again
+    def save_if_best(self, step: int, ap: float, settings: dict[str, str]) -> bool:
+        """Save the teachers alone, unless another step has had a higher AP. Says whether it did."""
+        if self.best and ap < self.best.ap and step != self.best.step:  # a resumed run may score that step again
             return False
-        self._best = ap, step
-        self._write(self._folder.best, step, {"model": self._model.teachers.state_dict(prefix="teachers."), "AP": ap})
+        self.best = Best(ap, step, settings)
+        teachers = self._model.teachers.state_dict(prefix="teachers.")
+        self._write(self._folder.best, step, {"model": teachers, "AP": ap, "scored_with": settings})
         return True
 
     def _sound(self, paths: Iterable[Path]) -> list[tuple[Path, dict[str, Any]]]:
@@ -88,7 +116,8 @@ class Checkpointer:
             raise UserError(f"Every checkpoint in {folder.path} is damaged. Delete them to start the run anew.")
         if folder.best.exists() and not found:
             raise UserError(f"{folder.path} has only {folder.best.name}, from which a run cannot be resumed.")
-        self._best = next(((each["AP"], each["step"]) for _, each in self._sound([folder.best])), self._best)
+        for _, best in self._sound([folder.best]):
+            self.best = Best(best["AP"], best["step"], best.get("scored_with"))
         if not found:
             return None
         path, content = max(found, key=lambda pair: pair[1].get("step", -1))
@@ -98,8 +127,8 @@ class Checkpointer:
             raise UserError(f"{path} was trained on the classes {content['classes']}, not {self._classes}.")
         try:
             self._model.load_state_dict(content["model"])
-            self._updater.load_state_dict(content)
+            self._optimizer.load_state_dict(content)
         except (RuntimeError, ValueError) as error:
             raise UserError(f"{path} is from another model than this config's: {str(error)[:600]}") from error
-        self._resumed_from = path
+        self._resumed_from, self.hook_states = path, content.get("hooks", {})
         return content["step"]

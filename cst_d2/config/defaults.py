@@ -11,6 +11,7 @@ def default_device() -> str:
 def add_cst_config(cfg: CfgNode) -> None:
     """Add this project's keys, with the paper's values, to a Detectron2 config."""
     cfg.SEED = 0
+    cfg.TRACKERS = ()  # "mlflow", "wandb" or both
     cfg.MODEL.DEVICE = default_device()
     cfg.MODEL.META_ARCHITECTURE = "CycleSelfTraining"
     cfg.MODEL.DETECTOR = "FasterRCNN"  # what each student and teacher is; or GFL, TOOD or CascadeRCNN
@@ -20,6 +21,7 @@ def add_cst_config(cfg: CfgNode) -> None:
     backbone.TRAIN_NORM_AFFINE = False  # scale and shift of the frozen batch norms train, outside the frozen stages
     cfg.MODEL.RPN.BEST_ANCHOR_IOU = 0.0  # that an object's best anchor needs to be positive
     cfg.MODEL.ROI_BOX_CASCADE_HEAD.HYBRID = False  # HTC: mask heads learn from refined boxes, and from each other
+    cfg.MODEL.ROI_BOX_HEAD.update(NAME="FastRCNNConvFCHead", NUM_FC=2, POOLER_RESOLUTION=7)  # Detectron2 names none
     cfg.MODEL.ROI_MASK_HEAD.NUM_CONV = 4
     dense = cfg.MODEL.DENSE = CfgNode()  # GFL and TOOD, which take their classes and score floor from ROI_HEADS
     dense.IN_FEATURES = ["p3", "p4", "p5", "p6"]

@@ -12,8 +12,14 @@ def burn_in_steps(cfg: CfgNode) -> int:
     return min(cfg.SEMISUPNET.BURN_UP_STEP, cfg.SOLVER.MAX_ITER)
 
 
+def phase_at(cfg: CfgNode, step: int) -> str:
+    """The name of the phase that the `step`-th step belongs to."""
+    burn_in = burn_in_steps(cfg)
+    return "supervised" if burn_in == cfg.SOLVER.MAX_ITER else "burn-in" if step <= burn_in else "self-training"
+
+
 def uses_unlabeled(cfg: CfgNode) -> bool:
-    """Also before a length in epochs has been turned into steps."""
+    """Whether any step sees unlabelled images. It also holds before `epochs_to_steps`."""
     return cfg.SEMISUPNET.UNSUP_LOSS_WEIGHT > 0 and not 0 < cfg.SOLVER.MAX_ITER <= cfg.SEMISUPNET.BURN_UP_STEP
 
 

@@ -92,8 +92,8 @@ def load_training_data(cfg: CfgNode, drawn_before: Collection[str] = ()) -> Trai
     return data
 
 
-def load_test_data(cfg: CfgNode) -> Dataset | None:
-    return load_datasets(cfg.DATASETS.TEST, masks=cfg.MODEL.MASK_ON) if cfg.DATASETS.TEST else None
+def load_test_sets(cfg: CfgNode) -> list[Dataset]:
+    return [load_datasets([name], masks=cfg.MODEL.MASK_ON) for name in cfg.DATASETS.TEST]
 
 
 def drawn_split(size: int, count: int, seed: int) -> set[int]:

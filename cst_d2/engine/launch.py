@@ -11,21 +11,47 @@ import signal
 import socket
 import time
 import traceback
+from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 from functools import partial
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 
 import torch
+from detectron2.engine import default_argument_parser
+from detectron2.utils import comm
 from torch import distributed
 
+from cst_d2.config.files import choose_device
 from cst_d2.engine.stopping import PATIENCE, on_stop_signals
 from cst_d2.utils.console import logging_to_console
-from cst_d2.utils.errors import Stopped, UserError
+from cst_d2.utils.errors import Stopped, UserError, exit_on_user_error
 from cst_d2.utils.hardware import end_with_parent, usable_cores
 
 Job = Callable[[], object]
 _GRACE = 20  # seconds that the others have to end, after one has failed
+
+
+def argument_parser() -> ArgumentParser:
+    """Detectron2's, except that it finds a free port, so that several jobs can share a machine."""
+    parser = default_argument_parser()
+    parser.set_defaults(dist_url="auto")
+    return parser
+
+
+def launch_main(main: Callable[[Namespace], object], args: Namespace) -> None:
+    """Run a script's `main(args)` in the processes that `args` asks for. A user's mistake ends with one message."""
+    with exit_on_user_error():
+        if not args.config_file:
+            raise UserError("--config-file is required.")
+        processes = _torchrun_processes() or args.num_gpus * args.num_machines
+        device = choose_device(processes, args.opts, args.config_file)
+        launch(partial(main, args), device, args.num_gpus, args.num_machines, args.machine_rank, args.dist_url)
+
+
+def _torchrun_processes() -> int:
+    """How many torchrun has started on all machines; 0 without it."""
+    return int(os.environ.get("WORLD_SIZE", 0)) if "LOCAL_RANK" in os.environ else 0
 
 
 def launch(
@@ -33,14 +59,13 @@ def launch(
 ) -> None:
     """Run the picklable `job` in `processes` processes on each of `machines` machines."""
     cuda = device.startswith("cuda")
-    started = "LOCAL_RANK" in os.environ and "WORLD_SIZE" in os.environ  # by torchrun
-    if ":" in device and (int(os.environ["WORLD_SIZE"]) if started else processes * machines) > 1:
+    started = _torchrun_processes()
+    if ":" in device and (started or processes * machines) > 1:
         raise UserError(f"MODEL.DEVICE {device} is one GPU. For several, use cuda and CUDA_VISIBLE_DEVICES.")
     if started:
         if "TORCHELASTIC_RUN_ID" in os.environ:  # each has a session of its own, and would outlive a killed torchrun
             end_with_parent(signal.SIGKILL)
-        rank, world = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-        _join(job, cuda, "env://", int(os.environ["LOCAL_RANK"]), rank, world)
+        _join(job, cuda, "env://", int(os.environ["LOCAL_RANK"]), int(os.environ["RANK"]), started)
         return
     if processes < 1 or not 0 <= machine_rank < machines:
         raise UserError("--num-gpus must be at least 1, and --machine-rank between 0 and --num-machines − 1.")
@@ -137,6 +162,10 @@ def _join(job: Job, cuda: bool, url: str, local_rank: int, rank: int, world: int
         _require_gpus(local_rank + 1)
         torch.cuda.set_device(local_rank)
     distributed.init_process_group("nccl" if cuda else "gloo", url, PATIENCE, world, rank)
+    firsts = [0] * world  # for each process, the first rank on its machine
+    distributed.all_gather_object(firsts, rank - local_rank)
+    machines = [[each for each in range(world) if firsts[each] == first] for first in sorted(set(firsts))]
+    comm._LOCAL_PROCESS_GROUP = distributed.new_subgroups_by_enumeration(machines)[0]  # for comm.get_local_rank()
     with logging_to_console(logging.INFO if rank == 0 else logging.WARNING):
         job()
     distributed.barrier(device_ids=[local_rank] if cuda else None)

@@ -1,7 +1,7 @@
-"""From the gradients of an update's passes, on all processes, to new weights for the students."""
+"""From the gradients of a step's micro-batches, on all processes, to new weights for the students."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from cst_d2.utils.errors import UserError
 
 
 def _flat_gradient(student: nn.Module) -> Tensor:
-    """Make every gradient a view of one buffer. A layer that a pass did not reach then has zeros, not None."""
+    """Make every gradient a view of one buffer. A layer that a micro-batch did not reach then has zeros, not None."""
     parameters = [parameter for parameter in student.parameters() if parameter.requires_grad]
     sizes = [parameter.numel() for parameter in parameters]
     flat = parameters[0].new_zeros(sum(sizes))
@@ -38,13 +38,14 @@ def _in_memory_order(parameter: Tensor) -> Tensor:
 def _permuted(state: dict[str, Any], *order: int) -> dict[str, Any]:
     """An optimiser's state with the axes of its convolutions' moments in another order."""
     moments = {
-        index: {name: value.permute(order) if value.dim() == 4 else value for name, value in own.items()}
+        index: {name: each.permute(order) if getattr(each, "ndim", 0) == 4 else each for name, each in own.items()}
         for index, own in state["state"].items()
     }
     return state | {"state": moments}
 
 
-def _build_optimizer(cfg: CfgNode, students: nn.Module) -> torch.optim.Optimizer:
+def build_optimizer(cfg: CfgNode, students: nn.Module) -> torch.optim.Optimizer:
+    """Fused SGD or AdamW for students whose gradients `StudentOptimizer` has allocated."""
     solver = cfg.SOLVER
     pretrained = {id(parameter) for name, parameter in students.named_parameters() if BACKBONE in name}
     decays = solver.WEIGHT_DECAY, solver.WEIGHT_DECAY_NORM
@@ -60,7 +61,7 @@ def _build_optimizer(cfg: CfgNode, students: nn.Module) -> torch.optim.Optimizer
             factor = solver.BACKBONE_LR_FACTOR if id(parameter) in pretrained else 1.0
             decay = solver.WEIGHT_DECAY_NORM if id(parameter) in norms else group["weight_decay"]
             groups[group["lr"] * factor, decay].append(_in_memory_order(parameter))
-    merged = [{"params": members, "lr": rate, "weight_decay": decay} for (rate, decay), members in groups.items()]
+    merged = [{"params": members, "lr": lr, "weight_decay": decay} for (lr, decay), members in groups.items()]
     if solver.OPTIMIZER == "adamw":
         return torch.optim.AdamW(merged, solver.BASE_LR, fused=True)
     optimizer = torch.optim.SGD(merged, solver.BASE_LR, solver.MOMENTUM, nesterov=solver.NESTEROV, fused=True)
@@ -71,52 +72,67 @@ def _build_optimizer(cfg: CfgNode, students: nn.Module) -> torch.optim.Optimizer
 
 
 class StudentOptimizer:
-    """Makes one all-reduce for each student and update, whatever the passes held, and never waits for the device."""
+    """Makes one all-reduce for each student and update, whatever the micro-batches held."""
 
-    def __init__(self, cfg: CfgNode, students: Sequence[nn.Module]) -> None:
+    def __init__(
+        self, cfg: CfgNode, students: Sequence[nn.Module], build: Callable[[], torch.optim.Optimizer] | None = None
+    ) -> None:
         self._gradients = [_flat_gradient(student) for student in students]
         self._device = self._gradients[0].device
         self.dtype = reduced_dtype(self._device) if cfg.SOLVER.AMP.ENABLED else None
-        self.optimizer = _build_optimizer(cfg, nn.ModuleList(students))
+        self.optimizer = build() if build else build_optimizer(cfg, nn.ModuleList(students))
         self.scaler = torch.amp.GradScaler(self._device.type, enabled=self.dtype is torch.float16)
-        self._schedule = build_lr_scheduler(cfg, self.optimizer)
+        self._base_lr = cfg.SOLVER.BASE_LR
+        self.scheduler = build_lr_scheduler(cfg, self.optimizer)
         clip = cfg.SOLVER.CLIP_GRADIENTS
         self._max_norm: float | None = clip.CLIP_VALUE if clip.ENABLED else None
         self._norm_type: float = clip.NORM_TYPE
         self.skipped = torch.zeros((), device=self._device)  # updates left out for a non-finite gradient
         self.skipped_in_a_row = torch.zeros((), device=self._device)
+        self._loss = torch.zeros((), device=self._device)  # of this step, in fp16 training
 
     @property
-    def rate(self) -> float:
-        return self.optimizer.param_groups[0]["lr"]
+    def lr(self) -> float:
+        """The present learning rate of the weights that have no factor on SOLVER.BASE_LR, or else the nearest."""
+        return min(self.optimizer.param_groups, key=lambda group: abs(group["initial_lr"] - self._base_lr))["lr"]
 
     def autocast(self) -> torch.autocast:
-        # Its cache would hand a weight that was first cast without a gradient to a pass that needs one.
+        # Its cache would hand a weight that was first cast without a gradient to a call that needs one.
         return torch.autocast(self._device.type, self.dtype, enabled=self.dtype is not None, cache_enabled=False)
 
     def backward(self, loss: Tensor) -> None:
         with torch.autocast(self._device.type, enabled=False):
             self.scaler.scale(loss).backward()
+        if self.scaler.is_enabled():
+            self._loss += loss.detach()
 
     def step(self, step: int) -> None:
         """Apply and clear the gradients. If any is not finite, on any process, all processes keep their weights."""
         if comm.get_world_size() > 1:
-            for gradient in self._gradients:
+            for gradient in self._gradients + [self._loss] * self.scaler.is_enabled():
                 distributed.all_reduce(gradient)  # a sum: each loss was already weighted by its share
         self.scaler.unscale_(self.optimizer)
         norms = torch.stack([torch.linalg.vector_norm(gradient, self._norm_type) for gradient in self._gradients])
         if self._max_norm is not None:
             torch._foreach_mul_(self._gradients, list((self._max_norm / (norms + 1e-6)).clamp(max=1)))
 
-        self._schedule.last_epoch = step  # the rate follows from the step, so a checkpoint needs nothing else
-        for group, rate in zip(self.optimizer.param_groups, self._schedule.get_lr(), strict=True):
-            group["lr"] = rate
+        self.scheduler.last_epoch = step  # the learning rate follows from the step alone
+        for group, lr in zip(self.optimizer.param_groups, self.scheduler.get_lr(), strict=True):
+            group["lr"] = lr
         failed = (~norms.isfinite().all()).float()
-        self.optimizer.found_inf = failed  # type: ignore[attr-defined]  # makes a fused step do nothing
-        self.optimizer.step()
+        if all(group.get("fused") for group in self.optimizer.param_groups):  # no need to wait for the device
+            self.optimizer.found_inf = failed  # type: ignore[attr-defined]  # makes a fused step do nothing
+            self.optimizer.step()
+        elif not failed:
+            self.optimizer.step()
+        counted = failed
+        if self.scaler.is_enabled():  # it finds its scale by overflowing now and then, which is no divergence
+            routine = self._loss.isfinite() & (self.scaler.scale(torch.ones_like(failed)) > 1)
+            counted = failed * ~routine
+            self._loss.zero_()
         self.scaler.update()
-        self.skipped += failed
-        self.skipped_in_a_row.add_(1).mul_(failed)
+        self.skipped += counted
+        self.skipped_in_a_row.add_(counted).mul_(failed)
         torch._foreach_zero_(self._gradients)
 
     def state_dict(self) -> dict[str, Any]:

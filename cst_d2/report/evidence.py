@@ -1,4 +1,4 @@
-"""What the report shows that takes a model or the images: teacher 1's mistakes and pseudo-labels."""
+"""What the report shows that takes a model or the images: the default network's mistakes, and pseudo-labels."""
 
 import base64
 import hashlib
@@ -16,6 +16,7 @@ from PIL import Image
 from cst_d2.evaluation.diagnostics import Audit, pseudo_label, readable, spread
 from cst_d2.evaluation.evaluate import Evaluation
 from cst_d2.evaluation.matching import FALSE_ALARM, match_objects
+from cst_d2.evaluation.results import default_network
 from cst_d2.inference.drawing import draw
 from cst_d2.inference.predictor import FUSED
 from cst_d2.semisup.cycle import CycleSelfTraining
@@ -35,7 +36,7 @@ class _Mistake:
     sample: Sample
     box: np.ndarray
     category: int
-    gravity: float  # a false positive's score; a missed object's share of its image
+    severity: float  # a false positive's score; a missed object's share of its image
     cause: str
 
 
@@ -48,9 +49,15 @@ def save_evidence(
     unlabeled: list[Sample],
     classes: list[str],
 ) -> None:
+    """Write evidence.json: counts and small JPEG pictures, so that the report needs no model and no data."""
+    validation = None
+    if evaluation:
+        network = default_network(cfg, evaluation.results)
+        examples = list(_examples(evaluation, {network, "teacher1", FUSED}))
+        validation = mistakes_of(network, evaluation) | {"network": network, "examples": examples}
     evidence = {
         "classes": classes,
-        "validation": evaluation and mistakes_of("teacher1", evaluation) | {"examples": [*_examples(evaluation)]},
+        "validation": validation,
         "gallery": list(_gallery(cfg, model, unlabeled)),
         "by_consistency": audit.by_consistency() if audit and cfg.SEMISUPNET.DCR.ENABLED else [],
     }
@@ -85,14 +92,14 @@ def mistakes_of(network: str, evaluation: Evaluation, kept: Sequence[Detections]
     }
 
 
-def _examples(evaluation: Evaluation) -> Iterator[dict[str, str]]:
-    """A few images, the same for every run, with their labels and with each headline network's detections."""
+def _examples(evaluation: Evaluation, networks: set[str]) -> Iterator[dict[str, str]]:
+    """A few images, the same for every run, with their labels and with the detections of `networks`."""
     samples = evaluation.dataset.samples
     shown = sorted((sample for sample in samples if sample.objects), key=lambda sample: Path(sample.file).name)
     for sample, image in readable(spread(shown, _EXAMPLES)):
         boxes, truths = as_arrays(sample.objects)
         drawn = {"labels": Detections(boxes, np.ones(len(boxes)), truths)}
-        for network in evaluation.detections.keys() & {"teacher1", FUSED}:
+        for network in evaluation.detections.keys() & networks:
             found = evaluation.detections[network][samples.index(sample)]
             drawn[network] = found[found.scores.astype(np.float64) >= evaluation.results[network]["threshold"]]
         yield {"file": sample.file} | {
@@ -142,7 +149,7 @@ def _misses(missed: Sample, found: Detections, everything: Detections, classes: 
 def _worst(mistakes: list[_Mistake]) -> list[dict[str, Any]]:
     shown: list[dict[str, Any]] = []
     uses: Counter[str] = Counter()
-    for mistake in sorted(mistakes, key=lambda each: -each.gravity):
+    for mistake in sorted(mistakes, key=lambda each: -each.severity):
         uses[mistake.sample.file] += 1
         for sample, image in readable([mistake.sample] if uses[mistake.sample.file] <= _WORST_PER_IMAGE else []):
             jpeg = _jpeg(_crop(image, mistake))

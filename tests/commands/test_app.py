@@ -103,8 +103,8 @@ def test_train_net_takes_the_saved_config_and_makes_the_same_run(run, tmp_path):
 def test_a_stopped_run_can_be_moved_and_resumed_but_not_changed_or_overwritten(run, data, tmp_path, monkeypatch):
     options, run_step = ("--unlabeled", data / "pool", "--val", data / "val.json"), CycleTrainer.run_step
 
-    def stopping(self, batches):
-        run_step(self, batches) if self.step < 3 else sys.exit("stopped")
+    def stopping(self):
+        run_step(self) if self.step < 3 else sys.exit("stopped")
 
     with monkeypatch.context() as patch:
         patch.setattr(CycleTrainer, "run_step", stopping)
@@ -121,8 +121,8 @@ def test_a_run_follows_its_data_to_another_place_but_takes_no_other_data(run, da
     def resume(root, pool="pool"):
         return train_command(root, tmp_path / "run", "--unlabeled", root / pool, "--val", root / "val.json", "--resume")
 
-    def stopping(self, batches):
-        run_step(self, batches) if self.step < 3 else sys.exit("stopped")
+    def stopping(self):
+        run_step(self) if self.step < 3 else sys.exit("stopped")
 
     run_step, first = CycleTrainer.run_step, shutil.copytree(data, tmp_path / "node1")
     (link := tmp_path / "link").symlink_to(first)

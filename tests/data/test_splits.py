@@ -33,7 +33,7 @@ def test_a_split_file_counts_positions_in_detectron2s_order(use_datasets, tmp_pa
 
 
 @needs_shared
-def test_t12_the_published_file_fits_the_full_coco_alone():
+def test_the_published_file_fits_the_full_coco_alone():
     file = SHARED / "coco" / "COCO_supervision.txt"
     assert len(published_split(file, 117266, 1.0, 0)) == 1172
     for size in (49, 118287):
@@ -43,7 +43,7 @@ def test_t12_the_published_file_fits_the_full_coco_alone():
         published_split(file, 117266, 3.0, 0)
 
 
-def test_t12_a_split_file_for_another_data_set_is_refused(shapes, tmp_path):
+def test_a_split_file_for_another_data_set_is_refused(shapes, tmp_path):
     (tmp_path / "split.txt").write_text(json.dumps({"50.0": {"0": [0, 1, 2]}}))
     with pytest.raises(UserError, match="about 6 images, but this one has 8"):
         load_training_data(tiny_config(f"DATALOADER.RANDOM_DATA_SEED_PATH {tmp_path}/split.txt"))

@@ -17,12 +17,11 @@ from helpers import same_tensors, tiny_config
 
 from cst_d2.data.catalog import load_dataset
 from cst_d2.data.demo import write_shapes
-from cst_d2.data.loader import load_steps
+from cst_d2.data.loader import MicroBatches
 from cst_d2.data.workers import loading
 from cst_d2.engine.jobs import build_trainer, evaluate_weights, train
 from cst_d2.engine.optimizer import StudentOptimizer
 from cst_d2.engine.stopping import StopRequest
-from cst_d2.engine.trainer import CycleTrainer
 from cst_d2.inference.run import TrainedRun
 from cst_d2.report import write_report
 from cst_d2.utils.console import logging_to_console
@@ -56,7 +55,7 @@ def finished(tmp_path_factory):
 
 @pytest.fixture
 def root(finished, tmp_path, monkeypatch):
-    monkeypatch.setattr("cst_d2.engine.jobs.write_report", lambda runs: None)
+    monkeypatch.setattr("cst_d2.engine.trainer.write_report", lambda runs: None)
     return shutil.copytree(finished, tmp_path / "moved")
 
 
@@ -102,7 +101,7 @@ def test_a_read_that_fails_is_no_damage_and_the_best_alone_is_no_start(root, fin
         train(config(root), resume=True)
 
 
-def test_t1_a_run_that_diverges_keeps_its_last_good_weights(root, monkeypatch):
+def test_a_run_that_diverges_keeps_its_last_good_weights(root, monkeypatch):
     before, backward = weights(root), StudentOptimizer.backward
     monkeypatch.setattr(StudentOptimizer, "backward", lambda self, loss: backward(self, loss * torch.nan))
     with pytest.raises(UserError, match="diverged"):
@@ -181,19 +180,22 @@ def test_resuming_with_another_model_or_other_data_is_refused(root, settings, fi
         train(config(root, settings), resume=True)
 
 
-def test_d10_images_that_vanish_or_break_mid_run_are_named_and_passed_over(root, caplog):
+def test_images_that_vanish_or_break_mid_run_are_named_and_passed_over(root, caplog):
     shutil.rmtree(root / "run")
     trainer = build_trainer(config(root, "SOLVER.MAX_ITER 5"))
-    gone, broken, unscored = trainer.data.labeled[0].file, trainer.data.unlabeled[0].file, trainer.test.samples[0].file
+    gone, broken, unscored = (
+        trainer.data.labeled[0].file,
+        trainer.data.unlabeled[0].file,
+        trainer.test_sets[0].samples[0].file,
+    )
     for file in (gone, unscored):
         shutil.move(file, root)
     shutil.copy(root / "train.json", broken)
-    trainer.folder.path.mkdir()
-    assert trainer.train().results["fused"]["images"] == 1
+    assert trainer.train()["fused"]["images"] == 1
     assert all(file in caplog.text for file in (gone, broken, unscored))
 
 
-def test_d10_a_run_that_has_lost_an_image_resumes_with_its_own_split(root):
+def test_a_run_that_has_lost_an_image_resumes_with_its_own_split(root):
     shutil.rmtree(root / "run")
     first = train(config(root, "SOLVER.MAX_ITER 1")).data
     shutil.move(first.unlabeled[0].file, root)
@@ -201,25 +203,26 @@ def test_d10_a_run_that_has_lost_an_image_resumes_with_its_own_split(root):
     assert (again.labeled, again.unlabeled) == (first.labeled, first.unlabeled[1:])
 
 
-def test_d10_one_missing_image_of_thousands_keeps_its_place_in_the_split(shapes, monkeypatch, caplog):
+def test_one_missing_image_of_thousands_keeps_its_place_in_the_split(shapes, monkeypatch, caplog):
     records = [{"file_name": str(shapes / "coco/train2017/0001.png"), "width": 64, "height": 64}] * 2000
     monkeypatch.setattr("cst_d2.data.catalog._records", lambda *_: [*records, records[0] | {"file_name": "lost.png"}])
     assert len(load_dataset("coco_2017_train").samples) == 2001 and "lost.png" in caplog.text
 
 
-@pytest.mark.parametrize("where", ["run_step", "_evaluate"])
+@pytest.mark.parametrize("where", ["trainer.CycleTrainer.run_step", "evaluation.evaluate_each"])
 def test_running_out_of_device_memory_names_the_setting(where, root, monkeypatch):
     def out_of_memory(*_):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(CycleTrainer, where, out_of_memory)
+    monkeypatch.setattr(f"cst_d2.engine.{where}", out_of_memory)
     with pytest.raises(UserError, match=r"Lower SOLVER.IMG_PER_PASS \(now 4\)"):
         train(config(root, "SOLVER.MAX_ITER 5"), resume=True)
 
 
-def test_t15_steps_leave_no_tensors_behind(root):
+def test_steps_leave_no_tensors_behind(root):
+    shutil.rmtree(root / "run")
     trainer, counts = build_trainer(config(root, "SOLVER.MAX_ITER 8")), []
-    with closing(load_steps(trainer.cfg, trainer.passes, 0)) as steps:
+    with closing(trainer.build_train_loader(trainer.cfg)) as steps:
         for batches in steps:
             trainer.run_step(batches)
             if trainer.step in (4, 8):
@@ -228,20 +231,20 @@ def test_t15_steps_leave_no_tensors_behind(root):
     assert counts[0] == counts[1]
 
 
-def test_t15_the_collector_leaves_the_labels_alone_while_steps_are_loaded(root):
+def test_the_collector_leaves_the_labels_alone_while_steps_are_loaded(root):
     def is_visited():
         return any(each is trainer.data.labeled for each in gc.get_objects())
 
-    trainer = build_trainer(config(root))
-    with closing(load_steps(trainer.cfg, trainer.passes, 0)) as steps:
+    trainer = build_trainer(config(root, "SOLVER.MAX_ITER 5"), resume=True)
+    with closing(trainer.build_train_loader(trainer.cfg)) as steps:
         next(steps)
         assert not is_visited()
     assert is_visited()
 
 
-def test_t15_workers_share_the_labels_instead_of_copying_them(root):
-    trainer = build_trainer(config(root, "SOLVER.MAX_ITER 5 DATALOADER.NUM_WORKERS 1"))
-    samples = trainer.passes._labeled._samples
+def test_workers_share_the_labels_instead_of_copying_them(root):
+    trainer = build_trainer(config(root, "SOLVER.MAX_ITER 5 DATALOADER.NUM_WORKERS 1"), resume=True)
+    samples = MicroBatches(trainer.cfg, trainer.data, 1)._labeled._samples
     assert samples[0] == samples[0] and samples[0] is not samples[0]  # from one buffer, whose pages stay shared
 
     class Frozen:
@@ -252,10 +255,10 @@ def test_t15_workers_share_the_labels_instead_of_copying_them(root):
         assert next(counts) > gc.get_freeze_count() + 100_000  # so the collector leaves the parent's objects alone
 
 
-def test_e4_scores_follow_labels_that_have_changed(root):
+def test_scores_follow_labels_that_have_changed(root):
     shutil.rmtree(root / "run")
     trainer = train(config(root, "SOLVER.MAX_ITER 1 MODEL.ROI_HEADS.SCORE_THRESH_TEST 0"))
-    found = TrainedRun(root / "run", threshold=0).detect_all(trainer.test.samples)
+    found = TrainedRun(root / "run", threshold=0).detect_all(trainer.test_sets[0].samples)
     labels = [
         {
             "image_id": number,

@@ -27,7 +27,7 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def test_t1_t5_t11_processes_keep_identical_weights_when_one_has_no_boxes_or_a_bad_loss(tmp_path):
+def test_processes_keep_identical_weights_when_one_has_no_boxes_or_a_bad_loss(tmp_path):
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node", 2, "--master-addr", "127.0.0.1", "--master-port"]
     done = run_python(*torchrun, free_port(), Path(__file__).with_name("two_processes.py"), tmp_path)
     assert done.returncode == 0, done.stderr
@@ -39,7 +39,7 @@ def test_t1_t5_t11_processes_keep_identical_weights_when_one_has_no_boxes_or_a_b
 
 
 @pytest.mark.parametrize("how", ["processes", "machines"])
-def test_t7_two_processes_train_and_score_as_one_that_accumulates(how, tmp_path):
+def test_two_processes_train_and_score_as_one_that_accumulates(how, tmp_path):
     train(tiny_config(SETTINGS, "OUTPUT_DIR", tmp_path / "one"))
     options = [["--num-gpus", 2]]
     if how == "machines":

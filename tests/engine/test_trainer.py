@@ -23,7 +23,7 @@ def config(folder, settings=""):
 
 
 def final(folder):
-    return torch.load(folder / "model_final.pth", weights_only=True)  # C4
+    return torch.load(folder / "model_final.pth", weights_only=True)
 
 
 class Killed(Exception):
@@ -33,10 +33,10 @@ class Killed(Exception):
 def train_until(step, cfg, monkeypatch):
     run_step = CycleTrainer.run_step
 
-    def dying(self, batches):
+    def dying(self):
         if self.step == step:
             raise Killed
-        run_step(self, batches)
+        run_step(self)
 
     with monkeypatch.context() as patch, pytest.raises(Killed):
         patch.setattr(CycleTrainer, "run_step", dying)
@@ -44,7 +44,7 @@ def train_until(step, cfg, monkeypatch):
 
 
 @pytest.mark.parametrize("scaled", [False, True])
-def test_c1_resuming_in_burn_in_at_the_copy_and_in_the_cycle_changes_nothing(scaled, tmp_path, monkeypatch):
+def test_resuming_in_burn_in_at_the_copy_and_in_the_cycle_changes_nothing(scaled, tmp_path, monkeypatch):
     if scaled:  # the loss scaler of fp16, without its slow arithmetic
         scaler = torch.amp.GradScaler
         monkeypatch.setattr(torch.amp, "GradScaler", lambda device, enabled: scaler(device, 4.0, growth_interval=3))
@@ -76,21 +76,21 @@ def test_a_run_is_never_overwritten_but_can_be_made_longer(tmp_path):
         train(config(tmp_path))
     with pytest.raises(UserError, match=r"started with MODEL\.FPN\.OUT_CHANNELS 8"):
         train(config(tmp_path, "MODEL.FPN.OUT_CHANNELS 16"), resume=True)
-    with pytest.raises(UserError, match=r"are not in .*split\.json"):  # T11
+    with pytest.raises(UserError, match=r"are not in .*split\.json"):
         train(config(tmp_path, "DATALOADER.RANDOM_DATA_SEED 5"), resume=True)
     with pytest.raises(UserError, match="started with SEED 0"):
         train(config(tmp_path, "SEED 5"), resume=True)
     trainer = train(config(tmp_path, "SOLVER.MAX_ITER 3 SOLVER.MOMENTUM 0.5"), resume=True)
-    assert trainer.updater.optimizer.param_groups[0]["momentum"] == 0.5
+    assert trainer.optimizer.param_groups[0]["momentum"] == 0.5
     assert final(tmp_path)["step"] == 3
 
 
 def test_a_run_leaves_its_figures_and_eval_only_repeats_them(tmp_path):
     train(config(tmp_path, f"{GUESSING} TEST.EVAL_PERIOD 1 MODEL.ROI_HEADS.NUM_CLASSES 7"))
     results = json.loads((tmp_path / "results.json").read_text())
-    assert list(results) == ["teacher1", "teacher2", "fused"]  # C3
-    assert len(final(tmp_path)["model"]["teachers.0.roi_heads.box_predictor.cls_score.bias"]) == 81  # T13
-    assert len(json.loads((tmp_path / "split.json").read_text())["labeled"]) == 4  # T11
+    assert list(results) == ["teacher1", "teacher2", "fused"]
+    assert len(final(tmp_path)["model"]["teachers.0.roi_heads.box_predictor.cls_score.bias"]) == 81
+    assert len(json.loads((tmp_path / "split.json").read_text())["labeled"]) == 4
 
     scores = {line["iteration"]: line["teacher1/AP"] for line in metrics(tmp_path) if "teacher1/AP" in line}
     best = torch.load(tmp_path / "model_best.pth", weights_only=True)
@@ -123,12 +123,12 @@ def test_mixed_precision_trains_as_fp32_does(dtype, tmp_path, monkeypatch):
     for enabled in (False, True):
         trainer = build_trainer(config(tmp_path, f"SOLVER.AMP.ENABLED {enabled}"))
         trainer.run_step([random_batch()])
-        losses.append(trainer.tally.means(1)["loss/labeled"])
-    assert trainer.updater.scaler.is_enabled() == (dtype is torch.float16)
+        losses.append(trainer.losses.means()["loss/labeled"])
+    assert trainer.student_optimizer.scaler.is_enabled() == (dtype is torch.float16)
     assert losses[0] != losses[1] == pytest.approx(losses[0], rel=0.02)
 
 
-def test_t2_a_run_that_ends_in_burn_in_saves_trained_teachers(tmp_path):
+def test_a_run_that_ends_in_burn_in_saves_trained_teachers(tmp_path):
     start = copy.deepcopy(build_trainer(config(tmp_path)).model.teachers.state_dict())
     trainer = train(config(tmp_path, "SOLVER.MAX_ITER 1"))
     best = {
@@ -138,8 +138,8 @@ def test_t2_a_run_that_ends_in_burn_in_saves_trained_teachers(tmp_path):
     assert not same_tensors(best, start)
 
 
-def test_t3_a_drought_of_pseudo_labels_is_said_aloud(tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr("cst_d2.engine.monitor._DROUGHT", 1)
+def test_a_drought_of_pseudo_labels_is_said_aloud(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr("cst_d2.engine.hooks._DROUGHT", 1)
     train(config(tmp_path / "wet"))
     assert "No box has scored above" not in caplog.text
     train(config(tmp_path / "dry", "SEMISUPNET.BBOX_THRESHOLD 1"))
@@ -147,7 +147,7 @@ def test_t3_a_drought_of_pseudo_labels_is_said_aloud(tmp_path, caplog, monkeypat
     assert metrics(tmp_path / "dry")[3]["pseudo/per_image"] == 0
 
 
-def test_t1_a_non_finite_step_is_skipped_and_a_run_of_them_stops(tmp_path, monkeypatch):
+def test_a_non_finite_step_is_skipped_and_a_run_of_them_stops(tmp_path, monkeypatch):
     backward, poisoned = StudentOptimizer.backward, True
     monkeypatch.setattr(
         StudentOptimizer, "backward", lambda self, loss: backward(self, loss * (torch.inf if poisoned else 1))
@@ -158,26 +158,29 @@ def test_t1_a_non_finite_step_is_skipped_and_a_run_of_them_stops(tmp_path, monke
     assert same_tensors(before, trainer.model.state_dict())
     poisoned = False
     trainer.run_step([random_batch()])
-    assert (trainer.updater.skipped, trainer.updater.skipped_in_a_row) == (1, 0)
+    assert (trainer.student_optimizer.skipped, trainer.student_optimizer.skipped_in_a_row) == (1, 0)
     assert all(tensor.isfinite().all() for tensor in trainer.model.state_dict().values())
     poisoned = True
     with pytest.raises(UserError, match="not finite in the 3 steps up to step 3"):
         train(config(tmp_path, "SOLVER.MAX_SKIPPED_STEPS 3"))
 
 
-def test_t7_accumulated_passes_give_plain_sgd_on_the_whole_batch():
+def test_accumulated_micro_batches_give_plain_sgd_on_the_whole_batch():
     torch.manual_seed(0)
     cfg = tiny_config("SOLVER.BASE_LR 0.1 SOLVER.WARMUP_FACTOR 0.5 SOLVER.WEIGHT_DECAY 0.01")
     plain = nn.Conv2d(3, 4, 3)
     ours = copy.deepcopy(plain).to(memory_format=torch.channels_last)
-    updater, optimizer = StudentOptimizer(cfg, [ours]), torch.optim.SGD(plain.parameters(), 0.1, 0.9, weight_decay=0.01)
-    for step, rate in enumerate([0.05, 0.075, 0.1, 0.1]):
+    ours_optimizer, optimizer = (
+        StudentOptimizer(cfg, [ours]),
+        torch.optim.SGD(plain.parameters(), 0.1, 0.9, weight_decay=0.01),
+    )
+    for step, lr in enumerate([0.05, 0.075, 0.1, 0.1]):
         images = torch.randn(5, 3, 6, 6)
         for part in images.split(2):
-            updater.backward(ours(part).square().mean() * len(part) / 5)
-        updater.step(step)
+            ours_optimizer.backward(ours(part).square().mean() * len(part) / 5)
+        ours_optimizer.step(step)
         optimizer.zero_grad()
-        optimizer.param_groups[0]["lr"] = rate
+        optimizer.param_groups[0]["lr"] = lr
         plain(images).square().mean().backward()
         optimizer.step()
     torch.testing.assert_close(ours.state_dict(), plain.state_dict())

@@ -1,4 +1,4 @@
-"""Sums what the passes report, on the device, until the next log line."""
+"""Sums the losses and pseudo-label counts of micro-batches, on the device, until the next log line."""
 
 from collections import defaultdict
 from typing import Any
@@ -10,9 +10,10 @@ from torch import distributed
 from cst_d2.semisup.cycle import Outcome
 
 
-class Tally:
+class LossMeter:
     def __init__(self, classes: list[str]) -> None:
         self._classes = classes
+        self.steps = 0  # that the sums are of; the trainer counts them
         self._losses: dict[str, Any] = defaultdict(float)
         self._pseudo: Any = 0.0  # images labelled, sum of consistencies, then boxes of each class
 
@@ -26,8 +27,8 @@ class Tally:
             counts = weights.new_zeros(len(self._classes)).index_add_(0, classes, sure)
             self._pseudo += torch.cat([weights.new_full((1,), len(images)), weights.sum()[None], counts])
 
-    def means(self, steps: int) -> dict[str, float]:
-        """The means over the last `steps` steps and all processes, every one of which must call this. Starts anew."""
+    def means(self) -> dict[str, float]:
+        """The means over the steps since the last call and over all processes, every one of which must call this."""
         names = list(self._losses)
         sums = torch.stack(list(self._losses.values()))
         if isinstance(self._pseudo, torch.Tensor):
@@ -36,7 +37,7 @@ class Tally:
             distributed.all_reduce(sums)
         values = sums.tolist()
         self._losses.clear()
-        self._pseudo = 0.0
+        steps, self.steps, self._pseudo = self.steps, 0, 0.0
 
         means = {name: total / steps for name, total in zip(names, values, strict=False)}
         students = len({name.partition("/")[0] for name in names})
