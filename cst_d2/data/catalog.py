@@ -5,17 +5,19 @@ import io
 import json
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from detectron2.data import DatasetCatalog, MetadataCatalog
-from detectron2.data.datasets import load_coco_json, register_coco_instances
+from detectron2.data.datasets import load_coco_json, register_coco_instances, register_pascal_voc
 from detectron2.structures import BoxMode
 
 from cst_d2.data.check import log_problems
-from cst_d2.data.readers import read_labels
-from cst_d2.data.readers.voc import read_xml
+from cst_d2.data.images import read_header
+from cst_d2.data.readers import SCORING, TRAINING, read_named_split, voc
+from cst_d2.data.readers.labels import Labels, read_xml
 from cst_d2.structures.dataset import Annotation, Dataset, Sample
 from cst_d2.structures.masks import Mask, read_mask
 from cst_d2.utils.errors import UserError
@@ -44,12 +46,17 @@ def _metadata(name: str) -> Any:
     return MetadataCatalog.get(name) if name in DatasetCatalog else None
 
 
+def _registered_by(register: Callable[..., None], metadata: Any) -> bool:
+    """Only then do the metadata's files say what the set holds. A function of the user's own may give a subset."""
+    return getattr(DatasetCatalog[metadata.name], "__module__", None) == register.__module__
+
+
 def _is_voc(metadata: Any) -> bool:
-    return metadata.get("evaluator_type") == "pascal_voc"
+    return _registered_by(register_pascal_voc, metadata)
 
 
 def _is_coco(metadata: Any) -> bool:
-    return metadata.get("evaluator_type") == "coco" and metadata.get("json_file") is not None
+    return _registered_by(register_coco_instances, metadata)
 
 
 def _voc_list(metadata: Any) -> Path:
@@ -69,9 +76,9 @@ def missing_paths(name: str) -> list[Path]:
     return [path for path in paths if not path.exists()]
 
 
-def load_datasets(names: Sequence[str], *, masks: bool = False) -> Dataset:
+def load_datasets(names: Sequence[str], *, masks: bool = False, scoring: bool = False) -> Dataset:
     """Several labelled data sets with the same classes, as one."""
-    first, *others = [load_dataset(name, masks=masks) for name in names]
+    first, *others = [load_dataset(name, masks=masks, scoring=scoring) for name in names]
     for other in others:
         if other.classes != first.classes:
             raise UserError(f"{first.name} and {other.name} have different classes: {first.classes}, {other.classes}")
@@ -79,11 +86,14 @@ def load_datasets(names: Sequence[str], *, masks: bool = False) -> Dataset:
     return Dataset(" + ".join(names), first.classes, samples, first.voc_year)
 
 
-def load_dataset(name: str, *, masks: bool = False) -> Dataset:
-    """Without `masks`, those of a catalogued set are not kept: COCO's take a gigabyte."""
+def load_dataset(name: str, *, masks: bool = False, scoring: bool = False) -> Dataset:
+    """A path to data with splits stands for its train split, or with `scoring` for its val or test split.
+
+    Without `masks`, those of a catalogued set are not kept: COCO's take a gigabyte.
+    """
     metadata = _metadata(name)
     if metadata is None:
-        dataset = read_labels(data_path(name), decode=False)
+        dataset = read_named_split(data_path(name), None, SCORING if scoring else TRAINING, None, decode=False)
         log_problems(dataset)
         return dataset
     try:
@@ -97,7 +107,8 @@ def load_dataset(name: str, *, masks: bool = False) -> Dataset:
         if len(missing) > len(samples) / 1000:
             raise UserError(f"{message} {WHERE_DATA_GOES}")
         logger.warning("%s They are passed over.", message)  # but stay listed, for a split counts positions
-    return Dataset(name, list(metadata.get("thing_classes", [])), samples, metadata.year if _is_voc(metadata) else None)
+    year = metadata.get("year") if metadata.get("evaluator_type") == "pascal_voc" else None
+    return Dataset(name, list(metadata.get("thing_classes", [])), samples, year)
 
 
 @collector_paused()
@@ -122,12 +133,15 @@ def _sample(record: dict[str, Any], masks: bool) -> Sample:
             _corners(entry["bbox"], entry["bbox_mode"]),
             entry["category_id"],
             crowd=bool(entry.get("iscrowd")),
+            difficult=bool(entry.get("difficult")),
             area=entry.get("area"),
             mask=_mask(entry, record["file_name"]) if masks else None,
         )
         for entry in record.get("annotations", ())
     )
-    return Sample(record["file_name"], record["width"], record["height"], annotations)
+    file = str(record["file_name"])
+    width, height = (record["width"], record["height"]) if "width" in record else read_header(file)[:2]
+    return Sample(file, width, height, annotations)
 
 
 def _mask(entry: dict[str, Any], file: str) -> Mask | None:
@@ -145,22 +159,17 @@ def _corners(box: Sequence[float], mode: BoxMode) -> tuple[float, float, float, 
 
 def _voc_samples(metadata: Any) -> list[Sample]:
     """Stands in for Detectron2 0.6's VOC loader, which calls `np.str` and drops the `difficult` flag."""
-    samples = []
-    for stem in _voc_list(metadata).read_text().split():
+    labels, samples = Labels(_voc_list(metadata), list(metadata.thing_classes)), []
+    for stem in labels.path.read_text().split():
         file = Path(metadata.dirname, "Annotations", f"{stem}.xml")
-        try:
-            root = read_xml(file)
-            annotations = []
-            for node in root.findall("object"):
-                x1, y1, x2, y2 = (float(node.findtext(f"bndbox/{key}", "")) for key in ("xmin", "ymin", "xmax", "ymax"))
-                category = metadata.thing_classes.index(node.findtext("name"))
-                # VOC counts pixels from 1 and includes both ends.
-                annotations.append(
-                    Annotation((x1 - 1, y1 - 1, x2, y2), category, difficult=node.findtext("difficult") == "1")
-                )
-            width, height = (int(root.findtext(f"size/{key}", "")) for key in ("width", "height"))
-        except ValueError as error:
-            raise UserError(f"{file} is not a Pascal VOC annotation: {error}") from error
+        record = voc.parse(file, read_xml(file), labels)
+        if labels.errors:
+            raise UserError(labels.errors[0])
+        if unknown := labels.classes[len(metadata.thing_classes) :]:
+            raise UserError(f"{file} has the class {unknown[0]}, which {metadata.name} does not have.")
+        # VOC counts pixels from 1 and includes both ends.
+        annotations = (replace(a, box=(a.box[0] - 1, a.box[1] - 1, *a.box[2:])) for _, a in record.annotations)
         image = Path(metadata.dirname, "JPEGImages", f"{stem}.jpg")
-        samples.append(Sample(str(image), width, height, tuple(annotations)))
+        width, height = record.size if all(record.size) else read_header(image)[:2]
+        samples.append(Sample(str(image), int(width), int(height), tuple(annotations)))
     return samples

@@ -3,7 +3,7 @@
 import logging
 import math
 import unicodedata
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,10 +11,14 @@ from typing import Any
 import numpy as np
 from rich.cells import cell_len
 
-from cst_d2.data.identity import shared_images
+from cst_d2.data.identity import shared_images, sibling_images
 from cst_d2.data.readers.assemble import assemble
-from cst_d2.data.readers.formats import identify
-from cst_d2.data.readers.labels import Labels
+from cst_d2.data.readers.formats import NoLabels, identify, list_files, named_split
+from cst_d2.data.readers.labels import Labels, Record
+from cst_d2.data.readers.leftovers import note_unused_labels
+from cst_d2.data.readers.paths import absolute
+from cst_d2.data.readers.split_names import SCORING
+from cst_d2.data.readers.unlabeled import bare_folder
 from cst_d2.structures.dataset import Dataset, Problem, Sample, as_arrays
 from cst_d2.utils.errors import UserError
 
@@ -27,33 +31,52 @@ _TITLES = {
 
 
 def check_data(path: str | Path, *, split: str | None = None, images: Path | None = None) -> dict[str, Any]:
-    """The summary of `split`, or of everything. Where no image is found at all, it counts the labels alone."""
-    source = identify(path)
-    names = source.splits() if split is None else []
-    wanted: list[str | None] = [*names] if source.kind == "yolo" and names else [split]
-    parts = [source.read(name, images) for name in wanted]
-    found = any(record.file for labels in parts for record in labels.records)
-    if not any(labels.records for labels in parts):
-        raise UserError(" ".join([f"{source.path} has no images.", *(f"({p.message})" for p in parts[0].problems[:1])]))
-    datasets = [assemble(labels, decode=True) if found else _as_stated(labels) for labels in parts]
+    """The summary of `split`, or of everything."""
+    whole, splits = read_everything(path, split=split, images=images)
+    counts = {name: {"images": len(each.samples), "boxes": _boxes(each)} for name, each in splits.items()}
+    return summarize(whole) | {"splits": counts}
 
-    whole = replace(datasets[0], problems=[problem for dataset in datasets for problem in dataset.problems])
-    splits = {name: dataset for name, dataset in zip(wanted, datasets, strict=True) if name}
-    if source.kind == "yolo":
-        whole.samples = list({sample.file: sample for dataset in datasets for sample in dataset.samples}.values())
-    for name in names if source.kind == "voc" else ():
-        labels = source.read(name, images)
-        files = {str(record.file or record.source / record.name) for record in labels.records}
-        splits[name] = replace(whole, samples=[sample for sample in whole.samples if sample.file in files])
-        whole.problems += labels.problems
+
+def read_everything(
+    path: str | Path, *, split: str | None = None, images: Path | None = None
+) -> tuple[Dataset, dict[str, Dataset]]:
+    """All the data with all its problems, and each split. Where no image is found at all, the labels alone."""
+    labels = _labels(path, images)
+    if not labels.records:
+        raise UserError(" ".join([f"{labels.path} has no images.", *(f"({p.message})" for p in labels.problems[:1])]))
+    names = [named_split(labels, split)] if split else labels.splits()
+    groups: dict[tuple[str, ...], list[Record]] = defaultdict(list)  # so that each record is read once
+    for record in labels.only(names[0]).records if split else labels.records:
+        groups[record.splits].append(record)
+    found = any(record.file for records in groups.values() for record in records)
+    whole = Dataset(str(labels.path), labels.classes, [], problems=list(labels.problems))
+    splits = {name: replace(whole, samples=[], problems=[]) for name in names}
+    for own, records in groups.items():
+        part = replace(labels, records=records, problems=[])
+        dataset = assemble(part, decode=True) if found else _as_stated(part)
+        earlier = {sample.file for sample in whole.samples}
+        whole.samples += [sample for sample in dataset.samples if sample.file not in earlier]
+        whole.problems += dataset.problems
+        for name in splits.keys() & own:
+            splits[name].samples += dataset.samples
     if found:
         whole.problems += _overlaps(splits)
     else:
         message = "the images were not found, so only the labels are counted. Name their folder with --images"
-        whole.problems.append(Problem(str(source.path), message))
+        whole.problems.append(Problem(str(labels.path), message))
     whole.problems = list(dict.fromkeys(whole.problems))
-    counts = {name: {"images": len(each.samples), "boxes": _boxes(each)} for name, each in splits.items()}
-    return summarize(whole) | {"splits": counts}
+    return whole, splits
+
+
+def _labels(path: str | Path, images: Path | None) -> Labels:
+    files = list_files(root := absolute(path))
+    try:
+        return identify(path, files).read(images)
+    except NoLabels:
+        if not (labels := bare_folder(root, files)).records and not labels.problems:
+            raise
+    note_unused_labels(labels, files, "as their format is not known or YOLO's classes.txt is missing")
+    return labels
 
 
 def _as_stated(labels: Labels) -> Dataset:
@@ -67,16 +90,22 @@ def _as_stated(labels: Labels) -> Dataset:
         )
         for record in labels.records
     ]
-    return Dataset(str(labels.path), labels.classes, samples, problems=labels.problems)
+    return Dataset(str(labels.path), labels.classes, samples, problems=labels.all_problems())
 
 
 def _overlaps(splits: dict[str, Dataset]) -> list[Problem]:
     problems = []
-    for first, second in (("train", "val"), ("train", "valid"), ("train", "test"), ("trainval", "test")):
+    first = "train" if "train" in splits else "trainval"
+    for second in SCORING:
         if first in splits and second in splits:
             for twin, file in shared_images(splits[first], splits[second]):
                 copy = "" if twin == file else f", as {twin}"
                 problems.append(Problem(file, f"is in the {second} split and also in the {first} split{copy}"))
+            if siblings := sibling_images(splits[first], splits[second]):
+                twin, file = siblings[0]
+                more = f", as do {len(siblings) - 1:,} more images" if len(siblings) > 1 else ""
+                message = f"is in the {second} split, and has the same source as {twin} in the {first} split{more}"
+                problems.append(Problem(file, message))
     return problems
 
 

@@ -5,20 +5,42 @@ import math
 import struct
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
+import pi_heif
+import pillow_avif  # noqa: F401  (registers itself; conda-forge builds Pillow without AVIF)
 from PIL import ExifTags, Image, UnidentifiedImageError
-from PIL.TiffImagePlugin import BITSPERSAMPLE, IMAGELENGTH, IMAGEWIDTH, TiffImageFile
+from PIL.TiffImagePlugin import (
+    BITSPERSAMPLE,
+    IMAGELENGTH,
+    IMAGEWIDTH,
+    PHOTOMETRIC_INTERPRETATION,
+    PREFIXES,
+    SAMPLESPERPIXEL,
+    TiffImageFile,
+)
 
 from cst_d2.utils.errors import UserError
 from cst_d2.utils.input_limits import MOST_PIXELS
 
-logging.getLogger("PIL").addHandler(logging.NullHandler())  # what it logs, it also raises
-cv2.utils.logging.setLogLevel(cv2.utils.logging.LOG_LEVEL_SILENT)  # it warns of every microscope's private TIFF tags
+pi_heif.register_heif_opener(thumbnails=False)
+for library in ("PIL", "tifffile"):  # they raise what matters, and warn of every microscope's private tags
+    logging.getLogger(library).addHandler(logging.NullHandler())
+cv2.utils.logging.setLogLevel(cv2.utils.logging.LOG_LEVEL_SILENT)
+
+HEIF_SUFFIXES = {".heic", ".heif", ".hif"}
+IMAGE_SUFFIXES = HEIF_SUFFIXES | {
+    ".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".apng", ".bmp", ".dib", ".tif", ".tiff", ".webp", ".gif",
+    ".jp2", ".j2k", ".avif", ".pbm", ".pgm", ".ppm", ".pnm", ".tga", ".pcx",
+}  # fmt: skip
+_RAW_SUFFIXES = {".arw", ".cr2", ".cr3", ".dng", ".nef", ".orf", ".pef", ".raf", ".raw", ".rw2", ".srw"}
+UNSUPPORTED_SUFFIXES = _RAW_SUFFIXES | {
+    ".czi", ".dcm", ".dicom", ".exr", ".fits", ".hdr", ".jxl", ".lif", ".lsm", ".nd2", ".ndpi", ".psd", ".svg", ".svs",
+}  # fmt: skip
 
 # From EXIF orientation to the steps that make an image upright: swap the axes, mirror x, mirror y.
 TURNS = {
@@ -32,6 +54,7 @@ TURNS = {
     8: (True, False, True),
 }
 _UNKNOWN = "the file is empty, damaged or of an unknown kind"
+_STRIP = 2**22  # values that are held as floating point at once
 
 
 class Header(NamedTuple):
@@ -54,31 +77,38 @@ def read_image(file: str | Path | Image.Image, *, at_least: int | None = None) -
             return _pixels(file)
     with _decoding(file), _opened(file) as image:
         if image is None:
-            return _stretched(_deep_colour(file))
+            return _tiff_pixels(file)
         if at_least:
             image.draft(None, (at_least, at_least))
-        if not _has_deep_colour(image):
+        if not _is_deep_png(image):
             return _pixels(image)
-        orientation = _pending_orientation(image)
+        orientation = _orientation(image)
         image.load()  # Pillow names what is wrong with a broken file; OpenCV only prints
-        return _upright(_stretched(_deep_colour(file)), orientation)
+        image.close()
+        if (pixels := cv2.imdecode(np.fromfile(file, np.uint8), cv2.IMREAD_UNCHANGED)) is None:
+            raise ValueError(_UNKNOWN)
+        return _upright(_stretched(pixels[..., 2::-1]), orientation)
 
 
 def read_header(file: str | Path, *, decode: bool = False) -> Header:
     """Size and orientation. With `decode`, also makes sure that the pixels can be read."""
     with _decoding(file), _opened(file) as image:
         if image is None:
-            height, width = _deep_colour(file).shape[:2]
-            return Header(width, height)
-        orientation = _orientation(image)
-        is_tiff = isinstance(image, TiffImageFile)  # whose `size` is upright in some releases of Pillow only
-        width, height = (image.getexif()[tag] for tag in (IMAGEWIDTH, IMAGELENGTH)) if is_tiff else image.size
-        if decode and _has_deep_colour(image):
-            read_image(file)
-        elif decode:
-            image.draft(None, (1, 1))  # a JPEG is then read to its end, but computed at an eighth of its size
-            image.load()
+            width, height, orientation = _tiff_header(file)
+        else:
+            is_tiff = isinstance(image, TiffImageFile)  # whose `size` is upright in some releases of Pillow only
+            width, height = (image.getexif()[tag] for tag in (IMAGEWIDTH, IMAGELENGTH)) if is_tiff else image.size
+            orientation = _orientation(image)
+    if decode:
+        read_image(file, at_least=1)  # a JPEG is read to its end, but computed at an eighth of its size
     return Header(height, width, orientation) if TURNS[orientation][0] else Header(width, height, orientation)
+
+
+def is_image(file: Path) -> bool:
+    """By its content."""
+    with suppress(UnreadableImage):
+        return bool(read_header(file))
+    return False
 
 
 @contextmanager
@@ -87,30 +117,59 @@ def _decoding(name: str | Path) -> Iterator[None]:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             yield
-    except (OSError, ValueError, SyntaxError, EOFError, struct.error, cv2.error, Image.DecompressionBombError) as error:
+    except Exception as error:  # each decoder has errors of its own
         raise UnreadableImage(f"{name} cannot be read as an image: {error}") from error
 
 
 @contextmanager
 def _opened(file: str | Path) -> Iterator[Image.Image | None]:
-    """None for a TIFF that Pillow has no mode for, such as colour in floating point."""
+    """None for a TIFF that is left to tifffile: Pillow has no mode for it, or would lose bits or bands."""
+    if Path(file).suffix.lower() in _RAW_SUFFIXES:  # Pillow would take many for a TIFF, and give their thumbnail
+        raise ValueError("a camera's raw files are not read; convert it to PNG, JPEG or TIFF")
     with Path(file).open("rb") as stream:  # given a name, Pillow maps the file and scrambles a rotated grey TIFF
+        is_tiff = stream.read(4) in PREFIXES
         try:
             image = Image.open(stream)
         except UnidentifiedImageError:
-            if Path(file).suffix.lower() not in (".tif", ".tiff"):
+            if not is_tiff:
                 raise ValueError(_UNKNOWN) from None
             image = None
-        if math.prod(image.size if image else _tiff_size(stream)) > MOST_PIXELS:
+        if math.prod(image.size if image else _tiff_header(file)[:2]) > MOST_PIXELS:
             raise ValueError(f"it has more than {MOST_PIXELS:,} pixels")
+        if isinstance(image, TiffImageFile) and image.tag_v2.get(SAMPLESPERPIXEL, 1) >= 3:
+            is_deep = image.mode in ("RGB", "RGBA") and max(image.tag_v2.get(BITSPERSAMPLE, (8,))) > 8
+            image = None if is_deep or image.tag_v2.get(PHOTOMETRIC_INTERPRETATION) == 1 else image  # 1 is grey
         yield image
 
 
-def _tiff_size(stream: BinaryIO) -> tuple[int, int]:
-    stream.seek(0)
-    tags = Image.Exif()
-    tags.load_from_fp(stream)
-    return tags.get(IMAGEWIDTH, 0), tags.get(IMAGELENGTH, 0)
+@contextmanager
+def _first_page(file: str | Path) -> Iterator[Any]:
+    import tifffile  # which takes a while to import
+
+    with tifffile.TiffFile(file) as tiff:
+        if not tiff.pages or not tiff.pages.first.size:
+            raise ValueError(_UNKNOWN)
+        yield tiff.pages.first
+
+
+def _tiff_header(file: str | Path) -> Header:
+    """With the width and height as stored."""
+    with _first_page(file) as page:
+        orientation = page.tags.valueof(ExifTags.Base.Orientation)
+        return Header(page.imagewidth, page.imagelength, int(orientation) if orientation in TURNS else 1)
+
+
+def _tiff_pixels(file: str | Path) -> np.ndarray:
+    """The first three bands are red, green and blue; of fewer, the first is grey."""
+    with _first_page(file) as page:
+        if page.size > 4 * MOST_PIXELS:
+            raise ValueError(f"its bands have more than {4 * MOST_PIXELS:,} values")
+        # The axes are planes, depth, rows, columns and interleaved bands; the first or the last has length 1.
+        bands = page.asarray(squeeze=False, maxworkers=1, buffersize=_STRIP)[:, 0]
+    pixels = bands[0] if len(bands) == 1 else np.moveaxis(bands[..., 0], 0, 2)
+    pixels = pixels[..., :3] if pixels.shape[2] >= 3 else pixels[..., 0]
+    is_rgb = pixels.dtype == np.uint8 and pixels.ndim == 3
+    return _upright(np.ascontiguousarray(pixels) if is_rgb else _stretched(pixels), _tiff_header(file).orientation)
 
 
 def _orientation(image: Image.Image) -> int:
@@ -120,11 +179,6 @@ def _orientation(image: Image.Image) -> int:
     except (SyntaxError, ValueError, struct.error):  # damaged EXIF does not spoil the pixels
         return 1
     return orientation if orientation in TURNS else 1
-
-
-def _pending_orientation(image: Image.Image) -> int:
-    """Both libraries turn a TIFF upright as they decode it."""
-    return 1 if isinstance(image, TiffImageFile) else _orientation(image)
 
 
 def _upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
@@ -137,7 +191,7 @@ def _upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
 
 
 def _pixels(image: Image.Image) -> np.ndarray:
-    orientation = _pending_orientation(image)
+    orientation = 1 if isinstance(image, TiffImageFile) else _orientation(image)  # Pillow turns a TIFF as it decodes
     if image.mode.startswith(("I", "F")):
         return _upright(_stretched(np.asarray(image)), orientation)
     if image.has_transparency_data:
@@ -148,33 +202,41 @@ def _pixels(image: Image.Image) -> np.ndarray:
     return _upright(np.asarray(image if image.mode == "RGB" else image.convert("RGB")), orientation)
 
 
-def _has_deep_colour(image: Image.Image) -> bool:
-    """Pillow would keep only the high byte, which leaves 16 levels of a 12-bit camera's 4,096."""
-    if image.mode not in ("RGB", "RGBA"):
-        return False
-    if isinstance(image, TiffImageFile):
-        return max(image.tag_v2.get(BITSPERSAMPLE, (8,))) > 8
-    return image.format == "PNG" and any(";16" in str(tile[3]) for tile in getattr(image, "tile", ()))
-
-
-def _deep_colour(file: str | Path) -> np.ndarray:
-    content = np.fromfile(file, np.uint8)
-    pixels = cv2.imdecode(content, cv2.IMREAD_UNCHANGED) if content.size else None
-    if pixels is None:
-        raise ValueError(_UNKNOWN)
-    return pixels[..., 2::-1] if pixels.ndim == 3 else pixels
+def _is_deep_png(image: Image.Image) -> bool:
+    """In colour, Pillow would keep only the high byte, which leaves 16 levels of a 12-bit camera's 4,096."""
+    is_colour = image.format == "PNG" and image.mode in ("RGB", "RGBA")
+    return is_colour and any(";16" in str(tile[3]) for tile in getattr(image, "tile", ()))
 
 
 def _stretched(pixels: np.ndarray) -> np.ndarray:
-    """More than 8 bits to 8-bit RGB: the image's own range becomes 0 to 255, alike for all channels."""
-    values = np.array(pixels, dtype=np.float32, order="C")
-    finite = np.isfinite(values)
-    values[~finite] = values[finite].min() if finite.any() else 0
-    low, high = float(values.min()), float(values.max())
-    smooth = cv2.medianBlur(values, 3)
-    if 0 < float(smooth.max()) - float(smooth.min()) < (high - low) / 4:  # hot or dead pixels set the range
-        low, high = float(smooth.min()), float(smooth.max())
-    scaled = ((values.clip(low, high) - low) * (255 / (high - low or 1))).round().astype(np.uint8)
+    """(H, W) or (H, W, 3) of more than 8 bits to 8-bit RGB: the image's own range becomes 0 to 255 in all channels.
+
+    It works on strips of rows, so that a large image needs little more memory than the result.
+    """
+    rows = max(1, _STRIP // pixels[0].size)
+    starts = range(0, len(pixels), rows)
+
+    def strip(start: int, stop: int, fill: float) -> np.ndarray:
+        values = np.array(pixels[start:stop], dtype=np.float32, order="C")
+        if pixels.dtype.kind == "f":
+            values[~np.isfinite(values)] = fill
+        return values
+
+    low = min(float(strip(start, start + rows, math.inf).min()) for start in starts)
+    fill = low = low if math.isfinite(low) else 0.0
+    high, smooth_low, smooth_high = low, math.inf, -math.inf
+    for start in starts:
+        above = min(start, 1)
+        values = strip(start - above, start + rows + 1, fill)
+        smooth = cv2.medianBlur(values, 3)[above : above + rows]
+        high = max(high, float(values.max()))
+        smooth_low, smooth_high = min(smooth_low, float(smooth.min())), max(smooth_high, float(smooth.max()))
+    if 0 < smooth_high - smooth_low < (high - low) / 4:  # hot or dead pixels set the range
+        low, high = smooth_low, smooth_high
+    scaled = np.empty(pixels.shape, np.uint8)
+    for start in starts:
+        values = strip(start, start + rows, fill).clip(low, high)
+        scaled[start : start + rows] = ((values - low) * (255 / (high - low or 1))).round()
     return cv2.cvtColor(scaled, cv2.COLOR_GRAY2RGB) if scaled.ndim == 2 else scaled
 
 

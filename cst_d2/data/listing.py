@@ -4,14 +4,16 @@ import math
 import re
 from collections import Counter
 from dataclasses import dataclass, replace
+from operator import mul
 from pathlib import Path
 
 from cst_d2.data.check import log_problems
-from cst_d2.data.readers import read_named_split
+from cst_d2.data.readers import SCORING, select_split, with_images
 from cst_d2.data.readers.assemble import assemble
 from cst_d2.data.readers.formats import identify
 from cst_d2.data.readers.labels import Labels, Record
 from cst_d2.data.readers.paths import relative_names
+from cst_d2.data.readers.shapes import enclosing
 from cst_d2.structures.dataset import Dataset, Sample
 from cst_d2.utils.errors import UserError
 
@@ -45,11 +47,12 @@ def as_id(text: str) -> Id:
 
 def read_listing(path: Path, split: str | None = None, images: Path | None = None) -> Listing:
     """A COCO file's images need not be there: their labels are then taken as written."""
-    source = identify(path)
-    if source.kind != "coco":
-        listing = Listing.of(read_named_split(path, split, ("val", "test"), images))
-    else:
-        listing = _from_coco(source.read(split, images))
+    labels = (source := identify(path)).read(images)
+    if source.kind != "coco" or split or source.root.is_dir():  # a named file's ids cover all its images
+        labels = select_split(labels, split, SCORING)
+    if source.parts and len(files := {record.source for record in labels.records}) == 1:
+        return read_listing(files.pop(), None, images)  # each split's file has ids of its own
+    listing = _from_coco(labels) if source.kind == "coco" else Listing.of(with_images(labels, decode=True))
     log_problems(listing.dataset)
     return listing
 
@@ -68,8 +71,9 @@ def _from_coco(labels: Labels) -> Listing:
 
 
 def _as_written(record: Record) -> Sample:
+    scale = record.size * 2 if record.relative else (1,) * 4
     usable = (
-        label
+        replace(label, box=enclosing(map(mul, label.box, scale)))
         for _, label in record.annotations
         if all(map(math.isfinite, label.box)) and label.box[2] > label.box[0] and label.box[3] > label.box[1]
     )

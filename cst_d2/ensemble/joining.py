@@ -14,7 +14,7 @@ from cst_d2.data.classes import class_positions
 from cst_d2.data.listing import Listing, as_id
 from cst_d2.data.readers.labels import id_text
 from cst_d2.data.readers.paths import folded, parts
-from cst_d2.data.readers.yolo import SPLIT_NAMES
+from cst_d2.data.readers.split_names import split_name
 from cst_d2.ensemble.prediction_files import ImagePredictions, Predictions
 from cst_d2.structures.boxes import overlapping_pairs
 from cst_d2.structures.dataset import Dataset, Sample, as_arrays
@@ -122,7 +122,7 @@ def _check_origins(source: Path, pairs: Sequence[tuple[ImagePredictions, Sample]
 def _join_across_folders(source: Path, name: str, known: str) -> None:
     """Refuses to take an image for its namesake in another split, and warns if the folders differ otherwise."""
     folders = (reversed(parts(folded(path))[-4:-1]) for path in (name, known))
-    splits = [next(filter(None, map(SPLIT_NAMES.get, steps)), None) for steps in folders]
+    splits = [next(filter(None, map(split_name, steps)), None) for steps in folders]
     if None not in splits and splits[0] != splits[1]:
         raise UserError(f"{source} is about {name}, which has the name of {known} but is in another split.")
     logger.warning("The images of %s are joined across differing folders: %s is taken for %s.", source, name, known)

@@ -27,6 +27,8 @@ class Sample:
     height: int
     annotations: tuple[Annotation, ...] = ()
     has_label_file: bool = field(default=True, compare=False)  # without, it may be empty or merely not labelled
+    # The label file's width and height, if its boxes were scaled from that size to the image's.
+    stated_size: tuple[float, float] | None = field(default=None, compare=False, repr=False)
 
     @property
     def objects(self) -> list[Annotation]:

@@ -13,8 +13,8 @@ _OTHER_MEGABYTES = 256  # lists of images, YOLO labels
 _MOST_UNFOLDED = 8_000_000  # letters of YAML, with its aliases written out
 
 
-def read_limited(file: Path) -> bytes:
-    most = _MEGABYTES.get(file.suffix.lower(), _OTHER_MEGABYTES)
+def read_limited(file: Path, megabytes: int | None = None) -> bytes:
+    most = megabytes or _MEGABYTES.get(file.suffix.lower(), _OTHER_MEGABYTES)
     if (size := file.stat().st_size / 1e6) > most:
         raise UserError(f"{file} has {size:,.0f} MB, and the limit for such a file is {most:,} MB.")
     return file.read_bytes()

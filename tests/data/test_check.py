@@ -65,7 +65,7 @@ def test_the_counts_of_real_labels_without_images(name, counts):
     assert ["--images" in problem["message"] for problem in summary["problems"]] == [True]
 
 
-def test_d7_the_summary_counts_images_without_labels(data_yaml):
+def test_the_summary_counts_images_without_labels(data_yaml):
     summary = json.loads(json.dumps(check_data(data_yaml), allow_nan=False))
     assert (summary["images"], summary["images_without_labels"]) == (4, 2)
     assert summary["boxes_per_class"] == {"ant": 0, "cat": 2}
@@ -81,7 +81,7 @@ def test_yolo_labels_without_images_are_counted(data_yaml):
     assert (summary["images"], summary["boxes"], summary["object_sizes"], len(summary["problems"])) == (2, 2, None, 1)
 
 
-def test_d12_a_copy_in_the_validation_set_is_reported(data_yaml):
+def test_a_copy_in_the_validation_set_is_reported(data_yaml):
     images = data_yaml.parent / "images"
     assert shared_images(read_labels(data_yaml), read_labels(data_yaml, split="val")) == []
     shutil.copy(original := images / "train/a.bmp", copy := images / "val/b.bmp")
@@ -92,19 +92,20 @@ def test_d12_a_copy_in_the_validation_set_is_reported(data_yaml):
     }
 
 
-def test_d12_one_folder_for_both_splits_is_counted_once(data_yaml):
+def test_one_folder_for_both_splits_is_counted_once(data_yaml):
     data_yaml.write_text("train: images/train\nval: images/train\nnames: [ant, cat]")
     summary = check_data(data_yaml)
     assert (summary["images"], summary["boxes"]) == (2, 1)
-    assert sum("also in the train split" in problem["message"] for problem in summary["problems"]) == 2
+    assert list(summary["splits"]) == ["train"]
+    assert "the val split only repeats the train split" in summary["problems"][0]["message"]
 
 
-def test_d2_nothing_but_crowds_is_said_aloud():
+def test_nothing_but_crowds_is_said_aloud():
     summary = summarize(Dataset("a.json", ["cat"], [sample((0, 0, 9, 9, 0), crowd=True)]))
     assert "nothing to train on" in summary["problems"][0]["message"]
 
 
-def test_d4_classes_are_matched_by_name():
+def test_classes_are_matched_by_name():
     dataset = Dataset(
         "val.json", ["unused", " Cat", "e\u0301", "a", "A"], [sample(*((0, 0, 9, 9, n) for n in (1, 2, 3, 4)))]
     )
@@ -113,7 +114,7 @@ def test_d4_classes_are_matched_by_name():
 
 
 @pytest.mark.parametrize(("own", "classes"), [(["dog"], ["cat"]), (["dog"], ["Dog", "DOG"]), (["dog", "Dog"], ["Dog"])])
-def test_d4_an_unknown_or_ambiguous_class_is_never_taken_for_a_known_one(own, classes):
+def test_an_unknown_or_ambiguous_class_is_never_taken_for_a_known_one(own, classes):
     aligned = align_classes(Dataset("val.json", own, [sample((0, 0, 9, 9, 0))]), classes)
     assert (aligned.classes, aligned.samples[0].annotations[0].category) == ([*classes, "dog"], len(classes))
 

@@ -10,7 +10,7 @@ from cst_d2.structures.dataset import Annotation, Sample
 from cst_d2.utils.errors import UserError
 
 
-def test_d1_a_bare_folder_gives_every_image_and_nothing_else(tmp_path):
+def test_a_bare_folder_gives_every_image_and_nothing_else(tmp_path):
     wanted = ["A.JPG", "deep/er/A.JPG", "deep/b.tiff"]
     for name in (*wanted, "._A.JPG", ".cache/c.jpg", "__MACOSX/d.jpg"):
         picture(tmp_path / name)
@@ -25,7 +25,7 @@ def test_d1_a_bare_folder_gives_every_image_and_nothing_else(tmp_path):
     ]
 
 
-def test_d1_nothing_to_read(tmp_path):
+def test_nothing_to_read(tmp_path):
     with pytest.raises(UserError, match="has no images"):
         read_unlabeled(tmp_path)
     with pytest.raises(UserError, match="absent does not exist"):
@@ -42,7 +42,7 @@ def test_unlabeled_data_from_a_data_yaml_leaves_the_validation_images_alone(tmp_
         assert (files(dataset, tmp_path), boxes(dataset)) == (["images/train/a.jpg"], [])
 
 
-def test_d3_roboflows_paths_stay_inside_its_export(tmp_path):
+def test_roboflows_paths_stay_inside_its_export(tmp_path):
     for name in ("set/train/images/a.jpg", "set/valid/images/b.jpg", "train/images/stranger.jpg"):
         picture(tmp_path / name)
     text(tmp_path / "set/train/labels/a.txt", ROW)
@@ -68,7 +68,7 @@ def test_d3_roboflows_paths_stay_inside_its_export(tmp_path):
         unicodedata.normalize("NFD", "Été 1.jpg"),
     ],
 )
-def test_d4_label_studios_paths(tmp_path, name):
+def test_label_studios_paths(tmp_path, name):
     picture(tmp_path / "images/Été 1.jpg")
     assert files(read_labels(coco(tmp_path / "result.json", [name])), tmp_path) == ["images/Été 1.jpg"]
 
@@ -82,7 +82,7 @@ def test_d4_label_studios_paths(tmp_path, name):
         ("obj.names", "obj_train_data/a.jpg", "obj_train_data/a.txt"),
     ],
 )
-def test_d4_yolo_without_a_yaml(tmp_path, names, image, label):
+def test_yolo_without_a_yaml(tmp_path, names, image, label):
     picture(tmp_path / image)
     text(tmp_path / label, ROW)
     text(tmp_path / names, "red cat\r\ndog\r\n\r\n")
@@ -135,7 +135,7 @@ def test_namesakes_are_never_confused(tmp_path):
         "path: .\nTrain: train.txt",
     ],
 )
-def test_d7_yaml_paths_from_other_machines(tmp_path, settings):
+def test_yaml_paths_from_other_machines(tmp_path, settings):
     text(tmp_path / "train.txt", "data/images/train/a.jpg\n")
     dataset = read_labels(yolo(tmp_path, settings=f"{settings}\nnames: [cat]"))
     assert (boxes(dataset), dataset.problems) == ([BOX], [])

@@ -28,7 +28,7 @@ def close(first, second):
 @pytest.mark.parametrize("orientation", range(1, 9))
 @pytest.mark.parametrize("pixels", [COLOUR, GREY, GREY.astype(np.uint16) * 257], ids=["colour", "grey", "deep"])
 @pytest.mark.parametrize("suffix", ["png", "tif"])
-def test_d8_every_orientation_comes_out_upright(tmp_path, suffix, pixels, orientation):
+def test_every_orientation_comes_out_upright(tmp_path, suffix, pixels, orientation):
     Image.fromarray(pixels).save(file := tmp_path / f"a.{suffix}", exif=exif(orientation))
     plain = Image.fromarray(COLOUR if pixels.ndim == 3 else GREY).convert("RGB")
     plain.getexif()[0x0112] = orientation
@@ -37,7 +37,7 @@ def test_d8_every_orientation_comes_out_upright(tmp_path, suffix, pixels, orient
     assert read_header(file) == (expected.shape[1], expected.shape[0], orientation)
 
 
-def test_d8_a_pillow_image_is_turned_but_not_changed(tmp_path):
+def test_a_pillow_image_is_turned_but_not_changed(tmp_path):
     Image.fromarray(COLOUR).save(file := tmp_path / "a.jpg", exif=exif(6))
     with Image.open(file) as image:
         assert read_image(image).shape == (32, 16, 3)
@@ -45,7 +45,7 @@ def test_d8_a_pillow_image_is_turned_but_not_changed(tmp_path):
         assert image.size == (32, 16)
 
 
-def test_d8_damaged_exif_is_ignored(tmp_path):
+def test_damaged_exif_is_ignored(tmp_path):
     Image.fromarray(COLOUR).save(file := tmp_path / "a.jpg", exif=b"Exif\0\0II*\0\x08\0\0\0\xff\xffbroken")
     assert read_image(file).shape == (16, 32, 3)
 
@@ -53,7 +53,7 @@ def test_d8_damaged_exif_is_ignored(tmp_path):
 @pytest.mark.parametrize("suffix", ["png", "tif"])
 @pytest.mark.parametrize(("scale", "offset"), [(257, 0), (16, 0), (4, 30000)], ids=["16 bits", "12 bits", "narrow"])
 @pytest.mark.parametrize("pixels", [GREY, COLOUR, np.dstack([COLOUR, GREY])], ids=["grey", "rgb", "rgba"])
-def test_d9_sixteen_bits_keep_their_contrast(tmp_path, capfd, pixels, scale, offset, suffix):
+def test_sixteen_bits_keep_their_contrast(tmp_path, capfd, pixels, scale, offset, suffix):
     stored = pixels[..., [2, 1, 0, 3][: pixels.shape[2]]] if pixels.ndim == 3 else pixels
     cv2.imwrite(str(file := tmp_path / f"a.{suffix}"), stored.astype(np.uint16) * scale + offset)
     assert close(read_image(file), COLOUR if pixels.ndim == 3 else np.dstack([GREY] * 3))
@@ -61,7 +61,7 @@ def test_d9_sixteen_bits_keep_their_contrast(tmp_path, capfd, pixels, scale, off
 
 
 @pytest.mark.parametrize("pixels", [GREY, COLOUR], ids=["grey", "rgb"])
-def test_d9_float_tiff(tmp_path, capfd, pixels):
+def test_float_tiff(tmp_path, capfd, pixels):
     values = (pixels[..., ::-1] if pixels.ndim == 3 else pixels).astype(np.float32) / 255
     values[values == 0] = np.nan
     cv2.imwrite(str(file := tmp_path / "a.tif"), values, [cv2.IMWRITE_TIFF_COMPRESSION, 1])
@@ -70,7 +70,7 @@ def test_d9_float_tiff(tmp_path, capfd, pixels):
     assert capfd.readouterr().err == ""
 
 
-def test_d9_a_hot_pixel_does_not_set_the_range(tmp_path):
+def test_a_hot_pixel_does_not_set_the_range(tmp_path):
     pixels = GREY.astype(np.uint16) * 16
     pixels[8, 8] = 65535
     Image.fromarray(pixels).save(file := tmp_path / "a.tif")
@@ -80,14 +80,14 @@ def test_d9_a_hot_pixel_does_not_set_the_range(tmp_path):
 @pytest.mark.parametrize(
     ("mode", "suffix"), [("L", "png"), ("LA", "png"), ("RGBA", "png"), ("P", "png"), ("CMYK", "jpg"), ("CMYK", "tif")]
 )
-def test_d9_other_modes(tmp_path, mode, suffix):
+def test_other_modes(tmp_path, mode, suffix):
     image = Image.fromarray(COLOUR).convert(mode, palette=Image.Palette.ADAPTIVE)
     image.save(file := tmp_path / f"a.{suffix}", **{"quality": 100} if suffix == "jpg" else {})
     expected = np.asarray(image.convert("RGB")) if mode.startswith("L") else COLOUR
     assert np.abs(read_image(file) - expected.astype(int)).mean() < 3
 
 
-def test_d9_black_ink_on_a_transparent_ground_stays_visible(tmp_path):
+def test_black_ink_on_a_transparent_ground_stays_visible(tmp_path):
     Image.fromarray(np.dstack([COLOUR * 0, GREY])).save(file := tmp_path / "a.png")
     assert close(read_image(file), np.dstack([255 - GREY] * 3))
 
@@ -104,7 +104,7 @@ def test_d9_black_ink_on_a_transparent_ground_stays_visible(tmp_path):
         ("webp", np.uint8),
     ],
 )
-def test_d10_a_truncated_image_is_named(tmp_path, capfd, suffix, dtype, kept):
+def test_a_truncated_image_is_named(tmp_path, capfd, suffix, dtype, kept):
     cv2.imwrite(
         str(file := tmp_path / f"cut.{suffix}"), np.random.default_rng(0).integers(255, size=(64, 64, 3), dtype=dtype)
     )
@@ -115,7 +115,7 @@ def test_d10_a_truncated_image_is_named(tmp_path, capfd, suffix, dtype, kept):
     assert capfd.readouterr().err == ""
 
 
-def test_d10_an_absurd_size_is_refused_before_decoding(tmp_path):
+def test_an_absurd_size_is_refused_before_decoding(tmp_path):
     Image.fromarray(GREY).save(file := tmp_path / "huge.png")
     content = file.read_bytes()
     header = b"IHDR" + struct.pack(">II", 100_000, 100_000) + content[24:29]

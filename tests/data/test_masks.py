@@ -111,7 +111,7 @@ def test_masks_and_boxes_move_with_the_image(seed, tmp_path):
     assert x1 - 2 <= columns.min() and columns.max() <= x2 + 2 and y1 - 2 <= rows.min() and rows.max() <= y2 + 2
 
 
-def test_d13_hundreds_of_masks_in_a_large_image_take_little_memory(tmp_path):
+def test_hundreds_of_masks_in_a_large_image_take_little_memory(tmp_path):
     Image.new("RGB", (2000, 1500)).save(tmp_path / "a.jpg")
     labels = []
     for at in range(600):

@@ -68,7 +68,7 @@ def test_cvats_export_has_the_boxes_of_the_voc_folders():
     assert by_image(exported) == by_image(read_labels(SHARED / "VOC2007"), read_labels(SHARED / "VOC2012"))
 
 
-def test_d2_cvats_masks_are_objects_and_cocos_crowds_stay_crowds(tmp_path):
+def test_cvats_masks_are_objects_and_cocos_crowds_stay_crowds(tmp_path):
     picture(tmp_path / "a.jpg")
     crowd = {"iscrowd": 1, "segmentation": encoded_mask()}
     for annotations in ([crowd], [{"bbox": [1, 1, 5, 5]}, crowd | {"attributes": {"occluded": False}}]):
@@ -98,7 +98,7 @@ def test_cvats_turned_box_is_enclosed(tmp_path):
     assert boxes(read_labels(path)) == [pytest.approx((20, 10, 30, 40))]
 
 
-def test_d3_roboflows_parent_class_goes_and_repeated_names_merge(tmp_path):
+def test_roboflows_parent_class_goes_and_repeated_names_merge(tmp_path):
     picture(tmp_path / "train/a.jpg")
     categories = [{"id": 0, "name": "cat", "supercategory": "none"}]
     categories += [{"id": n, "name": name, "supercategory": "cat"} for n, name in enumerate(["ant", "cat", "ant"], 1)]
@@ -111,13 +111,13 @@ def test_d3_roboflows_parent_class_goes_and_repeated_names_merge(tmp_path):
     assert (dataset.classes, [each.category for each in dataset.samples[0].annotations]) == (["ant", "cat"], [0, 1, 0])
 
 
-def test_d3_roboflows_voc_counts_from_one(tmp_path):
+def test_roboflows_voc_counts_from_one(tmp_path):
     picture(tmp_path / "a.jpg")
     voc(tmp_path / "a.xml", [("cat", (11, 21, 41, 31))], "<source><database>roboflow.com</database></source>")
     assert boxes(read_labels(tmp_path)) == [BOX]
 
 
-def test_d5_voc_as_tools_write_it(tmp_path):
+def test_voc_as_tools_write_it(tmp_path):
     for name in ("a.png", "old.jpg", "unseen.jpg"):
         picture(tmp_path / "JPEGImages" / name)
     head = "<filename>old.jpg</filename><size><width>0</width><height>0</height></size>"
@@ -151,7 +151,7 @@ def test_voc_splits_share_their_classes(tmp_path):
         [("polygon", [[10, 25], [12, 20], [15, 22]], 1), ("circle", [[37, 27], [37, 30]], 1)],
     ],
 )
-def test_d6_labelme_shapes_give_the_same_box(tmp_path, shapes):
+def test_labelme_shapes_give_the_same_box(tmp_path, shapes):
     picture(tmp_path / "a.jpg")
     labelme(tmp_path / "a.json", *(("cat", *shape) for shape in shapes))
     assert boxes(read_labels(tmp_path)) == [BOX]
@@ -162,12 +162,12 @@ def test_d6_labelme_shapes_give_the_same_box(tmp_path, shapes):
     [f"{ROW} 0.93", f"\ufeff{ROW}\r\n\r\n", "0.0\t0.25  0.5 3e-1 .2", "0 .1 .4 .4 .4 .2 .6", "0 .1 .4 .4 .4 .2 .6 0.9"],
 )
 @pytest.mark.parametrize("names", ["[cat]", "{0: cat}"])
-def test_d7_yolo_rows(tmp_path, rows, names):
+def test_yolo_rows(tmp_path, rows, names):
     dataset = read_labels(yolo(tmp_path, rows, f"train: images/train\nnames: {names}"))
     assert (boxes(dataset), dataset.classes, dataset.problems) == ([BOX], ["cat"], [])
 
 
-def test_d7_empty_missing_and_orphaned_label_files(tmp_path):
+def test_empty_missing_and_orphaned_label_files(tmp_path):
     path = yolo(tmp_path, "")
     picture(tmp_path / "images/train/b.jpg")
     text(tmp_path / "labels/train/c.txt", ROW)
@@ -178,7 +178,7 @@ def test_d7_empty_missing_and_orphaned_label_files(tmp_path):
     assert "c.txt: the image c was not found" in said(dataset)
 
 
-def test_d7_a_trackers_rows_are_boxes_and_a_triangle_is_an_outline(tmp_path):
+def test_a_trackers_rows_are_boxes_and_a_triangle_is_an_outline(tmp_path):
     assert boxes(read_labels(yolo(tmp_path, f"{ROW} 0.9 1\n{ROW} 0.8 27"))) == [BOX, BOX]
     assert boxes(read_labels(yolo(tmp_path, f"{ROW} 0.9 1\n{ROW} 0.8 1"))) == [BOX, BOX]
     assert boxes(read_labels(yolo(tmp_path, "0 0.1 0.4 0.4 0.4 0.2 0.6 0.9 7"))) == [BOX]
@@ -187,7 +187,7 @@ def test_d7_a_trackers_rows_are_boxes_and_a_triangle_is_an_outline(tmp_path):
     assert boxes(read_labels(yolo(tmp_path, triangles))) == [BOX, (10, 20, 40, 50)]
 
 
-def test_d7_class_names_stay_text_and_keypoints_are_no_outline(tmp_path):
+def test_class_names_stay_text_and_keypoints_are_no_outline(tmp_path):
     settings = "train: images/train\nkpt_shape: [2, 2]\nnames: [no, 010, 1.10, null, 1:30]"
     dataset = read_labels(yolo(tmp_path, f"{ROW} .9 .9 .1 .1", settings))
     assert (dataset.classes, boxes(dataset)) == (["no", "010", "1.10", "null", "1:30"], [BOX])
@@ -195,7 +195,7 @@ def test_d7_class_names_stay_text_and_keypoints_are_no_outline(tmp_path):
 
 @pytest.mark.parametrize("orientation", [5, 6, 7, 8])
 @pytest.mark.parametrize("upright", [False, True])
-def test_d8_boxes_land_on_the_objects_whichever_size_is_stated(tmp_path, orientation, upright):
+def test_boxes_land_on_the_objects_whichever_size_is_stated(tmp_path, orientation, upright):
     image, exif = Image.new("L", (100, 50)), Image.Exif()
     image.paste(255, BOX)
     exif[0x0112] = orientation
@@ -215,7 +215,7 @@ def test_a_wrong_stated_size_is_reported(tmp_path, size, box):
     assert "but is 100 × 50" in said(dataset)
 
 
-def test_d10_broken_images_are_named_and_left_out(tmp_path):
+def test_broken_images_are_named_and_left_out(tmp_path):
     picture(tmp_path / "a.jpg")
     cut = picture(tmp_path / "cut.jpg")
     cut.write_bytes(cut.read_bytes()[:1500])
@@ -229,9 +229,9 @@ def test_d10_broken_images_are_named_and_left_out(tmp_path):
         read_labels(coco(path, ["cut.jpg"]))
 
 
-def test_d11_bad_boxes_are_clipped_or_left_out_and_each_is_named(tmp_path):
+def test_bad_boxes_are_clipped_or_left_out_and_each_is_named(tmp_path):
     picture(tmp_path / "a.jpg")
-    bad = [[-10, 40, 30, 30], [5, 5, 0, 9], [5, 5, -3, 9], [200, 5, 9, 9], [float("nan"), 1, 2, 3], [1, 1, 1e999, 1]]
+    bad = [[-10, 40, 30, 30], [5, 5, 0, 9], [-5, 5, -3, 9], [200, 5, 9, 9], [float("nan"), 1, 2, 3], [1, 1, 1e999, 1]]
     path = coco(tmp_path / "a.json", annotations=[*({"bbox": box} for box in bad), {"category_id": 7}, {"image_id": 7}])
     dataset = read_labels(path)
     assert boxes(dataset) == [(0, 40, 20, 50)]
@@ -259,7 +259,7 @@ LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}, *a{n - 1}]\n" fo
             "annotation 0.*mask",
         ),
         (lambda root: coco(root / "a.json", ["x" * 999 + "/\0/a.jpg"]), "--images"),
-        (lambda root: yolo(root, f"{ROW}\ncat .5 .5 .1 .1"), r"a\.txt, line 2.*cat"),
+        (lambda root: yolo(root, "\ncat .5 .5 .1 .1"), r"a\.txt, line 2.*cat"),
         (lambda root: yolo(root, "0 .5 .5"), r"a\.txt, line 1"),
         (lambda root: yolo(root, settings="train: [\n"), r"data\.yaml cannot be read"),
         (lambda root: yolo(root, settings="train: images/train"), r"data\.yaml .*names"),
@@ -275,12 +275,12 @@ LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}, *a{n - 1}]\n" fo
         (lambda root: labelme(root / "a.json", ("cat", "polygon", [1, 2])).parent, r"a\.json, shape 1"),
     ],
 )
-def test_d11_a_malformed_file_is_refused_with_file_and_record(tmp_path, write, message):
+def test_a_malformed_file_is_refused_with_file_and_record(tmp_path, write, message):
     with pytest.raises(UserError, match=message):
         read_labels(write(tmp_path))
 
 
-def test_e3_ids_from_zero_as_text_and_no_optional_keys(tmp_path):
+def test_ids_from_zero_as_text_and_no_optional_keys(tmp_path):
     picture(tmp_path / "a.jpg")
     dataset = read_labels(coco(tmp_path / "a.json", annotations=[{"image_id": "0", "iscrowd": "0", "score": 0.5}]))
     assert (dataset.samples[0].annotations, dataset.problems) == ((Annotation(BOX, 0),), [])

@@ -1,30 +1,41 @@
-"""Reading users' own data: COCO, YOLO, Pascal VOC and LabelMe labels, and bare folders of images.
+"""Reading users' own data: labels in any of the `FORMATS`, and bare folders of images.
 
 No library is used: labelformat 0.1.17, globox 2.9.0 and supervision 0.34.3 all fail on a COCO mask without a box, and
 the first two on YOLO files with a byte order mark, scores and outlines.
 """
 
-from collections import defaultdict
-from dataclasses import replace
+import logging
 from pathlib import Path
 
 from cst_d2.data.readers.assemble import assemble
-from cst_d2.data.readers.formats import identify
-from cst_d2.data.readers.labels import Labels, Record
-from cst_d2.data.readers.paths import IMAGE_SUFFIXES, absolute, find_images
-from cst_d2.data.readers.yolo import SPLIT_NAMES
+from cst_d2.data.readers.formats import identify, named_split
+from cst_d2.data.readers.labels import Labels
+from cst_d2.data.readers.paths import absolute, find_images
+from cst_d2.data.readers.split_names import SCORING, TRAINING, mentioned_split
+from cst_d2.data.readers.unlabeled import training_images
 from cst_d2.structures.dataset import Dataset
 from cst_d2.utils.errors import UserError
 
 __all__ = [
+    "SCORING",
+    "TRAINING",
     "find_images",
     "list_splits",
     "read_labels",
     "read_named_split",
     "read_split",
     "read_unlabeled",
+    "select_split",
     "with_images",
 ]
+
+logger = logging.getLogger(__name__)
+
+
+def list_splits(path: str | Path, images: Path | None = None) -> list[str]:
+    """The splits that have images. Whatever their spelling, the usual ones are train, trainval, val and test."""
+    source = identify(path)
+    return [] if source.is_one_split else source.read(images).splits()
 
 
 def read_labels(
@@ -35,61 +46,78 @@ def read_labels(
     What cannot be used is left out and named in the data set's `problems`. Unless `decode`, only the images' headers
     are read, so a truncated image passes.
     """
-    return with_images(identify(path).read(split, images), decode=decode)
-
-
-def list_splits(path: str | Path) -> list[str]:
-    return identify(path).splits()
+    labels = (source := identify(path)).read(images)
+    if labels.records and (split := split or ("train" if source.format == "yolo" else None)):
+        labels = labels.only(named_split(labels, split))
+    return with_images(labels, decode=decode)
 
 
 def read_split(path: Path, preferred: tuple[str, ...], images: Path | None = None) -> tuple[str | None, Dataset]:
-    """The first of the `preferred` splits that the data has, by its own lists or by folder; or else all of it."""
-    splits = list_splits(path)
-    name = next((name for name in preferred if name in splits), None)
-    dataset = read_labels(path, split=name, images=images)
-    if splits or not path.is_dir():
-        return name, dataset
-    depth, groups = len(path.resolve().parts), defaultdict(list)
-    for sample in dataset.samples:
-        folders = (SPLIT_NAMES.get(part.lower()) for part in Path(sample.file).parent.resolve().parts[depth:])
-        groups[next(filter(None, folders), "train")].append(sample)
-    name = next((name for name in preferred if name in groups and len(groups) > 1), None)
-    return name, replace(dataset, samples=groups[name]) if name else dataset
+    """The name and the images of the first of the `preferred` splits that the data has.
+
+    If it has none of them the name is None. The data set is then all the data if that has no val or test split, and
+    otherwise empty, or an error where a training split was wanted. A missing split is not replaced by the next.
+    """
+    labels = identify(path).read(images)
+    name, chosen = _choose(labels, preferred)
+    if chosen is None and not {*preferred} & {*TRAINING}:
+        return None, Dataset(str(labels.path), labels.classes, [], problems=labels.problems)
+    return name, with_images(chosen or select_split(labels, None, preferred), decode=True)
 
 
-def read_named_split(path: Path, split: str | None, default: tuple[str, ...], images: Path | None) -> Dataset:
-    """The split that the user named, which must exist; otherwise as `read_split`."""
-    found, dataset = read_split(path, (split,) if split else default, images)
-    if split and found != split:
-        raise UserError(f"{path} has no split named {split}.")
-    return dataset
+def read_named_split(
+    path: Path, split: str | None, default: tuple[str, ...], images: Path | None, *, decode: bool = True
+) -> Dataset:
+    """The split that the user named, or else the first of `default`. See `select_split`."""
+    return with_images(select_split(identify(path).read(images), split, default), decode=decode)
+
+
+def select_split(labels: Labels, split: str | None, default: tuple[str, ...]) -> Labels:
+    """`split`, or else the first of `default`; all of a data set that has no val or test split. Otherwise an error."""
+    if not labels.records:
+        return labels
+    if split:
+        return labels.only(named_split(labels, split))
+    name, chosen = _choose(labels, default)
+    if chosen is None:  # this raises, with the cause if the split is stated but missing
+        return labels.only(named_split(labels, next((each for each in default if each in labels.missing), default[0])))
+    if name is None and {*labels.splits()} & {*TRAINING}:
+        logger.warning("%s has no %s split, so its train split is used.", labels.path, " or ".join(default))
+    elif name and len(labels.splits()) > 1:
+        logger.info("Using the %s split of %s.", name, labels.path)
+    return chosen
+
+
+def _choose(labels: Labels, preferred: tuple[str, ...]) -> tuple[str | None, Labels | None]:
+    splits = labels.splits()
+    stated = {*splits, *labels.missing}
+    if name := next((name for name in preferred if name in stated), None):
+        return (name, labels.only(name)) if name in splits else (None, None)
+    has_parts = any(mentioned_split(name) in SCORING for name in stated)
+    return None, None if has_parts else labels
 
 
 def read_unlabeled(path: str | Path) -> Dataset:
-    """Every image in a folder, or the images that a label file names.
-
-    A folder with a data.yaml stands for its train split, as it does for labelled data: the others are for scoring.
-    """
-    place = absolute(path)
-    if (place / "data.yaml").is_file() or (place.is_file() and place.suffix.lower() not in IMAGE_SUFFIXES):
-        labels = identify(path).read(None, None)
-        records = [Record(record.source, record.name, record.file) for record in labels.records]
-    else:
-        records = [Record(file, str(file), file) for file in find_images([Path(path)])]
-    return with_images(Labels(place, records=records), decode=True)
+    """The images in a folder, or those that a label file names, less any val and test splits."""
+    return with_images(training_images(absolute(path)), decode=True)
 
 
 def with_images(labels: Labels, *, decode: bool) -> Dataset:
+    """The labels as a data set, which must have a usable image."""
     if not labels.records:
-        hint = f": {labels.problems[0].message}. Name their folder with --images" if labels.problems else ""
-        raise UserError(f"{labels.path} has no images{hint}.")
-    if not any(record.file for record in labels.records):
+        hint = f": {labels.problems[0].message}" if labels.problems else ""
         raise UserError(
-            f"None of the {len(labels.records):,} images of {labels.path} was found, such as {labels.records[0].name}. "
-            "Name their folder with --images."
+            f"{labels.path} has no images{hint}.{' Name their folder with --images.' * bool(labels.missing)}"
+        )
+    if not any(record.file for record in labels.records):
+        first = labels.records[0]
+        causes = "".join(f" {each.file} {each.message}." for each in first.problems[-1:] if "imageData" in each.message)
+        raise UserError(
+            f"None of the {len(labels.records):,} images of {labels.path} was found, such as {first.name}. "
+            f"Name their folder with --images.{causes}"
         )
     dataset = assemble(labels, decode=decode)
     if not dataset.samples:
-        problem = dataset.problems[len(labels.problems)]
+        problem = next(each for each in reversed(dataset.problems) if each.images)
         raise UserError(f"None of the images of {labels.path} can be used. {problem.file}: {problem.message}.")
     return dataset

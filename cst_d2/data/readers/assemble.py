@@ -1,27 +1,28 @@
 """Holding labels against their images: what is usable becomes a data set, and the rest its problems."""
 
 import math
-import warnings
 from collections import defaultdict
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import numpy as np
 
+from cst_d2.data.identity import identify_images
 from cst_d2.data.images import TURNS, Header, UnreadableImage, read_header
-from cst_d2.data.readers.labels import Box, Labels, Record
+from cst_d2.data.readers.labels import Labels, Record
 from cst_d2.data.readers.paths import folded, parts
+from cst_d2.data.readers.shapes import Box
 from cst_d2.structures.dataset import Annotation, Dataset, Problem, Sample
 from cst_d2.structures.masks import Polygons, Runs
-from cst_d2.utils.hardware import usable_cores
 
 _ROUNDING = 1.0  # pixels by which a box may cross the edge without a word
 
 
 def assemble(labels: Labels, *, decode: bool) -> Dataset:
-    problems = list(labels.problems)
+    """The records whose images are usable, with boxes in pixels. With `decode`, every image is decoded to its end."""
+    problems = labels.all_problems()
+    if bare := [record.file for record in labels.records if record.relative and record.source == record.file]:
+        problems.append(Problem(str(labels.path), f"images without a label file: {len(bare):,}, such as {bare[0]}"))
     records = _with_own_image(labels.records, problems)
     samples = []
     for record, header in zip(records, _headers([str(record.file) for record in records], decode), strict=True):
@@ -29,9 +30,10 @@ def assemble(labels: Labels, *, decode: bool) -> Dataset:
             problems.append(header)
         else:
             annotations = _usable(record, _in_pixels(record, header, problems), header, problems)
-            samples.append(
-                Sample(str(record.file), header.width, header.height, annotations, record.source != record.file)
-            )
+            scaled = not record.relative and record.size != header[:2] and _is_resized(record, header)
+            stated = record.size if scaled else None
+            has_labels = record.source != record.file
+            samples.append(Sample(str(record.file), header.width, header.height, annotations, has_labels, stated))
     spellings = defaultdict(list)
     for name in labels.classes:
         spellings[folded(name)].append(name)
@@ -45,16 +47,14 @@ def _header(file: str, decode: bool) -> Header | Problem:
     try:
         return read_header(file, decode=decode)
     except UnreadableImage as error:
-        return Problem(file, f"cannot be read as an image ({str(error.__cause__).strip().rstrip('.')}); left out")
+        cause = str(error.__cause__).strip().rstrip(".")
+        return Problem(file, f"cannot be read as an image ({cause}); left out", (file,))
 
 
 def _headers(files: list[str], decode: bool) -> list[Header | Problem]:
-    if not decode:  # parsing headers holds the interpreter's lock; decoding does not
-        return [_header(file, decode) for file in files]
-    # Threads restore one another's warning filters; the outer block makes that harmless.
-    with warnings.catch_warnings(), ThreadPoolExecutor(min(8, usable_cores())) as pool:
-        warnings.simplefilter("ignore")
-        return list(pool.map(partial(_header, decode=True), files))
+    """Identifying an image decodes it, once for the process. Only one that fails is decoded again, for the cause."""
+    failed = {image.file for image in identify_images(files) if not image.checksum} if decode else ()
+    return [_header(file, file in failed) for file in files]
 
 
 def _with_own_image(records: list[Record], problems: list[Problem]) -> list[Record]:
@@ -65,16 +65,21 @@ def _with_own_image(records: list[Record], problems: list[Problem]) -> list[Reco
     kept, seen = [], set()
     for record in records:
         fault: str | None
+        lost: tuple[str, ...] = ()
+        owners = (
+            _spelling_out(record.file, claims[record.file]) if record.file and len(claims[record.file]) > 1 else None
+        )
         if record.file is None:
             fault = "was not found, or several files could be meant; left out"
-        elif len(claims[record.file]) > 1 and _spelling_out(record.file, claims[record.file]) != [_claim(record)]:
+        elif owners is not None and owners != [_claim(record)]:
             fault = f"cannot be told from another that leads to {record.file}; left out"
+            lost = (str(record.file),) * (len(owners) != 1)
         else:
             fault = "is listed more than once" if record.file in seen else None
             seen.add(record.file)
             kept.append(record)
         if fault:
-            problems.append(Problem(str(record.source), f"the image {record.name} {fault}"))
+            problems.append(Problem(str(record.source), f"the image {record.name} {fault}", lost))
     return kept
 
 
@@ -179,7 +184,9 @@ def _usable(
         elif x2 <= x1 or y2 <= y1:
             fault = "has no width or no height; left out"
         elif clipped[2] <= clipped[0] or clipped[3] <= clipped[1]:
-            fault = f"lies outside the image{' (YOLO takes fractions, not pixels)' * record.relative}; left out"
+            fault = (
+                f"lies outside the image{' (YOLO takes fractions, not pixels)' * place.startswith('line')}; left out"
+            )
         else:
             if annotation.mask and not _fits(annotation.mask.bounds(header.height, header.width), box):
                 fault, annotation = (

@@ -2,26 +2,41 @@
 
 import math
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from cst_d2.data.readers.finder import Finder
 from cst_d2.data.readers.labels import (
-    Box,
+    Files,
     Labels,
     Record,
     class_name,
-    enclosing,
+    flag,
     id_text,
+    looks_like,
     parsing,
     read_json,
     stated_size,
 )
-from cst_d2.data.readers.paths import Finder, absolute, descend
+from cst_d2.data.readers.paths import absolute, descend
+from cst_d2.data.readers.shapes import Box, enclosing, rotated_box, stated_rotation
+from cst_d2.data.readers.split_names import mentioned_split, split_name
 from cst_d2.structures.dataset import Annotation
 from cst_d2.structures.masks import Runs, read_mask
 from cst_d2.utils.errors import UserError
 
 IMAGE_FOLDERS = "cst_d2_image_folders"
+SIGN = rb'"(images|annotations|file_name|category_id)"\s*:'
+
+
+def find(path: Path, files: Files) -> list[Path]:
+    """Of COCO's own downloads, the instances and not the captions. A file that the user names is always tried."""
+    if path.is_file():
+        return files[".json"]
+    found = [file for file in files[".json"] if looks_like(file, SIGN) and not looks_like(file, rb"\A\s*\[")]
+    other_tasks = ("captions_", "person_keypoints_", "stuff_", "panoptic_", "image_info_")
+    return [file for file in found if not file.name.startswith(other_tasks)] or found
 
 
 def read(path: Path, images: Path | None) -> Labels:
@@ -33,32 +48,36 @@ def parse(path: Path, content: Any, images: Path | None) -> Labels:
         hint = " For LabelMe, give the folder." if isinstance(content, dict) and "shapes" in content else ""
         raise UserError(f'{path} is not a COCO label file: it has no "images".{hint}')
     labels = Labels(path)
+    if any("segments_info" in entry for entry in _section(path, content, "annotations")):
+        _from_panoptic(labels, content)
     entries = _section(path, content, "annotations")
     positions = _declare_classes(labels, _section(path, content, "categories"), entries)
     records = _records(path, _section(path, content, "images"))
     labels.records = list(records.values())
-    places = _stated_places(path, content.get("info")) + _usual_places(path)
+    places = _stated_places(path, content.get("info")) + _usual_places(path, images)
     files = Finder().locate([record.name for record in labels.records], places, images)
     for record, file in zip(labels.records, files, strict=True):
         record.file = file
 
-    only_crowds = all(_flag(entry.get("iscrowd")) for entry in entries)
+    only_crowds = all(flag(entry.get("iscrowd")) for entry in entries)
     single = 0
     for number, entry in enumerate(entries, start=1):
         place = f"annotation {entry['id']}" if "id" in entry else f"entry {number} of the annotations"
-        with parsing(path, place):
+        with labels.skipping(path, place):
             image, category = id_text(entry["image_id"]), id_text(entry["category_id"])
             if image not in records or category not in positions:
                 unknown = f"image_id {image}" if image not in records else f"category_id {category}"
                 labels.note(path, f"{place} has the unknown {unknown}; left out")
                 continue
-            crowd = _flag(entry.get("iscrowd"))
+            crowd = flag(entry.get("iscrowd"))
             # CVAT, known by its "attributes", uses the flag to say that a mask is run-length encoded.
             if crowd and isinstance(entry.get("segmentation"), dict) and (only_crowds or "attributes" in entry):
                 crowd, single = False, single + 1
-            area = float(entry.get("area") or 0)
-            difficult = _flag(entry.get("difficult"))
-            box, mask = _box(entry), None
+            crowd, difficult = crowd or flag(entry.get("ignore")), flag(entry.get("difficult"))
+            area, box, mask = float(entry.get("area") or 0), _box(entry), None
+            if box[2] < box[0] or box[3] < box[1]:
+                box = enclosing(box)
+                labels.note(path, f"{place} has a negative width or height; read as drawn from its far corner")
             try:
                 mask = read_mask(entry.get("segmentation"))
             except (ValueError, TypeError, KeyError, OverflowError) as error:
@@ -68,7 +87,32 @@ def parse(path: Path, content: Any, images: Path | None) -> Labels:
             records[image].annotations.append((place, label))
     if single:
         labels.note(path, f"{single:,} masks are marked iscrowd, as CVAT marks every mask; read as single objects")
+    _mark_fractions(labels)
     return labels
+
+
+def _from_panoptic(labels: Labels, content: dict[str, Any]) -> None:
+    """Turns `content` into a file of instances: the boxes of its things, without the stuff and the PNG masks."""
+    with parsing(labels.path, "the panoptic segments"):
+        stuff = {id_text(each["id"]) for each in content["categories"] if not flag(each.get("isthing", 1))}
+        content["categories"] = [each for each in content["categories"] if id_text(each["id"]) not in stuff]
+        segments = [
+            s | {"image_id": each["image_id"]} for each in content["annotations"] for s in each["segments_info"]
+        ]
+        things = [segment for segment in segments if id_text(segment["category_id"]) not in stuff]
+    content["annotations"] = [segment | {"id": number} for number, segment in enumerate(things, start=1)]
+    if left := len(segments) - len(things):
+        labels.note(labels.path, f"panoptic segments of stuff, such as sky or road, are left out: {left:,}")
+
+
+def _mark_fractions(labels: Labels) -> None:
+    """A file in which every box lies within the first pixel was normalised."""
+    labeled = [record for record in labels.records if record.annotations]
+    if labeled and all(max(label.box) <= 1.01 for record in labeled for _, label in record.annotations):
+        labels.note(labels.path, "every box is under a pixel and looks normalised; read as fractions of the image")
+        for record in labeled:
+            record.relative = True
+            record.annotations = [(place, replace(label, area=None)) for place, label in record.annotations]
 
 
 def _section(path: Path, content: dict[str, Any], key: str) -> list[dict[str, Any]]:
@@ -79,10 +123,6 @@ def _section(path: Path, content: dict[str, Any], key: str) -> list[dict[str, An
         if not isinstance(entry, dict):
             raise UserError(f"{path}, entry {number} of the {key}, cannot be read: it is not a JSON object.")
     return entries
-
-
-def _flag(value: object) -> bool:
-    return bool(value) and str(value).lower() not in ("0", "false")
 
 
 def _declare_classes(labels: Labels, categories: list[dict[str, Any]], entries: list[dict[str, Any]]) -> dict[str, int]:
@@ -124,12 +164,17 @@ def _stated_places(path: Path, info: Any) -> list[Path]:
         return [absolute(path.parent / folder) for folder in folders]
 
 
-def _usual_places(path: Path) -> list[Path]:
+def _usual_places(path: Path, images: Path | None) -> list[Path]:
     """A folder named after the file comes first: instances_val2017.json goes with val2017/."""
     roots = [path.parent]
     if path.parent.name.lower() in ("annotations", "annotation", "labels"):
         roots.append(path.parent.parent)
-    names = dict.fromkeys([path.stem, re.sub(r"(?i)^(instances|image_info|annotations|labels)_", "", path.stem)])
+    roots += [images] if images else []
+    names = [path.stem, re.sub(r"(?i)^(instances|image_info|annotations|labels|panoptic)_", "", path.stem)]
+    if split := mentioned_split(path.stem):  # valid.json goes with Val/
+        folders = (each for root in roots for above in (root, descend(root, "images")) for each in above.glob("*/"))
+        names += sorted(folder.name for folder in folders if split_name(folder.name, plain=True) == split)
+    names = list(dict.fromkeys(names))
     steps: list[tuple[str, ...]] = [(*above, name) for name in names for above in ((), ("images",))]
     steps += [(name, "images") for name in names]
     steps += [(), ("images",), ("data",), ("JPEGImages",)]
@@ -143,14 +188,15 @@ def _box(entry: dict[str, Any]) -> Box:
     if not isinstance(bbox, list) or len(bbox) != 4:
         raise ValueError("bbox is not the four numbers x, y, width, height")
     x, y, width, height = (math.nan if value is None else float(value) for value in bbox)
+    if (mode := id_text(entry.get("bbox_mode", 1)).rpartition(".")[2]) in ("0", "XYXY_ABS"):  # Detectron2's
+        width, height = width - x, height - y
+    elif mode not in ("1", "XYWH_ABS", "None"):
+        raise ValueError(f"its bbox_mode is {mode}, and only 0 and 1 are read")
     if mask and not (width or height):
         return _mask_box(mask)
-    attributes = entry.get("attributes")
-    if not mask and isinstance(attributes, dict) and (degrees := attributes.get("rotation")):  # CVAT's turned boxes
-        cos, sin = (abs(function(math.radians(float(degrees)))) for function in (math.cos, math.sin))
-        wide, high = width * cos + height * sin, width * sin + height * cos
-        x, y, width, height = x + (width - wide) / 2, y + (height - high) / 2, wide, high
     box = (x, y, round(x + width, 6), round(y + height, 6))
+    if not mask and "attributes" in entry:
+        box = rotated_box(box, stated_rotation(entry["attributes"]))
     if (corners := entry.get("corners")) and len(corners) == 4:  # a snapshot's, unless bbox was edited since
         exact = enclosing(corners)
         return exact if math.dist(exact, box) < 1e-5 else box

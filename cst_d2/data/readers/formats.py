@@ -1,103 +1,163 @@
-"""Telling what kind of labels a path holds, and handing it to that reader."""
+"""Telling what kind of labels a path holds, and reading them with all their splits."""
 
+from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import NamedTuple, Protocol
 
-from cst_d2.data.readers import coco, labelme, voc, yolo
-from cst_d2.data.readers.labels import Labels, read_json
-from cst_d2.data.readers.paths import IMAGE_SUFFIXES, absolute, descend, folded, walk
+from cst_d2.data.images import IMAGE_SUFFIXES
+from cst_d2.data.readers import coco, cvat, darknet, label_studio, labelme, voc, yolo
+from cst_d2.data.readers.labels import Files, Labels
+from cst_d2.data.readers.leftovers import note_unused_images, note_unused_labels
+from cst_d2.data.readers.paths import IMAGE_LIKE, absolute, walk
+from cst_d2.data.readers.split_names import TRAINING, in_order, mentioned_split, split_name, splits_of_paths
+from cst_d2.data.readers.splits import assign_splits, drop_placeholders
 from cst_d2.utils.errors import UserError
 from cst_d2.utils.hardware import collector_paused
 
-_KINDS = "a COCO JSON file, a YOLO data.yaml, or a Pascal VOC, LabelMe or YOLO folder"
-_NAME_LISTS = (("classes.txt",), ("labels", "classes.txt"), ("obj.names",), ("images", "classes.txt"))
+
+class Format(Protocol):
+    def find(self, path: Path, files: Files) -> list[Path]:
+        """What `read` should be given, of a named file or folder that holds `files`. Empty for other formats."""
+
+    def read(self, path: Path, images: Path | None, /) -> Labels:
+        """All records. Those without `splits` get them from the lists and folders around them."""
+
+
+# The first that finds anything reads the data.
+FORMATS: dict[str, Format] = {
+    "yolo": yolo,
+    "darknet": darknet,
+    "cvat": cvat,
+    "labelme": labelme,
+    "voc": voc,
+    "label studio": label_studio,
+    "coco": coco,
+}
+_KINDS = "a COCO or Label Studio JSON file, a CVAT XML file, a YOLO data.yaml, or a Pascal VOC, LabelMe or YOLO folder"
+_SUFFIXES = {*IMAGE_LIKE, ".json", ".xml", ".yaml", ".yml", ".txt", ".names", ".labels", ".data", ".csv"}
+
+
+class NoLabels(UserError):
+    """A folder holds no labels of any format that is read."""
 
 
 class Source(NamedTuple):
-    kind: Literal["coco", "yolo", "bare yolo", "voc", "labelme"]
-    path: Path
-    names: Path = Path()  # bare YOLO's list of classes
+    """A data set whose format is known."""
 
-    def splits(self) -> list[str]:
-        if self.kind == "yolo":
-            return yolo.splits(self.path)
-        return list(voc.split_lists(self.path)) if self.kind == "voc" else []
+    format: str
+    path: Path  # what the format reads; with `parts`, the folder that holds them
+    root: Path  # what the user named
+    files: Files  # in `root`, if that is a folder
+    parts: dict[Path, str] | None = None  # one label file for each split
+
+    @property
+    def kind(self) -> str:
+        """The format, if `path` is what it reads."""
+        return f"{self.format} splits" if self.parts else self.format
+
+    @property
+    def is_one_split(self) -> bool:
+        """A label file such as train.json is that split, in whichever folders its images lie."""
+        return self.format == "coco" and not self.parts and bool(mentioned_split(self.path.stem))
 
     @collector_paused()
-    def read(self, split: str | None, images: Path | None) -> Labels:
+    def read(self, images: Path | None = None) -> Labels:
         if images is not None and not (images := absolute(images)).is_dir():
             raise UserError(f"--images {images} is not a folder.")
-        split = None if split is None else self._split(split)
-        match self.kind:
-            case "coco":
-                return coco.read(self.path, images)
-            case "yolo":
-                return yolo.read(self.path, split, images)
-            case "bare yolo":
-                return yolo.read_bare(self.path, self.names, images)
-            case "voc":
-                return voc.read(self.path, split, images)
-            case "labelme":
-                return labelme.read(self.path, images)
+        read = FORMATS[self.format].read
+        if self.parts:
+            labels = _joined(self.path, [(split, read(file, images)) for file, split in self.parts.items()])
+        else:
+            labels = read(self.path, images)
+        if labels.errors and not any(record.annotations for record in labels.records):
+            raise UserError(labels.errors[0])
+        if self.root.is_dir():
+            if self.format != "yolo" and not self.is_one_split:
+                assign_splits(labels, self.root, self.files, images)
+            note_unused_labels(labels, self.files, "as they are in another format or outside the data set")
+            note_unused_images(labels, self.files)
+        # A run's own lists have absolute paths, and are one split each.
+        elif self.format != "yolo" and not self.is_one_split and not all(str(r.file) == r.name for r in labels.records):
+            assign_splits(labels, self.root.parent, self.files, images)
+        drop_placeholders(labels)
+        for split, cause in labels.missing.items():
+            labels.note(labels.path, f"the {split} split is missing: {cause}")
+        return labels
 
-    def _split(self, wanted: str) -> str:
-        splits = self.splits()
-        same = ("val", "valid", "validation") if wanted.lower() in ("val", "valid", "validation") else (wanted.lower(),)
-        if fitting := [wanted] if wanted in splits else [split for split in splits if split.lower() in same]:
-            return fitting[0]
-        raise UserError(f"{self.path} has no split called {wanted}. It has: {', '.join(splits) or 'no splits'}.")
+
+def list_files(folder: Path) -> Files:
+    files: Files = defaultdict(list)
+    for file in sorted(walk(folder, _SUFFIXES), key=str):
+        files[file.suffix.lower()].append(file)
+    return files
 
 
-def identify(given: str | Path) -> Source:
-    path = absolute(given)
-    if not path.exists():
+def identify(given: str | Path, files: Files | None = None) -> Source:
+    """`files` is the folder's `list_files`, if the caller has that already."""
+    if not (root := absolute(given)).exists():
         raise UserError(f"{given} does not exist.")
-    if path.is_dir():
-        return _identify_folder(path)
-    if path.suffix.lower() == ".json":
-        return Source("coco", path)
-    if path.suffix.lower() in yolo.YAML_SUFFIXES:
-        return Source("yolo", path)
-    raise UserError(f"{given} is not {_KINDS}.{' Unpack it first.' * (path.suffix.lower() == '.zip')}")
+    if root.suffix.lower() in (".data", ".names") and root.is_file():  # darknet's files stand for their folder
+        root = root.parent
+    files = files or list_files(root)
+    offered = files if root.is_dir() else defaultdict(list, {root.suffix.lower(): [root]})
+    nested = [file for file in files[".yaml"] + files[".yml"] if file.stem.lower() == "data"]
+    pictures = [file for suffix in IMAGE_SUFFIXES for file in files[suffix]]
+    if (
+        len(nested) == 1
+        and nested[0].parent != root
+        and pictures
+        and all(file.is_relative_to(nested[0].parent) for file in pictures)
+    ):
+        return Source("yolo", nested[0], root, files)
+    for name, reader in FORMATS.items():
+        if len(found := reader.find(root, offered)) == 1:
+            return Source(name, found[0], root, files)
+        if found:
+            return Source(name, root, root, files, _one_file_a_split(root, found, name != "yolo"))
+    if not root.is_dir():
+        raise UserError(f"{given} is not {_KINDS}.{' Unpack it first.' * (root.suffix.lower() == '.zip')}")
+    if nested:
+        return Source("yolo", nested[0], root, files, _one_file_a_split(root, nested, False) if nested[1:] else None)
+    if files[".xml"] and not pictures:  # the reader says what is wrong with them
+        return Source("voc", root, root, files)
+    raise NoLabels(f"{root} holds no labels. Give {_KINDS} (with its classes.txt).")
 
 
-def _file_for_each_image(root: Path, xmls: list[Path], jsons: list[Path]) -> Source | None:
-    if len(jsons) > len(xmls) and any(labelme.is_labelme(read_json(file)) for file in jsons[:20]):
-        return Source("labelme", root)
-    return Source("voc", root) if xmls else None
-
-
-def _has_yolo_rows(root: Path, names: Path, jsons: list[Path]) -> bool:
-    """Users keep a classes.txt and notes beside LabelMe's files too."""
-    texts = {folded(file.stem) for file in walk(root, {".txt"}) if file != names and file.parent.name != "Main"}
-    stems = {folded(file.stem) for file in walk(root, IMAGE_SUFFIXES)} if jsons else set()
-    return bool(texts & stems if any(folded(file.stem) in stems for file in jsons) else texts)
-
-
-def _identify_folder(root: Path) -> Source:
-    files = sorted(walk(root, {".xml", ".json", *yolo.YAML_SUFFIXES}), key=str)
-    yamls = [file for file in files if file.suffix.lower() in yolo.YAML_SUFFIXES]
-    xmls, jsons = ([file for file in files if file.suffix.lower() == suffix] for suffix in (".xml", ".json"))
-    beside = [file for file in yamls if file.parent == root]
-    usual = [file for file in beside if file.stem.lower() == "data"]
-    try:
-        described = usual or [file for file in beside if "names" in yolo.load_yaml(file)]
-    except UserError:
-        if source := _file_for_each_image(root, xmls, jsons):  # so that YAML file is about something else
-            return source
-        raise
-    if len(described) == 1:
-        return Source("yolo", described[0])
-    if not described:
-        names = next((file for steps in _NAME_LISTS if (file := descend(root, *steps)).is_file()), None)
-        if names and not xmls and _has_yolo_rows(root, names, jsons):
-            return Source("bare yolo", root, names)
-        if source := _file_for_each_image(root, xmls, jsons):
-            return source
-    candidates = described or [file for file in yamls if file.stem.lower() == "data"] or jsons
-    if len(candidates) == 1:
-        return identify(candidates[0])
-    if candidates:
-        listed = ", ".join(str(file.relative_to(root)) for file in candidates[:6])
+def _one_file_a_split(root: Path, found: list[Path], joinable: bool) -> dict[Path, str]:
+    """The split of each label file, train first. Refuses files that could as well be versions of one another."""
+    steps = {file: file.relative_to(root).with_suffix("").parts for file in found}
+    names = splits_of_paths(set(steps.values()))
+    parts = {file: name for file in found if (name := names[steps[file]])}
+    splits = in_order(parts.values())
+    rivals = len({(file.parent, name) for file, name in parts.items()}) < len(parts)
+    if not joinable or rivals or len(splits) < 2 or (len(parts) < len(found) and splits[0] not in TRAINING):
+        listed = ", ".join(str(file.relative_to(root)) for file in found[:6])
         raise UserError(f"{root} holds several files that may be labels. Name one: {listed}.")
-    raise UserError(f"{root} holds no labels. Give {_KINDS} (with its classes.txt).")
+    return dict(sorted(parts.items(), key=lambda part: splits.index(part[1])))
+
+
+def _joined(root: Path, parts: list[tuple[str, Labels]]) -> Labels:
+    """Classes are matched by name."""
+    classes = list(dict.fromkeys(name for _, part in parts for name in part.classes))
+    whole = Labels(root, classes, class_ids=parts[0][1].class_ids)
+    for split, part in parts:
+        part.reorder(classes)
+        whole.records += [replace(record, splits=(split,)) for record in part.records]
+        whole.problems += part.problems
+        whole.used.add(part.path)
+        if not part.records:
+            whole.missing[split] = f"{part.path} lists no images"
+    return whole
+
+
+def named_split(labels: Labels, wanted: str) -> str:
+    """The data set's own name for the split that a user typed."""
+    splits = labels.splits()
+    names = [wanted.lower(), split_name(wanted) or wanted]
+    if found := next((name for name in names if name in splits), None):
+        return found
+    cause = next(
+        (f" Its {name} split is missing: {labels.missing[name]}." for name in names if name in labels.missing), ""
+    )
+    raise UserError(f"{labels.path} has no split called {wanted}. It has: {', '.join(splits) or 'no splits'}.{cause}")

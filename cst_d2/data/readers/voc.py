@@ -1,81 +1,66 @@
 """Pascal VOC XML."""
 
+import math
 from pathlib import Path
-from xml.etree import ElementTree
+from xml.etree.ElementTree import Element
 
-from cst_d2.data.readers.labels import Labels, Record, class_name, enclosing, parsing, read_lines, stated_size
-from cst_d2.data.readers.paths import descend, folded, parts, walk
-from cst_d2.data.readers.sidecars import gather, note_unlabeled
+from cst_d2.data.readers.labels import Files, Labels, Record, flag, looks_like, read_xml, stated_size
+from cst_d2.data.readers.paths import descend, walk
+from cst_d2.data.readers.shapes import Box, enclosing, rotated_box, stated_rotation
+from cst_d2.data.readers.sidecars import attach_images
 from cst_d2.structures.dataset import Annotation
 from cst_d2.utils.errors import UserError
-from cst_d2.utils.input_limits import MOST_LEVELS, read_limited
+
+SIGN = rb"<(\w+:)?annotation[\s>]"
 
 
-class _WithoutDoctype(ElementTree.TreeBuilder):
-    def doctype(self, *_: str) -> None:
-        raise ValueError("it has a DOCTYPE, which a VOC file does not need and whose entities could fill the memory")
+def find(path: Path, files: Files) -> list[Path]:
+    return [path] if path.is_dir() and any(looks_like(file, SIGN) for file in files[".xml"]) else []
 
 
-def split_lists(root: Path) -> dict[str, Path]:
-    """The lists in ImageSets/Main, less the per-class ones: cat_train.txt, whose lines end in 1, 0 or -1."""
-    files = {file.stem: file for file in sorted(walk(descend(root, "ImageSets", "Main"), {".txt"}))}
-    lists = {}
-    for name, file in files.items():
-        rows = [line.split() for line in read_lines(file) if line]
-        if rows and not ("_" in name and all(len(row) > 1 and row[-1] in ("1", "0", "-1") for row in rows)):
-            lists[name] = file
-    return lists
-
-
-def read(root: Path, split: str | None, images: Path | None) -> Labels:
+def read(root: Path, images: Path | None) -> Labels:
+    labels = Labels(root)
     folder = annotations if (annotations := descend(root, "Annotations")).is_dir() else root
-    names: dict[str, int] = {}
-    # All files are read whatever the split, so that every split has the same classes.
-    records = [record for file in sorted(walk(folder, {".xml"}), key=str) if (record := _record(file, names))]
-    if not records:
+    for file in sorted(walk(folder, {".xml"}), key=str):
+        with labels.skipping(file):
+            if (element := read_xml(file)).tag == "annotation":
+                # VOC counts pixels from 1, but CVAT, Label Studio and LabelImg write the same corners as in their
+                # other formats. Only Roboflow adds 1, to all four.
+                offset = int(element.findtext("source/database", "").strip().lower().startswith("roboflow"))
+                labels.records.append(parse(file, element, labels, offset))
+            else:
+                labels.used.discard(file)
+    if not labels.records and not labels.errors:
         raise UserError(f"{root} has no Pascal VOC file: none of its XML files starts with <annotation>.")
-    labels = gather(root, records, list(names), images)
-    if split is None:
-        note_unlabeled(labels)
-        return labels
-    listing = split_lists(root)[split]
-    stems = {record.source.relative_to(folder).with_suffix("").as_posix(): record for record in records}
-    loose = {folded(stem): record for stem, record in stems.items()}
-    labels.records = []
-    for stem in dict.fromkeys("/".join(parts(line)) for line in read_lines(listing) if line):
-        if record := stems.get(stem) or loose.get(folded(stem)) or stems.get(stem.rpartition(".")[0]):
-            labels.records.append(record)
-        else:
-            labels.note(listing, f"{stem} has no XML file; left out")
+    labels.reorder(sorted(labels.classes))
+    attach_images(labels, images)
     return labels
 
 
-def read_xml(file: Path) -> ElementTree.Element:
-    with parsing(file):
-        level = [root := ElementTree.fromstring(read_limited(file), ElementTree.XMLParser(target=_WithoutDoctype()))]
-        for _ in range(MOST_LEVELS):
-            if not (level := [child for node in level for child in node]):
-                return root
-        raise ValueError(f"it is nested more than {MOST_LEVELS} levels deep")
-
-
-def _record(file: Path, names: dict[str, int]) -> Record | None:
-    root = read_xml(file)
-    for node in root.iter():
-        node.tag = node.tag.rpartition("}")[2].lower()
-    if root.tag != "annotation":
-        return None
+def parse(file: Path, root: Element, labels: Labels, offset: int = 0) -> Record:
+    """One file's objects, with `offset` taken off each corner. Their classes are added to `labels`."""
     size = stated_size(root.findtext("size/width"), root.findtext("size/height"))
     record = Record(file, root.findtext("filename", "").strip(), size=size)
-    # VOC counts pixels from 1, but CVAT, Label Studio and LabelImg write the same corners as in their other formats.
-    # Only Roboflow adds 1, to all four.
-    offset = int(root.findtext("source/database", "").strip().startswith("roboflow"))
     for number, node in enumerate(root.findall("object"), start=1):
-        place = f"object {number}"
-        with parsing(file, place):
-            corners = {child.tag: child.text or "" for child in node.findall("bndbox/*")}
-            box = enclosing(float(corners[key]) - offset for key in ("xmin", "ymin", "xmax", "ymax"))
-            category = names.setdefault(class_name(node.findtext("name")), len(names))
-            difficult = node.findtext("difficult", "").strip().lower() in ("1", "true")
-            record.annotations.append((place, Annotation(box, category, difficult=difficult)))
+        with labels.skipping(file, place := f"object {number}", record):
+            box, difficult = enclosing(value - offset for value in _box(node)), flag(node.findtext("difficult"))
+            record.annotations.append(
+                (place, Annotation(box, labels.category(node.findtext("name")), False, difficult))
+            )
     return record
+
+
+def _box(node: Element) -> Box:
+    if values := {child.tag: child.text or "" for child in node.findall("robndbox/*")}:  # roLabelImg's
+        x, y, width, height, angle = (float(values[key]) for key in ("cx", "cy", "w", "h", "angle"))
+        return rotated_box((x - width / 2, y - height / 2, x + width / 2, y + height / 2), math.degrees(angle))
+    corners = {child.tag: child.text or "" for child in node.findall("bndbox/*")}
+    if not corners and (points := [each for each in node.iterfind("polygon//*") if each.tag[0] in "xy"]):
+        axes = ([point.text for point in points if point.tag[0] == axis] for axis in "xy")
+        return enclosing(value for point in zip(*axes, strict=True) for value in point)
+    attributes = {  # CVAT's
+        each.findtext("name", "").strip().lower(): each.findtext("value")
+        for each in node.findall("attributes/attribute")
+    }
+    box = enclosing(corners[key] for key in ("xmin", "ymin", "xmax", "ymax"))
+    return rotated_box(box, stated_rotation(attributes))

@@ -1,0 +1,79 @@
+"""CVAT's own XML, as "CVAT for images" writes it."""
+
+from collections import defaultdict
+from pathlib import Path
+from xml.etree.ElementTree import Element
+
+from cst_d2.data.readers.finder import Finder
+from cst_d2.data.readers.labels import Files, Labels, Record, flag, looks_like, parsing, read_xml, stated_size
+from cst_d2.data.readers.paths import descend
+from cst_d2.data.readers.shapes import Box, Shape, as_objects, ellipse, enclosing, rotated_box
+from cst_d2.data.readers.split_names import split_name
+from cst_d2.utils.errors import UserError
+
+SIGN = rb"<annotations[\s>][\s\S]*<(meta|image|track)[\s>]"
+_MEGABYTES = 500  # one file holds a whole project
+_WITHOUT_AREA = ("tag", "points", "polyline", "skeleton", "cuboid")
+
+
+def find(path: Path, files: Files) -> list[Path]:
+    # Among thousands of Pascal VOC files, only those that CVAT would have named are opened.
+    xmls = [file for file in files[".xml"] if len(files[".xml"]) < 20 or file.stem.lower() == "annotations"]
+    return [file for file in xmls if looks_like(file, SIGN)]
+
+
+def read(path: Path, images: Path | None) -> Labels:
+    labels, root = Labels(path), read_xml(path, _MEGABYTES)
+    if root.find("track") is not None:
+        raise UserError(f'{path} is in the format "CVAT for video". Export it as "CVAT for images" or as COCO.')
+    for node in root.iterfind("meta//labels/label"):
+        if node.findtext("type", "").strip().lower() not in _WITHOUT_AREA:
+            with parsing(path, "the list of labels"):
+                labels.category(node.findtext("name"))
+    subsets: dict[str, list[Record]] = defaultdict(list)
+    for number, image in enumerate(root.findall("image"), start=1):
+        with labels.skipping(path, f"image {number}"):
+            labels.records.append(record := _record(path, image, labels))
+            subsets[image.get("subset", "").strip()].append(record)
+    finder = Finder(any_suffix=True)  # the frames of a video are named without one
+    for subset, records in subsets.items():
+        steps = (("images", subset), (subset,), ("images",), ())
+        places = [descend(path.parent, *step) for step in steps] + ([descend(images, subset)] if images else [])
+        for record, file in zip(records, finder.locate([each.name for each in records], places, images), strict=True):
+            record.file = file
+            if len(subsets) > 1 and (split := split_name(subset)):
+                record.splits = (split,)
+    return labels
+
+
+def _record(path: Path, image: Element, labels: Labels) -> Record:
+    record = Record(path, image.attrib["name"].strip(), size=stated_size(image.get("width"), image.get("height")))
+    shapes = []
+    for number, node in enumerate(image, start=1):
+        place = f"shape {number}"
+        with labels.skipping(path, f"{place} of {record.name}", record):
+            if node.tag not in _WITHOUT_AREA:
+                box, outline = _geometry(node)
+                group = node.get("group_id") if outline and flag(node.get("group_id")) else None
+                shapes.append(Shape(place, labels.category(node.attrib["label"]), box, outline, group))
+            elif node.tag != "tag":
+                record.note(f"{place} of {record.name} is of the kind {node.tag}, which has no box; left out")
+    record.annotations = as_objects(shapes)
+    return record
+
+
+def _geometry(node: Element) -> tuple[Box, list[float]]:
+    def numbers(*keys: str) -> list[float]:
+        return [float(node.attrib[key]) for key in keys]
+
+    degrees = float(node.get("rotation") or 0)
+    if node.tag == "polygon":
+        outline = [float(value) for point in node.attrib["points"].split(";") for value in point.split(",")]
+        return enclosing(outline), outline
+    if node.tag == "ellipse":
+        x, y, across, down = numbers("cx", "cy", "rx", "ry")
+        return ellipse(x, y, across, down, degrees)
+    if node.tag == "mask":
+        x, y, width, height = numbers("left", "top", "width", "height")
+        return (x, y, x + width, y + height), []
+    return rotated_box(enclosing(numbers("xtl", "ytl", "xbr", "ybr")), degrees), []

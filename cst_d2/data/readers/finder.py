@@ -1,0 +1,135 @@
+"""Finding the image files that a label file names."""
+
+import filecmp
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from cst_d2.data.images import HEIF_SUFFIXES, IMAGE_SUFFIXES
+from cst_d2.data.readers.paths import absolute, descend, each_once, folded, parts, walk
+from cst_d2.data.readers.split_names import innermost_split
+
+_UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}(-|__)(?=.)")  # what Label Studio puts before a file's name
+
+
+def only_one(files: Sequence[Path]) -> Path | None:
+    """The one image that a name can mean. Of a phone's HEIC and its converted copy, tools label the copy."""
+    if len(files) > 1:
+        files = [file for file in files if file.suffix.lower() not in HEIF_SUFFIXES]
+    return files[0] if len(files) == 1 else None
+
+
+class Finder:
+    """Looks images up by name, listing each folder once. Where two files fit equally well, it finds neither."""
+
+    def __init__(self, *, any_suffix: bool = False) -> None:
+        self._any_suffix = any_suffix
+        self._folders: dict[Path, dict[str, list[str]]] = {}
+        self._trees: dict[Path, dict[str, list[Path]]] = {}
+
+    def locate(self, names: Sequence[str], places: Sequence[Path], images: Path | None) -> list[Path | None]:
+        """The file of each name: under `images` if it is there, else at its absolute path or under one of `places`.
+
+        Names that share a folder are all taken from one folder, so a missing image is never replaced by a namesake.
+        """
+        groups: dict[str, dict[int, str]] = defaultdict(dict)
+        for index, name in enumerate(names):
+            literal = "\\" not in name or (name.startswith("/") and os.path.isfile(name))  # noqa: PTH113
+            folder, slash, base = (name if literal else name.replace("\\", "/")).rpartition("/")
+            groups[folder + slash][index] = base
+        found: dict[int, Path] = {}
+        for folder, bases in groups.items():
+            hits = self._group(folder, bases, places, images)
+            prefixes = "" if hits else "".join(base[:8] for base in bases.values() if _UPLOAD_PREFIX.match(base))
+            if prefixes and not prefixes.isdigit():  # or they are dates
+                originals = {index: _UPLOAD_PREFIX.sub("", base) for index, base in bases.items()}
+                hits = self._group(folder, originals, places, images)
+            found |= hits
+        return [found.get(index) for index in range(len(names))]
+
+    def _group(
+        self, folder: str, bases: dict[int, str], places: Sequence[Path], images: Path | None
+    ) -> dict[int, Path]:
+        hits = {}
+        if images is not None:
+            within = [images, *(place for place in places if place.is_relative_to(images))]
+            hits = self._best(_readings(folder, within), folder, bases) or {
+                index: file for index, base in bases.items() if (file := self._below(images, folder + base))
+            }
+        stated = [absolute(folder)] if Path(folder).is_absolute() else []
+        return hits or self._best(_readings(folder, places, stated), folder, bases)
+
+    def _best(self, folders: Iterable[Path], stated: str, bases: dict[int, str]) -> dict[int, Path]:
+        """The hits in the first folder that has any, or in a later one that has more and contradicts none of them.
+
+        Once a folder of images bears the name of a split, or the `stated` name, only its subfolders are still tried.
+        """
+        best: dict[int, Path] = {}
+        home, own_names = None, {folded(step) for step in parts(stated)[-1:]} - {"images", ".."}
+        for folder in folders:
+            if home and not folder.is_relative_to(home):
+                continue
+            hits = {index: file for index, base in bases.items() if (file := self._inside(folder, base))}
+            if len(hits) > len(best) and all(_same(hits[at], best[at]) for at in sorted(hits.keys() & best)[:3]):
+                best = hits
+            if len(best) == len(bases):
+                break
+            named = innermost_split(folder.parts[-1 - (folder.name.lower() == "images") :])
+            if (named or folded(folder.name) in own_names) and self._has_images(folder):
+                home = home or folder
+        return best
+
+    def _key(self, name: str) -> str:
+        stem, dot, suffix = folded(name).rpartition(".")
+        return stem if self._any_suffix and dot + suffix in IMAGE_SUFFIXES else stem + dot + suffix
+
+    def _listing(self, folder: Path) -> dict[str, list[str]]:
+        if folder not in self._folders:
+            listing = self._folders[folder] = defaultdict(list)
+            for entry in os.listdir(folder) if os.path.isdir(folder) else ():  # noqa: PTH112, PTH208
+                if not self._any_suffix or Path(entry).suffix.lower() in IMAGE_SUFFIXES:
+                    listing[self._key(entry)].append(entry)
+        return self._folders[folder]
+
+    def _has_images(self, folder: Path) -> bool:
+        return any(Path(names[0]).suffix.lower() in IMAGE_SUFFIXES for names in self._listing(folder).values())
+
+    def _inside(self, folder: Path, name: str) -> Path | None:
+        fitting = self._listing(folder).get(self._key(name), [])
+        return folder / name if name in fitting else only_one([folder / each for each in fitting])
+
+    def _below(self, root: Path, name: str) -> Path | None:
+        """The file at any depth whose path ends most like `name`, unless it lies in another split's folder."""
+        if root not in self._trees:
+            tree = self._trees[root] = defaultdict(list)
+            for file in walk(root, IMAGE_SUFFIXES):
+                tree[self._key(file.name)].append(file)
+                tree[f"{folded(file.parent.name)}/{self._key(file.name)}"].append(file)
+        *folders, base = parts(name) or [""]
+        fitting = self._trees[root].get(self._key(base), [])
+        split = innermost_split(folders)
+        if folders and len(fitting) > 1:
+            same_folder = self._trees[root].get(f"{folded(folders[-1])}/{self._key(base)}", [])
+            fitting = same_folder or (fitting if split else [])
+        if split:
+            splits = {file: innermost_split(file.parts[len(root.parts) : -1]) for file in fitting}
+            fitting = [file for file in fitting if splits[file] == split] or [f for f in fitting if not splits[f]]
+        for depth, folder in enumerate(reversed(folders[:-1]), start=3):
+            if len(fitting) > 1:
+                fitting = [file for file in fitting if folded(("", *file.parts)[-depth]) == folded(folder)]
+        return only_one(each_once(fitting) if len(fitting) > 1 else fitting)
+
+
+def _same(first: Path, second: Path) -> bool:
+    return first.is_file() and second.is_file() and filecmp.cmp(first, second, shallow=False)
+
+
+def _readings(folder: str, places: Sequence[Path], first: Sequence[Path] = ()) -> Iterator[Path]:
+    """Where a folder from another machine may be now: under one of `places`, less ever more of its start."""
+    yield from first
+    steps = parts(folder)
+    for start in range(len(steps) + 1):
+        for place in places:
+            yield descend(place, *steps[start:])

@@ -1,0 +1,85 @@
+"""Which class a number in a YOLO row stands for: by the data.yaml, or by the nearest list of names."""
+
+from collections import defaultdict
+from functools import cache
+from pathlib import Path
+
+from cst_d2.data.readers.labels import Labels, class_name, read_lines
+from cst_d2.data.readers.paths import folded
+from cst_d2.utils.errors import UserError
+
+LIST_SUFFIXES = (".txt", ".names", ".labels")
+
+
+def is_class_list(file: Path) -> bool:
+    return file.name.lower() in ("classes.txt", "_darknet.labels") or file.suffix.lower() == ".names"
+
+
+def listed_names(file: Path) -> list[str]:
+    return [class_name(line) for line in read_lines(file) if line]
+
+
+def number_classes(
+    labels: Labels, numbers: dict[Path, set[int]], root: Path, stated: list[str] | None, default: Path | None
+) -> dict[Path, list[int]]:
+    """Sets the classes. Returns, for each folder of label files, the position of the class that each number means.
+
+    `numbers` has the class numbers that each folder's rows use, and `stated` the names in the data.yaml. `default`
+    is the list for folders that have none of their own, in or above them up to `root`.
+    """
+
+    @cache
+    def lists_over(folder: Path) -> list[Path]:
+        own = sorted(filter(is_class_list, folder.iterdir())) if folder.is_dir() else []
+        own = [file for file in own if not file.name.startswith(".") and listed_names(file)]
+        return own + (lists_over(folder.parent) if root in folder.parents else [])
+
+    nearest = {folder: next(iter(lists_over(folder)), default) for folder in numbers}
+    uses: dict[Path, set[int]] = defaultdict(set, {default: set()} if default else {})
+    for folder, used in numbers.items():
+        for file in {*lists_over(folder), nearest[folder] or labels.path} - {labels.path}:
+            uses[file] |= used
+    labels.used |= uses.keys()
+    if stated is not None:
+        for file in uses:
+            if _contradict(stated, listed_names(file)) and _contradict(stated, read_lines(file)):
+                raise _contradiction(labels.path, stated, file, listed_names(file))
+        return dict.fromkeys(numbers, labels.declare(stated, labels.path))
+
+    names = {file: _numbered(file, used, labels) for file, used in uses.items()}
+    ruling = {file for file in nearest.values() if file}
+    first = default if default and (default in ruling or not ruling) else min(ruling)
+    for file in sorted(names):
+        if _contradict(names[first], names[file]):
+            if file not in ruling:  # then both lists claim the same rows
+                raise _contradiction(first, names[first], file, names[file])
+            labels.note(file, f"lists the classes differently from {first}; rows follow the list beside them")
+    labels.declare(names[first], first)
+    positions = {file: list(map(labels.category, names[file])) for file in sorted(ruling)}
+    return {folder: positions[file or first] for folder, file in nearest.items()}
+
+
+def _numbered(file: Path, used: set[int], labels: Labels) -> list[str]:
+    """A blank line is no class, unless the rows' numbers show that the labelling tool counted it."""
+    lines, names = read_lines(file), listed_names(file)
+    last = max((number for number, line in enumerate(lines) if line), default=0)
+    blanks = {number for number in range(last) if not lines[number]}
+    if blanks and not blanks & used and max(used, default=0) > min(blanks):
+        if len(names) <= max(used) <= last:
+            return [class_name(line or f"class {number}") for number, line in enumerate(lines[: last + 1])]
+        labels.note(file, f"line {min(blanks) + 1} is blank, and is not counted as a class")
+    return names
+
+
+def _contradict(first: list[str], second: list[str]) -> bool:
+    """A list that only goes on further agrees with the other."""
+    return any(a and b and folded(a) != folded(b) for a, b in zip(first, second, strict=False))
+
+
+def _contradiction(first: Path, first_names: list[str], second: Path, second_names: list[str]) -> UserError:
+    number, (a, b) = next(
+        (number, pair)
+        for number, pair in enumerate(zip(first_names, second_names, strict=False))
+        if folded(pair[0]) != folded(pair[1])
+    )
+    return UserError(f"Class {number} is {a} in {first}, but {b} in {second}. Correct or delete the wrong list.")
