@@ -16,7 +16,6 @@ from cst_d2.config.files import dump_config
 from cst_d2.config.schedule import epochs_to_steps
 from cst_d2.data.splits import TrainingData, load_test_sets, load_training_data, require_data
 from cst_d2.engine.trackers import require_trackers
-from cst_d2.evaluation.results import OTHER_SETS
 from cst_d2.evaluation.scores import require_scorable
 from cst_d2.structures.dataset import Dataset
 from cst_d2.utils.errors import UserError
@@ -75,7 +74,7 @@ def record_start(
 ) -> None:
     """Store the config and the images, and remove scores that are not of these weights and settings."""
     if not (resumed and scored_alike(folder, cfg)):
-        for file in (folder.results, folder.evidence, *folder.path.glob(f"{OTHER_SETS}/*/{folder.results.name}")):
+        for file in (folder.results, folder.evidence, *folder.path.glob("inference/*/results.json")):
             file.unlink(missing_ok=True)
     if not (resumed and folder.seen.exists()):
         record_images(folder, cfg, data, test_sets)

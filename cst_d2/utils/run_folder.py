@@ -1,5 +1,7 @@
 """The names of the files in a run's folder."""
 
+import re
+import zlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -48,6 +50,10 @@ class RunFolder:
     @property
     def results(self) -> Path:
         return self.path / "results.json"
+
+    def results_of(self, test_set: str) -> Path:
+        """A run with several DATASETS.TEST has one for each."""
+        return self.path / "inference" / short_name(test_set) / "results.json"
 
     @property
     def evidence(self) -> Path:
@@ -102,6 +108,12 @@ class RunFolder:
             if path.is_file():
                 return path
         raise UserError(f"{self.path} has no checkpoint yet.")
+
+
+def short_name(dataset: str) -> str:
+    """A data set's name, if that can be a folder's. Of a path, its stem and a checksum."""
+    stem = re.sub(r"[^\w-]", "_", Path(dataset).stem)
+    return stem if stem == dataset else f"{stem}-{zlib.crc32(dataset.encode(errors='replace')):08x}"
 
 
 def read_rounds(folder: RunFolder) -> dict[str, Any]:
