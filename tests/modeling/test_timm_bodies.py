@@ -1,3 +1,4 @@
+import onnxruntime
 import pytest
 import timm
 import torch
@@ -5,6 +6,7 @@ from helpers import random_image, tiny_config
 
 from cst_d2.checkpoint.weight_files import read_weights
 from cst_d2.checkpoint.weights import initialize
+from cst_d2.export.onnx_graph import to_onnx
 from cst_d2.modeling.backbone.timm_body import build_timm_body
 from cst_d2.modeling.build import build_detector
 from cst_d2.utils.errors import UserError
@@ -20,8 +22,8 @@ def config(name, settings=""):
 def pretrained(monkeypatch):
     """Makes `timm://NAME` give a model with random weights and batch statistics, and returns that model."""
 
-    def use(name, **options):
-        model = CREATE(name, **options).eval()
+    def use(name):
+        model = CREATE(name).eval()
         for key, tensor in model.state_dict().items():
             if tensor.dim() == 1:
                 tensor.uniform_(0.5, 1) if key.endswith(("weight", "var")) else tensor.uniform_(-0.1, 0.1)
@@ -31,17 +33,9 @@ def pretrained(monkeypatch):
     return use
 
 
-@pytest.mark.parametrize(
-    ("name", "options"),
-    [
-        ("test_resnet", {}),
-        ("test_efficientnet", {}),  # its batch norms hold the activations
-        ("test_convnext", {}),
-        ("test_vit", {"dynamic_img_size": True}),
-    ],
-)
-def test_a_body_takes_timms_weights_and_gives_timms_features(name, options, pretrained):
-    model, cfg, x = pretrained(name, **options), config(name), torch.randn(2, 3, 64, 96)
+@pytest.mark.parametrize("name", ["test_resnet", "test_efficientnet", "test_convnext", "test_vit"])
+def test_a_body_takes_timms_weights_and_gives_timms_features(name, pretrained):
+    model, cfg, x = pretrained(name), config(name), torch.randn(2, 3, 160, 160)
     cfg.MODEL.PIXEL_MEAN, cfg.MODEL.PIXEL_STD = ([255 * v for v in model.pretrained_cfg[k]] for k in ("mean", "std"))
     initialize(cfg, [detector := build_detector(cfg)], read_weights(f"timm://{name}"), ["a"])
     with torch.no_grad():
@@ -77,6 +71,18 @@ def test_patches_of_14_pixels_land_on_a_grid_of_16(monkeypatch):
     body = build_timm_body("vit_small_patch14_dinov2", 5)
     assert body.output_shape()["res4"].stride == 16
     assert body(torch.zeros(1, 3, 224, 448))["res4"].shape == (1, 12, 14, 28)
+
+
+def test_a_vit_exported_to_onnx_scores_an_image_of_another_size_alike(monkeypatch):
+    monkeypatch.setattr(timm, "create_model", lambda *a, **k: CREATE(*a, **k, depth=1, embed_dim=12))
+    settings = "MODEL.DETECTOR GFL MODEL.DENSE.NUM_CONVS 1 MODEL.ROI_HEADS.SCORE_THRESH_TEST 0"
+    detector, image = build_detector(config("vit_small_patch14_dinov2", settings), fast=False), random_image(96, 160)
+    detector.eval().requires_grad_(False).class_logits.weight.mul_(50)
+    (found,) = detector.detect(detector.features(detector.stem([image])))
+    session = onnxruntime.InferenceSession(to_onnx(detector, "RGB", 0, 0).SerializeToString())
+    _, scores, _ = session.run(None, {"image": image.permute(1, 2, 0).contiguous().numpy()})
+    assert len(set(scores)) == 5
+    torch.testing.assert_close(torch.tensor(scores), found.scores, rtol=1e-3, atol=0)
 
 
 def test_weights_for_other_pixels_or_another_body_are_refused(pretrained):

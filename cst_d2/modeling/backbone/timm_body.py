@@ -88,11 +88,22 @@ class _TransformerBody(Body):
         frozen = len(layers) if freeze_at >= _ALL else 1 + len(blocks) * (freeze_at - 1) // 4 if freeze_at else 0
         super().__init__(layers, {"norm": next(iter(shapes))}, shapes, frozen)
 
+    @staticmethod
+    def _embed(vit: Any, images: Tensor) -> dict[str, Tensor]:
+        """The tokens (N, L, C), and under `grid` an (N, h, w, 1) tensor that carries the shape of the patch grid."""
+        patches = vit.patch_embed(_fit_patches(images, vit.patch_embed.patch_size[0]))  # (N, h, w, C)
+        # timm would resample the position embedding with antialiasing, which cannot be exported to ONNX.
+        native = patches.new_zeros(1, *vit.patch_embed.grid_size, vit.embed_dim)
+        embedding, count = vit._pos_embed(native), vit.num_prefix_tokens
+        positions = embedding[:, count:].reshape(native.shape).permute(0, 3, 1, 2)
+        positions = F.interpolate(positions, patches.shape[1:3], mode="bicubic").permute(0, 2, 3, 1)
+        tokens = torch.cat([embedding[:, :count].expand(len(patches), -1, -1), (patches + positions).flatten(1, 2)], 1)
+        return {LAST: vit.norm_pre(tokens), "grid": torch.zeros_like(patches[..., :1])}
+
     def run(self, names: Sequence[str], maps: dict[str, Tensor]) -> dict[str, Tensor]:
         vit: Any = self.model
         if "model" in names:
-            patches = vit.patch_embed(_fit_patches(maps[LAST], vit.patch_embed.patch_size[0]))  # (N, h, w, C)
-            maps = {LAST: vit.norm_pre(vit._pos_embed(patches)), "grid": patches[..., :1].detach().clone()}
+            maps = self._embed(vit, maps[LAST])
         maps = super().run([name for name in names if name != "model"], maps)
         if "norm" in names:
             tokens = maps[LAST][:, vit.num_prefix_tokens :]
