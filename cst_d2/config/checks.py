@@ -75,6 +75,7 @@ _WITHOUT_EFFECT = (
     *("SOLVER.REFERENCE_WORLD_SIZE", "TEST.PRECISE_BN.ENABLED", "MODEL.ROI_BOX_HEAD.TRAIN_ON_PRED_BOXES"),
     *("MODEL.ROI_MASK_HEAD.NORM", "MODEL.ROI_MASK_HEAD.CLS_AGNOSTIC_MASK"),
 )
+_FASTER_RCNN_PARTS = {"MODEL.PROPOSAL_GENERATOR.NAME": "SampledRPN", "MODEL.ROI_HEADS.NAME": "WeightedROIHeads"}
 
 
 def _value(cfg: CfgNode, key: str) -> Any:
@@ -91,6 +92,9 @@ def refuse_idle_settings(cfg: CfgNode) -> None:
     for key in _WITHOUT_EFFECT:
         if _value(cfg, key) != _value(stock, key):
             raise UserError(f"{key} has no effect in this trainer. Leave it at {_value(stock, key)!r}.")
+    for key, own in _FASTER_RCNN_PARTS.items():
+        if cfg.MODEL.DETECTOR in ("CascadeRCNN", "GFL", "TOOD") and _value(cfg, key) != own:
+            raise UserError(f"{key} has no effect on {cfg.MODEL.DETECTOR}, only on FasterRCNN. Leave it at {own}.")
 
 
 def check_config(cfg: CfgNode) -> None:

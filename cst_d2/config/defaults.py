@@ -16,7 +16,7 @@ def add_cst_config(cfg: CfgNode) -> None:
     cfg.MODEL.META_ARCHITECTURE = "CycleSelfTraining"
     cfg.MODEL.DETECTOR = "FasterRCNN"  # what each student and teacher is; or GFL, TOOD or CascadeRCNN
     backbone = cfg.MODEL.BACKBONE  # these three are for the NAME build_pyramid
-    backbone.BODY = "resnet"  # as MODEL.RESNETS describes it; or an HRNet of timm's, such as hrnet_w32
+    backbone.BODY = "resnet"  # as MODEL.RESNETS describes it; or a timm model, such as hrnet_w32 or convnext_tiny
     backbone.NECK = "fpn"  # which ends in a pooled level; fpn_p7 ends in two convolved ones; or hrfpn
     backbone.TRAIN_NORM_AFFINE = False  # scale and shift of the frozen batch norms train, outside the frozen stages
     cfg.MODEL.RPN.BEST_ANCHOR_IOU = 0.0  # that an object's best anchor needs to be positive
