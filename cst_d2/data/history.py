@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from cst_d2.data.identity import Identity, find_copies, find_siblings, identify_images, identities
+from cst_d2.data.identity import Identity, checksum, find_copies, find_siblings, identify_images, identities
 from cst_d2.structures.dataset import MAY_VANISH, Dataset, Sample
 from cst_d2.utils.errors import UserError
 from cst_d2.utils.files import load_json, write_json
@@ -140,16 +140,23 @@ def require_same_images(
             continue
         marks = [_mark(sample) for sample in samples]
         new = [sample.file for sample, mark in zip(samples, marks, strict=True) if mark not in recorded]
-        if not new and 0 < len(rows) <= MOST_READ:
-            readable = [image for image in identify_images(sample.file for sample in samples) if image.checksum]
-            same = find_copies([*map(_identity, rows)], readable)
-            new = [image.file for image in readable if image.file not in same]
-            new *= len(new) > sum(not row[2] for row in rows)  # those that could not be read may have been mended
+        new = new or _with_other_pixels(samples, [*map(_identity, rows)])
         if new:
             what = f"{len(new):,} {name} images, such as {new[0]},"
             raise UserError(f"{what} are new to {folder.path} or have other boxes than at its start. {advice}")
         if (gone := len(recorded - set(marks))) > max(1, MAY_VANISH * len(recorded)):
             raise UserError(f"{gone:,} of the {len(recorded):,} {name} images of {folder.path} are gone. {advice}")
+
+
+def _with_other_pixels(samples: Sequence[Sample], recorded: list[Identity]) -> list[str]:
+    """Files that were unreadable at the start, or are now, do not count. Nor do those of very large sets."""
+    if len(recorded) > MOST_READ:
+        return []
+    checksums, names = {image.checksum for image in recorded}, {Path(e.file).name for e in recorded if e.checksum}
+    files = [sample.file for sample in samples if Path(sample.file).name in names and Path(sample.file).is_file()]
+    changed = [image for image in identify_images(f for f in files if checksum(f) not in checksums) if image.checksum]
+    same = find_copies(recorded, changed)
+    return [image.file for image in changed if image.file not in same]
 
 
 def _mark(sample: Sample) -> int:

@@ -6,7 +6,7 @@ No hashing library is used. A 64-bit perceptual hash keeps only the layout, whic
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import lru_cache
+from functools import cache
 from itertools import compress
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -25,7 +25,6 @@ _SIDE = 16  # of a thumbnail
 _DETAIL = 128  # the most cells a side when two files are compared closely
 _CANDIDATES = 8  # the nearest thumbnails that are tried for each image
 _BLOCK = 128  # images that are searched for at once
-_CACHED = 2**18  # images
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
@@ -75,12 +74,12 @@ def _version(file: str) -> tuple[int, int]:
     return status.st_size, status.st_ctime_ns
 
 
-@lru_cache(_CACHED)
+@cache
 def _checksum(file: str, version: tuple[int, int]) -> str:
     return file_digest(file)
 
 
-@lru_cache(_CACHED)
+@cache
 def _identity(file: str, version: tuple[int, int]) -> Identity:
     try:
         thumbnail = _shrunk(_grey(file, 6 * _SIDE), _SIDE).tobytes()
@@ -212,4 +211,5 @@ def _same_in_detail(known: Identity, image: Identity, turn: int) -> bool:
     first, second = _shrunk(greys[0], side), _turns(_shrunk(greys[1], side))[turn]
     edges = np.minimum(*(cv2.morphologyEx(each, cv2.MORPH_GRADIENT, np.ones((3, 3))) for each in (first, second)))
     allowed = 10 + np.minimum(0.5 * edges, 0.18 * np.ptp(first))  # resizing moves edges, but adds none
-    return bool((cv2.absdiff(first, second) <= allowed).all())
+    gaps = cv2.absdiff(first, second)
+    return bool((gaps <= allowed).all() and gaps.mean() < 0.5 * first.std())  # faint noise is no likeness

@@ -64,8 +64,6 @@ def read_given(labeled: Paths, unlabeled: Paths, val: str | Path | None, images:
                 given.test.append(read_split(path, ("test",), images)[1])
         if split and (unused := [name for name in splits if name not in (split, "trainval", "val" * own)]):
             logger.info("These splits of %s are not trained on: %s.\n", path, ", ".join(unused))
-    if not any(map(_has_boxes, given.labeled)):
-        raise UserError(f"{' + '.join(map(str, as_paths(labeled)))} has no box to train on.")
     if val:
         given.val = _reported("Validation", read_named_split(Path(val), None, ("val", "test"), images))
     for path in as_paths(unlabeled):
@@ -111,6 +109,8 @@ def select_images(
     given, history = read_given(labeled, unlabeled, val, images), inherited_history(weights)
     sorter = _Sorter({file: p.message for each in given.datasets() for p in each.problems for file in p.images})
     train, held, pool = sorter.merge(given, empty_is_background)
+    if not _has_boxes(train):
+        raise UserError(f"{' + '.join(map(str, as_paths(labeled)))} has no box to train on.")
     for test in given.test:
         train, pool = sorter.spare(test, train, pool)
     if held.samples and not _has_boxes(held):
@@ -128,7 +128,7 @@ def select_images(
     if not _has_boxes(divide(train, set(_related(held, train, scenes=whole)))[0]):
         train, held = replace(train, samples=train.samples + held.samples), replace(held, samples=[])
     if not held.samples:
-        logger.warning("Too few distinct labelled images are new enough to be held out. The run will have no scores.")
+        logger.warning("The run will have no scores: too few labelled images are left that could be held out.")
     elif not whole:
         logger.warning(
             "Training and validation have to share a video or picture, so the scores only tell how well the detector "

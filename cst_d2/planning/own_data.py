@@ -71,9 +71,11 @@ def start_run(request: Request, out: Path, processes: int = 1, overrides: Sequen
     request = replace(request, seed=request.seed or 0, empty_is_background=bool(request.empty_is_background))
     init, model, preset = str(request.init or ""), request.model, request.preset
     if init:
-        earlier = RunFolder(Path(init) if Path(init).is_dir() else Path(init).parent)
+        earlier = RunFolder(Path(init) if Path(init).is_dir() else Path(init).resolve().parent)
         if earlier.request.exists():
             model, preset = model or first_request(earlier)["model"], preset or first_request(earlier)["preset"]
+        elif not earlier.split.exists():
+            logger.warning("%s lies in no run's folder, so images that it was trained on may be held out.", init)
         init = str(earlier.result_checkpoint("best")) if Path(init).is_dir() else init
     model = model or DEFAULT_MODEL
     preset = preset or ("paper" if model in FULL_SIZE else _fitting_preset(init))

@@ -33,7 +33,7 @@ def test_the_only_image_of_a_class_is_never_held_out(image, tmp_path):
     assert not held.file.endswith(f"{image}.png")
 
 
-def test_d12_a_validation_image_is_reported_and_never_trained_on(tmp_path, caplog):
+def test_a_validation_image_is_reported_and_never_trained_on(tmp_path, caplog):
     train, val = (
         write_shapes(tmp_path / "train", 6, seed=0, size=48),
         write_shapes(tmp_path / "val", 2, seed=0, size=48),
@@ -47,13 +47,13 @@ def test_d12_a_validation_image_is_reported_and_never_trained_on(tmp_path, caplo
     assert "copy.png" in caplog.text
 
 
-def test_d12_a_validation_set_that_is_the_training_set_is_replaced(tmp_path):
+def test_a_validation_set_that_is_the_training_set_is_replaced(tmp_path):
     labels = write_shapes(tmp_path / "train", 10, seed=0, size=48)
     selection = select_images(labels, None, labels)
     assert (len(files(selection.labeled) - files(selection.val)), len(files(selection.val))) == (8, 2)
 
 
-def test_d7_an_image_without_a_label_file_is_unlabelled_and_one_with_an_empty_file_is_background(tmp_path):
+def test_an_image_without_a_label_file_is_unlabelled_and_one_with_an_empty_file_is_background(tmp_path):
     write_shapes(tmp_path / "images", 4, seed=0, size=48)
     (tmp_path / "labels").mkdir()
     (tmp_path / "labels" / "0001.txt").write_text("0 0.5 0.5 0.2 0.2")
