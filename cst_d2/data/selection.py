@@ -57,7 +57,7 @@ def read_given(labeled: Paths, unlabeled: Paths, val: str | Path | None, images:
     for path in as_paths(labeled):
         (split, train), splits = read_split(path, ("train", "trainval"), images), list_splits(path)
         given.labeled.append(_reported("Labelled", train))
-        own = not val and split == "train" and "val" in (splits or [read_split(path, ("val",), images)[0]])
+        own = not val and split == "train" and "val" in splits
         given.own_val.append(_reported("Validation", read_split(path, ("val",), images)[1]) if own else None)
         if split and "test" in splits:
             with suppress(UserError):  # its images need not be there

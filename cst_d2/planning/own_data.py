@@ -10,7 +10,7 @@ from typing import Any
 from detectron2.config import CfgNode
 
 from cst_d2.checkpoint.weight_files import read_weights
-from cst_d2.config.files import load_config, override_config
+from cst_d2.config.files import choose_device, load_config, override_config
 from cst_d2.engine.jobs import train
 from cst_d2.engine.launch import launch
 from cst_d2.planning.models import DENSE, FULL_SIZE, HEADS, model_config
@@ -33,6 +33,7 @@ def train_on_files(
         if getattr(request, option) not in (None, *known):
             raise UserError(f"The {option} must be one of {', '.join(known)}, not {getattr(request, option)!r}.")
     override_config(model_config(request.model or DEFAULT_MODEL, "small"), overrides)  # a typo stops at once
+    choose_device(processes, overrides)
     if own := [key for key in overrides[::2] if key.startswith(("DATASETS.", "OUTPUT_DIR"))]:
         raise UserError(f"{own[0]} cannot be set here: --labeled, --unlabeled, --val and --out decide it.")
     if "SOLVER.EPOCHS" in overrides[::2]:
