@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable, Collection, Iterable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 from pathlib import Path
@@ -14,7 +13,9 @@ from cst_d2.data.classes import align_classes
 from cst_d2.data.history import History, inherited_history
 from cst_d2.data.holdout import choose_validation, divide, name_order
 from cst_d2.data.identity import find_copies, find_siblings, identities, shared_images
-from cst_d2.data.readers import list_splits, read_named_split, read_split, read_unlabeled
+from cst_d2.data.readers import TRAINING, read_named_split, read_unlabeled, select_split, with_images
+from cst_d2.data.readers.assemble import assemble
+from cst_d2.data.readers.formats import identify
 from cst_d2.data.sources import sources
 from cst_d2.structures.dataset import Dataset, Sample
 from cst_d2.utils.errors import UserError
@@ -55,14 +56,14 @@ def read_given(labeled: Paths, unlabeled: Paths, val: str | Path | None, images:
         raise UserError(f"{missing[0]} does not exist.")
     given, images = Given([], [], None, [], []), Path(images) if images else None
     for path in as_paths(labeled):
-        (split, train), splits = read_split(path, ("train", "trainval"), images), list_splits(path)
-        given.labeled.append(_reported("Labelled", train))
-        own = not val and split == "train" and "val" in splits
-        given.own_val.append(_reported("Validation", read_split(path, ("val",), images)[1]) if own else None)
-        if split and "test" in splits:
-            with suppress(UserError):  # its images need not be there
-                given.test.append(read_split(path, ("test",), images)[1])
-        if split and (unused := [name for name in splits if name not in (split, "trainval", "val" * own)]):
+        labels = (source := identify(path)).read(images)
+        splits = [] if source.is_one_split else labels.splits()
+        given.labeled.append(_reported("Labelled", with_images(select_split(labels, None, TRAINING), decode=True)))
+        own = not val and {"train", "val"} <= {*splits}
+        given.own_val.append(_reported("Validation", with_images(labels.only("val"), decode=True)) if own else None)
+        if "test" in splits:
+            given.test.append(assemble(labels.only("test"), decode=True))
+        if {*splits} & {*TRAINING} and (unused := [name for name in splits if name not in (*TRAINING, "val" * own)]):
             logger.info("These splits of %s are not trained on: %s.\n", path, ", ".join(unused))
     if val:
         given.val = _reported("Validation", read_named_split(Path(val), None, ("val", "test"), images))
