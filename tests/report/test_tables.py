@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+import yaml
 from helpers import GUESSING, NARROW, ROOT
 from typer.testing import CliRunner
 
@@ -119,6 +120,31 @@ def test_ablations_at_another_size_fill_their_whole_table(change, tmp_path):
         write_run(tmp_path / cell.config, cell.config, ap, change)
     (table,), notes = fill_tables([tmp_path], [4])
     assert [figure.mean for figure in yours(table).values()] == [0, 1, 2, 3] and len(notes) == 1
+
+
+def add_settings(folder, **settings):
+    (folder / "config.yaml").write_text(yaml.safe_dump(yaml.safe_load((folder / "config.yaml").read_text()) | settings))
+
+
+def test_a_users_own_key_sets_a_run_apart_but_a_default_of_a_later_detectron2_does_not(tmp_path):
+    for name, ap, seed in (("a", 22, 0), ("b", 24, 1), ("c", 30, 0)):
+        write_run(tmp_path / name, "coco/cst_1pct", ap, seed=seed)
+    add_settings(tmp_path / "b", FLOAT32_PRECISION="")
+    add_settings(tmp_path / "c", MY={"LOSS": "focal"})
+    (table,), notes = fill_tables([tmp_path], [1])
+    assert [table.figures["CST", "1%", source].mean for source in table.sources] == [23, 30, 22.2]
+    assert notes == ["[1] The paper's data, but with MY.LOSS focal. Runs: c."]
+
+
+def test_teacher_1_of_each_test_set_counts_whichever_network_is_the_default(tmp_path):
+    write_run(run := tmp_path / "a", "coco/cst_1pct", 40, "DATASETS.TEST ('mine','coco_2017_val')")
+    for name, ap in (("mine", 40), ("coco_2017_val", 22)):
+        (file := run / "inference" / name / "results.json").parent.mkdir(parents=True)
+        results = {"teacher1": {"AP": ap, "images": 5}, "teacher2": {"AP": 99, "default": True}}  # and none fused
+        file.write_text(json.dumps(results))
+    (methods, first), notes = fill_tables([tmp_path], [1])
+    assert yours(first) == {("CST", "1%", "Yours"): Figure(22, None, 1)}
+    assert [figure.mean for figure in methods.figures.values()] == [40] and notes[0].endswith("Runs: a on mine.")
 
 
 def test_one_seed_twice_and_a_folder_without_runs_are_errors(tmp_path):

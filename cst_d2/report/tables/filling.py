@@ -74,9 +74,10 @@ def _fill(name: str, table: Table, sources: dict[str, list[Experiment]], *, own_
         for cell in table.cells:
             for each in setup:
                 if cell.config in each.configs or (own_data and each.data and each.variant == variant_of(cell.config)):
-                    values = [run.results[cell.network][cell.metric] for run in each.runs]
-                    figure = Figure(mean(values), stdev(values) if values[1:] else None, len(values))
-                    filled.figures[cell.row, cell.column, source] = figure
+                    scores = (run.results.get(cell.network, {}).get(cell.metric) for run in each.runs)
+                    if values := [score for score in scores if score is not None]:
+                        figure = Figure(mean(values), stdev(values) if values[1:] else None, len(values))
+                        filled.figures[cell.row, cell.column, source] = figure
     filled.sources = [source for source in sources if any(key[2] == source for key in filled.figures)] or [YOURS]
     if printed := {(c.row, c.column, PAPER): Figure(*c.printed) for c in table.cells if c.printed}:  # type: ignore[arg-type]
         filled.sources.append(PAPER)

@@ -3,7 +3,8 @@
 import json
 import os
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from copy import copy
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any
 
 import yaml
 
+from cst_d2.checkpoint.changes import NO_EFFECT
 from cst_d2.config.files import dump_config, load_config
 from cst_d2.report.record import Record, is_supervised, read_records
 from cst_d2.report.tables.paper import TABLES
@@ -22,10 +24,18 @@ from cst_d2.utils.run_folder import RunFolder
 
 Settings = dict[str, Any]
 _SEEDS = ("SEED", "DATALOADER.RANDOM_DATA_SEED")
-_NO_EFFECT = (
-    *("OUTPUT_DIR", "DATALOADER.NUM_WORKERS", "MODEL.ROI_HEADS.NUM_CLASSES", "SOLVER.IMG_PER_PASS"),
-    *("SOLVER.LOG_PERIOD", "SOLVER.CHECKPOINT_PERIOD", "SOLVER.PROBE_PERIOD", "TEST.EVAL_PERIOD"),
-)
+# The defaults that Detectron2 has gained since 0.6. Any other key that the paper's configs lack is the user's own.
+_LATER_DEFAULTS = {
+    "DATALOADER.REPEAT_SQRT": True,
+    "FLOAT32_PRECISION": "",
+    "MODEL.ROI_BOX_HEAD.FED_LOSS_FREQ_WEIGHT_POWER": 0.5,
+    "MODEL.ROI_BOX_HEAD.FED_LOSS_NUM_CLASSES": 50,
+    "MODEL.ROI_BOX_HEAD.USE_FED_LOSS": False,
+    "MODEL.ROI_BOX_HEAD.USE_SIGMOID_CE": False,
+    "SOLVER.BASE_LR_END": 0.0,
+    "SOLVER.NUM_DECAYS": 3,
+    "SOLVER.RESCALE_INTERVAL": False,
+}
 _VARIANT = tuple(f"SEMISUPNET.{key}" for key in ("PAIRS", "CYCLE", "DCR.ENABLED", "DCR.MEASURE", "DCR.PARTNER"))
 _UNLABELED_ONLY = (  # no effect on a supervised run
     *(
@@ -34,7 +44,7 @@ _UNLABELED_ONLY = (  # no effect on a supervised run
     ),
     *("INPUT.BLEND_PROB", "INPUT.PASTED_OBJECTS", "SOLVER.IMG_PER_BATCH_UNLABEL", "unlabelled images"),
 )
-# What `cst-d2 train` works out from the labelled images, which with --labeled-count are others for each seed.
+# What `cst-d2 train` works out, and may be another for each seed with --labeled-count or --minutes.
 _PLANNED = (
     *("MODEL.ANCHOR_GENERATOR.", "INPUT.MIN_SIZE_", "INPUT.MAX_SIZE_", "TEST.DETECTIONS_PER_IMAGE"),
     *("MODEL.RPN.PRE_NMS_", "MODEL.RPN.POST_NMS_", "MODEL.DENSE.TOPK_", "SOLVER.MAX_ITER", "SOLVER.WARMUP_ITERS"),
@@ -69,7 +79,7 @@ def _data(settings: Settings, config: str) -> tuple[Any, ...]:
 
 @cache
 def _paper_settings(config: str) -> Settings:
-    return dict(flatten(yaml.safe_load(dump_config(load_config(CONFIGS / f"{config}.yaml")))))
+    return _LATER_DEFAULTS | dict(flatten(yaml.safe_load(dump_config(load_config(CONFIGS / f"{config}.yaml")))))
 
 
 def variant_of(config: str) -> tuple[Any, ...]:
@@ -79,10 +89,10 @@ def variant_of(config: str) -> tuple[Any, ...]:
 
 def _place(run: Record) -> Experiment:
     whole = _paper_settings("coco/base") | run.settings  # a key that the run's release lacked has the paper's value
-    settings = {key: value for key, value in whole.items() if key not in _SEEDS + _NO_EFFECT + _VARIANT}
+    settings = {key: value for key, value in whole.items() if key not in _SEEDS + NO_EFFECT + _VARIANT}
     variant = _variant(whole)
     departures = {
-        config: {key: value for key, value in settings.items() if paper.get(key, value) != value}
+        config: {key: value for key, value in settings.items() if key not in paper or paper[key] != value}
         for config in dict.fromkeys(cell.config for table in TABLES.values() for cell in table.cells)
         if _variant(paper := _paper_settings(config)) == variant and _data(paper, config) == _data(whole, config)
     }
@@ -92,8 +102,9 @@ def _place(run: Record) -> Experiment:
 
     if (request := RunFolder(run.path).request).exists():
         asked = load_json(request)
-        ignored = ("DATASETS.", *(_PLANNED if asked.get("labeled_count") else ()))
+        ignored = ("DATASETS.", *(_PLANNED if asked.get("labeled_count") or asked.get("minutes") else ()))
         settings = {k: v for k, v in settings.items() if not k.startswith(ignored) or k in asked.get("settings", ())}
+        settings["--minutes"] = asked.get("minutes")
     settings["validation"] = run.validation["fingerprint"] if run.validation else whole["DATASETS.TEST"]
     settings["unlabelled images"] = run.split["unlabeled_images"] if variant else 0
     data = f"{len(run.split['labeled']):,} labelled and {run.scores['images']:,} validation images"
@@ -106,13 +117,28 @@ def find_runs(paths: Sequence[Path]) -> list[Record]:
     for path in paths:
         below = (RunFolder(Path(folder)) for folder, _, _ in os.walk(path, followlinks=True))
         folders += sorted(run.path for run in below if run.config.exists() and run.split.exists()) or [path]
-    return read_records(folders)
+    return [each for run in read_records(folders) for each in _by_test_set(run)]
+
+
+def _by_test_set(run: Record) -> Iterator[Record]:
+    """The run once for each set that it was scored on, with that set's results."""
+    folder, names = RunFolder(run.path), run.settings["DATASETS.TEST"]
+    files = {name: file for name in names if len(names) > 1 and (file := folder.results_of(name)).exists()}
+    for name, file in (files or {"": folder.results}).items():
+        view = copy(run)
+        view.results = load_json(file)
+        view.scores = view.results.get("teacher1", {})
+        if name:
+            view.name, view.settings = f"{run.name} on {name}", run.settings | {"DATASETS.TEST": [name]}
+        yield view
 
 
 def group(runs: Sequence[Record]) -> list[Experiment]:
     alike: dict[str, list[Experiment]] = defaultdict(list)
     for each in map(_place, runs):
-        alike[json.dumps([each.variant, each.configs, each.data, each.settings], sort_keys=True)].append(each)
+        alike[json.dumps([each.variant, each.configs, each.data, each.settings], sort_keys=True, default=str)].append(
+            each
+        )
     for first, *others in alike.values():
         for (run,) in (other.runs for other in others):
             for known in first.runs:
