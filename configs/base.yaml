@@ -28,7 +28,7 @@ INPUT:
   MIN_SIZE_TRAIN: (640, 672, 704, 736, 768, 800)
 SOLVER:
   BASE_LR: 0.01
-  STEPS: ()  # the rate stays constant after the warm-up
+  STEPS: ()  # the learning rate stays constant after the warm-up
   MAX_ITER: 180000
   CHECKPOINT_PERIOD: 2000
 TEST:

@@ -11,7 +11,7 @@ MEMBERS:
   htc_hrnet: {CONFIG: htc_hrnet.yaml}
   htc_x101: {CONFIG: htc_x101.yaml}
 FINE_TUNE:
-  LENGTH: 0.5  # five epochs, with the rate cut after the third and the fourth
+  LENGTH: 0.5  # five epochs, with the learning rate cut after the third and the fourth
   WITH_VALIDATION: False  # the paper's is True, which leaves nothing to score the rounds on
 FUSION:  # that of `cst-d2 fuse --preset eggs`
   IOU: 0.55
