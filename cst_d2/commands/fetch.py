@@ -26,7 +26,8 @@ def command(
 
     if config_file and (model or preset):
         raise UserError("A config names its own weights, so --config-file takes no --model or --preset.")
-    pairs = settings or []
+    if len(pairs := settings or []) % 2:
+        raise UserError(f"A config follows --config-file, and settings come in KEY VALUE pairs, but got: {pairs}")
     needs = [needs_of_config(file, pairs) for file in config_file or ()] or [needs_of_train(model, preset, pairs)]
     weights = {source for each in needs for source in each.weights} - {""}
     mask_models = {name for each in needs for name in each.mask_models} | ({DEFAULT_MODEL} if masks else set())

@@ -21,8 +21,8 @@ from cst_d2.data.readers.assemble import as_stated
 from cst_d2.data.readers.formats import identify
 from cst_d2.data.readers.labels import Labels, read_json
 from cst_d2.data.readers.paths import absolute, parts
-from cst_d2.data.snapshot import as_coco
 from cst_d2.pseudo_masks.segmenters import build_segmenter
+from cst_d2.structures.coco import as_coco
 from cst_d2.structures.dataset import Annotation, Dataset, Sample, as_arrays
 from cst_d2.structures.masks import Polygons, Runs
 from cst_d2.utils.console import progress_bar

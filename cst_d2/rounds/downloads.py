@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from cst_d2.config.files import load_config, override_config
+from cst_d2.config.files import override_config
 from cst_d2.planning.models import FULL_SIZE, HEADS, model_config
 from cst_d2.planning.plan import PRESETS
 from cst_d2.rounds.settings import load_settings, read_config_file
-from cst_d2.utils.dotted import as_pairs
+from cst_d2.utils.dotted import flatten
 from cst_d2.utils.errors import UserError
 
 _DEFAULT_PRESETS = ("small", "medium")  # on a CPU and on a GPU
@@ -33,15 +33,13 @@ def needs_of_train(model: str | None, preset: str | None, overrides: Sequence[st
 
 def needs_of_config(file: Path, overrides: Sequence[str]) -> Needs:
     """`file` is a config of train_net.py or of `cst-d2 rounds`. No data is read."""
-    if "MEMBERS" not in read_config_file(file):
-        return Needs({load_config(file, overrides).MODEL.WEIGHTS})
+    if "MEMBERS" not in (content := read_config_file(file)):  # unchecked, for it may have keys of the user's own
+        given = dict(flatten(content)) | dict(zip(overrides[::2], overrides[1::2], strict=True))
+        return Needs({str(given.get("MODEL.WEIGHTS") or "")})
     needs = Needs()
     for preset in _DEFAULT_PRESETS:
         settings = load_settings(file, overrides, preset)
-        for member in settings.members.values():
-            cfg = load_config(member.config) if member.config else model_config(member.model, member.preset)
-            override_config(cfg, as_pairs(settings.settings | member.settings))
-            needs.weights.add(cfg.MODEL.WEIGHTS)
-            if cfg.MODEL.MASK_ON:
-                needs.mask_models.add(settings.mask_model)
+        needs.weights |= {settings.member_value(name, "MODEL.WEIGHTS") for name in settings.members}
+        if any(settings.member_value(name, "MODEL.MASK_ON") for name in settings.members):
+            needs.mask_models.add(settings.mask_model)
     return needs

@@ -1,4 +1,4 @@
-"""One member of the ensemble: its settings for a round, and its training."""
+"""One member of the ensemble: its config for a round, and its training."""
 
 import math
 from dataclasses import dataclass
@@ -8,7 +8,8 @@ from typing import Any
 
 from detectron2.config import CfgNode
 
-from cst_d2.config.files import load_config, override_config
+from cst_d2.checkpoint.changes import MACHINE
+from cst_d2.config.files import choose_device, load_config, override_config
 from cst_d2.config.schedule import epochs_to_steps
 from cst_d2.data.selection import Selection
 from cst_d2.data.snapshot import write_coco
@@ -18,7 +19,7 @@ from cst_d2.inference.limits import make_room
 from cst_d2.modeling.build import build_detector
 from cst_d2.modeling.cost import gflops, trainable_parameters
 from cst_d2.planning.plan import METHODS, plan_run
-from cst_d2.rounds.settings import Settings
+from cst_d2.rounds.settings import Settings, read_config_file
 from cst_d2.structures.dataset import Dataset
 from cst_d2.utils.digests import file_digest
 from cst_d2.utils.dotted import as_pairs, flatten
@@ -26,7 +27,6 @@ from cst_d2.utils.errors import UserError
 from cst_d2.utils.run_folder import RunFolder
 
 _REPLACED = ("DATASETS.", "OUTPUT_DIR")
-_NO_EFFECT = ("DATALOADER.NUM_WORKERS", "MODEL.DEVICE", "SOLVER.CHECKPOINT_PERIOD", "SOLVER.IMG_PER_PASS")
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,7 @@ class MemberPlan:
         return given
 
     def config(self, *, tuning: bool) -> CfgNode:
+        """For round 0, or with `tuning` for the later rounds, whose schedule is FINE_TUNE.LENGTH times as long."""
         member, tune = self.settings.members[self.name], self.settings.fine_tune
         if not tuning:
             return self._config(self._overrides(False))
@@ -56,7 +57,7 @@ class MemberPlan:
             "SEMISUPNET.BURN_UP_STEP": int(first.SEMISUPNET.BURN_UP_STEP * tune.length),
             "DATALOADER.LABELED_SHARE": tune.labeled_share,
         }
-        if member.config:  # nothing follows from its length
+        if member.config:  # its learning rate steps are stated, not planned from the length
             for key, cuts in (("STEPS", solver.STEPS), ("EPOCH_STEPS", solver.EPOCH_STEPS)):
                 shorter[f"SOLVER.{key}"] = tuple(sorted({int(cut * tune.length) for cut in cuts} - {0}))
             shorter["SOLVER.EPOCHS"] = math.ceil(solver.EPOCHS * tune.length)
@@ -88,20 +89,21 @@ class MemberPlan:
         return fitted.SOLVER.MAX_ITER
 
     def inputs(self, *, tuning: bool) -> dict[str, Any]:
-        """What the user asked of it. The planned settings are no part of that: they follow the number of devices."""
+        """The settings that its stage depends on: those that the user gave. Planned ones follow the device count."""
         member, tune = self.settings.members[self.name], self.settings.fine_tune
         weights = Path(self.config(tuning=False).MODEL.WEIGHTS)
-        asked = dict(flatten(CfgNode.load_yaml_with_base(member.config))) if member.config else {}
+        asked = dict(flatten(read_config_file(Path(member.config)))) if member.config else {}
         asked |= self._overrides(tuning)
         return {
             "kind": [member.model, member.preset, member.method],
-            "settings": {key: str(asked[key]) for key in asked if not key.startswith(_NO_EFFECT + _REPLACED)},
+            "settings": {key: str(asked[key]) for key in asked if not key.startswith(MACHINE + _REPLACED)},
             "start": [tune.length, tune.labeled_share] if tuning else weights.is_file() and file_digest(weights),
         }
 
     def describe(self) -> dict[str, Any]:
-        """Its row of the paper's Table I, but for the scores. Fails for settings that make no detector."""
+        """Its row of the paper's Table I, but for the scores. Refuses settings that cannot be trained here."""
         cfg = self.config(tuning=False)
+        choose_device(self.processes, as_pairs(self._overrides(False)), self.settings.members[self.name].config)
         detector, semi = build_detector(cfg, fast=False), cfg.SEMISUPNET
         if semi.UNSUP_LOSS_WEIGHT and self._steps(cfg) <= semi.BURN_UP_STEP:
             raise UserError(f"SEMISUPNET.BURN_UP_STEP of the member {self.name} fills its {self._steps(cfg)} steps.")
@@ -116,11 +118,11 @@ class MemberPlan:
         }
 
     def train(self, out: Path, datasets: dict[str, Dataset | None], start: Path | None) -> None:
-        """`datasets` are by their key in DATASETS. From a `start`, it is fine-tuned."""
+        """Train or resume in `out`. `datasets` are by their key in DATASETS; `start` is a checkpoint to fine-tune."""
         folder, tuning = RunFolder(out.resolve()), start is not None
         cfg = self.config(tuning=tuning)
         if folder.config.exists():  # as it was planned at its start
-            free = {key: value for key, value in flatten(cfg) if key in _NO_EFFECT}
+            free = {key: value for key, value in flatten(cfg) if key in MACHINE}
             cfg = load_config(folder.config, as_pairs(free))
         cfg.OUTPUT_DIR, cfg.DATASETS.CROSS_DATASET = str(folder.path), True
         cfg.TEST.RESULT = cfg.TEST.RESULT if datasets["TEST"] else "last"

@@ -47,7 +47,7 @@ class _Pipeline:
     def __init__(self, settings: Settings, folder: RunFolder, processes: int) -> None:
         """Reads and checks everything, and writes nothing."""
         self._settings, self._folder, self._ensemble = settings, folder, settings.ensemble()
-        self._images = read_images(settings)
+        self._images = read_images(settings, folder.data / "val.json")
         self._plans = {name: MemberPlan(name, settings, self._images, processes) for name in settings.members}
         self._members = {name: plan.describe() for name, plan in self._plans.items()}
         for plan in self._plans.values():
@@ -162,7 +162,9 @@ class _Pipeline:
         }
         write_json(self._folder.rounds, summary)
         if result is not None and (scores := self._rounds[result]["scores"]):
-            write_json(self._folder.results, {name: own | {"round": result} for name, own in scores.items()})
+            results = {name: own | {"round": result} for name, own in scores.items()}
+            results[FUSED]["default"] = True
+            write_json(self._folder.results, results)
         else:
             self._folder.results.unlink(missing_ok=True)
 

@@ -12,12 +12,12 @@ from detectron2.config import CfgNode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from cst_d2.config.files import require_config_file
+from cst_d2.config.files import load_config, override_config, require_config_file
 from cst_d2.ensemble.ensemble import Ensemble
-from cst_d2.planning.models import FULL_SIZE, HEADS
+from cst_d2.planning.models import FULL_SIZE, HEADS, model_config
 from cst_d2.planning.plan import METHODS, PRESETS, default_preset
 from cst_d2.pseudo_masks.segmenters import DEFAULT_MODEL
-from cst_d2.utils.dotted import flatten
+from cst_d2.utils.dotted import as_pairs, flatten
 from cst_d2.utils.errors import UserError
 
 _RESERVED = ("ensemble", "fused", "masks", "predictions")
@@ -25,8 +25,8 @@ _RESERVED = ("ensemble", "fused", "masks", "predictions")
 
 @dataclass
 class Data:
-    labeled: str = ""
-    unlabeled: str = ""
+    labeled: Any = ""  # these two: a path, or a list of paths
+    unlabeled: Any = ""
     val: str = ""
     images: str = ""
     hold_out: float = 0.15
@@ -74,6 +74,13 @@ class Settings:
     settings: dict[str, Any] = field(default_factory=dict)  # for every member
     fine_tune: FineTune = field(default_factory=FineTune)
     fusion: Fusion = field(default_factory=Fusion)
+
+    def member_value(self, name: str, key: str) -> Any:
+        """A config key's value for one member, before anything is planned from the data."""
+        member = self.members[name]
+        cfg = load_config(member.config) if member.config else model_config(member.model, member.preset)
+        override_config(cfg, as_pairs({k: v for k, v in (self.settings | member.settings).items() if k == key}))
+        return dict(flatten(cfg))[key]
 
     def ensemble(self) -> Ensemble:
         fallback = list(self.members).index(self.fusion.fallback) if self.fusion.fallback else None

@@ -94,7 +94,7 @@ def worked(monkeypatch):
     names, run = Worked(), stages.Stages.run
     monkeypatch.setattr(stages.Stages, "run", watched)
     monkeypatch.setattr(members, "gflops", lambda detector: 1.0)  # these three only take time
-    monkeypatch.setattr("cst_d2.engine.jobs.write_report", lambda runs: None)
+    monkeypatch.setattr("cst_d2.engine.trainer.write_report", lambda runs: None)
     monkeypatch.setattr(pipeline, "write_report", lambda runs: None)
     return names
 
@@ -177,7 +177,7 @@ def test_a_stage_is_redone_if_and_only_if_its_inputs_changed(copy, worked):
     assert worked == ["round0/gfl", "round0/predictions/gfl", "round0/ensemble"]  # though its weights are the same
 
 
-def test_t10_a_later_round_that_is_worse_is_not_the_result(copy, worked):
+def test_a_later_round_that_is_worse_is_not_the_result(copy, worked):
     for number, ap in enumerate((60, 50)):
         (analysis := read(file := copy / f"run/round{number}/ensemble/analysis.json"))["scores"]["fused"]["AP"] = ap
         file.write_text(json.dumps(analysis))
@@ -202,6 +202,9 @@ def test_trained_on_the_validation_images_a_round_has_no_scores(copy, caplog):
     [
         ("FUSION.IUO 0.5", "no setting named FUSION.IUO"),
         ("ROUNDS two", "ROUNDS takes a value like 1"),
+        ("MEMBERS.tood.WEIGHT 2", "no setting named MEMBERS.tood.WEIGHT"),
+        ("DATA labels.json", "DATA takes further keys"),
+        ("DATA.VAL ${HOME}/v.json", r"missing:\n.*\$\{HOME\}/v.json"),
         ("FUSION.FALLBACK tood", "one of the MEMBERS"),
         ("MEMBERS.gfl.MODEL yolo", "MEMBERS.gfl.MODEL must be one of"),
         ("MEMBERS.gfl.WEIGHT -1", "weights must be zero or more"),
@@ -217,6 +220,14 @@ def test_trained_on_the_validation_images_a_round_has_no_scores(copy, caplog):
 def test_a_mistake_stops_it_before_anything_is_written(finished, tmp_path, worked, words, message):
     with pytest.raises(UserError, match=message):
         run_rounds(settings_in(finished, *words.split()), tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+
+
+def test_gpus_that_are_not_there_are_refused_before_anything_is_written(finished, tmp_path, monkeypatch):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    del (settings := settings_in(finished)).settings["MODEL.DEVICE"]
+    with pytest.raises(UserError, match=r"MODEL\.DEVICE cpu"):
+        run_rounds(settings, tmp_path / "run", 8)
     assert not (tmp_path / "run").exists()
 
 
