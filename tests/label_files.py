@@ -47,6 +47,26 @@ def labelme(file, *shapes, image="a.jpg"):
     return text(file, json.dumps({"shapes": shapes, "imagePath": image}, ensure_ascii=False))
 
 
+def cvat(file, names=("a.jpg",), shapes='<box label="cat" xtl="10" ytl="20" xbr="40" ybr="30"/>', subsets=None):
+    images = (
+        f'<image name="{name}" subset="{subset}" width="100" height="50">{shapes}</image>'
+        for name, subset in zip(names, subsets or ["default"] * len(names), strict=True)
+    )
+    meta = "<meta><job><labels><label><name>cat</name></label></labels></job></meta>"
+    return text(file, f"<annotations><version>1.1</version>{meta}{''.join(images)}</annotations>")
+
+
+def region(**value):
+    """One result of a Label Studio annotation, by default BOX."""
+    value = value or {"x": 10, "y": 40, "width": 30, "height": 20, "rectanglelabels": ["cat"]}
+    return {"original_width": 100, "original_height": 50, "value": value}
+
+
+def label_studio(file, names=("a.jpg",), results=None):
+    annotations = [{"result": results or [region()]}]
+    return text(file, json.dumps([{"annotations": annotations, "data": {"image": name}} for name in names]))
+
+
 def yolo(root, rows=ROW, settings="train: images/train\nnames: [cat]"):
     picture(root / "images/train/a.jpg")
     text(root / "labels/train/a.txt", rows)

@@ -75,7 +75,7 @@ def _labels(path: str | Path, images: Path | None) -> Labels:
     except NoLabels:
         if not (labels := bare_folder(root, files)).records and not labels.problems:
             raise
-    note_unused_labels(labels, files, "as their format is not known or YOLO's classes.txt is missing")
+    note_unused_labels(labels, files, "as they are empty, their format is not known or YOLO's classes.txt is missing")
     return labels
 
 

@@ -1,11 +1,15 @@
+import base64
 import struct
+import tracemalloc
 import zlib
 
 import cv2
 import numpy as np
 import pytest
+import tifffile
 from PIL import Image, ImageOps
 
+from cst_d2.data import images
 from cst_d2.data.images import read_header, read_image
 from cst_d2.utils.errors import UserError
 
@@ -121,4 +125,63 @@ def test_an_absurd_size_is_refused_before_decoding(tmp_path):
     header = b"IHDR" + struct.pack(">II", 100_000, 100_000) + content[24:29]
     file.write_bytes(content[:12] + header + struct.pack(">I", zlib.crc32(header)) + content[33:])
     with pytest.raises(UserError, match=r"huge\.png .* exceeds limit"):
+        read_image(file)
+
+
+# 64 × 80, blue with a red top left quarter, to be shown turned clockwise. Written by pillow-heif, which has an encoder.
+HEIC = base64.b64decode(
+    "AAAAHGZ0eXBoZWljAAAAAG1pZjFoZWljbWlhZgAAAY1tZXRhAAAAAAAAACFoZGxyAAAAAAAAAABwaWN0AAAAAAAAAAAAAAAAAAAAAA5waXRtAAAA"
+    "AAABAAAANGlsb2MAAAAAREAAAgABAAAAAAGxAAEAAAAAAAAAOgACAAAAAAHrAAEAAAAAAAAAJAAAADhpaW5mAAAAAAACAAAAFWluZmUCAAAAAAEA"
+    "AGh2YzEAAAAAFWluZmUCAAABAAIAAEV4aWYAAAAAzGlwcnAAAACtaXBjbwAAAHhodmNDAQNwAAAAAAAAAAAAHvAA/P34+AAADwNgAAEAGEABDAH/"
+    "/wNwAAADAJAAAAMAAAMAHroCQGEAAQArQgEBA3AAAAMAkAAAAwAAAwAeoCCBRZbqSSmubgIaDAgAAAMACAAAAwAIQGIAAQAHRAHBcrAiQAAAABRp"
+    "c3BlAAAAAAAAAEAAAABQAAAAEHBpeGkAAAAAAwgICAAAAAlpcm90AwAAABdpcG1hAAAAAAAAAAEAAQSBAgOEAAAAGmlyZWYAAAAAAAAADmNkc2MA"
+    "AgABAAEAAABmbWRhdAAAADYoAa8ZgNoBxN+q//9TE3/hpdL596d//y8Sd+JHp/1uXLNYmPv+QliRjuyvYyVInrG0TUpD6YAAAAAGRXhpZgAATU0A"
+    "KgAAAAgAAQESAAMAAAABAAYAAAAAAAA="
+)
+
+
+@pytest.mark.parametrize("suffix", ["HEIC", "avif"])
+def test_phone_formats_come_out_upright(tmp_path, suffix):
+    image = Image.new("RGB", (64, 80), "blue")
+    image.paste("red", (0, 0, 32, 40))
+    file = tmp_path / f"a.{suffix}"
+    file.write_bytes(HEIC) if suffix == "HEIC" else image.save(file, exif=exif(6))
+    assert read_header(file, decode=True)[:2] == (80, 64)
+    assert np.abs(read_image(file) - np.rot90(np.asarray(image, dtype=int), -1)).mean() < 8
+    file.write_bytes(file.read_bytes()[:-20])
+    with pytest.raises(UserError, match="cannot be read"):
+        read_image(file)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint16, np.float32])
+@pytest.mark.parametrize("planar", ["contig", "separate"])
+@pytest.mark.parametrize(("bands", "photometric"), [(3, "rgb"), (3, "minisblack"), (5, "minisblack"), (5, "rgb")])
+def test_the_first_three_bands_of_a_tiff_are_its_colours(tmp_path, bands, photometric, planar, dtype):
+    pixels = np.dstack([COLOUR, 255 - COLOUR])[..., :bands].astype(dtype)
+    stored = np.moveaxis(pixels, 2, 0) if planar == "separate" else pixels
+    options = {"bigtiff": bands == 5, "extratags": [(0x0112, "H", 1, 6)], "compression": "lzw"}
+    extra = [0] * (bands - (3 if photometric == "rgb" else 1))
+    tifffile.imwrite(
+        file := tmp_path / "a.tif", stored, photometric=photometric, planarconfig=planar, extrasamples=extra, **options
+    )
+    assert close(read_image(file), np.rot90(COLOUR, -1))
+    assert read_header(file) == (16, 32, 6)
+
+
+def test_a_deep_tiff_takes_under_three_times_its_size_and_strips_change_no_pixel(tmp_path, monkeypatch):
+    pixels = np.random.default_rng(0).integers(4096, size=(600, 500, 3), dtype=np.uint16)
+    pixels[299, 7] = 65535
+    tifffile.imwrite(file := tmp_path / "a.tif", pixels)
+    at_once = read_image(file)
+    monkeypatch.setattr(images, "_STRIP", 15_000)
+    tracemalloc.start()
+    in_strips = read_image(file)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert np.array_equal(at_once, in_strips) and peak < 2 * pixels.nbytes
+
+
+def test_a_raw_photo_is_not_read_as_its_thumbnail(tmp_path):
+    Image.fromarray(COLOUR).save(file := tmp_path / "a.NEF", "TIFF")
+    with pytest.raises(UserError, match="raw files are not read"):
         read_image(file)

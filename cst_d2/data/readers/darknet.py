@@ -6,7 +6,7 @@ from cst_d2.data.images import IMAGE_SUFFIXES
 from cst_d2.data.readers import voc
 from cst_d2.data.readers.labels import Files, Labels, looks_like
 from cst_d2.data.readers.paths import descend, folded, walk
-from cst_d2.data.readers.yolo_classes import LIST_SUFFIXES, is_class_list
+from cst_d2.data.readers.yolo_classes import LIST_SUFFIXES, class_lists, is_class_list
 from cst_d2.data.readers.yolo_pairs import folder_records
 from cst_d2.data.readers.yolo_rows import SIGN, read_rows
 
@@ -26,5 +26,5 @@ def read(root: Path, images: Path | None) -> Labels:
     if root.name.lower() == "labels":
         folder = descend(root.parent, "images")
     labels.records = folder_records(labels, folder, root if folder == root else folder.parent, images)
-    lists = filter(is_class_list, walk(root, LIST_SUFFIXES))
-    return read_rows(labels, root, None, min(lists, key=lambda file: (len(file.parts), file)))
+    lists = sorted(filter(is_class_list, walk(root, LIST_SUFFIXES)), key=lambda file: (len(file.parts), file))
+    return read_rows(labels, root, None, (class_lists(lists[0].parent) or lists)[0])

@@ -58,8 +58,8 @@ class Source(NamedTuple):
 
     @property
     def is_one_split(self) -> bool:
-        """A label file such as train.json is that split, in whichever folders its images lie."""
-        return self.format == "coco" and not self.parts and bool(mentioned_split(self.path.stem))
+        """A named file such as train.json is not divided, in whichever folders its images lie."""
+        return self.format == "coco" and self.root.is_file() and bool(mentioned_split(self.root.stem))
 
     @collector_paused()
     def read(self, images: Path | None = None) -> Labels:
@@ -73,7 +73,9 @@ class Source(NamedTuple):
         if labels.errors and not any(record.annotations for record in labels.records):
             raise UserError(labels.errors[0])
         if self.root.is_dir():
-            if self.format != "yolo" and not self.is_one_split:
+            if self.format != "yolo":
+                if self.path.is_file() and (name := split_name(self.path.stem)):
+                    labels.records = [replace(record, splits=(name,)) for record in labels.records]
                 assign_splits(labels, self.root, self.files, images)
             note_unused_labels(labels, self.files, "as they are in another format or outside the data set")
             note_unused_images(labels, self.files)

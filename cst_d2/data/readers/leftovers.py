@@ -3,13 +3,12 @@
 from cst_d2.data.images import IMAGE_SUFFIXES, UNSUPPORTED_SUFFIXES
 from cst_d2.data.readers.labels import Files, Labels, looks_like
 from cst_d2.data.readers.paths import UNSUPPORTED
-from cst_d2.data.readers.split_names import mentioned_split
 from cst_d2.data.readers.yolo_classes import LIST_SUFFIXES, is_class_list, listed_names
 from cst_d2.data.readers.yolo_rows import SIGN
 
 _SIGNS = {
-    ".json": rb'"(images|annotations|shapes|objects|regions|bbox)"\s*:',
-    ".xml": rb"<(\w+:)?annotations?[\s>]",
+    ".json": rb'"(images|annotations|shapes|objects|regions|bbox)"\s*:|\A\s*\Z',
+    ".xml": rb"<(\w+:)?annotations?[\s>]|\A\s*\Z",
     ".yaml": rb"(?m)^names\s*:",
     ".csv": rb"x_?min|bbox|region_shape",
     ".txt": SIGN,
@@ -39,5 +38,5 @@ def note_unused_labels(labels: Labels, files: Files, cause: str) -> None:
             with labels.skipping(file):
                 if {*listed_names(file)} - {"__ignore__", "_background_"} != {*labels.classes}:
                     labels.note(file, "is not used, and lists other classes than the labels have")
-        elif mentioned_split(file.stem) and looks_like(file, rb"(?m)\.(jpe?g|png|bmp|tiff?|webp)\s*$"):
-            labels.note(file, "looks like the list of a split, but is not used as one")
+        elif looks_like(file, rb"(?m)\.(jpe?g|png|bmp|tiff?|webp)\s*$"):
+            labels.note(file, "lists images, but is not used, as neither its name nor the labels make it a split")

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from cst_d2.data.images import IMAGE_SUFFIXES
-from cst_d2.data.readers.labels import Files, Labels, Record, read_lines
+from cst_d2.data.readers.labels import Files, Labels, Record, looks_like, read_lines
 from cst_d2.data.readers.paths import descend, folded, parts
 from cst_d2.data.readers.split_names import (
     SCORING,
@@ -26,18 +26,19 @@ def assign_splits(labels: Labels, root: Path, files: Files, images: Path | None 
 
     Beside a val or test split, and without a stated train split, the remaining images are the train split.
     """
-    if not labels.splits():
-        _by_lists(labels, root, files)
+    listed = not labels.splits() and _by_lists(labels, root, files)
     stated = {*labels.splits(), *labels.missing}
     _by_folders([record for record in labels.records if not record.splits], stated, root, images)
-    if not stated and (found := labels.splits()):
-        if len(found) == 1 and found[0] in SCORING and all(record.splits for record in labels.records):
+    if not listed and (found := labels.splits()):
+        for folder in (*root.glob("*"), *descend(root, "images").glob("*")) if any(files.values()) else ():
+            if (name := split_name(folder.name, plain=True)) and name not in found and not folder.is_file():
+                labels.missing[name] = f"{folder} {'has no labelled images' if folder.exists() else 'leads nowhere'}"
+        scored = {record.file for record in labels.records if record.splits}
+        present = {record.file for record in labels.records}.union(*(files[suffix] for suffix in IMAGE_SUFFIXES))
+        if len(found) == 1 and found[0] in SCORING and not labels.missing and present <= scored:
             for record in labels.records:  # the user named nothing else, so this is all their data
                 record.splits = ()
             return
-        for folder in (*root.glob("*"), *descend(root, "images").glob("*")) if files else ():
-            if (name := split_name(folder.name, plain=True)) and name not in found and not folder.is_file():
-                labels.missing[name] = f"{folder} {'has no labelled images' if folder.exists() else 'leads nowhere'}"
     known = {*labels.splits(), *labels.missing}
     if "train" not in stated and known & {"train", *SCORING} and ("trainval" not in known or "val" in known):
         _fill_train(labels, within=("trainval",) if "trainval" in stated else ())
@@ -82,9 +83,13 @@ def _by_folders(records: list[Record], stated: set[str], root: Path, images: Pat
                 record.splits = (name,)
 
 
-def _by_lists(labels: Labels, root: Path, files: Files) -> None:
+def _by_lists(labels: Labels, root: Path, files: Files) -> bool:
+    """Returns whether there are any lists."""
     sources = {record.source for record in labels.records}
-    lists = _darknet_lists(labels, files) or _usual_lists(root, [f for f in files[".txt"] if f not in sources])
+    # The image test1.jpg may have a label file test1.txt.
+    own_labels = {record.file.with_suffix(".txt") for record in labels.records if record.file and files[".txt"]}
+    texts = [file for file in files[".txt"] if file not in sources and file not in own_labels]
+    lists = _darknet_lists(labels, files[".data"], texts) or _usual_lists(root, texts)
     index = _Index(labels.records if lists else [])
     what = "has no XML file" if any(source.suffix.lower() == ".xml" for source in sources) else "was not found"
     for split, own in lists.items():
@@ -103,24 +108,27 @@ def _by_lists(labels: Labels, root: Path, files: Files) -> None:
             continue
         for line, file in lost.items():
             labels.note(file, f"{line} {what}, or several files could be meant; left out")
+    return bool(lists or labels.missing)
 
 
-def _darknet_lists(labels: Labels, files: Files) -> dict[str, list[Path]]:
+def _darknet_lists(labels: Labels, settings: list[Path], texts: list[Path]) -> dict[str, list[Path]]:
     """Those that an obj.data names. Its paths start in darknet's own folder."""
     lists: dict[str, list[Path]] = defaultdict(list)
-    for file in files[".data"]:
-        lines: list[str] = []
-        with labels.skipping(file):
-            lines = read_lines(file)
+    for file in settings:
+        lines = read_lines(file) if looks_like(file, rb"(?m)^\W*(train|valid)\s*=") else []
         for key, _, value in (line.partition("=") for line in lines):
-            if (split := split_name(key.strip(), plain=True)) and (steps := parts(value.strip())) and "." in value:
+            if (
+                (split := split_name(key.strip(), plain=True))
+                and (steps := parts(value.strip(" \t'\"")))
+                and "." in value
+            ):
                 places = (descend(file.parent, *steps[start:]) for start in range(len(steps)))
                 if found := next(filter(os.path.isfile, places), None):
                     lists[split].append(found)
                 else:
                     labels.missing[split] = f"{file} names {value.strip()}, which does not exist"
     if lists:  # darknet has no key for a test list
-        for split, own in _usual_lists(files[".data"][0].parent, files[".txt"]).items():
+        for split, own in _usual_lists(settings[0].parent, texts).items():
             if split not in {*lists, *labels.missing} and not any(own[0] in each for each in lists.values()):
                 lists[split] = own
     return lists
@@ -161,29 +169,34 @@ class _Index:
     """Finds the record that a line of a list means, by the end of its image's or its label file's path."""
 
     def __init__(self, records: list[Record]) -> None:
-        self._by_stem: dict[str, list[tuple[Steps, Record]]] = defaultdict(list)
+        self._by_end: dict[Steps, list[tuple[Steps, Record]]] = defaultdict(list)
         self._folders: set[str] = set()
         for record in records:
             for steps in {_steps(str(record.file or record.name)), _steps(str(record.source))}:
-                self._by_stem[folded(steps[0])].append((steps, record))
-                self._folders.update(map(folded, steps[1:3]))
+                end = tuple(map(folded, steps[:3]))
+                self._folders.update(end[1:])
+                for length in range(len(end)):
+                    self._by_end[end[: length + 1]].append((steps, record))
 
     def find(self, line: str, split: str, home: Path) -> Record | None:
         """A line may go on with a flag or with the label file's path."""
-        readings = (_steps(text) for text in dict.fromkeys((line, _FLAG.sub("", line), line.split()[0])))
-        steps = next((each for each in readings if folded(each[0]) in self._by_stem), None)
-        ranks: dict[tuple[int, ...], dict[int, Record]] = defaultdict(dict)
-        for own, record in self._by_stem[folded(steps[0])] if steps else ():
-            assert steps
-            pairs = list(zip(map(folded, steps), map(folded, own), strict=False))
-            alike = next((at for at, (a, b) in enumerate(pairs) if a != b), len(pairs))
-            stated, found = pairs[alike] if alike < min(len(pairs), 3) else ("", "")
-            elsewhere = stated in self._folders or (split_name(stated) and split_name(found))
-            if elsewhere and not (split_name(stated) and split_name(stated) == split_name(found)):
-                continue  # a namesake of an image that is missing
-            in_split = any(split_name(step) == split for step in own[1:3])
-            ranks[record.source.is_relative_to(home), alike, in_split, own[0] == steps[0], -len(own)][id(record)] = (
-                record
-            )
-        best = list(ranks[max(ranks)].values()) if ranks else []
-        return best[0] if len(best) == 1 else None
+        for steps in map(_steps, dict.fromkeys((line, _FLAG.sub("", line), line.split()[0]))):
+            ends = (tuple(map(folded, steps[:length])) for length in (3, 2, 1))
+            ranks: dict[tuple[int, ...], dict[int, Record]] = defaultdict(dict)
+            for own, record in next(filter(None, map(self._by_end.get, ends)), []):
+                pairs = list(zip(map(folded, steps), map(folded, own), strict=False))
+                alike = next((at for at, (a, b) in enumerate(pairs) if a != b), len(pairs))
+                if alike >= min(len(pairs), 3) or not self._are_other_folders(*pairs[alike]):
+                    in_split = any(split_name(step) == split for step in own[1:3])
+                    rank = record.source.is_relative_to(home), alike, in_split, own[0] == steps[0], -len(own)
+                    ranks[rank][id(record)] = record
+            if ranks:
+                best, *ties = ranks[max(ranks)].values()
+                return None if ties else best
+        return None
+
+    def _are_other_folders(self, stated: str, found: str) -> bool:
+        """Then the image that was found is only a namesake of a missing one."""
+        if split_name(stated) and split_name(found):
+            return split_name(stated) != split_name(found)
+        return stated in self._folders

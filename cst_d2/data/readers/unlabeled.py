@@ -33,7 +33,7 @@ def training_images(path: Path) -> Labels:
     try:
         source = identify(path, files)
         labeled = source.read()
-        if source.format == "yolo" and not own_output(path)(source.path.parent):
+        if source.format == "yolo" and source.path.parent == path:
             bare = None  # a data.yaml says which images belong to it
     except UserError as error:
         if bare is None or (path / "data.yaml").is_file():
@@ -42,11 +42,14 @@ def training_images(path: Path) -> Labels:
             bare.note(path, f"its labels, which may name val or test images, are not heeded: {error}")
     whole = bare or labeled
     assert whole
-    held = _held(labeled.records if labeled else []) | _held(bare.records if bare else [])
-    scored = {record.file for record in whole.records if held and record.file and os.path.realpath(record.file) in held}
-    records = [Record(each.source, each.name, each.file) for each in whole.records if each.file not in scored]
+    records = [Record(each.source, each.name, each.file) for each in whole.records]
     problems = [problem for problem in whole.problems if bare or problem.images]
-    result = Labels(whole.path, records=records, problems=problems)
+    if not bare and source.format != "yolo":  # what a file names but has no labels for, such as open tasks
+        records += [Record(path, file, Path(file)) for problem in problems for file in problem.images]
+        problems = []
+    held = _held(labeled.records if labeled else []) | _held(bare.records if bare else [])
+    scored = {record.file for record in records if held and record.file and os.path.realpath(record.file) in held}
+    result = Labels(whole.path, records=[each for each in records if each.file not in scored], problems=problems)
     result.leave_out(scored, "images of the val and test splits are not used as unlabelled images")
     return result
 

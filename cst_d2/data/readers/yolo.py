@@ -1,6 +1,7 @@
 """YOLO text files, described by a data.yaml."""
 
 import os
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ from cst_d2.data.images import IMAGE_SUFFIXES
 from cst_d2.data.readers.labels import Files, Labels, Record, class_name, looks_like, parsing, read_lines
 from cst_d2.data.readers.paths import absolute, descend, parts
 from cst_d2.data.readers.split_names import split_name
-from cst_d2.data.readers.yolo_classes import is_class_list
+from cst_d2.data.readers.yolo_classes import class_lists
 from cst_d2.data.readers.yolo_pairs import folder_records, label_folder, listed_records
 from cst_d2.data.readers.yolo_rows import read_rows
 from cst_d2.utils.errors import UserError
@@ -35,47 +36,50 @@ def read(path: Path, images: Path | None) -> Labels:
         content = yaml.load(read_yaml_text(path), yaml.BaseLoader)
         content = {key.lower(): value for key, value in content.items()} if isinstance(content, dict) else {}
     labels, entries = Labels(path), _entries(path, content)
-    class_list = min(filter(is_class_list, path.parent.iterdir()), default=None)
+    class_list = next(iter(class_lists(path.parent)), None)
     names = _names(labels, content, has_list=bool(class_list))
     if not entries:
         raise UserError(f"{path} names no images: it has no train, val or test entry.")
     records: dict[tuple[Path, Path | None], Record] = {}
     with parsing(path):  # a path may be too long, or hold a letter that none can
         root = _root(path, content, entries)
-        places = {entry: _place(root, entry) for own in entries.values() for entry in own}
+        places = {entry: _place(root, entry) for own in entries.values() for entry in own if not _is_image(entry)}
         for split, own in entries.items():
-            others = {places[entry] for each in entries.values() for entry in each if entry not in own}
-            for record in _split_records(labels, split, {e: places[e] for e in own}, others, root, images):
+            found = listed_records(labels, list(filter(_is_image, own)), path, root, images)
+            lacks = []
+            for entry in filterfalse(_is_image, own):
+                place = _unless_shared(root, entry, places[entry], [places[e] for e in places if e not in own])
+                found += (more := _records(labels, place, root, images))
+                lacks += [f"{place} {'has no images' if place.exists() else 'does not exist'}"] * (not more)
+            if not found:
+                labels.missing[split] = "; ".join(lacks) or "none of its images was found"
+            elif lacks:
+                labels.note(path, f"a part of the {split} split is missing: {'; '.join(lacks)}")
+            for record in found:
                 record = records.setdefault((record.source, record.file), record)
                 record.splits = tuple(dict.fromkeys((*record.splits, split)))
     labels.records = list(records.values())
     return read_rows(labels, root, names, class_list, keypoints="kpt_shape" in content)
 
 
-def _split_records(
-    labels: Labels, split: str, places: dict[str, Path], others: set[Path], root: Path, images: Path | None
-) -> list[Record]:
-    """`places` has where each entry of the split leads, and `others` where those of the other splits do."""
-    named = [entry for entry in places if Path(entry).suffix.lower() in IMAGE_SUFFIXES and not places[entry].is_dir()]
-    records, lacks = listed_records(labels, named, labels.path, root, images), []
-    for entry in [entry for entry in places if entry not in {*named}] if len(named) < len(places) else ():
-        place, steps = places[entry], [step for step in parts(entry) if step != ".."]
-        shortened = len(place.parts) < len(root.parts) + len(steps) and place.is_relative_to(root)
-        if shortened and not Path(entry).is_absolute() and any(other.is_relative_to(place) for other in others):
-            place = descend(root, *steps)  # day2/images is gone, and images/ holds another split
-        if place.is_file():
-            labels.used.add(place)
-            found = listed_records(labels, read_lines(place), place, root, images)
-        else:
-            found = folder_records(labels, place, root, images)
-        if not found:
-            lacks.append(f"{place} {'has no images' if place.exists() else 'does not exist'}")
-        records += found
-    if not records:
-        labels.missing[split] = "; ".join(lacks) or "none of its images was found"
-    for lack in lacks if records else ():
-        labels.note(labels.path, f"a part of the {split} split is missing: {lack}")
-    return records
+def _is_image(entry: str) -> bool:
+    return Path(entry).suffix.lower() in IMAGE_SUFFIXES
+
+
+def _records(labels: Labels, place: Path, root: Path, images: Path | None) -> list[Record]:
+    if not place.is_file():
+        return folder_records(labels, place, root, images)
+    labels.used.add(place)
+    return listed_records(labels, read_lines(place), place, root, images)
+
+
+def _unless_shared(root: Path, entry: str, place: Path, others: list[Path]) -> Path:
+    """If day2/images is gone, images/ does not stand in for it while that holds another split."""
+    steps = [step for step in parts(entry) if step != ".."]
+    shortened = root in (place, *place.parents) and len(place.parts) < len(root.parts) + len(steps)
+    if shortened and place != absolute(entry) and any(other.is_relative_to(place) for other in others):
+        return descend(root, *steps)
+    return place
 
 
 def _entries(path: Path, content: dict[str, Any]) -> dict[str, list[str]]:

@@ -9,10 +9,17 @@ from cst_d2.data.readers.paths import folded
 from cst_d2.utils.errors import UserError
 
 LIST_SUFFIXES = (".txt", ".names", ".labels")
+_USUAL = ("classes.txt", "obj.names", "_darknet.labels")
 
 
 def is_class_list(file: Path) -> bool:
-    return file.name.lower() in ("classes.txt", "_darknet.labels") or file.suffix.lower() == ".names"
+    return file.name.lower() in _USUAL or file.suffix.lower() == ".names"
+
+
+def class_lists(folder: Path) -> list[Path]:
+    """Those directly in a folder. Darknet keeps coco.names and others beside the user's obj.names."""
+    files = sorted(file for file in folder.glob("[!.]*") if is_class_list(file) and listed_names(file))
+    return [file for file in files if file.name.lower() in _USUAL] or files
 
 
 def listed_names(file: Path) -> list[str]:
@@ -30,9 +37,7 @@ def number_classes(
 
     @cache
     def lists_over(folder: Path) -> list[Path]:
-        own = sorted(filter(is_class_list, folder.iterdir())) if folder.is_dir() else []
-        own = [file for file in own if not file.name.startswith(".") and listed_names(file)]
-        return own + (lists_over(folder.parent) if root in folder.parents else [])
+        return class_lists(folder) + (lists_over(folder.parent) if root in folder.parents else [])
 
     nearest = {folder: next(iter(lists_over(folder)), default) for folder in numbers}
     uses: dict[Path, set[int]] = defaultdict(set, {default: set()} if default else {})
@@ -42,7 +47,9 @@ def number_classes(
     labels.used |= uses.keys()
     if stated is not None:
         for file in uses:
-            if _contradict(stated, listed_names(file)) and _contradict(stated, read_lines(file)):
+            if file.name.lower() in _USUAL and all(
+                _contradict(stated, read(file)) for read in (listed_names, read_lines)
+            ):
                 raise _contradiction(labels.path, stated, file, listed_names(file))
         return dict.fromkeys(numbers, labels.declare(stated, labels.path))
 
