@@ -217,8 +217,8 @@ class _Sorter:
             again = f"images are labelled again in {dataset.name}, whose labels count"
             train = self.union(train, dataset, again)
             if relabeled := _copies(dataset, held, turned=False):
-                newer = divide(dataset, set(relabeled.values()))[1].samples
-                held = replace(held, samples=self.drop(held, relabeled, f"validation {again}").samples + newer)
+                train, newer = divide(train, set(relabeled.values()))
+                held = replace(held, samples=self.drop(held, relabeled, f"validation {again}").samples + newer.samples)
             held = self.union(held, align_classes(own, classes), f"validation {again}") if own else held
         return train, align_classes(given.val, classes) if given.val else held, pool
 

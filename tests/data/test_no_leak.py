@@ -71,7 +71,7 @@ class World:
         return root, listed
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", [*range(5), 55])
 def test_no_picture_or_source_is_on_both_sides_and_every_image_is_used_or_reported(seed, tmp_path):
     world, init, trained = World(tmp_path, seed), None, set()
     rng = world.rng
