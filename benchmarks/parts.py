@@ -22,8 +22,8 @@ PARTS = [
     ("RPN, forward", SampledRPN, "propose"),
     *(("box heads, forward", WeightedROIHeads, method) for method in ("losses", "detect", "classify")),
     ("backward", StudentOptimizer, "backward"),
-    ("optimiser and moving average", StudentOptimizer, "step"),
-    ("optimiser and moving average", CycleSelfTraining, "update_teachers"),
+    ("optimiser and EMA", StudentOptimizer, "step"),
+    ("optimiser and EMA", CycleSelfTraining, "update_teachers"),
 ]
 PRODUCTS = ("convolution", "::mm", "::bmm", "::addmm", "::baddbmm")
 

@@ -73,7 +73,7 @@ def _like_trained(network: Any, *, teacher: bool) -> None:
 
 
 def plain_step(workload: Workload) -> Step:
-    """Unbiased Teacher as it is usually written: two stock models, fp32, one backward pass."""
+    """Unbiased Teacher as it is usually written: two stock models, fp32, one backward call."""
     cfg = workload.settings(pairs=1)
     cfg.MODEL.META_ARCHITECTURE = "GeneralizedRCNN"
     cfg.MODEL.PROPOSAL_GENERATOR.NAME, cfg.MODEL.ROI_HEADS.NAME = "RPN", "StandardROIHeads"
@@ -138,7 +138,7 @@ def product_step(workload: Workload, *, pairs: int) -> Step:
 
     def step() -> None:
         trainer.run_step([batch])
-        assert trainer.tally.means(1)["pseudo/per_image"] >= PSEUDO_BOXES - 1  # one may lie outside the image
-        assert not trainer.updater.skipped
+        assert trainer.losses.means()["pseudo/per_image"] >= PSEUDO_BOXES - 1  # one may lie outside the image
+        assert not trainer.student_optimizer.skipped
 
     return step

@@ -58,7 +58,7 @@ def train(name, settings, capability, steps, *, resume=False):
 
 data = ["DATASETS.TRAIN", write_data("train", 2), "DATASETS.TEST", write_data("val", 1)]
 outcomes = {}
-with mock.patch.object(jobs, "write_report"):  # it draws charts, and touches no tensor
+with mock.patch("cst_d2.engine.trainer.write_report"):  # it draws charts, and touches no tensor
     for name, settings in DETECTORS.items():
         outcomes[f"{name} bf16"] = train(f"{name}_bf16", settings, 8, 2)
         outcomes[f"{name} fp16"] = train(name, settings, 7, 2)

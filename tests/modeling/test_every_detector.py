@@ -68,17 +68,17 @@ def test_nothing_found_is_an_empty_answer(settings):
 def test_a_cycle_step_then_saving_and_loading(settings, tmp_path):
     cfg = tiny_config(f"{settings} SEMISUPNET.BBOX_THRESHOLD 0.001 SEMISUPNET.REGRESS_PSEUDO_BOXES True")
     model, batch = build_model(cfg).train(), random_batch()
-    updater, before = StudentOptimizer(cfg, model.students), build_model(cfg).teachers[0].state_dict()
+    optimizer, before = StudentOptimizer(cfg, model.students), build_model(cfg).teachers[0].state_dict()
     batch.targets = [with_masks(labels) for labels in batch.targets]
     with torch.autocast("cpu", torch.bfloat16):
-        outcome = model.accumulate_gradients(batch, updater.backward)
-    updater.step(1), model.update_teachers(3)
+        outcome = model.accumulate_gradients(batch, optimizer.backward)
+    optimizer.step(1), model.update_teachers(3)
     for (labels,) in outcome.pseudo_labels:
         assert len(labels) and ((labels.gt_weights > 0.23) & (labels.gt_weights <= 1)).all()
-    assert updater.skipped == 0 and any(loss > 0 for name, loss in outcome.losses.items() if "2/unlabeled" in name)
+    assert optimizer.skipped == 0 and any(loss > 0 for name, loss in outcome.losses.items() if "2/unlabeled" in name)
     assert not same_tensors(model.teachers[0].state_dict(), before)
 
-    Checkpointer(folder := RunFolder(tmp_path), model, updater, list("abc")).save(1, final=True)
+    Checkpointer(folder := RunFolder(tmp_path), model, optimizer, list("abc")).save(1, final=True)
     weights = read_weights(str(folder.final))
     for loaded, teacher in zip(load_teachers(cfg, weights), model.teachers, strict=True):
         assert same_tensors(loaded.state_dict(), teacher.state_dict())

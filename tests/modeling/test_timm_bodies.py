@@ -76,10 +76,11 @@ def test_patches_of_14_pixels_land_on_a_grid_of_16(monkeypatch):
 def test_a_vit_exported_to_onnx_scores_an_image_of_another_size_alike(monkeypatch):
     monkeypatch.setattr(timm, "create_model", lambda *a, **k: CREATE(*a, **k, depth=1, embed_dim=12))
     settings = "MODEL.DETECTOR GFL MODEL.DENSE.NUM_CONVS 1 MODEL.ROI_HEADS.SCORE_THRESH_TEST 0"
-    detector, image = build_detector(config("vit_small_patch14_dinov2", settings), fast=False), random_image(96, 160)
+    cfg = config("vit_small_patch14_dinov2", f"{settings} INPUT.MIN_SIZE_TEST 96")
+    detector, image = build_detector(cfg, fast=False), random_image(96, 160)
     detector.eval().requires_grad_(False).class_logits.weight.mul_(50)
     (found,) = detector.detect(detector.features(detector.stem([image])))
-    session = onnxruntime.InferenceSession(to_onnx(detector, "RGB", 0, 0).SerializeToString())
+    session = onnxruntime.InferenceSession(to_onnx(detector, cfg).SerializeToString())
     _, scores, _ = session.run(None, {"image": image.permute(1, 2, 0).contiguous().numpy()})
     assert len(set(scores)) == 5
     torch.testing.assert_close(torch.tensor(scores), found.scores, rtol=1e-3, atol=0)

@@ -1,4 +1,4 @@
-"""One stage's mask head, and its loss."""
+"""The mask head of one cascade stage, and its targets."""
 
 import torch
 from detectron2.layers import Conv2d

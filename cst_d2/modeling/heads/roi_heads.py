@@ -62,6 +62,7 @@ class WeightedROIHeads(StandardROIHeads):
         return list(self.box_predictor(self.box_head(pooled)))
 
     def classify(self, features: Features, boxes: list[Tensor]) -> Tensor:
+        """The class probabilities of each box of each image, with the background last: (R, K + 1)."""
         return self.box_predictor.cls_score(self.embed(features, boxes)).float().softmax(dim=1)
 
     @torch.no_grad()
@@ -94,6 +95,7 @@ class WeightedROIHeads(StandardROIHeads):
 
     @torch.no_grad()
     def sample(self, proposals: list[Tensor], targets: list[Instances]) -> SampledBoxes:
+        """Matches each image's (P, 4) proposals to its targets, and draws the boxes that the losses are taken on."""
         candidates = []
         for boxes, instances in zip(proposals, targets, strict=True):
             wanted = instances.gt_boxes.tensor
@@ -120,6 +122,7 @@ class WeightedROIHeads(StandardROIHeads):
         return self.losses_on(sampled, self.embed(features, list(sampled.boxes)), targets)
 
     def losses_on(self, sampled: SampledBoxes, vectors: Tensor, targets: Targets) -> dict[str, Tensor]:
+        """The losses of the sampled boxes, from their (N · S, D) `vectors` as `embed` gives them."""
         predictor, classes = self.box_predictor, sampled.classes.flatten()
         focal = softmax_focal_loss(predictor.cls_score(vectors), classes, self.focal_gamma).view_as(sampled.classes)
         losses = {

@@ -27,6 +27,7 @@ class _Deformable(Replacement, nn.Module):
     weight: Tensor
     bias: Tensor | None
     norm: nn.Module | None
+    activation: nn.Module | None
     stride: int | tuple[int, int]
     padding: int | tuple[int, int]
     dilation: int | tuple[int, int]
@@ -38,7 +39,8 @@ class _Deformable(Replacement, nn.Module):
             arguments = x.float(), offset.float(), None if mask is None else mask.float()
             y = self.by_sampling(*arguments) if torch.onnx.is_in_onnx_export() else self.by_kernel(*arguments)
         y = y.to(x.dtype)
-        return y if self.norm is None else self.norm(y)
+        y = y if self.norm is None else self.norm(y)
+        return y if self.activation is None else self.activation(y)
 
     def by_kernel(self, x: Tensor, offset: Tensor, mask: Tensor | None) -> Tensor:
         return deform_conv2d(x, offset, self.weight, self.bias, self.stride, self.padding, self.dilation, mask)

@@ -31,7 +31,7 @@ def _stage_configs(cfg: CfgNode) -> Iterator[CfgNode]:
 
 @DETECTOR_REGISTRY.register()
 class CascadeRCNN(Detector):
-    """Each stage is a Faster R-CNN box head, which learns from the boxes of the one before at half its weight."""
+    """Each stage is a Faster R-CNN box head. It trains on the boxes of the stage before, with half its loss weight."""
 
     def __init__(self, cfg: CfgNode) -> None:
         super().__init__(cfg)
@@ -81,6 +81,7 @@ class CascadeRCNN(Detector):
         return self.mask_probabilities(pooled, torch.cat([image.pred_classes for image in found]))
 
     def mask_probabilities(self, pooled: Tensor, classes: Tensor) -> Tensor:
+        """(R, S, S): the mean of the stages' masks, from R boxes' pooled features (R, C, S/2, S/2) and classes."""
         flow, masks = pooled, []
         for head in self.mask_heads:
             flow = head(pooled, flow)
@@ -118,7 +119,7 @@ class CascadeRCNN(Detector):
         return losses
 
     def _mask_loss(self, stage: int, features: Features, sampled: SampledBoxes, instances: list[Instances]) -> Tensor:
-        """Over the foreground boxes whose objects have masks."""
+        """Binary cross-entropy of one stage's masks, over the foreground boxes whose objects have masks."""
         boxes, classes, wanted = [], [], []
         for image, labels in enumerate(instances):
             rows = sampled.foreground[image].nonzero()[:, 0]
@@ -137,6 +138,7 @@ class CascadeRCNN(Detector):
 
 
 def _moved(stage: WeightedROIHeads, deltas: Tensor, boxes: list[Tensor], features: Features) -> list[Tensor]:
+    """Each image's boxes after a stage's (R, 4) `deltas`, clipped to the image."""
     if not len(deltas):
         return boxes
     moved = stage.box_predictor.box2box_transform.apply_deltas(deltas, torch.cat(boxes)).nan_to_num(0, 0, 0)

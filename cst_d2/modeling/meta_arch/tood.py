@@ -1,4 +1,4 @@
-"""Task-aligned one-stage detection (Feng et al., 2021): one tower, which class and box each weigh their own way."""
+"""Task-aligned one-stage detection (Feng et al., 2021): classes and boxes are predicted from one shared tower."""
 
 import torch
 from detectron2.config import CfgNode
