@@ -221,6 +221,9 @@ def test_two_class_lists_for_the_same_rows_must_agree(tmp_path):
     path = yolo(tmp_path, settings="train: images/train\nnames: [cat, ant]")
     own = text(tmp_path / "labels/train/classes.txt", "Cat")
     assert read_labels(path).problems == []
+    text(own, "cat\nemmet")
+    renamed = read_labels(path)
+    assert renamed.classes == ["cat", "ant"] and "but emmet in" in said(renamed)
     text(own, "ant\ncat")
     with pytest.raises(UserError, match=r"Class 0 is cat in .*data\.yaml, but ant in .*train/classes\.txt"):
         read_labels(path)

@@ -47,19 +47,17 @@ def number_classes(
     labels.used |= uses.keys()
     if stated is not None:
         for file in uses:
-            if file.name.lower() in _USUAL and all(
-                _contradict(stated, read(file)) for read in (listed_names, read_lines)
-            ):
-                raise _contradiction(labels.path, stated, file, listed_names(file))
+            if file.name.lower() in _USUAL and _difference(stated, read_lines(file)):
+                _require_agreement(labels, labels.path, stated, file, listed_names(file))
         return dict.fromkeys(numbers, labels.declare(stated, labels.path))
 
     names = {file: _numbered(file, used, labels) for file, used in uses.items()}
     ruling = {file for file in nearest.values() if file}
     first = default if default and (default in ruling or not ruling) else min(ruling)
     for file in sorted(names):
-        if _contradict(names[first], names[file]):
-            if file not in ruling:  # then both lists claim the same rows
-                raise _contradiction(first, names[first], file, names[file])
+        if file not in ruling:  # then both lists claim the same rows
+            _require_agreement(labels, first, names[first], file, names[file])
+        elif _difference(names[first], names[file]):
             labels.note(file, f"lists the classes differently from {first}; rows follow the list beside them")
     labels.declare(names[first], first)
     positions = {file: list(map(labels.category, names[file])) for file in sorted(ruling)}
@@ -78,15 +76,17 @@ def _numbered(file: Path, used: set[int], labels: Labels) -> list[str]:
     return names
 
 
-def _contradict(first: list[str], second: list[str]) -> bool:
-    """A list that only goes on further agrees with the other."""
-    return any(a and b and folded(a) != folded(b) for a, b in zip(first, second, strict=False))
+def _difference(first: list[str], second: list[str]) -> list[int]:
+    """The class numbers that have two names. A list that only goes on further agrees with the other."""
+    return [at for at, (a, b) in enumerate(zip(first, second, strict=False)) if a and b and folded(a) != folded(b)]
 
 
-def _contradiction(first: Path, first_names: list[str], second: Path, second_names: list[str]) -> UserError:
-    number, (a, b) = next(
-        (number, pair)
-        for number, pair in enumerate(zip(first_names, second_names, strict=False))
-        if folded(pair[0]) != folded(pair[1])
-    )
-    return UserError(f"Class {number} is {a} in {first}, but {b} in {second}. Correct or delete the wrong list.")
+def _require_agreement(labels: Labels, ruling: Path, names: list[str], other: Path, other_names: list[str]) -> None:
+    """Stops if the lists number a class differently, or share no class. Otherwise a class was merely renamed."""
+    if not (numbers := _difference(names, other_names)):
+        return
+    at, own, others = numbers[0], [*map(folded, names)], [*map(folded, other_names)]
+    both = f"{names[at]} in {ruling}, but {other_names[at]} in {other}"
+    if any(own[each] in others or others[each] in own for each in numbers) or not {*own} & {*others}:
+        raise UserError(f"Class {at} is {both}. Correct or delete the wrong list.")
+    labels.note(other, f"class {at} is {both}; the first name is used")
