@@ -15,7 +15,7 @@ from cst_d2.utils.hardware import keep_freed_memory
 DEFAULT_MODEL = "facebook/sam2.1-hiera-tiny"
 ELLIPSE = "ellipse"
 Segmenter = Callable[[np.ndarray, np.ndarray], Iterator[Runs]]
-"""From (H, W, 3) RGB and (N, 4) corners."""
+"""From an (H, W, 3) RGB image and (N, 4) XYXY boxes to N masks."""
 
 
 def build_segmenter(model: str) -> Segmenter:
@@ -47,7 +47,7 @@ def ellipses(image: np.ndarray, boxes: np.ndarray) -> Iterator[Runs]:
 
 
 class Sam2:
-    """Where SAM 2 finds nothing inside a box, the ellipse stands in."""
+    """Masks from SAM 2, prompted with each box. Where it finds nothing, the mask is the ellipse in the box."""
 
     def __init__(self, model: str) -> None:
         try:
@@ -97,7 +97,7 @@ class Sam2:
 
     @torch.inference_mode()
     def _decode(self, features: list[torch.Tensor], fractions: np.ndarray) -> np.ndarray:
-        """For each box, logits on a grid over the whole image."""
+        """From (N, 4) XYXY boxes, as fractions of the image's sides, to (N, S, S) mask logits over the whole image."""
         prompts = torch.from_numpy(fractions * self._side)[None].float().to(self._device)
         output = self._network(image_embeddings=features, input_boxes=prompts, multimask_output=False)
         return output.pred_masks[0, :, 0].cpu().numpy()

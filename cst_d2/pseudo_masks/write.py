@@ -42,7 +42,7 @@ def _is_its_box(label: Annotation) -> bool:
 
 
 def without_placeholders(dataset: Dataset) -> Dataset:
-    """Some tools write each box a second time, as its outline. If all masks are such, there are none."""
+    """Without its masks, if every one is just the rectangle of its box, as some labelling tools write them."""
     masked = [label for sample in dataset.samples for label in sample.objects if label.mask]
     if not masked or not all(map(_is_its_box, masked)):
         return dataset
@@ -55,7 +55,7 @@ def without_placeholders(dataset: Dataset) -> Dataset:
 
 
 def _read_journal(journal: Path) -> dict[str, list[str]]:
-    """Cuts off a line that a stop left unfinished."""
+    """The run-length codes of each finished image, by key. Removes a line that an interruption left unfinished."""
     lines = journal.read_bytes().split(b"\n")[:-1] if journal.exists() else []
     if journal.exists():
         os.truncate(journal, sum(len(line) + 1 for line in lines))
@@ -92,7 +92,7 @@ def describe_masks(model: str) -> str:
 def write_masks(
     data: Path, out: Path, model: str, *, split: str | None = None, images: Path | None = None, overwrite: bool = False
 ) -> None:
-    """Of a COCO file, everything is kept as it is written. Other formats are converted."""
+    """Write `data` with masks to the COCO file `out`. A COCO input keeps all its fields; others are converted."""
     source = identify(data)
     require_new(out, overwrite, [source.path])
     content: Any

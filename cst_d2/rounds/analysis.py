@@ -16,7 +16,7 @@ from cst_d2.report.evidence import mistakes_of
 from cst_d2.structures.dataset import Dataset
 from cst_d2.structures.detections import Detections
 
-ByMember = dict[str, list[Detections]]
+ByMember = dict[str, list[Detections]]  # for each member, its detections in each image
 _THRESHOLDS = np.arange(1, 20) / 20
 
 
@@ -46,7 +46,7 @@ def _objects_by_size(dataset: Dataset) -> dict[str, int]:
 
 
 def against_threshold(ensemble: Ensemble, found: ByMember) -> dict[str, list[list[float]]]:
-    """For each network, rows of a threshold, the boxes per image above it, and the share of images left empty."""
+    """For each network, 19 rows of a score threshold, the mean boxes above it, and the share of images without one."""
     everything = found | {FUSED: fuse_all(replace(ensemble, threshold=0, fill_empty=False), found)}
     return {name: _counts(own) for name, own in everything.items()}
 

@@ -1,4 +1,4 @@
-"""`cst-d2 rounds`: the paper's Figure 1, as stages."""
+"""`cst-d2 rounds`: in each round, every member is trained and predicts, and the predictions are fused."""
 
 import logging
 from dataclasses import asdict, replace
@@ -37,7 +37,7 @@ def run_rounds(settings: Settings, out: Path, processes: int = 1) -> None:
         if not read_rounds(folder) and visible(out):
             raise UserError(f"{out} is not empty, and was not made by `cst-d2 rounds`. Choose another --out.")
         pipeline = _Pipeline(settings, folder, processes)
-        pipeline.write_summary()  # none of an earlier start's rounds counts until its stages are found to hold
+        pipeline.write_summary()  # without the rounds of an earlier start, whose stages may be out of date
         with logging_to_file(folder.log):
             pipeline.run()
             logger.info("Round %d is the result. The report: %s", pipeline.result, folder.report)
@@ -93,6 +93,8 @@ class _Pipeline:
         self._checkpoints[name] = RunFolder(out).result_checkpoint(plan.config(tuning=number > 0).TEST.RESULT)
 
     def _predict(self, number: int, name: str, shown: dict[str, Listing]) -> None:
+        """Write the member's boxes for each image set in `shown`, whose keys are "val" and "unlabeled"."""
+
         def work(out: Path) -> None:
             run = load_member(self._folder.member(number, name))
             for part, listing in shown.items():

@@ -1,4 +1,4 @@
-"""Pieces of work that are done once for given inputs. Each owns a folder."""
+"""Stages: steps of the pipeline that each fill one folder, and are redone only when their inputs change."""
 
 import logging
 from collections.abc import Callable
@@ -13,14 +13,14 @@ _NOTE, _SHELF = "stage.json", "superseded"
 
 
 class Stages:
-    """What was made from other inputs may have taken days. It moves to superseded/, and comes back if they do."""
+    """A stage can take days, so an outdated folder is not deleted. It moves to superseded/ until its inputs return."""
 
     def __init__(self, root: Path) -> None:
         self._root = root
         self._visited: set[str] = set()
 
     def run(self, name: str, inputs: Any, work: Callable[[Path], object]) -> Path:
-        """Have `work` fill the folder `name`, or go on with it, unless it is finished for these `inputs`."""
+        """Call `work` on the folder `name`, unless it is finished for these JSON-like `inputs`. Returns the folder."""
         folder, key = self._root / name, digest(inputs)
         self._visited.add(name)
         if load_json(folder / _NOTE).get("key", key) != key:
@@ -39,6 +39,7 @@ class Stages:
         return folder
 
     def shelve_others(self) -> None:
+        """Move to superseded/ the folders of stages that `run` was not called for."""
         for note in sorted(self._root.rglob(_NOTE)):
             name = note.parent.relative_to(self._root).as_posix()
             if name not in self._visited and not name.startswith(_SHELF):

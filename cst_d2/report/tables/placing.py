@@ -1,4 +1,4 @@
-"""Which experiment a run is, told from its settings. Runs are averaged only if they differ in nothing but the seed."""
+"""Groups runs into experiments by their settings. Runs are averaged only if they differ in nothing but the seed."""
 
 import json
 import os
@@ -57,9 +57,9 @@ class Experiment:
     """Runs that are one experiment, with different seeds."""
 
     runs: list[Record]
-    variant: tuple[Any, ...]
-    configs: list[str]  # those of the paper's that are nearest; none on other data
-    data: str  # tells apart the sets of other data
+    variant: tuple[Any, ...]  # the pairs, cycle and DCR settings; empty for supervised training
+    configs: list[str]  # the paper's configs with the fewest differences; empty on other data
+    data: str  # the sizes of the data, if it is not the paper's
     settings: Settings  # those that depart from `configs`; on other data, all
 
 
@@ -69,7 +69,7 @@ def _variant(settings: Settings) -> tuple[Any, ...]:
 
 
 def _data(settings: Settings, config: str) -> tuple[Any, ...]:
-    """What a run must share with `config` to stand in its cell. An ablation may be made at any share of labels."""
+    """The data settings that a run must share with `config` to fill its cell. Ablations may use any label share."""
     if not settings["DATASETS.CROSS_DATASET"]:
         percent = None if config.startswith("ablations") else settings["DATALOADER.SUP_PERCENT"]
         return settings["DATASETS.TEST"], settings["DATASETS.TRAIN"], percent
