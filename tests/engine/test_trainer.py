@@ -14,6 +14,7 @@ from cst_d2.modeling.build import build_detector
 from cst_d2.utils.errors import UserError
 
 pytestmark = pytest.mark.usefixtures("shapes")
+LOGGED = "pseudo-labels per image", "consistency", "left", "step time", "data time", "peak memory"
 
 
 def config(folder, settings=""):
@@ -97,13 +98,13 @@ def test_a_run_leaves_its_figures_and_eval_only_repeats_them(tmp_path):
     assert list(scores) == [1, 2, 3, 4]
     assert scores[best["step"]] == best["AP"] == max(scores.values()) > 0
 
+    assert 0 < metrics(tmp_path)[0]["data_time"] < metrics(tmp_path)[0]["time"]
+    assert 100 < metrics(tmp_path)[0]["peak_memory_mb"] < 100_000
     tags = EventAccumulator(str(tmp_path)).Reload().Tags()["scalars"]
     assert {"loss/labeled", "pseudo/per_image", "pseudo/consistency", "pseudo_per_image/person", "eta_seconds"} < set(
         tags
     )
-    assert all(
-        words in (tmp_path / "log.txt").read_text() for words in ("pseudo-labels per image", "consistency", "left")
-    )
+    assert all(words in (tmp_path / "log.txt").read_text() for words in LOGGED)
 
     evaluate_weights(config(tmp_path / "again", f"{GUESSING} MODEL.WEIGHTS {tmp_path}/model_final.pth"))
     assert json.loads((tmp_path / "again" / "results.json").read_text()) == results
@@ -184,3 +185,27 @@ def test_accumulated_micro_batches_give_plain_sgd_on_the_whole_batch():
         plain(images).square().mean().backward()
         optimizer.step()
     torch.testing.assert_close(ours.state_dict(), plain.state_dict())
+
+
+def test_the_logged_learning_rate_is_not_the_backbones():
+    cfg = tiny_config("SOLVER.BASE_LR 0.1 SOLVER.WARMUP_ITERS 0 SOLVER.BACKBONE_LR_FACTOR 0.1")
+    backbone = nn.ModuleDict({"bottom_up": nn.Linear(1, 1), "neck": nn.Linear(1, 1)})
+    optimizer = StudentOptimizer(cfg, [nn.ModuleDict({"backbone": backbone})])
+    optimizer.step(1)
+    assert (optimizer.optimizer.param_groups[0]["lr"], optimizer.lr) == pytest.approx((0.01, 0.1))
+
+
+def test_the_loss_scalers_own_overflows_are_not_counted_as_divergence(monkeypatch):
+    monkeypatch.setattr("cst_d2.engine.optimizer.reduced_dtype", lambda device: torch.float16)
+    layer = nn.Linear(1, 1, bias=False)
+    optimizer, start = StudentOptimizer(tiny_config("SOLVER.AMP.ENABLED True"), [layer]), layer.weight.item()
+
+    def step(value):
+        with optimizer.autocast():
+            optimizer.backward(layer(torch.tensor([value])).float().sum())
+        optimizer.step(0)
+        return optimizer.skipped.item(), optimizer.skipped_in_a_row.item(), layer.weight.item() != start
+
+    # The scale starts at 2^16, and the gradient fits 16 bits once it is 2^13.
+    assert [step(4.0) for _ in range(4)] == [(0, 0, False)] * 3 + [(0, 0, True)]
+    assert step(torch.nan) == (1, 1, True)

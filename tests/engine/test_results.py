@@ -1,0 +1,70 @@
+"""Which checkpoint, network, data and settings a run's figures are of."""
+
+import json
+
+import pytest
+import torch
+from helpers import GUESSING, metrics, same_tensors, tiny_config
+
+from cst_d2.engine.jobs import evaluate_weights, train
+from cst_d2.evaluation import evaluate
+
+pytestmark = pytest.mark.usefixtures("shapes")
+
+
+@pytest.fixture
+def config(tmp_path, monkeypatch):
+    monkeypatch.setattr("cst_d2.engine.trainer.write_report", lambda runs: None)
+    return lambda settings: tiny_config(f"SEMISUPNET.BURN_UP_STEP 9 {settings}", "OUTPUT_DIR", tmp_path)
+
+
+@pytest.fixture
+def scored(monkeypatch):
+    """A list of the APs to come, in the order of the evaluations and their networks."""
+    values, score = [], evaluate.score
+    monkeypatch.setattr(evaluate, "score", lambda *given: score(*given) | {"AP": float(values.pop(0))})
+    return values
+
+
+def read(file):
+    return json.loads(file.read_text())
+
+
+@pytest.mark.parametrize(("result", "default", "best"), [("best", "teacher2", (1, 40)), ("last", "teacher1", (2, 20))])
+def test_the_best_network_chooses_the_checkpoint_unless_the_run_is_the_papers(result, default, best, config, scored):
+    scored += [10, 40, 30, 20, 25, 35]
+    folder = train(config(f"SOLVER.MAX_ITER 2 TEST.EVAL_PERIOD 1 TEST.RESULT {result}")).folder
+    results, saved, evidence = read(folder.results), torch.load(folder.best), read(folder.evidence)["validation"]
+    assert [network for network in results if results[network].get("default")] == [default]
+    assert (saved["step"], saved["AP"]) == (results[default]["step"], results[default]["AP"]) == best
+    assert (evidence["network"], evidence["scores"]["AP"]) == (default, best[1]) and default in evidence["examples"][0]
+
+
+def test_a_resume_with_another_test_size_scores_the_best_checkpoint_again(config, scored):
+    common = "SEMISUPNET.PAIRS 1 SEMISUPNET.DCR.ENABLED False TEST.RESULT best TEST.EVAL_PERIOD 1 SOLVER.MAX_ITER 2"
+    scored += [84, 50]
+    first = train(config(common))
+    best = torch.load(first.folder.best)["model"]
+    scored += [41, 30]
+    again = train(config(f"{common} INPUT.MIN_SIZE_TEST 32"), resume=True)
+    figures = read(again.folder.results)["teacher1"]
+    assert (figures["step"], figures["AP"]) == (1, 41) and same_tensors(torch.load(again.folder.best)["model"], best)
+    assert same_tensors(again.model.state_dict(), first.model.state_dict())
+
+    scored += [30, 45]  # with unchanged settings, only the last step and the new one are scored
+    train(config(f"{common} INPUT.MIN_SIZE_TEST 32 SOLVER.MAX_ITER 3"), resume=True)
+    assert not scored and read(again.folder.results)["teacher1"]["AP"] == 45
+
+    scored += [7]
+    evaluate_weights(config(f"{common} MODEL.WEIGHTS {again.folder.best}"))
+    assert read(again.folder.results)["teacher1"]["AP"] == 45
+    assert read(again.folder.path / "eval" / "model_best" / "results.json")["teacher1"]["AP"] == 7
+
+
+def test_each_test_set_is_scored_by_itself(config, tmp_path):
+    cfg = config(f"{GUESSING} SOLVER.MAX_ITER 1 DATASETS.TEST ('coco_2017_val','coco_2017_train')")
+    folder = train(cfg).folder
+    val, other = (read(tmp_path / "inference" / name / "results.json") for name in cfg.DATASETS.TEST)
+    assert (val["fused"]["images"], other["fused"]["images"]) == (5, 8) and val == read(folder.results)
+    line = metrics(tmp_path)[1]
+    assert val["fused"]["AP"] == line["fused/AP"] != line["coco_2017_train/fused/AP"] == other["fused"]["AP"]

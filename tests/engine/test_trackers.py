@@ -1,0 +1,57 @@
+"""MLflow on a folder, and Weights & Biases offline."""
+
+import json
+
+import pytest
+from detectron2.utils.events import EventStorage
+from helpers import tiny_config
+
+from cst_d2.engine.jobs import train
+from cst_d2.engine.trackers import WandbWriter
+from cst_d2.utils.errors import UserError
+
+
+def test_mlflow_gets_one_run_with_its_settings_and_every_step(shapes, tmp_path, monkeypatch):
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", (tmp_path / "store").as_uri())
+    monkeypatch.setattr("cst_d2.engine.trainer.write_report", lambda runs: None)
+    client = pytest.importorskip("mlflow").MlflowClient()
+    for steps in (1, 2):
+        cfg = tiny_config(f"TRACKERS ['mlflow'] SOLVER.MAX_ITER {steps}", "OUTPUT_DIR", tmp_path / "run")
+        trainer = train(cfg, resume=True)
+    (run,) = client.search_runs(["0"])
+    history = client.get_metric_history(run.info.run_id, "loss/labeled")
+    assert [each.step for each in history] == [1, 2] and history[1].value == trainer.storage.latest()["loss/labeled"][0]
+    assert run.data.params["SEMISUPNET.PAIRS"] == "2" and "fused/AP" in run.data.metrics
+
+    with EventStorage() as storage:
+        writer = trainer.build_writers()[2]
+        odd = ["=1+1", "ไข่ พยาธิ", "../up", "a/", "<b>"]
+        storage.put_scalars(**{f"pseudo_per_image/{name}": 1 for name in odd})
+        writer.write(), writer.close()
+    assert len(client.get_run(run.info.run_id).data.metrics) == len(run.data.metrics) + len(odd)
+
+
+def test_wandb_stores_the_figures_offline_under_one_id(tmp_path, monkeypatch):
+    for name, value in {"MODE": "offline", "ERROR_REPORTING": "false", "SILENT": "true"}.items():
+        monkeypatch.setenv(f"WANDB_{name}", value)
+    for name in ("CONFIG", "CACHE", "DATA"):
+        monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path))
+    wandb = pytest.importorskip("wandb")
+    for iteration in (2, 1):  # a resumed run repeats steps
+        with EventStorage(iteration) as storage:
+            writer = WandbWriter(tiny_config("", "OUTPUT_DIR", tmp_path))
+            storage.put_scalar("loss/labeled", 0.125 + iteration)
+            writer.write(), writer.close()
+    wandb.teardown()
+    files = list(tmp_path.glob("wandb/offline-run-*/*.wandb"))
+    assert {file.name for file in files} == {f"run-{json.loads((tmp_path / 'wandb.json').read_text())['id']}.wandb"}
+    stored = b"".join(file.read_bytes() for file in files)
+    assert all(text in stored for text in (b"loss/labeled", b"1.125", b"SEMISUPNET.PAIRS"))
+
+
+def test_an_unknown_tracker_is_refused_before_anything_is_written(tmp_path):
+    with pytest.raises(UserError, match="may list mlflow and wandb, not 'comet'"):
+        train(tiny_config("TRACKERS ['comet']", "OUTPUT_DIR", tmp_path / "run"))
+    assert not (tmp_path / "run").exists()
