@@ -1,4 +1,4 @@
-"""Loader worker processes: light, deaf to the signals that ask a job to stop, and never left behind."""
+"""Loader worker processes. They share the parent's memory, ignore the signals that stop a job, and end with it."""
 
 import gc
 import multiprocessing

@@ -29,7 +29,7 @@ def on_stop_signals(handle: Callable[[int], None]) -> Iterator[None]:
 
 
 class StopRequest:
-    """Every process has one, and makes the same calls."""
+    """Holds back SIGTERM and Ctrl-C until a step is saved. Every process has one, and makes the same calls."""
 
     def __init__(self) -> None:
         self._signal = 0
@@ -45,7 +45,7 @@ class StopRequest:
 
     @contextmanager
     def deferred(self) -> Iterator[None]:
-        """A second Ctrl-C stops at once."""
+        """Within this block a signal is only noted, but a second Ctrl-C stops at once."""
         with on_stop_signals(self._receive):
             yield
         if self._signal:  # it came after the last step
@@ -60,7 +60,7 @@ class StopRequest:
 
     @contextmanager
     def immediate(self, saved: int) -> Iterator[None]:
-        """For long work after the checkpoint of step `saved`, which loses nothing if it is cut short."""
+        """Within this block a signal stops at once. For long work after the checkpoint of step `saved`."""
         if number := self.agreed():  # and by now the checkpoint is whole
             raise Stopped(number, saved)
         report = sys.unraisablehook

@@ -27,13 +27,14 @@ def spread(samples: Sequence[Sample], count: int) -> list[Sample]:
 
 
 def readable(samples: Sequence[Sample]) -> Iterator[tuple[Sample, np.ndarray]]:
+    """Each sample whose image can be read, with its (H, W, 3) RGB pixels."""
     for sample in samples:
         with suppress(UserError):  # training and evaluation name such a file
             yield sample, read_image(sample.file)
 
 
 def pseudo_label(cfg: CfgNode, model: CycleSelfTraining, image: np.ndarray) -> tuple[Detections, np.ndarray]:
-    """What teacher 1 would teach on an RGB image, in its pixels, and each box's consistency."""
+    """Teacher 1's N pseudo-labels for an (H, W, 3) RGB image, in its pixels, and their consistencies (N,)."""
     labels = model.label([prepare_image(cfg, image)[0].to(cfg.MODEL.DEVICE)])[0][0].to("cpu")
     labels = labels[~labels.gt_ignore]
     boxes = labels.gt_boxes.tensor.float().numpy() * np.tile(np.divide(image.shape[:2], labels.image_size)[::-1], 2)

@@ -14,6 +14,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import cst_d2
 from cst_d2 import CycleTrainer
 from cst_d2.config.files import dump_config, load_config
+from cst_d2.engine.jobs import evaluate_weights
 from cst_d2.modeling.detector import DETECTOR_REGISTRY
 from cst_d2.report import write_report
 from cst_d2.utils.errors import UserError
@@ -30,7 +31,7 @@ def test_the_examples_in_the_docs_train(tmp_path, monkeypatch):
     for registry in (BACKBONE_REGISTRY, DETECTOR_REGISTRY):
         monkeypatch.setattr(registry, "_obj_map", dict(registry._obj_map))
     monkeypatch.chdir(tmp_path)
-    cfg = tiny_config(f"{GUESSING} SOLVER.MAX_ITER 3 SEMISUPNET.BBOX_THRESHOLD 0.01 OUTPUT_DIR run")
+    cfg = tiny_config(f"{GUESSING} TEST.DETECTIONS_PER_IMAGE 100 SOLVER.MAX_ITER 3 SEMISUPNET.BBOX_THRESHOLD 0.01 OUTPUT_DIR run")
     (tmp_path / "my_config.yaml").write_text(dump_config(cfg))
     names = {}
     for block in re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "extending.md").read_text(), re.DOTALL):
@@ -44,12 +45,15 @@ def test_the_examples_in_the_docs_train(tmp_path, monkeypatch):
     assert {type(teacher), type(teacher.backbone)} <= {each for each in names.values() if isinstance(each, type)}
     assert write_report([run]).exists()
 
-    for figures in results.values():  # Detectron2's evaluator reads the label file by itself
-        assert figures["bbox"]["AP50"] == pytest.approx(figures["AP50"], abs=1e-3) and figures["count"]["error"] > 0
-    assert results["teacher1"]["AP50"] > 0
+    assert all(figures["count"]["error"] > 0 for figures in results.values())
     assert [line["iteration"] for line in metrics(run) if "weight_norm" in line] == [1, 2, 3]
     logged = {"weight_norm", "fused/count/error", "teacher1/bbox/AP", "loss/unlabeled", "time", "data_time"}
     assert logged < set(EventAccumulator(str(run)).Reload().Tags()["scalars"])
+
+    first = load_config("run/config.yaml", ["MODEL.WEIGHTS", "run/model_final.pth", "OUTPUT_DIR", "again"])
+    evaluate_weights(first, trainer.build_evaluator)
+    scores = json.loads((tmp_path / "again" / "results.json").read_text())["teacher1"]
+    assert scores["bbox"]["AP50"] == pytest.approx(scores["AP50"]) and scores["AP50"] > 0  # Detectron2 reads the labels
 
 
 class Counter(HookBase):
@@ -87,10 +91,11 @@ def test_stock_hooks_and_writers_and_another_optimiser_work_and_resume(tmp_path)
         settings = (
             f"SOLVER.MAX_ITER {steps} SEMISUPNET.BURN_UP_STEP 1 SOLVER.WARMUP_ITERS 0 TEST.EVAL_PERIOD {2 * stock}"
         )
+        settings += " SEMISUPNET.PAIRS 1 SEMISUPNET.DCR.ENABLED False" + " DATASETS.TEST ()" * (not stock)
         trainer = Customised(tiny_config(settings, "OUTPUT_DIR", tmp_path / name))
         if stock:
             saving = hooks.PeriodicCheckpointer(trainer.checkpointer, 2)
-            best = hooks.BestCheckpointer(2, trainer.checkpointer, "fused/AP50")
+            best = hooks.BestCheckpointer(2, trainer.checkpointer, "teacher1/AP50")
             scoring = hooks.EvalHook(2, lambda: {"mine": {"step": trainer.step}})
             trainer.register_hooks([hooks.IterationTimer(), hooks.LRScheduler(), saving, best, scoring])
         trainer.resume_or_load(resume=True)

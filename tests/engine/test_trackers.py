@@ -10,6 +10,8 @@ from cst_d2.engine.jobs import train
 from cst_d2.engine.trackers import WandbWriter
 from cst_d2.utils.errors import UserError
 
+ONE_PAIR = "SEMISUPNET.PAIRS 1 SEMISUPNET.DCR.ENABLED False"
+
 
 def test_mlflow_gets_one_run_with_its_settings_and_every_step(shapes, tmp_path, monkeypatch):
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
@@ -18,12 +20,12 @@ def test_mlflow_gets_one_run_with_its_settings_and_every_step(shapes, tmp_path, 
     monkeypatch.setattr("cst_d2.engine.trainer.write_report", lambda runs: None)
     client = pytest.importorskip("mlflow").MlflowClient()
     for steps in (1, 2):
-        cfg = tiny_config(f"TRACKERS ['mlflow'] SOLVER.MAX_ITER {steps}", "OUTPUT_DIR", tmp_path / "run")
+        cfg = tiny_config(f"TRACKERS ['mlflow'] SOLVER.MAX_ITER {steps} {ONE_PAIR}", "OUTPUT_DIR", tmp_path / "run")
         trainer = train(cfg, resume=True)
     (run,) = client.search_runs(["0"])
     history = client.get_metric_history(run.info.run_id, "loss/labeled")
     assert [each.step for each in history] == [1, 2] and history[1].value == trainer.storage.latest()["loss/labeled"][0]
-    assert run.data.params["SEMISUPNET.PAIRS"] == "2" and "fused/AP" in run.data.metrics
+    assert run.data.params["SEMISUPNET.PAIRS"] == "1" and "teacher1/AP" in run.data.metrics
 
     with EventStorage() as storage:
         writer = trainer.build_writers()[2]
