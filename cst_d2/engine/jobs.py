@@ -15,7 +15,6 @@ from cst_d2.engine.trainer import CycleTrainer
 from cst_d2.evaluation.evaluate import Evaluation, EvaluatorBuilder, evaluate_each
 from cst_d2.evaluation.results import default_network, save_results
 from cst_d2.evaluation.scores import format_results, require_scorable
-from cst_d2.report import write_report  # noqa: F401
 from cst_d2.utils.errors import UserError
 from cst_d2.utils.files import load_json
 from cst_d2.utils.locking import locked

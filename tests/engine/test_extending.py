@@ -31,7 +31,9 @@ def test_the_examples_in_the_docs_train(tmp_path, monkeypatch):
     for registry in (BACKBONE_REGISTRY, DETECTOR_REGISTRY):
         monkeypatch.setattr(registry, "_obj_map", dict(registry._obj_map))
     monkeypatch.chdir(tmp_path)
-    cfg = tiny_config(f"{GUESSING} TEST.DETECTIONS_PER_IMAGE 100 SOLVER.MAX_ITER 3 SEMISUPNET.BBOX_THRESHOLD 0.01 OUTPUT_DIR run")
+    cfg = tiny_config(
+        f"{GUESSING} TEST.DETECTIONS_PER_IMAGE 100 SOLVER.MAX_ITER 3 SEMISUPNET.BBOX_THRESHOLD 0.01 OUTPUT_DIR run"
+    )
     (tmp_path / "my_config.yaml").write_text(dump_config(cfg))
     names = {}
     for block in re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "extending.md").read_text(), re.DOTALL):
