@@ -44,7 +44,9 @@ def require_config_file(file: Path, children: tuple[Path, ...] = ()) -> list[Pat
     return files
 
 
-def _read(file: Path) -> CfgNode:
+def read_config_file(file: Path) -> CfgNode:
+    """The settings that `file` and its bases state, without any defaults."""
+    require_config_file(file)
     try:
         return CfgNode(CfgNode.load_yaml_with_base(str(file), allow_unsafe=False))
     except (ValueError, TypeError, AssertionError, AttributeError, yaml.YAMLError) as error:
@@ -68,7 +70,7 @@ def merge_config(cfg: CfgNode, file: str | Path, overrides: Sequence[Any] = ()) 
     for each in require_config_file(Path(file)):
         run = RunFolder(each.parent)
         if each == run.config and (run.split.exists() or run.has_checkpoint()):
-            _add_missing_keys(cfg, _read(each))
+            _add_missing_keys(cfg, read_config_file(each))
     try:
         cfg.merge_from_file(str(file), allow_unsafe=False)
     except (KeyError, ValueError, TypeError, AssertionError, AttributeError, yaml.YAMLError) as error:
@@ -88,7 +90,7 @@ def choose_device(processes: int, overrides: Sequence[Any], file: str | Path | N
     """The MODEL.DEVICE that `overrides` or `file` state, or else this machine's. Several CPU processes need stating."""
     stated = dict(zip(overrides[::2], overrides[1::2], strict=False)).get("MODEL.DEVICE")
     if not stated and file:
-        stated = dict(flatten(_read(require_config_file(Path(file))[0]))).get("MODEL.DEVICE")
+        stated = dict(flatten(read_config_file(Path(file)))).get("MODEL.DEVICE")
     if not stated and processes > 1 and default_device() == "cpu":
         raise UserError(
             f"{processes} GPUs are asked for, but PyTorch {torch.__version__} finds none. Check `nvidia-smi`, and that "

@@ -93,7 +93,7 @@ def load_training_data(cfg: CfgNode, drawn_before: Collection[str] = ()) -> Trai
 
 
 def load_test_sets(cfg: CfgNode) -> list[Dataset]:
-    return [load_datasets([name], masks=cfg.MODEL.MASK_ON) for name in cfg.DATASETS.TEST]
+    return [load_datasets([name], masks=cfg.MODEL.MASK_ON, scoring=True) for name in cfg.DATASETS.TEST]
 
 
 def drawn_split(size: int, count: int, seed: int) -> set[int]:
