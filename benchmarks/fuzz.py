@@ -50,9 +50,31 @@ _YOLO = {
     "data.yaml": "path: .\ntrain: images\nval: [images]\nnc: 2\nnames:\n  0: egg\n  1: cyst\n",
     "labels/a.txt": "0 0.5 0.5 0.25 0.25\n1 0.1 0.1 0.6 0.1 0.4 0.7\n0 0.3 0.3 0.2 0.2 0.9\n",
 }
+_CVAT = (
+    '<annotations><meta><task><labels><label><name>egg</name></label></labels></task></meta><image name="a.png" '
+    'width="24" height="16" subset="Train"><box label="egg" xtl="2" ytl="3" xbr="12" ybr="11.5" rotation="20"/>'
+    '<polygon label="egg" points="2,3;12,3;9,11" group_id="1"/><ellipse label="egg" cx="8" cy="8" rx="3" ry="2"/>'
+    "</image></annotations>"
+)
+_REGIONS = [
+    {"x": 30, "y": 20, "width": 40, "height": 50, "rotation": 20, "rectanglelabels": ["egg"]},
+    {"points": [[10, 20], [50, 20], [40, 70]], "polygonlabels": ["cyst"]},
+]
+_RESULTS = [{"original_width": 24, "original_height": 16, "value": value} for value in _REGIONS]
+_TASKS = [{"annotations": [{"was_cancelled": False, "result": _RESULTS}], "data": {"image": "/data/upload/1/a.png"}}]
+_DARKNET = {
+    "obj.data": "classes = 2\ntrain = data/train.txt\nvalid = data/valid.txt\n",
+    "obj.names": "egg\ncyst\n",
+    "train.txt": "data/images/a.png\n",
+    "valid.txt": "data/images/b.png\n",
+    "labels/a.txt": _YOLO["labels/a.txt"],
+}
 FORMATS: dict[str, tuple[str, dict[str, str]]] = {  # what is given as DATA, and the files, of which one is mutated
     "coco": ("labels.json", {"labels.json": json.dumps(_COCO)}),
     "yolo": ("data.yaml", _YOLO),
+    "darknet": ("", _DARKNET),
+    "cvat": ("annotations.xml", {"annotations.xml": _CVAT}),
+    "label-studio": ("tasks.json", {"tasks.json": json.dumps(_TASKS)}),
     "voc": ("", {"Annotations/a.xml": _VOC, "ImageSets/Main/train.txt": "a\n"}),
     "labelme": ("images", {"images/a.json": json.dumps(_LABELME)}),
     "predictions": ("found.json", {"found.json": json.dumps(_COCO), "labels.json": json.dumps(_COCO)}),

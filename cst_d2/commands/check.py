@@ -15,7 +15,7 @@ def command(
     images: Images = None,
     as_json: AsJson = False,
 ) -> None:
-    """Count images and boxes, and list every problem."""
+    """Count the images and boxes of a data set or a bare folder of images, and list every problem."""
     from cst_d2.data.check import check_data, format_summary
 
     summary = check_data(data, split=split, images=images)

@@ -1,7 +1,7 @@
 """Holding labels against their images: what is usable becomes a data set, and the rest its problems."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import replace
 from pathlib import Path
 
@@ -60,8 +60,10 @@ def _headers(files: list[str], decode: bool) -> list[Header | Problem]:
 def _with_own_image(records: list[Record], problems: list[Problem]) -> list[Record]:
     """Leaves out those without an image, and those that only by their base name came to the image of another."""
     claims: dict[Path | None, set[tuple[Path, str]]] = defaultdict(set)
+    uses = Counter(record.file for record in records)
     for record in records:
-        claims[record.file].add(_claim(record))
+        if uses[record.file] > 1:
+            claims[record.file].add(_claim(record))
     kept, seen = [], set()
     for record in records:
         fault: str | None

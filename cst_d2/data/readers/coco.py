@@ -79,7 +79,7 @@ def parse(path: Path, content: Any, images: Path | None) -> Labels:
                 box = enclosing(box)
                 labels.note(path, f"{place} has a negative width or height; read as drawn from its far corner")
             try:
-                mask = read_mask(entry.get("segmentation"))
+                mask = read_mask(entry["segmentation"]) if entry.get("segmentation") else None
             except (ValueError, TypeError, KeyError, OverflowError) as error:
                 labels.note(path, f"{place} has a mask that cannot be read ({error}); its box is kept")
             known_area = area if 0 < area < math.inf else None
@@ -188,7 +188,8 @@ def _box(entry: dict[str, Any]) -> Box:
     if not isinstance(bbox, list) or len(bbox) != 4:
         raise ValueError("bbox is not the four numbers x, y, width, height")
     x, y, width, height = (math.nan if value is None else float(value) for value in bbox)
-    if (mode := id_text(entry.get("bbox_mode", 1)).rpartition(".")[2]) in ("0", "XYXY_ABS"):  # Detectron2's
+    mode = id_text(entry["bbox_mode"]).rpartition(".")[2] if "bbox_mode" in entry else "1"  # Detectron2's
+    if mode in ("0", "XYXY_ABS"):
         width, height = width - x, height - y
     elif mode not in ("1", "XYWH_ABS", "None"):
         raise ValueError(f"its bbox_mode is {mode}, and only 0 and 1 are read")

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from cst_d2.data.images import HEIF_SUFFIXES, IMAGE_SUFFIXES
-from cst_d2.data.readers.paths import absolute, descend, each_once, folded, parts, walk
+from cst_d2.data.readers.paths import absolute, descend, each_once, folded, parts, suffix_of, walk
 from cst_d2.data.readers.split_names import innermost_split
 
 _UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}(-|__)(?=.)")  # what Label Studio puts before a file's name
@@ -89,12 +89,12 @@ class Finder:
         if folder not in self._folders:
             listing = self._folders[folder] = defaultdict(list)
             for entry in os.listdir(folder) if os.path.isdir(folder) else ():  # noqa: PTH112, PTH208
-                if not self._any_suffix or Path(entry).suffix.lower() in IMAGE_SUFFIXES:
+                if not self._any_suffix or suffix_of(entry) in IMAGE_SUFFIXES:
                     listing[self._key(entry)].append(entry)
         return self._folders[folder]
 
     def _has_images(self, folder: Path) -> bool:
-        return any(Path(names[0]).suffix.lower() in IMAGE_SUFFIXES for names in self._listing(folder).values())
+        return any(suffix_of(names[0]) in IMAGE_SUFFIXES for names in self._listing(folder).values())
 
     def _inside(self, folder: Path, name: str) -> Path | None:
         fitting = self._listing(folder).get(self._key(name), [])

@@ -9,7 +9,7 @@ from cst_d2.data.images import IMAGE_SUFFIXES
 from cst_d2.data.readers import coco, cvat, darknet, label_studio, labelme, voc, yolo
 from cst_d2.data.readers.labels import Files, Labels
 from cst_d2.data.readers.leftovers import note_unused_images, note_unused_labels
-from cst_d2.data.readers.paths import IMAGE_LIKE, absolute, walk
+from cst_d2.data.readers.paths import IMAGE_LIKE, absolute, suffix_of, walk
 from cst_d2.data.readers.split_names import TRAINING, in_order, mentioned_split, split_name, splits_of_paths
 from cst_d2.data.readers.splits import assign_splits, drop_placeholders
 from cst_d2.utils.errors import UserError
@@ -91,7 +91,7 @@ class Source(NamedTuple):
 def list_files(folder: Path) -> Files:
     files: Files = defaultdict(list)
     for file in sorted(walk(folder, _SUFFIXES), key=str):
-        files[file.suffix.lower()].append(file)
+        files[suffix_of(str(file))].append(file)
     return files
 
 

@@ -26,8 +26,6 @@ def read(root: Path, images: Path | None) -> Labels:
             if isinstance(content := read_json(file), dict) and "shapes" in content:
                 labels.records.append(record := _record(file, content, labels))
                 embedded += [record] * bool(content.get("imageData"))
-            else:
-                labels.used.discard(file)
     labels.reorder(sorted(labels.classes))
     attach_images(labels, images)
     for record in embedded:

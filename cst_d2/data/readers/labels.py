@@ -95,19 +95,32 @@ class Labels:
         for record in self.records if position != list(range(len(position))) else ():
             record.annotations = [(at, replace(a, category=position[a.category])) for at, a in record.annotations]
 
-    @contextmanager
-    def skipping(self, file: Path, place: str = "", record: Record | None = None) -> Iterator[None]:
+    def skipping(self, file: Path, place: str = "", record: Record | None = None) -> "_Skipping":
         """As `parsing`, but what cannot be read becomes a problem, of `record` if that is given, and is left out."""
-        self.used.add(file)
-        try:
-            yield
-        except Exception as error:
-            cause = error.__cause__ if isinstance(error, UserError) else error
-            if not isinstance(cause, _MALFORMED):
-                raise
-            self.errors.append(_message(file, place, cause))
-            message = f"{place} cannot be read ({_cause(cause).rstrip('.')}); left out".lstrip()
-            record.note(message) if record else self.note(file, message)
+        return _Skipping(self, file, place, record)
+
+
+@dataclass(slots=True)
+class _Skipping:
+    """A class, because it is entered for every object and a generator is slower."""
+
+    labels: Labels
+    file: Path
+    place: str
+    record: Record | None
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _kind: object, error: BaseException | None, _trace: object) -> bool:
+        cause = error.__cause__ if isinstance(error, UserError) else error
+        if not isinstance(cause, _MALFORMED):
+            return False
+        self.labels.used.add(self.file)
+        self.labels.errors.append(_message(self.file, self.place, cause))
+        message = f"{self.place} cannot be read ({_cause(cause).rstrip('.')}); left out".lstrip()
+        self.record.note(message) if self.record else self.labels.note(self.file, message)
+        return True
 
 
 _MALFORMED = (

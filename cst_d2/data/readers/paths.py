@@ -28,6 +28,11 @@ def folded(text: str) -> str:
     return unicodedata.normalize("NFC", text).casefold()
 
 
+def suffix_of(name: str) -> str:
+    """In lower case. Several times as fast as `Path.suffix`."""
+    return os.path.splitext(name)[1].lower()  # noqa: PTH122
+
+
 def _entries(folder: Path) -> list[os.DirEntry[str]]:
     with os.scandir(folder) as entries:
         visible = [entry for entry in entries if not entry.name.startswith(".") and entry.name != "__MACOSX"]
@@ -45,14 +50,13 @@ def walk(folder: Path, suffixes: Collection[str]) -> Iterator[Path]:
             continue
         seen.add(key)
         for entry in _entries(current):
-            path = current / entry.name
-            if entry.is_symlink() and path.is_dir():
+            if entry.is_symlink() and (path := current / entry.name).is_dir():
                 if not real.is_relative_to(path.resolve()):  # a link to a parent would take in its siblings
                     pending.insert(0, path)  # real folders first, so that a file goes by its own name
             elif not entry.is_symlink() and entry.is_dir():
-                pending.append(path)
-            elif path.suffix.lower() in suffixes:
-                yield path
+                pending.append(current / entry.name)
+            elif suffix_of(entry.name) in suffixes:
+                yield current / entry.name
 
 
 def each_once(files: Iterable[Path]) -> list[Path]:

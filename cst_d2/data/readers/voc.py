@@ -28,8 +28,6 @@ def read(root: Path, images: Path | None) -> Labels:
                 # other formats. Only Roboflow adds 1, to all four.
                 offset = int(element.findtext("source/database", "").strip().lower().startswith("roboflow"))
                 labels.records.append(parse(file, element, labels, offset))
-            else:
-                labels.used.discard(file)
     if not labels.records and not labels.errors:
         raise UserError(f"{root} has no Pascal VOC file: none of its XML files starts with <annotation>.")
     labels.reorder(sorted(labels.classes))

@@ -2,12 +2,14 @@
 
 import os
 from collections import defaultdict
+from functools import cache
+from itertools import groupby
 from pathlib import Path
 
 from cst_d2.data.images import IMAGE_SUFFIXES
 from cst_d2.data.readers.finder import Finder, only_one
 from cst_d2.data.readers.labels import Labels, Record, looks_like, read_lines
-from cst_d2.data.readers.paths import IMAGE_LIKE, UNSUPPORTED, descend, folded, parts, walk
+from cst_d2.data.readers.paths import IMAGE_LIKE, UNSUPPORTED, descend, folded, parts, suffix_of, walk
 from cst_d2.data.readers.yolo_classes import is_class_list
 from cst_d2.data.readers.yolo_rows import SIGN
 from cst_d2.structures.dataset import Problem
@@ -64,33 +66,36 @@ def _has_rows(file: Path, among_labels: bool) -> bool:
     return looks_like(file, SIGN) or (among_labels and not looks_like(file, rb"\S"))
 
 
-def _label_files(files: list[Path], root: Path) -> dict[Path, Path | None]:
+def _label_files(labels: Labels, files: list[Path], root: Path) -> dict[Path, Path | None]:
     """The label file of each image: by YOLO's rule, else under labels/ as the image is under `root`, else beside it."""
-    own = descend(root, "labels")
-    listings: dict[Path, dict[str, Path]] = {}
-    for folder in {file.parent for file in files}:
-        listing = listings[folder] = {}
+    own, texts, pairs = descend(root, "labels"), cache(_texts), {}
+    for folder, images in groupby(files, lambda file: file.parent):
         mirror = [descend(own, *folder.relative_to(root).parts)] if folder.is_relative_to(root) else []
-        for place in (folder, *mirror, label_folder(folder)):  # the later goes first
-            texts = sorted(file for file in place.iterdir() if file.suffix.lower() == ".txt") if place.is_dir() else []
-            # No stem has a slash, so the keys for another letter case cannot hide an exact one.
-            listing |= {f"/{folded(file.stem)}": file for file in texts} | {file.stem: file for file in texts}
-    return {
-        file: listings[file.parent].get(file.stem) or listings[file.parent].get(f"/{folded(file.stem)}")
-        for file in files
-    }
+        places = [texts(place) for place in dict.fromkeys((label_folder(folder), *mirror, folder))]
+        for file in images:
+            keys = file.stem, f"/{folded(file.stem)}"
+            found = (place[key] for key in keys for place in places if key in place)
+            pairs[file] = source = next(found, None)
+            if source and (beside := texts(folder).get(keys[0], source)) != source:
+                if read_lines(beside) != read_lines(source):
+                    raise UserError(f"{file} has two label files that differ: {source} and {beside}. Delete one.")
+                labels.used.add(beside)
+    return pairs
+
+
+def _texts(folder: Path) -> dict[str, Path]:
+    """By their stem, and by a slash and their stem in any letter case. No stem has a slash, so none is hidden."""
+    names = sorted(os.listdir(folder)) if os.path.isdir(folder) else []  # noqa: PTH112, PTH208
+    files = {name[:-4]: folder / name for name in names if suffix_of(name) == ".txt"}
+    return {f"/{folded(stem)}": file for stem, file in files.items()} | files
 
 
 def _paired(labels: Labels, files: list[Path], root: Path) -> list[Record]:
-    pairs, claims, records = _label_files(files, root), defaultdict(list), []
+    pairs, claims, records = _label_files(labels, files, root), defaultdict(list), []
     for file, source in pairs.items():
         claims[source].append(file)
     labels.used |= {source for source in claims if source}
     for file, source in pairs.items():
-        if source and (beside := file.with_suffix(".txt")) != source and beside.is_file():
-            if read_lines(beside) != read_lines(source):
-                raise UserError(f"{file} has two label files that differ: {source} and {beside}. Delete one.")
-            labels.used.add(beside)
         if source and only_one(claims[source]) != file:
             message = f"{source.name} could belong to this image or to another of the same name; left out"
             labels.problems.append(Problem(str(file), message, (str(file),)))
