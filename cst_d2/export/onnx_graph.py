@@ -4,6 +4,7 @@ import io
 import math
 import warnings
 from fractions import Fraction
+from functools import cache
 
 import onnx
 import torch
@@ -59,6 +60,7 @@ def _resize_rows(image: Tensor, rows: Tensor) -> Tensor:
     return _over(sums + _ONE // 2, _ONE)
 
 
+@cache
 def _halves_rounded_down(short: int, longest: int) -> list[int]:
     """Sizes, as `long · _SIDES + short`, for which a scaled side ends in a half and `scaled_size` rounds it down.
 

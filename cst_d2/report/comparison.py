@@ -7,6 +7,7 @@ from cst_d2.report.charts import chart
 from cst_d2.report.figures import accuracy_chart, coupling_charts
 from cst_d2.report.record import Record
 
+_NETWORKS = ("teacher1", "teacher2", "fused")
 _CURVES = {
     "teacher1/AP": "AP of teacher1",
     "loss/labeled": "Loss on labelled images",
@@ -51,7 +52,7 @@ def _examples(runs: list[Record]) -> list[list[tuple[str, str]]]:
             for each in found["examples"]:
                 file = PurePath(each["file"]).name
                 row = rows.setdefault(file, [(f"Labels of {file}", each["labels"])])
-                row += [(f"{name}, {network}", each[network]) for network in ("teacher1", "fused") if network in each]
+                row += [(f"{name}, {network}", each[network]) for network in _NETWORKS if network in each]
     return list(rows.values())
 
 

@@ -44,7 +44,8 @@ class Record:
         self.steps = int(max((curve[-1, 0] for curve in self.curves.values()), default=0))
         self.burn_in: int = self.settings["SEMISUPNET.BURN_UP_STEP"]
         self.supervised = is_supervised(self.settings)
-        self.scores: dict[str, Any] = self.results.get("teacher1", {})
+        self.network = next((name for name, own in self.results.items() if own.get("default")), "teacher1")
+        self.scores: dict[str, Any] = self.results.get(self.network, {})
         self.classes: list[str] = list(self.scores.get("AP_per_class", self.evidence.get("classes", [])))
 
     @property

@@ -61,7 +61,7 @@ def test_voc_ap50_is_detectron2s(eleven_point, use_datasets, tmp_path):
     assert voc_ap50(dataset.samples, found, eleven_point=eleven_point) == pytest.approx(np.mean(expected))
 
 
-def test_e1_each_figure_names_its_metric():
+def test_each_figure_names_its_metric():
     # One of two objects is found, and a difficult third is not. VOC: recall 0.5 reaches 6 of 11 points.
     # COCO-style: recall 1/3 reaches 34 of 101.
     labels = (
@@ -85,7 +85,7 @@ def test_best_f1_by_hand():
     assert best_f1([truth], [detections(*rows)]) == pytest.approx((2 * 2 / (3 + 3), 0.4))
 
 
-def test_e6_the_fusion_gets_a_threshold_for_its_own_scores():
+def test_the_fusion_gets_a_threshold_for_its_own_scores():
     dataset = Dataset("x", ["a"], [sample([0, 0, 10, 10, 0], [20, 0, 30, 10, 0])])
     both = detections([0, 0, 10, 10, 0.9, 0], [20, 0, 30, 10, 0.8, 0], [60, 60, 70, 70, 0.6, 0])
     fused = fuse([both, both[:1]], iou=0.55)
@@ -93,7 +93,7 @@ def test_e6_the_fusion_gets_a_threshold_for_its_own_scores():
     assert len(fused.above(score(dataset, [fused])["threshold"])) == 2
 
 
-def test_e2_more_than_a_hundred_objects_can_all_be_found():
+def test_more_than_a_hundred_objects_can_all_be_found():
     grid = [[x, y, x + 4, y + 4] for x in range(0, 75, 5) for y in range(0, 50, 5)]
     dataset, found = (
         Dataset("x", ["a"], [sample(*([*box, 0] for box in grid))]),

@@ -1,23 +1,26 @@
 """Exports against the teacher that they were made from."""
 
 import json
+import re
 import shutil
 
 import numpy as np
 import onnx
 import onnxruntime
 import pytest
-import torch
 import yaml
-from helpers import liven, random_image, run_python, tiny_config
+from detectron2.config import get_cfg
+from detectron2.engine import DefaultPredictor
+from helpers import ROOT, random_image, run_python
+from PIL import Image
+from untrained_runs import CLASSES, CROWDED, PIXELS, write_results, write_run
 
-from cst_d2.config.files import dump_config
-from cst_d2.export.run import FORMATS, export_run
+from cst_d2.data.images import read_image, resize, scaled_size
+from cst_d2.export.onnx_graph import _resize
+from cst_d2.export.run import FORMATS, export_run, load_for_export
 from cst_d2.inference.run import TrainedRun
-from cst_d2.modeling.build import build_detector
 from cst_d2.utils.errors import UserError
 
-CLASSES = ["cat", "猫", "<a, b>"]
 # Landscape and shrunk; portrait and enlarged; so long that the limit on the long side decides.
 IMAGES = [random_image(*size).permute(1, 2, 0).numpy() for size in [(217, 333), (75, 50), (101, 610)]]
 RESNET_18 = "MODEL.RESNETS.DEPTH 18 MODEL.RESNETS.STEM_OUT_CHANNELS 64 MODEL.RESNETS.RES2_OUT_CHANNELS 64"
@@ -39,13 +42,7 @@ for name, bgr in np.load("images.npz").items():
 
 def make_run(folder, settings="", network="teacher2", threshold=0.0):
     sizes = "INPUT.MIN_SIZE_TEST 120 INPUT.MAX_SIZE_TEST 250 TEST.DETECTIONS_PER_IMAGE 20"
-    cfg = tiny_config(f"MODEL.PIXEL_STD [57.,57.,57.] {sizes} {settings}", "OUTPUT_DIR", folder)
-    teachers = torch.nn.ModuleList(liven(build_detector(cfg, seed), seed) for seed in range(2))
-    folder.mkdir()
-    (folder / "config.yaml").write_text(dump_config(cfg))
-    checkpoint = {"cst_d2_format": 1, "classes": CLASSES, "step": 1, "model": teachers.state_dict(prefix="teachers.")}
-    torch.save(checkpoint, folder / "model_final.pth")
-    return TrainedRun(folder, network, threshold)
+    return TrainedRun(write_run(folder, f"{sizes} {settings}"), network, threshold)
 
 
 def open_onnx(run, file):
@@ -127,6 +124,55 @@ def test_onnx_is_standard_describes_itself_and_is_written_in_silence(run, tmp_pa
     model = onnx.load(tmp_path / "new" / "model.onnx")
     onnx.checker.check_model(model, full_check=True)
     assert {node.domain for node in model.graph.node} == {""}
+    inner = onnx.shape_inference.infer_shapes(model).graph.value_info
+    types = {onnx.TensorProto.DataType.Name(value.type.tensor_type.elem_type) for value in inner}
+    assert types == {"FLOAT", "INT32", "INT64", "BOOL"}  # TensorRT computes in neither UINT8 nor DOUBLE
+
+
+@pytest.mark.parametrize(("short", "longest"), [(32, 32), (25, 42)])
+def test_the_graph_scales_images_as_predict_does_also_where_a_side_ends_in_a_half(short, longest):
+    sizes = [(side, other) for side in (10, 50, 64, 84) for other in range(3, 130, 2)]
+    for size in sizes + [size[::-1] for size in sizes[::9]]:
+        image = random_image(*size).permute(1, 2, 0)
+        wanted = resize(image.numpy(), *scaled_size(*size, short, longest))
+        np.testing.assert_array_equal(_resize(image.int(), short, longest), wanted)
+
+
+@pytest.mark.parametrize("detector", CROWDED)
+def test_exports_lose_nothing_to_the_caps(detector, tmp_path):
+    run = TrainedRun(write_run(tmp_path / "run", CROWDED[detector]), threshold=0)
+    wanted, exported = run.detect(PIXELS), [open_onnx(run, tmp_path / "model.onnx").run(None, {"image": PIXELS})[1]]
+    if detector == "faster_rcnn":
+        (cfg := get_cfg()).merge_from_file(str(export_run(run, "detectron2", tmp_path / "stock")[1]))
+        exported.append(DefaultPredictor(cfg)(PIXELS[..., ::-1])["instances"].scores.numpy())
+    assert len(wanted) > 100
+    for scores in exported:
+        np.testing.assert_allclose(scores, wanted.scores, atol=5e-5, rtol=0)
+
+
+def test_the_documented_call_reads_images_as_predict_does(tmp_path):
+    code, names = re.search(r"```python\n(.*?)```", (ROOT / "docs/export.md").read_text(), re.DOTALL)[1], {}
+    exec(code[: code.index("session = ")], names)
+    deep = np.random.default_rng(0).integers(900, 4000, (40, 60, 3), dtype=np.uint16)
+    hot, exif = deep[..., 0].copy(), Image.Exif()
+    hot[5, 5], exif[0x0112] = 65535, 6
+    Image.fromarray(deep[..., 0]).save(tmp_path / "grey.tif")
+    Image.fromarray(hot).save(tmp_path / "hot pixel.png")
+    names["cv2"].imwrite(str(tmp_path / "colour.png"), deep)
+    Image.fromarray(deep[..., 0] / np.float32(7)).save(tmp_path / "float.tif")
+    Image.fromarray(PIXELS).save(tmp_path / "turned.jpg", exif=exif)
+    Image.fromarray(np.dstack([PIXELS, PIXELS[..., 0]])).save(tmp_path / "transparent.png")
+    for file in tmp_path.iterdir():
+        np.testing.assert_array_equal(names["read_image"](str(file)), read_image(file), file.name)
+
+
+def test_an_export_takes_the_better_teacher_where_predict_fuses_them(run, tmp_path, caplog):
+    folder = shutil.copytree(run.folder.path, tmp_path / "run")
+    write_results(folder, default="fused")
+    with caplog.at_level("INFO", "cst_d2"):
+        chosen = load_for_export(folder, None)
+    assert (chosen.network, chosen.threshold) == ("teacher2", 0.5) and "Exporting teacher2" in caplog.text
+    assert [load_for_export(folder, name).network for name in ("teacher1", "fused")] == ["teacher1", "fused"]
 
 
 @pytest.mark.parametrize("format", FORMATS)

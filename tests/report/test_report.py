@@ -186,6 +186,37 @@ def test_mistakes_are_named(run, tmp_path):
         write_report([run])
 
 
+def test_only_a_report_is_replaced(run, tmp_path):
+    page = write_report([run], tmp_path / "page")
+    assert write_report([run], page) == page
+    for name, content in {"labels.json": '{"images": []}', "index.html": "<!doctype html><title>Mine</title>"}.items():
+        (file := tmp_path / name).write_text(content)
+        with pytest.raises(UserError, match="is not a report"):
+            write_report([run], file)
+        assert file.read_text() == content
+
+
+def test_a_page_says_what_the_validation_images_chose_and_takes_a_users_own_entries(run, tmp_path):
+    def results(content):
+        content["teacher1"].pop("default", None)
+        content["teacher2"] |= {"default": True, "bbox": {"AP": None}}
+        content |= {"supervised": dict(content["teacher1"]), "notes": "mine"}
+
+    def config(content):
+        content["TEST"]["RESULT"], content["MODEL"]["DETECTOR"] = "best", "MyDetector"
+        content["MINE"] = {"LAYERS": [{"width": 3}], "NOTHING": None, "EMPTY": {}}
+
+    other = shutil.copytree(run, tmp_path / "other")
+    edit(other / "results.json", results), edit(other / "config.yaml", config)
+    with (other / "metrics.json").open("a") as log:
+        log.write('{"iteration": 4, "phase": "done", "loss/labeled": NaN}\n')
+    for runs in ([other], [run, other]):
+        text = Page(write_report(runs, tmp_path / "page.html")).text
+        said = ("also chose the checkpoint, the default network and the score", "teacher2 (default)", "MyDetector")
+        assert all(words in text for words in said)
+    assert "also chose the score thresholds" in Page(write_report([run])).text
+
+
 def test_a_report_needs_neither_torch_nor_detectron2(run):
     code = "import sys; sys.modules.update(torch=None, detectron2=None); import cst_d2.report as r; "
     done = run_python("-c", code + "r.write_report(sys.argv[1:])", run, cwd=Path(__file__).parents[2])

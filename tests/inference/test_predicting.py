@@ -1,0 +1,125 @@
+"""`load`, `predict` and `eval` give one answer."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+import yaml
+from PIL import Image
+from untrained_runs import CLASSES, CROWDED, PIXELS, write_results, write_run
+
+import cst_d2
+from cst_d2.config.files import load_config
+from cst_d2.data.readers import list_splits
+from cst_d2.evaluation.rescore import score_run
+from cst_d2.evaluation.score_file import score_file
+from cst_d2.inference.limits import make_room
+from cst_d2.inference.predict import predict_files
+from cst_d2.inference.predictor import Predictor
+from cst_d2.inference.run import TrainedRun
+from cst_d2.utils.errors import UserError
+
+UNCAPPED = """TEST.DETECTIONS_PER_IMAGE 9999 MODEL.RPN.PRE_NMS_TOPK_TEST 9999 MODEL.RPN.POST_NMS_TOPK_TEST 9999
+    MODEL.DENSE.TOPK_PER_LEVEL 9999"""
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    write_results(run := write_run(tmp_path_factory.mktemp("crowded") / "run", CROWDED["faster_rcnn"]), "teacher2")
+    return run
+
+
+@pytest.fixture(scope="module")
+def detector(folder):
+    return cst_d2.load(folder)
+
+
+@pytest.fixture
+def photos(tmp_path):
+    (tmp_path / "photos").mkdir()
+    Image.fromarray(PIXELS).save(tmp_path / "photos" / "1.png")
+    return tmp_path / "photos"
+
+
+@pytest.mark.parametrize("name", CROWDED)
+def test_a_crowded_image_gets_the_boxes_of_a_model_without_caps(name, tmp_path):
+    run, free = (
+        TrainedRun(write_run(tmp_path / place, f"{CROWDED[name]} {more}"), threshold=0)
+        for place, more in (("run", ""), ("free", UNCAPPED))
+    )
+    found, wanted = run.predictor(PIXELS), free.predictor(PIXELS)
+    for network in run.networks:
+        assert len(found[network]) > 100
+        np.testing.assert_allclose(found[network].boxes, wanted[network].boxes, atol=1e-3)
+
+    # The same teachers still keep to the config's caps in training and under the paper's protocol.
+    cfg = load_config(run.folder.config)
+    assert all(len(each) <= 100 for each in Predictor(cfg, run.teachers)(PIXELS).values())
+    make_room(cfg, 3)  # as `cst-d2 train` does, whose validation therefore agrees with `predict`
+    assert len(Predictor(cfg, run.teachers)(PIXELS, "teacher1")["teacher1"]) == len(found["teacher1"])
+
+
+@pytest.mark.parametrize("cap", [3, 120])
+def test_a_cap_that_the_user_set_is_kept(cap, tmp_path):
+    settings = f"{CROWDED['faster_rcnn']} MODEL.RPN.POST_NMS_TOPK_TEST 900 TEST.DETECTIONS_PER_IMAGE {cap}"
+    assert len(cst_d2.load(write_run(tmp_path / "run", settings), threshold=0)(PIXELS)) == cap
+
+
+def test_eval_scores_what_predict_writes_at_the_runs_own_threshold(folder, detector, photos, tmp_path):
+    everything = cst_d2.load(folder, threshold=0)
+    predict_files(everything, [photos], tmp_path / "out", ["coco"], pictures=False)
+    coco = json.loads((tmp_path / "out" / "predictions.json").read_text())
+    boxes = [entry for entry in coco["annotations"] if min(entry["bbox"][2:]) > 2]
+    coco["annotations"] = boxes[:20] + boxes[-20:]
+    (labels := photos / "labels.json").write_text(json.dumps(coco))
+
+    figures = score_run(folder, labels)["teacher2"]
+    kept, right = len(detector(PIXELS)), sum(entry["score"] >= 0.5 for entry in coco["annotations"])
+    assert (figures["threshold"], figures["default"]) == (0.5, True) and 20 <= right < 40
+    assert [figures[key] for key in ("precision", "recall")] == pytest.approx([right / kept, right / 40], abs=0.03)
+    assert figures["tuned_F1"] > figures["F1"] and figures["tuned_threshold"] != 0.5
+    written = score_file(tmp_path / "out" / "predictions.json", labels, threshold=0.5)
+    assert [written[key] for key in ("AP", "F1")] == pytest.approx([figures[key] for key in ("AP", "F1")])
+
+
+def test_the_default_network_is_the_marked_one_or_else_teacher1(tmp_path):
+    folder = write_run(tmp_path / "run")
+    for mark, expected in {"fused": ("fused", 0.4), None: ("teacher1", 0.6)}.items():
+        write_results(folder, mark)
+        assert (cst_d2.load(folder).network, cst_d2.load(folder).threshold) == expected
+
+
+def test_a_list_of_images_gives_a_list_on_the_chosen_device(folder, photos):
+    detector = cst_d2.load(folder, device=torch.device("cpu"))
+    first, second = detector([photos / "1.png", PIXELS])
+    assert len(first) and torch.equal(first.scores, second.scores) and detector([]) == []
+    with pytest.raises(UserError, match="not a Tensor"):
+        detector(torch.zeros(3, 8, 8))
+    with pytest.raises(UserError, match="cpu or cuda"):
+        cst_d2.load(folder, device="tpu")
+
+
+def test_predict_reads_a_named_file_of_any_suffix_and_never_its_own_output(detector, photos, tmp_path):
+    def predicted(inputs, out):
+        predict_files(detector, inputs, out, ["coco"], pictures=out.name == "first")
+        return [image["file_name"] for image in json.loads((out / "predictions.json").read_text())["images"]]
+
+    assert predicted([photos], first := photos / "first") == ["1.png"]
+    assert predicted([photos], tmp_path / "second") == ["1.png"]
+    assert predicted([photos / "1.png", first, first / "pictures" / "1.jpg"], tmp_path / "third") == ["1.png"]
+    assert predicted([(photos / "1.png").rename(photos / "scan.0001")], tmp_path / "fourth") == ["scan.0001"]
+
+
+def test_a_predict_that_reads_nothing_leaves_its_folder_free(detector, photos, tmp_path):
+    (photos / "1.png").write_text("broken")
+    with pytest.raises(UserError, match="None of the images"):
+        predict_files(detector, [photos], tmp_path / "out", ["csv"], pictures=False)
+    assert not (tmp_path / "out").exists()
+
+
+def test_yolo_output_has_the_splits_that_ultralytics_needs_but_no_validation_set_of_ours(detector, photos, tmp_path):
+    predict_files(detector, [photos], out := tmp_path / "out", ["yolo"], pictures=False)
+    content = yaml.safe_load((out / "data.yaml").read_text())
+    assert all((out / content[split] / "1.png").is_file() for split in ("train", "val"))
+    assert list(content["names"].values()) == CLASSES and list_splits(out / "data.yaml") == ["train"]
