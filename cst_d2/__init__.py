@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    import torch
     from detectron2.config import CfgNode
 
     from cst_d2.engine.trainer import CycleTrainer as CycleTrainer
@@ -36,11 +37,19 @@ def train(
     return Path(out)
 
 
-def load(run: str | Path, network: str | None = None, threshold: float | None = None) -> "Trained":
-    """The detector in a run's folder. `threshold` defaults to the one with the best F1 in validation."""
+def load(
+    run: str | Path,
+    network: str | None = None,
+    threshold: float | None = None,
+    device: "str | torch.device | None" = None,
+) -> "Trained":
+    """The detector in a run's folder. Call it on an image, or on a list of images.
+
+    By default it is the run's best network, at the threshold with the best F1 in validation, on a GPU if there is one.
+    """
     from cst_d2.inference.run import load_run  # PyTorch takes seconds to import, and may be absent
 
-    return load_run(run, network, threshold)
+    return load_run(run, network, threshold, device)
 
 
 def add_cst_config(cfg: "CfgNode") -> None:

@@ -12,6 +12,7 @@ CLASSES = ["cat", "猫", "<a, b>"]
 PIXELS = random_image(64, 64).permute(1, 2, 0).contiguous().numpy()
 # With these, a teacher is confident of more boxes in PIXELS than its caps on detections and on candidates let through.
 _CAPS = "TEST.DETECTIONS_PER_IMAGE 100 MODEL.RPN.PRE_NMS_TOPK_TEST 200 MODEL.RPN.POST_NMS_TOPK_TEST 100"
+_CAPS += " MODEL.ROI_HEADS.NMS_THRESH_TEST 0.9 TEST.FUSION_IOU 0.95"
 CROWDED = {
     "faster_rcnn": f"{_CAPS} MODEL.ANCHOR_GENERATOR.SIZES [[8],[12],[16],[24],[32]] "
     "MODEL.ROI_HEADS.SCORE_THRESH_TEST 0.3",

@@ -14,7 +14,7 @@ from cst_d2.data.classes import class_positions
 from cst_d2.data.listing import Listing, as_id
 from cst_d2.data.readers.labels import id_text
 from cst_d2.data.readers.paths import folded, parts
-from cst_d2.data.readers.split_names import split_name
+from cst_d2.data.readers.split_names import innermost_split
 from cst_d2.ensemble.prediction_files import ImagePredictions, Predictions
 from cst_d2.structures.boxes import overlapping_pairs
 from cst_d2.structures.dataset import Dataset, Sample, as_arrays
@@ -67,13 +67,11 @@ def _in_pixels(source: Path, pairs: Sequence[tuple[ImagePredictions, Sample]]) -
                 f"{sample.height}. Its boxes seem to be for the image turned on its side."
             )
     found = [image.found.rescaled(image.size, (sample.width, sample.height)) for image, sample in pairs]
-    if any(getattr(sample, "stated_size", None) and not all(image.size) for image, sample in pairs):
+    if any(sample.stated_size and not all(image.size) for image, sample in pairs):
         # The file states no sizes, and could be for the images as they were labelled or as they now are on disk.
         samples = [sample for _, sample in pairs]
         scaled = [
-            own
-            if all(image.size)
-            else own.rescaled(getattr(sample, "stated_size", None), (sample.width, sample.height))
+            own if all(image.size) else own.rescaled(sample.stated_size, (sample.width, sample.height))
             for own, (image, sample) in zip(found, pairs, strict=True)
         ]
         as_labelled = _hits(samples, scaled) >= _hits(samples, found)
@@ -121,8 +119,7 @@ def _check_origins(source: Path, pairs: Sequence[tuple[ImagePredictions, Sample]
 
 def _join_across_folders(source: Path, name: str, known: str) -> None:
     """Refuses to take an image for its namesake in another split, and warns if the folders differ otherwise."""
-    folders = (reversed(parts(folded(path))[-4:-1]) for path in (name, known))
-    splits = [next(filter(None, map(split_name, steps)), None) for steps in folders]
+    splits = [innermost_split(parts(path)[-4:-1]) for path in (name, known)]
     if None not in splits and splits[0] != splits[1]:
         raise UserError(f"{source} is about {name}, which has the name of {known} but is in another split.")
     logger.warning("The images of %s are joined across differing folders: %s is taken for %s.", source, name, known)

@@ -106,9 +106,7 @@ def write_predictions(path: Path, kind: str, listing: Listing, detections: Seque
     boxes = [
         {key: value, **entry}
         for value, sample, found in zip(values, samples, detections, strict=True)
-        for entry in result_entries(
-            found.rescaled((sample.width, sample.height), getattr(sample, "stated_size", None)), categories
-        )
+        for entry in result_entries(found.rescaled((sample.width, sample.height), sample.stated_size), categories)
     ]
     content = boxes if kind == "coco" else {"annotations": [{"id": at} | box for at, box in enumerate(boxes)]}
     write_json(path, content, indent=None)

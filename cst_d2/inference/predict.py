@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 
 from cst_d2.data.images import read_image
 from cst_d2.data.readers import find_images
-from cst_d2.data.readers.paths import absolute, relative_names
+from cst_d2.data.readers.paths import OUTPUT_MARKER, absolute, relative_names
 from cst_d2.inference.drawing import draw, score_captions
 from cst_d2.inference.run import Trained
 from cst_d2.inference.writers import WRITERS, Prediction, Write, with_folder
@@ -16,7 +16,6 @@ from cst_d2.utils.console import progress_bar
 from cst_d2.utils.errors import UserError
 
 logger = logging.getLogger(__name__)
-OUTPUT_MARKER = ".cst_d2_output"
 _PICTURES = "pictures"
 _PICTURE_SIDES = (640, 1920)  # small images are enlarged, so that the captions do not hide them
 

@@ -71,7 +71,8 @@ def _yolo(out: Path, classes: list[str]) -> Iterator[Write]:
         with_folder(out / "labels" / image.name.with_suffix(".txt")).write_text("".join(lines))
         _link_image(out, image)
 
-    description = {"train": "images", "names": dict(enumerate(classes))}
+    # ultralytics refuses a file without `val`. Our own reader takes one that repeats `train` for none.
+    description = {"train": "images", "val": "images", "names": dict(enumerate(classes))}
     write_text(out / "data.yaml", f"# Model-labelled by cst_d2\n{yaml.safe_dump(description, allow_unicode=True)}")
     for folder in (out, out / "labels"):  # where Label Studio has it, and where LabelImg looks
         write_text(with_folder(folder / "classes.txt"), "".join(f"{name}\n" for name in classes))

@@ -6,10 +6,13 @@ import numpy as np
 import pytest
 import torch
 import yaml
+from helpers import ROOT
 from PIL import Image
+from typer.testing import CliRunner
 from untrained_runs import CLASSES, CROWDED, PIXELS, write_results, write_run
 
 import cst_d2
+from cst_d2.commands.app import app
 from cst_d2.config.files import load_config
 from cst_d2.data.readers import list_splits
 from cst_d2.evaluation.rescore import score_run
@@ -123,3 +126,8 @@ def test_yolo_output_has_the_splits_that_ultralytics_needs_but_no_validation_set
     content = yaml.safe_load((out / "data.yaml").read_text())
     assert all((out / content[split] / "1.png").is_file() for split in ("train", "val"))
     assert list(content["names"].values()) == CLASSES and list_splits(out / "data.yaml") == ["train"]
+
+
+def test_the_command_prints_the_packages_version():
+    name, version = CliRunner().invoke(app, ["--version"]).stdout.split()
+    assert name == "cst-d2" and f'version = "{version}"' in (ROOT / "pyproject.toml").read_text()
