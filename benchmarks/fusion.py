@@ -15,7 +15,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("run", type=Path)
     run = TrainedRun(parser.parse_args().run, "fused")
-    evaluation = evaluate(run.cfg, run.teachers, load_datasets(run.cfg.DATASETS.TEST))
+    evaluation = evaluate(run.cfg, run.teachers, load_datasets(run.cfg.DATASETS.TEST, scoring=True))
     assert evaluation
     cap, teachers = run.cfg.TEST.DETECTIONS_PER_IMAGE, ("teacher1", "teacher2")
     print(*(f"{name}  {evaluation.results[name]['AP']:.2f}" for name in teachers), sep="\n")
