@@ -80,10 +80,13 @@ class Crowding:
 
     @classmethod
     def of(cls, cfg: CfgNode) -> "Crowding | None":
-        """None if the caps are fixed, or if the cap on detections is not one that `make_room` gives, but the user's."""
+        """None if the caps are fixed, or if the user has asked for a number of boxes.
+
+        That is so with a cap below the default of 100, and with a higher one that stands in for a score floor.
+        """
         usual, long = Caps.of(cfg), cfg.INPUT.MAX_SIZE_TEST
-        planned = Caps(100, 0, 0, 0).with_room(int(usual.cells / _PER_OBJECT[3]))
-        if not cfg.TEST.CROWDED_SCORE or not 100 <= usual.detections <= planned.detections:
+        by_number = usual.detections < 100 or (usual.detections > 100 and not cfg.MODEL.ROI_HEADS.SCORE_THRESH_TEST)
+        if by_number or not cfg.TEST.CROWDED_SCORE:
             return None
         pixels = min(cfg.INPUT.MIN_SIZE_TEST or math.inf, long) * long
         objects = min(max(_FEWEST_OBJECTS, pixels // _PIXELS_PER_OBJECT), _MOST_OBJECTS)

@@ -75,8 +75,9 @@ class Record:
     @property
     def validation(self) -> dict[str, Any] | None:
         """The evidence behind results.json; None if there is none, or if it is of another evaluation."""
-        found = self.evidence.get("validation")
-        return found if found and found["scores"].items() <= self.scores.items() else None
+        found = self.evidence.get("validation") or {}
+        belongs = found and found.get("network", "teacher1") == self.network
+        return found if belongs and found["scores"].items() <= self.scores.items() else None
 
 
 def read_records(paths: Sequence[Path]) -> list[Record]:

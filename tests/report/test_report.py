@@ -93,7 +93,8 @@ def test_a_whole_run_has_every_part(run):
     assert {"Loss", "Mean consistency", "end of burn-in", "Main settings", *PSEUDO, *SCORED} <= set(page.texts)
     assert "Cycle self-training with DCR on 4 labelled and 4 unlabelled images · 80 classes · 4 steps" in page.text
     for network, figures in json.loads((run / "results.json").read_text()).items():
-        assert f"{network} {figures['AP']:.1f} AP {figures['AP50']:.1f} AP50" in page.text
+        name = network + ", the default" * figures.get("default", False)
+        assert f"{name} {figures['AP']:.1f} AP {figures['AP50']:.1f} AP50" in page.text
     assert "60 more" in page.texts
     assert write_report([run], run / "new" / "page.html").read_bytes() == (run / "report.html").read_bytes()
 
