@@ -88,7 +88,7 @@ class MetricsWriter(ScalarWriter):
 
     def write_scalars(self, step: int, scalars: dict[str, float]) -> None:
         with self.folder.metrics.open("a") as file:
-            file.write(json.dumps({"iteration": step, **scalars}) + "\n")
+            file.write(json.dumps({"iteration": step} | dict(sorted(scalars.items()))) + "\n")
 
 
 class TensorBoardWriter(ScalarWriter):
