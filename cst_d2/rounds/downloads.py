@@ -7,6 +7,7 @@ from pathlib import Path
 from cst_d2.config.files import override_config
 from cst_d2.planning.models import FULL_SIZE, HEADS, model_config
 from cst_d2.planning.plan import PRESETS
+from cst_d2.planning.request import DEFAULT_MODEL
 from cst_d2.rounds.settings import load_settings, read_config_file
 from cst_d2.utils.dotted import flatten
 from cst_d2.utils.errors import UserError
@@ -26,7 +27,7 @@ def needs_of_train(model: str | None, preset: str | None, overrides: Sequence[st
             raise UserError(f"{option} must be one of {', '.join(choices)}, not {value}.")
     needs = Needs()
     for name in [preset] if preset else _DEFAULT_PRESETS:
-        override_config(cfg := model_config(model or "faster_rcnn", name), overrides)
+        override_config(cfg := model_config(model or DEFAULT_MODEL, name), overrides)
         needs.weights.add(cfg.MODEL.WEIGHTS)
     return needs
 
