@@ -133,6 +133,7 @@ def _one_file_a_split(root: Path, found: list[Path], joinable: bool) -> dict[Pat
     parts = {file: name for file in found if (name := names[steps[file]])}
     splits = in_order(parts.values())
     rivals = len({(file.parent, name) for file, name in parts.items()}) < len(parts)
+    rivals |= len({len(steps[file]) for file in parts}) > 1  # such as the val.json of a run in this folder
     if not joinable or rivals or len(splits) < 2 or (len(parts) < len(found) and splits[0] not in TRAINING):
         listed = ", ".join(str(file.relative_to(root)) for file in found[:6])
         raise UserError(f"{root} holds several files that may be labels. Name one: {listed}.")

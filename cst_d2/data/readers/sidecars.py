@@ -25,9 +25,10 @@ def attach_images(labels: Labels, images: Path | None) -> None:
     taken = {record.file for record in labels.records}
     for folder, records in by_folder.items():
         homes = list({record.file.parent for record in records if record.file})
+        within = images if images and all(home.is_relative_to(images) for home in homes) else None
         for record in records:
             if record.file is None and record.name:
-                (file,) = finder.locate([record.name], homes or places[folder], None if homes else images)
+                (file,) = finder.locate([record.name], homes or places[folder], within)
                 record.file = None if file in taken else file
             record.name = record.name or record.source.stem
 
