@@ -82,14 +82,10 @@ def _checksum(file: str, version: tuple[int, int]) -> str:
 @cache
 def _identity(file: str, version: tuple[int, int]) -> Identity:
     try:
-        thumbnail = _shrunk(_grey(file, 6 * _SIDE), _SIDE).tobytes()
+        thumbnail = _shrunk(cv2.cvtColor(read_image(file, at_least=6 * _SIDE), cv2.COLOR_RGB2GRAY), _SIDE).tobytes()
     except UnreadableImage:  # the readers and the loader report it
         return Identity(file, version[0])
     return Identity(file, version[0], _checksum(file, version), thumbnail)
-
-
-def _grey(file: str, at_least: int) -> np.ndarray:
-    return cv2.cvtColor(read_image(file, at_least=at_least), cv2.COLOR_RGB2GRAY)
 
 
 def _shrunk(grey: np.ndarray, side: int) -> np.ndarray:
@@ -206,10 +202,23 @@ def _same_in_detail(known: Identity, image: Identity, turn: int) -> bool:
     """Whether no small region differs. If the known file is no longer there, the thumbnails have decided."""
     if _identity(known.file, _version(known.file)).checksum != known.checksum:
         return True
-    greys = [_grey(each.file, 4 * _DETAIL) for each in (known, image)]
+    pictures = [read_image(each.file, at_least=4 * _DETAIL) for each in (known, image)]
+    if _differ_in_tint_alone(*pictures):
+        return False
+    greys = [cv2.cvtColor(each, cv2.COLOR_RGB2GRAY) for each in pictures]
     side = int(np.clip(min(*greys[0].shape, *greys[1].shape) // 4, _SIDE, _DETAIL))
     first, second = _shrunk(greys[0], side), _turns(_shrunk(greys[1], side))[turn]
     edges = np.minimum(*(cv2.morphologyEx(each, cv2.MORPH_GRADIENT, np.ones((3, 3))) for each in (first, second)))
     allowed = 10 + np.minimum(0.5 * edges, 0.18 * np.ptp(first))  # resizing moves edges, but adds none
     gaps = cv2.absdiff(first, second)
     return bool((gaps <= allowed).all() and gaps.mean() < 0.5 * first.std())  # faint noise is no likeness
+
+
+def _differ_in_tint_alone(first: np.ndarray, second: np.ndarray) -> bool:
+    """Saving shifts no colour without also blurring edges, so such (H, W, 3) pictures were rendered or taken apart."""
+    if first.shape != second.shape:
+        return False
+    step = 1 + max(first.shape) // (8 * _DETAIL)
+    gaps = first[::step, ::step].astype(np.int16) - second[::step, ::step]
+    shift = np.abs(np.median(gaps, axis=(0, 1))).max()
+    return bool(shift >= 1 and np.abs(gaps).max() <= shift + 4)

@@ -123,14 +123,14 @@ def select_images(
     elif not (held_before and (files := set(held_before(train)))):
         files, whole = choose_validation(train, held_out or None, history)
     train, chosen = divide(train, files)
-    if chosen.samples:
-        logger.info("%d labelled images are held out for validation.", len(chosen.samples))
     held = replace(held, samples=held.samples + chosen.samples) if held.samples else chosen
     if not _has_boxes(divide(train, set(_related(held, train, scenes=whole)))[0]):
         train, held = replace(train, samples=train.samples + held.samples), replace(held, samples=[])
     if not held.samples:
         logger.warning("The run will have no scores: too few labelled images are left that could be held out.")
-    elif not whole:
+    elif chosen.samples:
+        logger.info("%d labelled images are held out for validation.", len(chosen.samples))
+    if held.samples and not whole:
         logger.warning(
             "Training and validation have to share a video or picture, so the scores only tell how well the detector "
             "does on its other parts. To learn more, give images from elsewhere as --val."

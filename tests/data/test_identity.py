@@ -40,6 +40,17 @@ def test_featureless_images_are_copies_only_byte_for_byte(tmp_path):
     assert len(find_copies(images, images)) == 8
 
 
+def test_renderings_that_differ_in_tint_alone_are_distinct_but_their_jpegs_are_copies(tmp_path):
+    for shade in range(3):
+        (picture := Image.new("RGB", (80, 60), (50 + shade, 40, 40))).paste("cyan", (44, 20, 72, 48))
+        picture.save(tmp_path / f"{shade}.png")
+    known = identify(*tmp_path.iterdir())
+    assert copies_among(known) == []
+    for quality in (40, 75, 95):
+        picture.save(tmp_path / f"{quality}.jpg", quality=quality)
+    assert len(find_copies(known, identify(*tmp_path.glob("*.jpg")))) == 3
+
+
 def test_a_file_that_was_replaced_is_read_again(tmp_path):
     (before,) = identify(save(tmp_path / "a.png", 0))
     assert find_copies([before], identify(save(tmp_path / "a.png", 1))) == {}

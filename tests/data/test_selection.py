@@ -2,6 +2,7 @@ import json
 import shutil
 
 import pytest
+from pictures import labeled, names, photos, save
 
 from cst_d2.data.demo import write_shapes
 from cst_d2.data.selection import select_images
@@ -90,6 +91,15 @@ def test_a_partly_labelled_export_does_not_teach_background(annotated, options, 
     labels.write_text(json.dumps(coco))
     selection = select_images(labels, **{k: tmp_path / v if k == "unlabeled" else v for k, v in options.items()})
     assert (len(files(selection.labeled) | files(selection.val)), len(selection.unlabeled.samples)) == expected
+
+
+def test_phone_photos_are_among_the_unlabelled_images_and_a_damaged_one_is_counted(tmp_path):
+    labels = labeled(tmp_path / "set", photos(range(5)))
+    for number, name in enumerate(("p.png", "q.HEIC", "r.avif"), start=5):
+        save(tmp_path / "phone" / name, number)
+    (damaged := tmp_path / "phone" / "s.HEIC").write_bytes(b"damaged")
+    selection = select_images(labels, tmp_path / "phone")
+    assert (names(selection.unlabeled), list(selection.left_out)) == ({"p.png", "q.HEIC", "r.avif"}, [str(damaged)])
 
 
 def test_folders_named_after_splits_are_splits(tmp_path):
