@@ -5,7 +5,7 @@ import logging
 import os
 import zlib
 from base64 import b64decode, b64encode
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -107,7 +107,7 @@ def warn_of_seen_images(folders: Iterable[RunFolder], dataset: Dataset) -> dict[
     """How many of the images these runs or their ancestors saw: `trained`, `unlabeled`, `siblings` and `validated`."""
     seen = _joined(map(read_history, folders))
     rest = identities(dataset) if seen.labeled else []
-    searches = {
+    searches: dict[str, tuple[Callable[..., Collection[str]], list[Identity], str]] = {
         "trained": (find_copies, seen.labeled, "The run was trained on %d of these %d images."),
         "unlabeled": (find_copies, seen.unlabeled, "The run was trained on %d of these %d images, without labels."),
         "siblings": (
@@ -119,7 +119,7 @@ def warn_of_seen_images(folders: Iterable[RunFolder], dataset: Dataset) -> dict[
     }
     counts = {}
     for kind, (find, known, message) in searches.items():
-        found: Any = find(known, rest)
+        found = find(known, rest)
         counts[kind], rest = len(found), [image for image in rest if image.file not in found]
         if found:
             level = logging.INFO if kind == "validated" else logging.WARNING

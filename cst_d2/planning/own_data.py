@@ -29,7 +29,7 @@ _DATASET_KEYS = {"labeled": "TRAIN_LABEL", "unlabeled": "TRAIN_UNLABEL", "val": 
 def train_on_files(
     request: Request, out: Path, *, resume: bool = False, processes: int = 1, overrides: Sequence[Any] = ()
 ) -> None:
-    for option, known in {"method": METHODS, "preset": PRESETS, "model": HEADS | FULL_SIZE}.items():
+    for option, known in {"method": [*METHODS], "preset": [*PRESETS], "model": [*HEADS, *FULL_SIZE]}.items():
         if getattr(request, option) not in (None, *known):
             raise UserError(f"The {option} must be one of {', '.join(known)}, not {getattr(request, option)!r}.")
     override_config(model_config(request.model or DEFAULT_MODEL, "small"), overrides)  # a typo stops at once
@@ -47,7 +47,8 @@ def train_on_files(
         _launch(cfg, folder, processes)
         return
     if not (request.labeled or (resume and folder.request.exists())):
-        raise UserError(f"{f'{out} holds no run of `cst-d2 train` to resume. ' * resume}A new run needs --labeled.")
+        nothing = f"{out} holds no run of `cst-d2 train` to resume. " if resume else ""
+        raise UserError(f"{nothing}A new run needs --labeled.")
     with locked(out, "start"):
         failed_start = visible(out) == {folder.data.name} and (folder.request.exists() or not visible(folder.data))
         if visible(out) and not failed_start:
@@ -80,7 +81,7 @@ def start_run(request: Request, out: Path, processes: int = 1, overrides: Sequen
         init = str(earlier.result_checkpoint("best")) if Path(init).is_dir() else init
     model = model or DEFAULT_MODEL
     preset = preset or ("paper" if model in FULL_SIZE else _fitting_preset(init))
-    start = ["SEED", request.seed, *overrides, *(["MODEL.WEIGHTS", init] if init else [])]
+    start: list[Any] = ["SEED", request.seed, *overrides, *(["MODEL.WEIGHTS", init] if init else [])]
 
     selection = request.select([dict(zip(start[::2], start[1::2], strict=True)).get("MODEL.WEIGHTS", "")])
     method = request.method or ("cst" if selection.unlabeled.samples else "supervised")

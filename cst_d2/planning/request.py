@@ -103,7 +103,8 @@ def require_same_request(request: Request, folder: RunFolder) -> None:
     if gone := [path for key in _PLACES for path in as_paths(getattr(now, key)) if not path.exists()]:
         raise UserError(f"{gone[0]} does not exist. If the data has moved, name its new place as you resume.")
     with locked(folder.path, "training"):
-        datasets, paths = read_given(now.labeled, now.unlabeled, now.val, now.images).datasets(), {}
+        datasets = read_given(now.labeled, now.unlabeled, now.val, now.images).datasets()
+        paths: dict[str, str] = {}
         for role, name in _ROLES.items():
             try:
                 paths |= relocated(lists[role], datasets, labels=role != "unlabeled")
