@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from cst_d2.config.files import override_config
+from cst_d2.config.files import override_config, read_config_file
 from cst_d2.planning.models import FULL_SIZE, HEADS, model_config
 from cst_d2.planning.plan import PRESETS
 from cst_d2.planning.request import DEFAULT_MODEL
-from cst_d2.rounds.settings import load_settings, read_config_file
+from cst_d2.rounds.settings import load_settings
 from cst_d2.utils.dotted import flatten
 from cst_d2.utils.errors import UserError
 

@@ -7,12 +7,10 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any, cast
 
-import yaml
-from detectron2.config import CfgNode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from cst_d2.config.files import load_config, override_config, require_config_file
+from cst_d2.config.files import load_config, override_config, read_config_file
 from cst_d2.ensemble.ensemble import Ensemble
 from cst_d2.planning.models import FULL_SIZE, HEADS, model_config
 from cst_d2.planning.plan import METHODS, PRESETS, default_preset
@@ -89,15 +87,6 @@ class Settings:
             "fill_empty": self.fusion.fill_empty or fallback is not None,
         }
         return Ensemble(weights=[member.weight for member in self.members.values()], **own)
-
-
-def read_config_file(file: Path) -> dict[str, Any]:
-    """Its entries and those of its bases, unchecked."""
-    require_config_file(file)
-    try:
-        return dict(CfgNode.load_yaml_with_base(str(file)))
-    except (ValueError, TypeError, AttributeError, yaml.YAMLError) as error:
-        raise UserError(f"{file} is not a valid config: {error}") from error
 
 
 def load_settings(file: Path, overrides: Sequence[str] = (), preset: str | None = None) -> Settings:

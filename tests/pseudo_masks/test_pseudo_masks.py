@@ -111,7 +111,7 @@ def test_any_box_gets_a_mask_inside_it(seed):
 
 def test_sam_2_outlines_shapes_as_the_librarys_own_pipeline_does(tmp_path, monkeypatch):
     transformers = pytest.importorskip("transformers")
-    with pytest.raises(UserError, match="cannot be had"):
+    with pytest.raises(UserError, match="could not be downloaded or read"):
         Sam2(str(tmp_path))
     try:
         segmenter, processor = Sam2(DEFAULT_MODEL), transformers.Sam2Processor.from_pretrained(DEFAULT_MODEL)
