@@ -57,9 +57,8 @@ class Record:
     @property
     def choices(self) -> list[str]:
         """What the validation images decided, besides giving the scores."""
-        compared = len(self.results.keys() - {"supervised"}) > 1
-        network = compared and any(own.get("default") for own in self.results.values())
         checkpoint = self.settings["TEST.RESULT"] == "best"
+        network = checkpoint and "teacher2" in self.results and self.scores.get("default", False)
         return ["the checkpoint"] * checkpoint + ["the default network"] * network + ["the score thresholds"]
 
     @property

@@ -1,6 +1,7 @@
 """`load`, `predict` and `eval` give one answer."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -61,6 +62,13 @@ def test_a_crowded_image_gets_the_boxes_of_a_model_without_caps(name, tmp_path):
     assert all(len(each) <= 100 for each in Predictor(cfg, run.teachers)(PIXELS).values())
     make_room(cfg, 3)  # as `cst-d2 train` does, whose validation therefore agrees with `predict`
     assert len(Predictor(cfg, run.teachers)(PIXELS, "teacher1")["teacher1"]) == len(found["teacher1"])
+
+
+def test_an_ensemble_keeps_all_boxes_of_a_crowded_image(folder, tmp_path):
+    summary = {"members": [{"name": "only"}], "fusion": {"iou": 0.95}, "rounds": [{"threshold": 0}], "result": 0}
+    (tmp_path / "rounds.json").write_text(json.dumps(summary | {"classes": CLASSES}))
+    shutil.copytree(folder, tmp_path / "round0" / "only")
+    assert len(cst_d2.load(tmp_path)(PIXELS)) == len(cst_d2.load(tmp_path, "only", threshold=0)(PIXELS)) > 100
 
 
 @pytest.mark.parametrize(("cap", "floor"), [(3, 0.3), (120, 0)])
