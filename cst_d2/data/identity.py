@@ -133,8 +133,9 @@ def shared_images(first: Dataset, second: Dataset) -> list[tuple[str, str]]:
 
 def sibling_images(first: Dataset, second: Dataset) -> list[tuple[str, str]]:
     """As `shared_images`, for images that are no copies but have one source: a photo, a video or a tiled picture."""
-    copies = {file for _, file in shared_images(first, second)}
-    siblings = find_siblings(identities(first), identities(second))
+    known, images = (identify_images((sample.file for sample in each.samples), read=False) for each in (first, second))
+    siblings = find_siblings(known, images)
+    copies = find_copies(identities(first), identify_images(siblings)) if siblings else {}
     return [(sibling, file) for file, sibling in siblings.items() if file not in copies]
 
 
