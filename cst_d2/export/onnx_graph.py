@@ -16,6 +16,7 @@ from cst_d2.data.images import scaled_size
 from cst_d2.export.onnx_heads import clip, count_up, detect, larger_than, select, shape_of
 from cst_d2.inference.limits import Caps, Crowding
 from cst_d2.modeling.detector import Detector
+from cst_d2.utils.errors import UserError
 
 OPSET = 16  # the first whose RoiAlign has Detectron2's half-pixel alignment
 _ONE = 1 << 22  # Pillow's fixed-point unit
@@ -28,16 +29,19 @@ def to_onnx(model: Detector, cfg: CfgNode) -> onnx.ModelProto:
     buffer = io.BytesIO()
     with warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore")  # the tracer warns of every assertion in Detectron2
-        torch.onnx.export(
-            _Graph(model, cfg).eval(),
-            (torch.zeros(48, 64, 3, dtype=torch.uint8),),
-            buffer,  # type: ignore[arg-type]
-            input_names=["image"],
-            output_names=outputs,
-            dynamic_axes={"image": {0: "height", 1: "width"}} | {name: {0: "detections"} for name in outputs},
-            opset_version=OPSET,
-            dynamo=False,
-        )
+        try:
+            torch.onnx.export(
+                _Graph(model, cfg).eval(),
+                (torch.zeros(48, 64, 3, dtype=torch.uint8),),
+                buffer,  # type: ignore[arg-type]
+                input_names=["image"],
+                output_names=outputs,
+                dynamic_axes={"image": {0: "height", 1: "width"}} | {name: {0: "detections"} for name in outputs},
+                opset_version=OPSET,
+                dynamo=False,
+            )
+        except torch.onnx.errors.UnsupportedOperatorError as error:
+            raise UserError(f"This run's model uses an operator that ONNX lacks: {error}") from error
     graph = onnx.load_from_string(buffer.getvalue())
     graph.graph.output[0].type.tensor_type.shape.dim[1].dim_value = 4  # the exporter cannot infer it
     return graph

@@ -61,17 +61,22 @@ def run(data):
     return out
 
 
-def test_eval_repeats_the_runs_results_and_t6_they_are_the_best_checkpoints(run, data, capsys):
+def test_eval_repeats_the_runs_results_and_they_are_the_best_checkpoints(run, data, capsys):
     assert cli("eval", run, "--data", data / "val.json", "--json") is None
     printed, results = json.loads(capsys.readouterr().out), read(run / "results.json")
     assert [printed[name]["AP50"] for name in results] == [figures["AP50"] for figures in results.values()]
-    assert results["teacher1"]["AP"] == max(line.get("teacher1/AP", 0) for line in metrics(run)) > 0
+    best = max(line.get(f"{name}/AP", 0) for line in metrics(run) for name in results)
+    assert (
+        [own["AP"] for each in (printed, results) for own in each.values() if own.get("default")]
+        == [best] * 2
+        != [0, 0]
+    )
     assert (run / "model_final.pth").exists()
     assert "&lt;script&gt;" in (page := (run / "report.html").read_text())
     assert "<script>" not in page
 
 
-def test_e3_e4_d4_eval_takes_the_labels_as_they_are_now_whatever_their_numbers(run, data, tmp_path, capsys):
+def test_eval_takes_the_labels_as_they_are_now_whatever_their_numbers(run, data, tmp_path, capsys):
     def score(coco):
         (tmp_path / "labels.json").write_text(json.dumps(coco))
         assert cli("eval", run, "--data", tmp_path / "labels.json", "--images", data, "--json") is None
@@ -149,7 +154,7 @@ def test_a_run_follows_its_data_to_another_place_but_takes_no_other_data(run, da
     assert same_tensors(*(torch.load(folder / "model_final.pth")["model"] for folder in (run, tmp_path / "run")))
 
 
-def test_t6_one_switch_trains_the_baseline_on_the_same_images(data, tmp_path):
+def test_one_switch_trains_the_baseline_on_the_same_images(data, tmp_path):
     for method in ("supervised", "ut"):
         assert train_command(data, tmp_path / method, "--method", method, "--labeled-count", 3) is None
     assert read(tmp_path / "ut" / "split.json")["labeled"] == read(tmp_path / "supervised" / "split.json")["labeled"]
@@ -158,7 +163,7 @@ def test_t6_one_switch_trains_the_baseline_on_the_same_images(data, tmp_path):
     assert list(read(tmp_path / "ut" / "results.json")) == ["teacher1"]
 
 
-def test_c5_init_takes_a_detector_for_other_classes(run, tmp_path, caplog):
+def test_init_takes_a_detector_for_other_classes(run, tmp_path, caplog):
     write_shapes(tmp_path / "train", 5, seed=9, size=64)
     assert train_command(tmp_path, tmp_path / "run", "--init", run) is None
     assert "start anew: roi_heads.box_predictor.cls_score.weight" in caplog.text
@@ -206,14 +211,14 @@ def test_predictions_in_every_format_agree_and_read_back(run, data, tmp_path, ca
 
 
 @pytest.mark.parametrize("network", ["teacher1", "fused"])
-def test_e6_the_default_threshold_is_the_networks_own(network, run, data):
+def test_the_default_threshold_is_the_networks_own(network, run, data):
     detector, threshold = cst_d2.load(run, network), read(run / "results.json")[network]["threshold"]
     everything = cst_d2.load(run, network, threshold=0)(data / "val" / "0001.png")
     assert detector.threshold == threshold
     assert len(detector(data / "val" / "0001.png")) == (everything.scores >= threshold).sum() < len(everything)
 
 
-def test_d8_a_rotated_photo_gets_the_boxes_of_the_upright_one(run, data, tmp_path):
+def test_a_rotated_photo_gets_the_boxes_of_the_upright_one(run, data, tmp_path):
     upright, exif = Image.open(data / "val" / "0001.png").resize((150, 90)), Image.Exif()
     exif[0x0112] = 6
     upright.transpose(Image.Transpose.ROTATE_90).save(tmp_path / "phone.png", exif=exif)

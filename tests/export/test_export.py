@@ -186,6 +186,13 @@ def test_nothing_is_overwritten(run, format, tmp_path):
     assert {file: file.lstat().st_mtime_ns for file in folder.iterdir()} == before
 
 
+def test_an_operator_that_onnx_lacks_is_named(run, tmp_path, monkeypatch):
+    monkeypatch.setattr("cst_d2.export.onnx_graph._Graph.forward", lambda self, image: (image.cummax(0)[0],) * 3)
+    with pytest.raises(UserError, match=r"ONNX lacks: .*cummax"):
+        export_run(run, "onnx", tmp_path / "model.onnx")
+    assert not any(tmp_path.iterdir())
+
+
 def test_the_fusion_and_an_unknown_format_are_refused(run, tmp_path):
     with pytest.raises(UserError, match="teacher1 or teacher2"):
         export_run(TrainedRun(run.folder.path, "fused", 0.5), "onnx", tmp_path / "out")
