@@ -44,18 +44,18 @@ def require_config_file(file: Path, children: tuple[Path, ...] = ()) -> list[Pat
     return files
 
 
-def read_config_file(file: Path) -> CfgNode:
+def read_config_file(file: Path) -> dict[str, Any]:
     """The settings that `file` and its bases state, without any defaults."""
     require_config_file(file)
     try:
-        return CfgNode(CfgNode.load_yaml_with_base(str(file), allow_unsafe=False))
+        return CfgNode.load_yaml_with_base(str(file), allow_unsafe=False)
     except (ValueError, TypeError, AssertionError, AttributeError, yaml.YAMLError) as error:
         raise UserError(f"{file} is not a valid config: {error}") from error
 
 
-def _add_missing_keys(cfg: CfgNode, source: CfgNode) -> None:
+def _add_missing_keys(cfg: CfgNode, source: dict[str, Any]) -> None:
     for key, value in source.items():
-        if isinstance(value, CfgNode) and isinstance(cfg.setdefault(key, CfgNode()), CfgNode):
+        if isinstance(value, dict) and isinstance(cfg.setdefault(key, CfgNode()), CfgNode):
             _add_missing_keys(cfg[key], value)
         else:
             cfg.setdefault(key, CfgNode._decode_cfg_value(value))
