@@ -28,6 +28,7 @@ from cst_d2.utils.run_folder import RunFolder, read_rounds
 
 logger = logging.getLogger(__name__)
 ImageInput = str | Path | Image.Image | np.ndarray
+_GUESSING = 0.2  # an F1
 Device = str | torch.device | None
 
 
@@ -98,14 +99,22 @@ class TrainedRun(Trained):
         self.classes, self.step = weights.classes, weights.step
         results = load_json(self.folder.results)
         self._validation = {name: own for name, own in results.items() if own.get("step") == self.step}
-        # What the run's threshold would keep is confident enough to raise the caps for.
-        thresholds = [self._validation.get(name, {}).get("threshold") or 1 for name in ("teacher1", "teacher2")]
-        cfg.TEST.CROWDED_SCORE = min(cfg.TEST.CROWDED_SCORE or CROWDED_SCORE, *thresholds)
+        cfg.TEST.CROWDED_SCORE = self._crowded_score()
         self.teachers = load_teachers(cfg, weights)
         self.predictor = Predictor(cfg, self.teachers)
         self.networks = self.predictor.networks
         self._marked = next((name for name in self.networks if results.get(name, {}).get("default")), None)
         self.choose(network or self._marked or "teacher1", threshold)
+
+    def _crowded_score(self) -> float:
+        """At most the teachers' thresholds, so that the caps are raised for whatever `predict` would keep.
+
+        A run that was validated within fixed caps, and found next to nothing, keeps them: its scores mean nothing.
+        """
+        teachers = [self._validation[name] for name in ("teacher1", "teacher2") if name in self._validation]
+        if not self.cfg.TEST.CROWDED_SCORE and max((own.get("F1", 1) for own in teachers), default=1) < _GUESSING:
+            return 0.0
+        return min([self.cfg.TEST.CROWDED_SCORE or CROWDED_SCORE, *(own.get("threshold") or 1 for own in teachers)])
 
     def choose(self, network: str, threshold: float | None = None) -> None:
         """Detect with `network` from now on; by default at its own threshold."""
