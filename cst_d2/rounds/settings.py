@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from datetime import date
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, cast
@@ -123,6 +124,7 @@ def _merge(typed: DictConfig, key: str, value: Any) -> None:
     current = OmegaConf.select(typed, path, throw_on_resolution_failure=False)
     if current is None:
         raise ValueError(f"There is no setting named {key}")
+    value = str(value) if isinstance(value, date) else value  # YAML takes a folder named 2020-01-01 for one
     # OmegaConf would expand "${...}" in a path.
     literal = re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
     try:

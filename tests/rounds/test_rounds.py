@@ -231,6 +231,12 @@ def test_gpus_that_are_not_there_are_refused_before_anything_is_written(finished
     assert not (tmp_path / "run").exists()
 
 
+def test_names_that_yaml_reads_as_numbers_or_dates_are_names(tmp_path):
+    (tmp_path / "rounds.yaml").write_text("{MEMBERS: {1: {MODEL: gfl}}, DATA: {LABELED: 2020-01-01, VAL: 2021}}")
+    settings = load_settings(tmp_path / "rounds.yaml", ["MEMBERS.1.WEIGHT", "2"])
+    assert (settings.members["1"].weight, settings.data.labeled, settings.data.val) == (2, "2020-01-01", "2021")
+
+
 def test_a_folder_of_other_files_is_refused(finished):
     with pytest.raises(UserError, match="not empty"):
         run_rounds(settings_in(finished), finished / "pool")
