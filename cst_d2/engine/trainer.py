@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -160,7 +160,7 @@ class CycleTrainer(TrainerBase):
         self.stop = StopRequest()
         with self.stop.deferred(), EventStorage(max(self.step - 1, 0)) as self.storage, self.cleanup:
             if hasattr(self._steps, "close"):
-                self.cleanup.enter_context(closing(self._steps))
+                self.cleanup.callback(self._steps.close)
             self._writer_hook.open()
             try:
                 self.before_train()
