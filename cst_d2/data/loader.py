@@ -1,6 +1,6 @@
 """The labelled and unlabelled streams.
 
-An update is cut into passes, which are dealt out to the processes. What a pass holds, its augmentation included,
+An update is cut into micro-batches, which are dealt out to the processes. What one holds, its augmentation included,
 follows from the seed, the step and its number. So the step alone is the data position of a checkpoint, and the
 number of processes or workers does not change the update.
 """
@@ -20,28 +20,33 @@ from torch.utils.data import Dataset
 from cst_d2.config.schedule import burn_in_steps
 from cst_d2.data.mapper import Views, WeakStrongMapper
 from cst_d2.data.splits import TrainingData
-from cst_d2.data.transforms.mixing import Collage, Collager
+from cst_d2.data.transforms.mixing import Mix, MixUpCopyPaste
+from cst_d2.data.transforms.mosaic import Mosaic
 from cst_d2.data.transforms.warp import Warp
 from cst_d2.data.workers import loading, objects_frozen
 from cst_d2.structures.dataset import MAY_VANISH, Sample
+from cst_d2.structures.features import Features
 from cst_d2.utils.errors import UserError
 
 logger = logging.getLogger(__name__)
+Images = list[torch.Tensor] | Features
+"""(3, H, W) 8-bit images, or what the frozen part has made of them on the device."""
 _Mapper = Callable[[Sample, np.random.Generator], Views]
-_LABELED, _UNLABELED, _MODEL, _COLLAGE = range(4)  # independent random streams
+LABELED, UNLABELED, _MODEL, MIXING = range(4)  # independent random streams
 
 
 @dataclass
 class Batch:
-    """One pass. Images are (3, H, W) and 8-bit; the unlabelled lists are empty during burn-in."""
+    """One micro-batch. The unlabelled lists are empty during burn-in."""
 
-    labeled: list[torch.Tensor]  # the weak views, if any, then the strong ones
+    labeled: Images  # the weak views, if any, then the strong ones
     targets: list[Instances]  # one for each of those; views with the same geometry share theirs
-    weak: list[torch.Tensor] = field(default_factory=list)
-    strong: list[torch.Tensor] = field(default_factory=list)
+    weak: Images = field(default_factory=list)
+    strong: Images = field(default_factory=list)
     warps: list[Warp] = field(default_factory=list)  # from each weak view to its strong one, if they differ
-    collages: list[Collage] = field(default_factory=list)  # what each strong view was then made of, if of more
-    labeled_share: float = 1.0  # this pass's part of the update
+    mixes: list[Mix] = field(default_factory=list)  # what each strong view was then made of, if of more
+    mosaics: list[Mosaic] = field(default_factory=list)  # or which tiles it consists of
+    labeled_share: float = 1.0  # this micro-batch's part of the update
     unlabeled_share: float = 1.0
     progress: float = 1.0  # the share of the run's steps that are done
     seed: int = 0  # for the model's own sampling
@@ -53,15 +58,20 @@ class Batch:
 
         moved = {id(old): moved_fields(old) for old in self.targets}
         targets = [moved[id(old)] for old in self.targets]
-        labeled, weak, strong = ([move(image) for image in views] for views in (self.labeled, self.weak, self.strong))
-        collages = [replace(old, patches=move(old.patches), pasted=moved_fields(old.pasted)) for old in self.collages]
-        return replace(self, labeled=labeled, targets=targets, weak=weak, strong=strong, collages=collages)
+        labeled, weak, strong = (
+            views if isinstance(views, Features) else list(map(move, views))
+            for views in (self.labeled, self.weak, self.strong)
+        )
+        mixes = [replace(old, patches=move(old.patches), pasted=moved_fields(old.pasted)) for old in self.mixes]
+        return replace(self, labeled=labeled, targets=targets, weak=weak, strong=strong, mixes=mixes)
 
     def strong_labels(self, labels: list[Instances], *, loose: bool) -> list[Instances]:
         """For the strong views, from a teacher's labels of the weak ones."""
+        if self.mosaics:
+            return [mosaic.labels(labels) for mosaic in self.mosaics]
         if self.warps:
             labels = [warp.instances(image) for warp, image in zip(self.warps, labels, strict=True)]
-        return [collage.labels(labels, loose=loose) for collage in self.collages] or labels
+        return [mix.labels(labels, loose=loose) for mix in self.mixes] or labels
 
     def pin_memory(self) -> "Batch":
         return self._map(torch.Tensor.pin_memory)
@@ -70,7 +80,7 @@ class Batch:
         return self._map(lambda tensor: tensor.to(device, non_blocking=True))
 
 
-class _Stream:
+class Stream:
     """An endless run of shuffled epochs, `batch` images a step."""
 
     def __init__(self, samples: list[Sample], batch: int, seed: tuple[int, int]) -> None:
@@ -89,7 +99,7 @@ class _Stream:
         return int(self._epoch[1][offset])
 
     def views(self, step: int, part: int, parts: int, mapper: _Mapper) -> list[Views]:
-        # Images of like shape share a pass, so that little of it is padding.
+        # Images of like shape share a micro-batch, so that little of it is padding.
         indices = [self._index(step * self.batch + slot) for slot in range(self.batch)]
         indices.sort(key=self._aspect.__getitem__)
         return [
@@ -111,8 +121,25 @@ class _Stream:
         raise UserError(f"No training image can be read any more, for instance {self._samples[first].file}.")
 
 
+def count_micro_batches(cfg: CfgNode, processes: int) -> int:
+    """How many a step is cut into, over all processes."""
+    solver = cfg.SOLVER
+    sizes = [solver.IMG_PER_BATCH_LABEL] + [solver.IMG_PER_BATCH_UNLABEL] * (burn_in_steps(cfg) < solver.MAX_ITER)
+    if processes > min(sizes):
+        raise UserError(
+            f"{processes} processes cannot share a batch of {min(sizes)} images. "
+            "Use fewer, or raise SOLVER.IMG_PER_BATCH_LABEL and SOLVER.IMG_PER_BATCH_UNLABEL."
+        )
+    return min(max(math.ceil(max(sizes) / solver.IMG_PER_PASS), processes), *sizes)
+
+
+def model_seed(seed: int, step: int, number: int) -> int:
+    """For the random draws that the networks make on one micro-batch."""
+    return int(np.random.default_rng([seed, _MODEL, step, number]).integers(2**62))
+
+
 class MicroBatches(Dataset):
-    """`passes[step, number]` is that pass of that step."""
+    """`micro_batches[step, number]` is that micro-batch of that step."""
 
     def __init__(self, cfg: CfgNode, data: TrainingData, processes: int) -> None:
         self._seed, self._burn_in = cfg.SEED, burn_in_steps(cfg)
@@ -120,17 +147,11 @@ class MicroBatches(Dataset):
         self._mapper = WeakStrongMapper.from_config(cfg)
         self._blend, self._paste = cfg.INPUT.BLEND_PROB, cfg.INPUT.PASTED_OBJECTS
         labeled = data.with_labels(cfg.DATALOADER.LABELED_SHARE)
-        self._labeled = _Stream(labeled, cfg.SOLVER.IMG_PER_BATCH_LABEL, (cfg.SEED, _LABELED))
-        self._unlabeled = _Stream(data.unlabeled, cfg.SOLVER.IMG_PER_BATCH_UNLABEL, (cfg.SEED, _UNLABELED))
-        sizes = [self._labeled.batch] + [self._unlabeled.batch] * (self._burn_in < cfg.SOLVER.MAX_ITER)
-        if processes > min(sizes):
-            raise UserError(
-                f"{processes} processes cannot share a batch of {min(sizes)} images. "
-                "Use fewer, or raise SOLVER.IMG_PER_BATCH_LABEL and SOLVER.IMG_PER_BATCH_UNLABEL."
-            )
-        self.per_step = min(max(math.ceil(max(sizes) / cfg.SOLVER.IMG_PER_PASS), processes), *sizes)
-        if self._blend and sizes[1:] and sizes[1] < 2 * self.per_step:
-            logger.warning("INPUT.BLEND_PROB blends within a pass, but some passes hold a single unlabelled image.")
+        self._labeled = Stream(labeled, cfg.SOLVER.IMG_PER_BATCH_LABEL, (cfg.SEED, LABELED))
+        self._unlabeled = Stream(data.unlabeled, cfg.SOLVER.IMG_PER_BATCH_UNLABEL, (cfg.SEED, UNLABELED))
+        self.per_step = count_micro_batches(cfg, processes)
+        if self._blend and self._burn_in < self._steps and self._unlabeled.batch < 2 * self.per_step:
+            logger.warning("INPUT.BLEND_PROB blends within a micro-batch, but some hold a single unlabelled image.")
 
     def __getitem__(self, key: tuple[int, int]) -> Batch | UserError:
         step, number = key
@@ -142,29 +163,31 @@ class MicroBatches(Dataset):
         except UserError as error:
             return error  # raised in a worker, it would reach the user wrapped in a traceback
         twice = labeled if self._weak_labeled else []
+        images = [views.weak for views in twice] + [views.strong for views in labeled]
+        strong = [views.strong for views in unlabeled]
         batch = Batch(
-            labeled=[views.weak for views in twice] + [views.strong for views in labeled],
+            labeled=images,
             targets=[views.weak_labels for views in twice] + [views.strong_labels for views in labeled],
             weak=[views.weak for views in unlabeled],
-            strong=[views.strong for views in unlabeled],
+            strong=strong,
             warps=[views.warp for views in unlabeled if views.warp],
             labeled_share=len(labeled) / self._labeled.batch,
             unlabeled_share=len(unlabeled) / self._unlabeled.batch,
             progress=step / self._steps,
-            seed=int(np.random.default_rng([self._seed, _MODEL, step, number]).integers(2**62)),
+            seed=model_seed(self._seed, step, number),
         )
         if unlabeled and (self._blend or self._paste):
-            rng = np.random.default_rng([self._seed, _COLLAGE, step, number])
-            collager = Collager(batch.labeled, batch.targets, self._blend, self._paste, rng)
-            batch.strong, batch.collages = collager(batch.strong)
+            rng = np.random.default_rng([self._seed, MIXING, step, number])
+            mix_views = MixUpCopyPaste(images, batch.targets, self._blend, self._paste, rng)
+            batch.strong, batch.mixes = mix_views(strong)
         return batch
 
 
 def load_steps(
-    cfg: CfgNode, passes: MicroBatches, start: int, rank: int = 0, processes: int = 1
+    cfg: CfgNode, micro_batches: MicroBatches, start: int, rank: int = 0, processes: int = 1
 ) -> Generator[Iterator[Batch], None, None]:
-    """For each step from `start` on, this process's passes. Each must be used up before the next is taken."""
-    steps, numbers = range(start, cfg.SOLVER.MAX_ITER), range(rank, passes.per_step, processes)
+    """For each step from `start` on, this process's micro-batches. Each must be used up before the next is taken."""
+    steps, numbers = range(start, cfg.SOLVER.MAX_ITER), range(rank, micro_batches.per_step, processes)
 
     def one_step() -> Iterator[Batch]:
         for _ in numbers:
@@ -173,6 +196,6 @@ def load_steps(
             yield batch
 
     keys = ((step, number) for step in steps for number in numbers)
-    with objects_frozen(), loading(passes, cfg, keys) as batches:
+    with objects_frozen(), loading(micro_batches, cfg, keys) as batches:
         for _ in steps:
             yield one_step()

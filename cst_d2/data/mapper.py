@@ -61,7 +61,7 @@ class WeakStrongMapper:
         )
 
     def labeled(self, sample: Sample, rng: np.random.Generator) -> Views:
-        image, labels = self._read(sample, rng)
+        image, labels = self.read(sample, rng)
         if not self._zooms:
             return self._aligned(image, labels, rng)
         first, second = self._warp(labels, rng), self._warp(labels, rng)
@@ -70,7 +70,7 @@ class WeakStrongMapper:
 
     def unlabeled(self, sample: Sample, rng: np.random.Generator) -> Views:
         """The teacher gets the whole image at its usual size, whatever the zoom."""
-        image, labels = self._read(sample, rng)
+        image, labels = self.read(sample, rng)
         if not self._zooms:
             return self._aligned(image, labels, rng)
         warp = self._warp(labels, rng)
@@ -95,7 +95,7 @@ class WeakStrongMapper:
         weak = resize(image, *labels.image_size, exact=False)
         return Views(*self._tensors(weak, self.strong(weak, rng)), labels, labels)
 
-    def _read(self, sample: Sample, rng: np.random.Generator) -> tuple[np.ndarray, Instances]:
+    def read(self, sample: Sample, rng: np.random.Generator) -> tuple[np.ndarray, Instances]:
         """The image, perhaps flipped and turned but not yet resized, and its labels at the size drawn for it."""
         short = self.short_sides[int(rng.integers(len(self.short_sides)))]
         height, width = scaled_size(sample.height, sample.width, short, self.longest)

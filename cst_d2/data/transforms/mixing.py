@@ -1,4 +1,4 @@
-"""Makes the strong views of unlabelled images harder and fuller: two are blended, and labelled objects pasted on."""
+"""Mixup and copy-paste for the strong views of unlabelled images: two are blended, and labelled objects pasted on."""
 
 import math
 from collections import defaultdict
@@ -23,15 +23,15 @@ def _shared_areas(boxes: Tensor, others: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Collage:
+class Mix:
     """What one view was made of, so that its labels can be put together once a teacher has given them."""
 
-    sources: list[int]  # the images of the pass that were blended
+    sources: list[int]  # the images of the micro-batch that were blended
     patches: Tensor  # (P, 4): what was pasted over them
-    pasted: Instances  # the labels of the patches, at the collage's size
+    pasted: Instances  # the labels of the patches, at the mix's size
 
     def labels(self, by_image: Sequence[Instances], *, loose: bool = False) -> Instances:
-        """From the pseudo-labels of the pass's images, in the geometry of their strong views.
+        """From the pseudo-labels of the micro-batch's images, in the geometry of their strong views.
 
         If those are `loose`, they get `gt_loose`, and only the pasted objects are regressed.
         """
@@ -45,8 +45,8 @@ class Collage:
         return labels
 
 
-class Collager:
-    """For one pass. The objects come from its labelled views, each class as often as any other."""
+class MixUpCopyPaste:
+    """For one micro-batch. The objects come from its labelled views, each class as often as any other."""
 
     def __init__(
         self, images: Sequence[Tensor], labels: Sequence[Instances], blend: float, paste: int, rng: np.random.Generator
@@ -61,12 +61,12 @@ class Collager:
                 objects[int(own.gt_classes[index])].append((pixels, boxes, index))
         self._objects = list(objects.items())
 
-    def __call__(self, images: Sequence[Tensor]) -> tuple[list[Tensor], list[Collage]]:
+    def __call__(self, images: Sequence[Tensor]) -> tuple[list[Tensor], list[Mix]]:
         """`images` are (3, H, W) and 8-bit."""
         made = [self._compose([image.permute(1, 2, 0).numpy() for image in images], at) for at in range(len(images))]
-        return [torch.from_numpy(pixels).permute(2, 0, 1) for pixels, _ in made], [collage for _, collage in made]
+        return [torch.from_numpy(pixels).permute(2, 0, 1) for pixels, _ in made], [mix for _, mix in made]
 
-    def _compose(self, images: list[np.ndarray], index: int) -> tuple[np.ndarray, Collage]:
+    def _compose(self, images: list[np.ndarray], index: int) -> tuple[np.ndarray, Mix]:
         rng, sources = self._rng, [index]
         if len(images) > 1 and rng.random() < self._blend:
             sources.append((index + int(rng.integers(1, len(images)))) % len(images))
@@ -92,7 +92,7 @@ class Collager:
         covered = _shared_areas(table[:, :4], places) * (table[:, 6:] < torch.arange(len(places)))  # by later patches
         pasted.gt_ignore = table[:, 5].bool() | (covered.sum(dim=1) > _MOST_HIDDEN * pasted.gt_boxes.area())
         pasted.gt_weights = torch.ones(len(table))
-        return canvas, Collage(sources, places, pasted)
+        return canvas, Mix(sources, places, pasted)
 
 
 def _blended(images: list[np.ndarray]) -> np.ndarray:

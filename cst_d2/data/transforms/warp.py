@@ -56,10 +56,10 @@ class Warp:
         return torch.stack(moved, dim=-1)
 
 
-def clipped(labels: Instances) -> Instances:
+def clipped(labels: Instances, least_visible: float = _LEAST_VISIBLE) -> Instances:
     """Clip the boxes to the image, in place, and set `gt_ignore` on those that lose most of their area."""
     whole = labels.gt_boxes.area()
     clip_boxes(labels.gt_boxes.tensor, labels.image_size)
-    cut = labels.gt_boxes.area() <= _LEAST_VISIBLE * whole
+    cut = labels.gt_boxes.area() <= least_visible * whole
     labels.gt_ignore = cut | labels.gt_ignore if labels.has("gt_ignore") else cut
     return labels
