@@ -12,6 +12,7 @@ from detectron2.utils import comm
 from torch import Tensor, distributed, nn
 
 from cst_d2.checkpoint.weight_files import BACKBONE
+from cst_d2.engine.muon import Muon
 from cst_d2.modeling.precision import reduced_dtype
 from cst_d2.utils.errors import UserError
 
@@ -44,24 +45,36 @@ def _permuted(state: dict[str, Any], *order: int) -> dict[str, Any]:
     return state | {"state": moments}
 
 
+def _hidden_weights(students: nn.Module) -> set[int]:
+    """The ids of the matrices and kernels, less those that give a detector's outputs."""
+    outputs = ("logits.", "class_probe.", "box_predictor.")
+    named = students.named_parameters()
+    return {id(each) for name, each in named if each.dim() > 1 and not any(part in name for part in outputs)}
+
+
 def build_optimizer(cfg: CfgNode, students: nn.Module) -> torch.optim.Optimizer:
-    """Fused SGD or AdamW for students whose gradients `StudentOptimizer` has allocated."""
+    """Fused SGD, fused AdamW or Muon, for students whose gradients `StudentOptimizer` has allocated."""
     solver = cfg.SOLVER
     pretrained = {id(parameter) for name, parameter in students.named_parameters() if BACKBONE in name}
     decays = solver.WEIGHT_DECAY, solver.WEIGHT_DECAY_NORM
     norms = {
         id(p) for module in students.modules() if isinstance(module, FrozenBatchNorm2d) for p in module.parameters()
     }
+    hidden = _hidden_weights(students) if solver.OPTIMIZER == "muon" else set()
     # Detectron2 0.6 makes a group of each parameter, which defeats the fused kernel.
-    groups: dict[tuple[float, float], list[Tensor]] = defaultdict(list)
+    groups: dict[tuple[float, float, bool], list[Tensor]] = defaultdict(list)
     for group in get_default_optimizer_params(
         students, solver.BASE_LR, *decays, solver.BIAS_LR_FACTOR, solver.WEIGHT_DECAY_BIAS
     ):
         for parameter in group["params"]:
             factor = solver.BACKBONE_LR_FACTOR if id(parameter) in pretrained else 1.0
             decay = solver.WEIGHT_DECAY_NORM if id(parameter) in norms else group["weight_decay"]
-            groups[group["lr"] * factor, decay].append(_in_memory_order(parameter))
-    merged = [{"params": members, "lr": lr, "weight_decay": decay} for (lr, decay), members in groups.items()]
+            groups[group["lr"] * factor, decay, id(parameter) in hidden].append(_in_memory_order(parameter))
+    merged = [{"params": members, "lr": lr, "weight_decay": decay} for (lr, decay, _), members in groups.items()]
+    if solver.OPTIMIZER == "muon":
+        marked = [group | {"muon": is_hidden} for group, (*_, is_hidden) in zip(merged, groups, strict=True)]
+        dtype = reduced_dtype(torch.device(cfg.MODEL.DEVICE)) if solver.AMP.ENABLED else None
+        return Muon(marked, solver.BASE_LR, solver.MOMENTUM, dtype if dtype is torch.bfloat16 else None)
     if solver.OPTIMIZER == "adamw":
         return torch.optim.AdamW(merged, solver.BASE_LR, fused=True)
     optimizer = torch.optim.SGD(merged, solver.BASE_LR, solver.MOMENTUM, nesterov=solver.NESTEROV, fused=True)

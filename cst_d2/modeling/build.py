@@ -6,7 +6,7 @@ from detectron2.config import CfgNode
 from cst_d2.modeling.detector import DETECTOR_REGISTRY, Detector
 from cst_d2.modeling.kernels.convolution import speed_up_convolutions
 from cst_d2.modeling.kernels.deformable import use_portable_kernels
-from cst_d2.modeling.meta_arch import cascade, faster_rcnn, gfl, tood  # noqa: F401  (these imports register what a config may name)
+from cst_d2.modeling.meta_arch import cascade, faster_rcnn, gfl, light_gfl, tood  # noqa: F401  (these imports register what a config may name)
 from cst_d2.utils.errors import UserError
 
 

@@ -2,7 +2,7 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,18 +14,10 @@ from torch import Tensor, nn
 
 from cst_d2.modeling.backbone.pyramid import build_split_backbone
 from cst_d2.modeling.backbone.split import SplitBackbone
+from cst_d2.structures.features import Features
 
 DETECTOR_REGISTRY = Registry("DETECTOR")
 _IMAGES = "images"  # the stem output of a backbone without a frozen part
-
-
-@dataclass
-class Features:
-    """What the frozen part, or the whole backbone, made of a batch of N images."""
-
-    maps: dict[str, Tensor]  # each (N, C, H, W)
-    image_sizes: list[tuple[int, int]]  # height and width, before padding
-    memo: dict[str, Any] = field(default_factory=dict)  # a cache for what the heads compute from `maps`
 
 
 @dataclass
@@ -50,6 +42,7 @@ class Detector(nn.Module, ABC):
     pixel_std: Tensor
     class_layers: tuple[str, ...] = ()  # prefixes of the keys that start anew when the classes change
     has_masks = False
+    stem_cache: "Callable[[Callable[[], Features], Tensor], Features] | None" = None  # see `StemCache`
 
     def __init__(self, cfg: CfgNode) -> None:
         super().__init__()
@@ -93,8 +86,14 @@ class Detector(nn.Module, ABC):
         self.set_frozen_tensors(copy.deepcopy(self.frozen_tensors()))  # loading must not write to other networks
         super()._load_from_state_dict(*args, **kwargs)
 
-    @torch.no_grad()
     def stem(self, images: Sequence[Tensor]) -> Features:
+        """What `run_stem` gives. For a single image in fp32, it may come from the `stem_cache`."""
+        if self.stem_cache and len(images) == 1 and not torch.is_autocast_enabled(self.device.type):
+            return self.stem_cache(lambda: self.run_stem(images), images[0])
+        return self.run_stem(images)
+
+    @torch.no_grad()
+    def run_stem(self, images: Sequence[Tensor]) -> Features:
         """Normalises and pads (3, H, W) images of values from 0 to 255, and runs the backbone's frozen part."""
         sizes = [(image.shape[1], image.shape[2]) for image in images]
         multiple = max(self.backbone.size_divisibility, 1)

@@ -1,5 +1,6 @@
 """Holds and runs the frozen part once for all networks that have the same weights in it."""
 
+import hashlib
 from collections.abc import Callable, Sequence
 
 import torch
@@ -34,6 +35,23 @@ def _identity(network: Detector) -> tuple[int, ...]:
     return tuple(map(id, network.frozen_tensors()))
 
 
+class StemCache:
+    """Keeps the frozen part's output for the first images that fit, so that evaluations encode them only once."""
+
+    def __init__(self, megabytes: float) -> None:
+        self._room = 1e6 * megabytes
+        self._kept: dict[tuple[torch.Size, bytes], Features] = {}
+
+    def __call__(self, encode: Callable[[], Features], image: Tensor) -> Features:
+        key = image.shape, hashlib.sha256(image.permute(1, 2, 0).cpu().numpy().tobytes()).digest()
+        if key in self._kept:
+            return self._kept[key]
+        features = encode()
+        if (size := sum(each.nbytes for each in features.maps.values())) <= self._room:
+            self._kept[key], self._room = features, self._room - size
+        return features
+
+
 class SharedStem:
     """Runs the frozen part (the stem) of `networks` once for each batch of images."""
 
@@ -47,6 +65,12 @@ class SharedStem:
     def is_shared(self) -> bool:
         """Whether all the networks hold one frozen part."""
         return len(set(map(_identity, self._networks))) == 1
+
+    def keep_outputs(self, megabytes: float) -> None:
+        """From now on, keep what the stem makes of single images in fp32. Its weights must not change any more."""
+        cache = StemCache(megabytes) if megabytes and self.is_shared() else None
+        for network in self._networks:
+            network.stem_cache = cache
 
     def view(self, images: Sequence[Tensor] | Features) -> View:
         """`images` are (3, H, W) each; or what `Detector.stem` made of them, provided that the stem `is_shared`."""

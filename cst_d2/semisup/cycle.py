@@ -12,7 +12,7 @@ from detectron2.structures import Instances
 from torch import Tensor, nn
 
 from cst_d2.config.schedule import burn_in_steps
-from cst_d2.data.loader import Batch
+from cst_d2.data.loader import Batch, Images
 from cst_d2.modeling.build import build_detector
 from cst_d2.modeling.detector import Detector, Targets
 from cst_d2.modeling.sharing import SharedStem
@@ -125,13 +125,13 @@ class CycleSelfTraining(nn.Module):
         pseudo_labels = outcome.pseudo_labels[::-1] if self.cycle else outcome.pseudo_labels
         for number, (student, labels) in enumerate(zip(self.students, pseudo_labels, strict=True), start=1):
             labels = batch.strong_labels(labels, loose=not self.regress_pseudo_boxes)
-            regress = self.regress_pseudo_boxes or bool(batch.collages)
+            regress = self.regress_pseudo_boxes or bool(batch.mixes)
             targets = Targets(labels, regress, self.separate_means, batch.progress)
             losses = student.losses(strong(student), targets)
             learn(f"student{number}/unlabeled", losses, batch.unlabeled_share, self.unlabeled_weight)
         return outcome
 
-    def label(self, images: list[Tensor]) -> list[list[Instances]]:
+    def label(self, images: Images) -> list[list[Instances]]:
         """The pseudo-labels of each teacher for each image."""
         return self.labeler(self.stem.view(images), list(self.teachers), list(self.students))
 

@@ -18,7 +18,7 @@ from cst_d2.modeling.backbone.body import LAST, Body
 from cst_d2.modeling.kernels.replace import replace_modules
 from cst_d2.utils.errors import UserError
 
-_ALL = 5  # the FREEZE_AT that freezes a whole body
+ALL = 5  # the FREEZE_AT that freezes a whole body
 _PROBE = 64, 96
 _VITS = ("vision_transformer", "deit", "eva")
 # What a family of models needs to take images of any size, or to come as a plain sequence of layers.
@@ -58,6 +58,11 @@ def _fit_patches(images: Tensor, patch: int) -> Tensor:
     return images if patch == stride else F.interpolate(images, size, mode="bilinear")
 
 
+def _spaced(blocks: int, count: int) -> list[int]:
+    """The indices of `count` evenly spaced blocks, the last one among them."""
+    return [math.ceil(blocks * part / count) - 1 for part in range(1, count + 1)]
+
+
 def _channels_first(net: Any, x: Tensor) -> Tensor:
     return x.permute(0, 3, 1, 2) if getattr(net, "output_fmt", None) == "NHWC" else x
 
@@ -69,7 +74,7 @@ class _SequentialBody(Body):
         strides = dict(zip(net.return_layers, net.feature_info.reduction(), strict=True))
         finest = min(strides.values())  # without an output of stride 2, FREEZE_AT 1 freezes the first layer
         ends = [at for at, name in enumerate(net, start=1) if strides.get(name, math.inf) <= 2**freeze_at]
-        frozen = len(net) if freeze_at >= _ALL else max(ends, default=int(freeze_at > 0 and finest > 2))
+        frozen = len(net) if freeze_at >= ALL else max(ends, default=int(freeze_at > 0 and finest > 2))
         super().__init__(dict(net.items()), {key: _name(each) for key, each in strides.items()}, _shapes(net), frozen)
         self.output_fmt = net.output_fmt
 
@@ -85,7 +90,7 @@ class _TransformerBody(Body):
         blocks = {f"blocks_{index}": block for index, block in enumerate(vit.blocks)}
         layers = {"model": vit, **blocks, "norm": vit.norm}
         del vit.blocks, vit.norm  # what is left embeds the patches
-        frozen = len(layers) if freeze_at >= _ALL else 1 + len(blocks) * (freeze_at - 1) // 4 if freeze_at else 0
+        frozen = len(layers) if freeze_at >= ALL else 1 + len(blocks) * (freeze_at - 1) // 4 if freeze_at else 0
         super().__init__(layers, {"norm": next(iter(shapes))}, shapes, frozen)
 
     @staticmethod
@@ -106,9 +111,21 @@ class _TransformerBody(Body):
             maps = self._embed(vit, maps[LAST])
         maps = super().run([name for name in names if name != "model"], maps)
         if "norm" in names:
-            tokens = maps[LAST][:, vit.num_prefix_tokens :]
-            return {self._outputs["norm"]: tokens.reshape(*maps["grid"].shape[:3], -1).permute(0, 3, 1, 2)}
+            return {self._outputs["norm"]: self._as_map(maps[LAST], maps["grid"])}
         return maps
+
+    def _as_map(self, tokens: Tensor, grid: Tensor) -> Tensor:
+        vit: Any = self.model
+        return tokens[:, vit.num_prefix_tokens :].reshape(*grid.shape[:3], -1).permute(0, 3, 1, 2)
+
+    def block_maps(self, images: Tensor, count: int) -> Tensor:
+        """The normalised tokens after `count` evenly spaced blocks, side by side: (N, count · C, h, w)."""
+        maps, outputs = self._embed(self.model, images), []
+        blocks = [layer for name, layer in self.named_children() if name.startswith("blocks_")]
+        for block in blocks:
+            outputs.append(block(outputs[-1] if outputs else maps[LAST]))
+        chosen = [self.get_submodule("norm")(outputs[index]) for index in _spaced(len(blocks), count)]
+        return self._as_map(torch.cat(chosen, dim=2), maps["grid"])
 
 
 class _WholeBody(Body):
@@ -116,7 +133,7 @@ class _WholeBody(Body):
 
     def __init__(self, net: Any, freeze_at: int) -> None:
         layers = dict(net.named_children())
-        super().__init__(layers, {}, _shapes(net), len(layers) * (freeze_at >= _ALL))
+        super().__init__(layers, {}, _shapes(net), len(layers) * (freeze_at >= ALL))
         self._net = (net,)  # not a child, so that the keys are timm's own
 
     def run(self, names: Sequence[str], maps: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -127,12 +144,22 @@ class _WholeBody(Body):
         outputs = net(_fit_patches(maps[LAST], strides[0]))
         return {_name(stride): _channels_first(net, each) for stride, each in zip(strides, outputs, strict=True)}
 
+    def block_maps(self, images: Tensor, count: int) -> Tensor:
+        """As that of a plain ViT, for one with rotary positions."""
+        vit = self._net[0].model
+        images, blocks = _fit_patches(images, vit.patch_embed.patch_size[0]), _spaced(len(vit.blocks), count)
+        return torch.cat(vit.forward_intermediates(images, blocks, norm=True, intermediates_only=True), dim=1)
+
+
+def is_vit(name: str) -> bool:
+    return timm.is_model(name) and is_model_in_modules(name, _VITS)
+
 
 def _create(name: str) -> Any:
     """timm's feature extractor, with random weights and frozen batch norms."""
     if not timm.is_model(name):
         raise UserError(f"MODEL.BACKBONE.BODY must be resnet or a name from timm.list_models(), not {name}.")
-    if is_model_in_modules(name, _VITS):  # `features_only` would drop the final norm
+    if is_vit(name):  # `features_only` would drop the final norm
         net: Any = FeatureGetterNet(timm.create_model(name, dynamic_img_size=True), out_indices=1, norm=True)
     else:
         options = next((each for family, each in _OPTIONS.items() if is_model_in_modules(name, family)), {})
@@ -156,6 +183,6 @@ def build_timm_body(name: str, freeze_at: int) -> Body:
         if maps[key].shape[1:] != (shape.channels, *(-(-side // shape.stride) for side in _PROBE)):
             raise UserError(f"timm's {name} cannot be a body: its maps are not whole fractions of the image's size.")
     # HRNet is trained whole at Detectron2's default of 2, as in the egg paper.
-    if kind is _WholeBody and 0 < freeze_at < _ALL and not name.startswith("hrnet"):
-        raise UserError(f"{name} cannot be frozen in part. Set MODEL.BACKBONE.FREEZE_AT to 0 (none) or {_ALL} (all).")
+    if kind is _WholeBody and 0 < freeze_at < ALL and not name.startswith("hrnet"):
+        raise UserError(f"{name} cannot be frozen in part. Set MODEL.BACKBONE.FREEZE_AT to 0 (none) or {ALL} (all).")
     return body.train()

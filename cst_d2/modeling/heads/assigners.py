@@ -50,15 +50,18 @@ def assign_atss(points: Tensor, sides: Tensor, levels: Sequence[int], boxes: Ten
     return Assignment(matched, positive, torch.where(positive, centerness, 0))
 
 
-def assign_aligned(points: Tensor, predicted: Tensor, scores: Tensor, boxes: Tensor, top: int = 13) -> Assignment:
+def assign_aligned(
+    points: Tensor | None, predicted: Tensor, scores: Tensor, boxes: Tensor, top: int = 13, power: int = 6
+) -> Assignment:
     """`predicted` (M, 4) are the cells' boxes, and `scores` (G, M) their probabilities of each box's class.
 
-    Quality is the alignment t = p · IoU⁶, scaled so that a box's best cell gets the highest IoU among its cells.
+    Quality is the alignment t = p · IoU^power, scaled so that a box's best cell gets the highest IoU among its cells.
+    Of the `top` cells, those whose `points` lie outside the box are dropped.
     """
     iou = box_iou(boxes, predicted)
-    alignment = scores * iou**6
-    best, candidates = alignment.topk(min(top, len(points)))
-    inside = distances(points[candidates], boxes[:, None]).amin(dim=2) > _MARGIN
+    alignment = scores * iou**power
+    best, candidates = alignment.topk(min(top, len(predicted)))
+    inside = True if points is None else distances(points[candidates], boxes[:, None]).amin(dim=2) > _MARGIN
     matched, positive = _settle((best > 0) & inside, candidates, iou)
 
     own_alignment, own_iou = (values.gather(0, matched[None])[0] * positive for values in (alignment, iou))
