@@ -6,6 +6,7 @@ from typing import Any
 from cst_d2.report.charts import chart, sparkline, thin
 from cst_d2.report.figures import accuracy_chart, coupling_charts
 from cst_d2.report.record import Record
+from cst_d2.report.verdict import class_counts, judge
 
 _MATRIX_CLASSES, _CHART_CLASSES = 20, 6
 _SETTINGS = {
@@ -42,6 +43,7 @@ def describe(run: Record) -> dict[str, Any]:
     consistency = curve("pseudo/consistency") if run.settings["SEMISUPNET.DCR.ENABLED"] else None
     return {
         "run": run,
+        "verdict": judge(run),
         "training": [chart("Loss", losses, burn_in), chart("AP on the validation set", scores, burn_in)],
         "pseudo": [
             chart("Pseudo-labels per image", {"all classes": curve("pseudo/per_image")}, burn_in),
@@ -66,10 +68,7 @@ def describe(run: Record) -> dict[str, Any]:
 def _confusion(cells: list[list[int]], classes: list[str]) -> dict[str, Any]:
     """Totals for every class, and a matrix small enough to read: of many classes, those with the most mistakes."""
     background, others = len(classes), -1
-    objects, right, false = Counter[int](), Counter[int](), Counter[int]()
-    for truth, guess, count in cells:
-        objects[truth] += count
-        (right if truth == guess else false)[guess] += count
+    objects, right, false = class_counts(cells)
     worst = sorted(range(background), key=lambda index: right[index] - objects[index] - false[index])
     shown = {index: classes[index] for index in sorted(worst[:_MATRIX_CLASSES])}
     folded = len(classes) - len(shown)
