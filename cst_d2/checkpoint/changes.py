@@ -33,6 +33,13 @@ def refused_changes(first: dict[str, Any], now: dict[str, Any]) -> list[tuple[st
     ]
 
 
+def network_settings(cfg: dict[str, Any]) -> dict[str, Any]:
+    """What a checkpoint needs beside its weights to detect as it did, by dotted key."""
+    kept = ("MODEL.", "INPUT.FORMAT", "INPUT.MIN_SIZE", "INPUT.MAX_SIZE")
+    plain = json.loads(json.dumps(dict(flatten(cfg["MODEL"], "MODEL.")) | dict(flatten(cfg["INPUT"], "INPUT."))))
+    return {key: value for key, value in plain.items() if key.startswith(kept) and key != "MODEL.WEIGHTS"}
+
+
 def scoring_settings(cfg: dict[str, Any]) -> dict[str, str]:
     """The settings that a resume may change and that the scores of given weights depend on, each value as JSON."""
     return {

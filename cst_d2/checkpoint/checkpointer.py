@@ -1,5 +1,6 @@
 """Saves a run's checkpoints and finds the one to resume from."""
 
+import copy
 import io
 import logging
 import pickle
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from detectron2.utils import comm
+from torch import Tensor
 
 from cst_d2.checkpoint.weight_files import DamagedFile, read_file
 from cst_d2.semisup.cycle import CycleSelfTraining
@@ -39,7 +41,11 @@ def _require_plain(hook_states: dict[str, Any]) -> None:
 class Checkpointer:
     """A checkpoint holds tensors and plain values alone, so it loads under `weights_only`."""
 
-    def __init__(self, folder: RunFolder, model: CycleSelfTraining, optimizer: Any, classes: list[str]) -> None:
+    def __init__(
+        self, folder: RunFolder, model: CycleSelfTraining, optimizer: Any, classes: list[str], settings: dict[str, Any]
+    ) -> None:
+        """`settings` describe the network, for a later run that starts from a checkpoint."""
+        self._settings = settings
         self._folder, self._model, self._optimizer, self._classes = folder, model, optimizer, classes
         self.best: Best | None = None
         self.hook_states: dict[str, Any] = {}  # saved and resumed with the rest
@@ -50,7 +56,16 @@ class Checkpointer:
     def _listing(self) -> dict[Path, int]:
         return {path: path.stat().st_mtime_ns for path in self._folder.path.glob("model_*.pth")}
 
+    def _compact(self, state: dict[str, Tensor]) -> dict[str, Tensor]:
+        """With the frozen matrices in fp16 where that loses nothing. Loading widens them again."""
+        frozen = {each.data_ptr(): each for each in self._model.students[0].frozen_tensors() if each.dim() > 1}
+        halves = {place: half for place, each in frozen.items() if torch.equal(half := each.detach().half(), each)}
+        compact = copy.copy(state)  # which keeps the modules' version numbers
+        compact.update({key: halves[each.data_ptr()] for key, each in state.items() if each.data_ptr() in halves})
+        return compact
+
     def _write(self, path: Path, step: int, content: dict[str, Any]) -> None:
+        content = content | {"model": self._compact(content["model"]), "settings": self._settings}
         with replacing(path) as file:
             try:
                 torch.save({"cst_d2_format": FORMAT_VERSION, "classes": self._classes, "step": step, **content}, file)

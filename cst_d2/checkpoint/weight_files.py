@@ -59,6 +59,7 @@ class Weights:
     classes: list[str] | None = None  # these two are known for our own checkpoints
     step: int | None = None
     timm_config: dict[str, Any] | None = None  # for timm's weights: their `architecture`, and pixel `mean` and `std`
+    settings: dict[str, Any] | None = None  # of the network, by dotted key, if the checkpoint has them
 
     @property
     def has_masks(self) -> bool:
@@ -128,7 +129,7 @@ def read_weights(source: str) -> Weights:
         raise UserError(f"{source} holds no weights; its entries are {', '.join(map(str, list(content)[:8]))}.")
     if "cst_d2_format" in content:
         teachers = [teacher for index in range(2) if (teacher := _below(state, f"teachers.{index}."))]
-        return Weights(source, teachers, content["classes"], content["step"])
+        return Weights(source, teachers, content["classes"], content["step"], settings=content.get("settings"))
     if "conv1_w" in state:
         state = convert_c2_detectron_names(state)[0]
         state.pop("stem.conv1.bias", None)  # in MSRA's files; Detectron2's ResNet has none and passes over it too

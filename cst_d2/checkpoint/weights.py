@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 from detectron2.config import CfgNode
 
-from cst_d2.checkpoint.weight_files import BACKBONE, MASK_HEADS, State, Weights
+from cst_d2.checkpoint.weight_files import BACKBONE, MASK_HEADS, State, Weights, read_weights
+from cst_d2.modeling.backbone.frozen_vit import DETAIL
 from cst_d2.modeling.build import build_detector
 from cst_d2.modeling.detector import Detector
 from cst_d2.modeling.sharing import share_frozen
@@ -102,6 +103,9 @@ def initialize(cfg: CfgNode, students: Sequence[Detector], weights: Weights, cla
     """Loads a backbone or a detector into the students. The class layers stay new if it was for other classes."""
     if weights.timm_config:
         _require_timm_input(cfg, weights.source, weights.timm_config)
+    detail_source = cfg.MODEL.BACKBONE.DETAIL_WEIGHTS
+    detail = read_weights(detail_source).networks[0] if weights.is_backbone and detail_source else {}
+    detail = {key.replace(BACKBONE, f"{DETAIL}model."): value for key, value in detail.items()}
     new: list[str] = []
     for index, student in enumerate(students):
         state, own = weights.networks[index % len(weights.networks)], student.state_dict()
@@ -112,6 +116,8 @@ def initialize(cfg: CfgNode, students: Sequence[Detector], weights: Weights, cla
             stages = {key.split(".")[2] for key in wanted}  # the model may stop before the last stage
             state = {key: value for key, value in state.items() if key.split(".")[2] in stages}
             state |= _deformed(state, own, cfg.MODEL.RESNETS.DEFORM_MODULATED)
+            state |= {key: value for key, value in detail.items() if key in own}
+            wanted += [key for key in own if key.startswith(DETAIL) and detail]
         else:
             per_class = [key for key in own if key.startswith(student.class_layers)]
             resized = any(key in state and state[key].shape != own[key].shape for key in per_class)

@@ -2,7 +2,8 @@
 
 import json
 
-from cst_d2.commands.options import MODELS, AsJson, need_detectron2
+from cst_d2.commands.options import AsJson, need_detectron2
+from cst_d2.config.models import MODELS
 
 
 def command(as_json: AsJson = False) -> None:

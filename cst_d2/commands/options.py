@@ -8,10 +8,6 @@ from typer import Argument, Option
 
 from cst_d2.utils.errors import UserError
 
-MODELS = (
-    *("faster_rcnn", "gfl", "tood", "cascade", "cascade_mask", "htc"),
-    *("gfl_r101", "tood_r101", "cascade_hrnet", "cascade_mask_hrnet", "htc_hrnet", "htc_x101"),
-)
 DATA_HELP = "Labels: a COCO, Label Studio or CVAT file, a YOLO data.yaml, or a data set's folder."
 Run = Annotated[Path, Argument(metavar="RUN", help="A run's folder.")]
 Images = Annotated[Path | None, Option(help="The images' folder, if it is not in a usual place.")]

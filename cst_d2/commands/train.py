@@ -7,11 +7,12 @@ from typing import Annotated
 from typer import Option
 
 import cst_d2
-from cst_d2.commands.options import DATA_HELP, MODELS, SEED, Images, KeyValues, Processes, need_detectron2
+from cst_d2.commands.options import DATA_HELP, SEED, Images, KeyValues, Processes, need_detectron2
+from cst_d2.config.models import MODELS, PRESET_NAMES
 
 Method = Enum("Method", {name: name for name in ("cst", "ut", "supervised")})  # type: ignore[misc]
 Model = Enum("Model", {name: name for name in MODELS})  # type: ignore[misc]
-Preset = Enum("Preset", {name: name for name in ("small", "medium", "paper")})  # type: ignore[misc]
+Preset = Enum("Preset", {name: name for name in PRESET_NAMES})  # type: ignore[misc]
 
 
 def command(
@@ -22,7 +23,7 @@ def command(
     val: Annotated[Path | None, Option(metavar="DATA", help="By default the data's own, or a held-out fifth.")] = None,
     images: Images = None,
     method: Annotated[Method | None, Option(help="By default cst; supervised if nothing is unlabelled.")] = None,
-    model: Annotated[Model | None, Option(metavar="NAME", help="See `models`. By default faster_rcnn.")] = None,
+    model: Annotated[Model | None, Option(metavar="NAME", help="See `models`. By default frozen_vit.")] = None,
     preset: Annotated[Preset | None, Option(help="By default small on a CPU and medium on a GPU.")] = None,
     minutes: Annotated[float | None, Option(min=0, metavar="N", help="Train for about this long.")] = None,
     labeled_count: Annotated[int | None, Option(min=1, help="Keep the labels of this many images only.")] = None,

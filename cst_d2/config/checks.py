@@ -22,7 +22,7 @@ _CHOICES = {
     "INPUT.RANDOM_FLIP": ("horizontal", "vertical", "both", "none"),
     "MODEL.BACKBONE.NECK": ("fpn", "fpn_p7", "hrfpn"),
     "SOLVER.CLIP_GRADIENTS.CLIP_TYPE": ("full_model",),
-    "SOLVER.OPTIMIZER": ("sgd", "adamw"),
+    "SOLVER.OPTIMIZER": ("sgd", "adamw", "muon"),
     "SOLVER.LR_SCHEDULER_NAME": ("WarmupMultiStepLR", "WarmupCosineLR"),
     "SOLVER.WARMUP_METHOD": ("linear", "constant"),
     "TEST.RESULT": ("last", "best"),
@@ -60,6 +60,11 @@ _RANGES = {
     "SOLVER.MAX_SKIPPED_STEPS": (1, None),
     "DATALOADER.NUM_WORKERS": (0, None),
     "INPUT.BLEND_PROB": (0, 1),
+    "INPUT.CACHE.MEGABYTES": (0, None),
+    "INPUT.CACHE.FIRST_VIEWS": (1, None),
+    "INPUT.CACHE.VIEWS_PER_STEP": (0, None),
+    "INPUT.CACHE.TURN_PROB": (0, 1),
+    "TEST.CACHE_MEGABYTES": (0, None),
     "INPUT.PASTED_OBJECTS": (0, 100),
     "INPUT.MAX_SIZE_TRAIN": (1, None),
     "INPUT.MAX_SIZE_TEST": (1, None),
@@ -93,7 +98,7 @@ def refuse_idle_settings(cfg: CfgNode) -> None:
         if _value(cfg, key) != _value(stock, key):
             raise UserError(f"{key} has no effect in this trainer. Leave it at {_value(stock, key)!r}.")
     for key, own in _FASTER_RCNN_PARTS.items():
-        if cfg.MODEL.DETECTOR in ("CascadeRCNN", "GFL", "TOOD") and _value(cfg, key) != own:
+        if cfg.MODEL.DETECTOR in ("CascadeRCNN", "GFL", "TOOD", "LightGFL") and _value(cfg, key) != own:
             raise UserError(f"{key} has no effect on {cfg.MODEL.DETECTOR}, only on FasterRCNN. Leave it at {own}.")
 
 
@@ -109,7 +114,11 @@ def check_config(cfg: CfgNode) -> None:
     if not (cfg.SOLVER.MAX_ITER or cfg.SOLVER.EPOCHS):
         raise UserError("SOLVER.MAX_ITER must be at least 1, unless SOLVER.EPOCHS gives the length.")
     pyramid = cfg.MODEL.BACKBONE
-    if pyramid.NAME != "build_pyramid" and (pyramid.BODY, pyramid.NECK, pyramid.TRAIN_NORM_AFFINE) != (
+    if pyramid.NAME not in ("build_pyramid", "build_frozen_vit") and (
+        pyramid.BODY,
+        pyramid.NECK,
+        pyramid.TRAIN_NORM_AFFINE,
+    ) != (
         "resnet",
         "fpn",
         False,
@@ -118,6 +127,12 @@ def check_config(cfg: CfgNode) -> None:
     levels = list(cfg.MODEL.FPN.IN_FEATURES)
     if pyramid.NECK == "fpn" and levels and levels[-1] in ("res2", "res3", "res4"):
         raise UserError(f"MODEL.FPN.IN_FEATURES must end in res5, from which Detectron2 pools P6, but is {levels}.")
+    if cfg.INPUT.CACHE.MEGABYTES:
+        if (side := cfg.INPUT.CACHE.VIEW_SIZE) < 64 or side % 32:
+            raise UserError(f"INPUT.CACHE.VIEW_SIZE must be a multiple of 32, and at least 64, not {side}.")
+        for key in ("MODEL.MASK_ON", "INPUT.BLEND_PROB", "INPUT.PASTED_OBJECTS"):
+            if value(key):
+                raise UserError(f"{key} does not work on cached views. Turn it off, or set INPUT.CACHE.MEGABYTES 0.")
     semi = cfg.SEMISUPNET
     if semi.PAIRS == 1 and semi.DCR.ENABLED and semi.DCR.PARTNER != "own_student":
         raise UserError("DCR compares two pairs. With SEMISUPNET.PAIRS 1, set SEMISUPNET.DCR.ENABLED False.")

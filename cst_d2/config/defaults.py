@@ -14,11 +14,12 @@ def add_cst_config(cfg: CfgNode) -> None:
     cfg.TRACKERS = ()  # "mlflow", "wandb" or both
     cfg.MODEL.DEVICE = default_device()
     cfg.MODEL.META_ARCHITECTURE = "CycleSelfTraining"
-    cfg.MODEL.DETECTOR = "FasterRCNN"  # what each student and teacher is; or GFL, TOOD or CascadeRCNN
+    cfg.MODEL.DETECTOR = "FasterRCNN"  # what each student and teacher is; or GFL, TOOD, CascadeRCNN or LightGFL
     backbone = cfg.MODEL.BACKBONE  # these three are for the NAME build_pyramid
     backbone.BODY = "resnet"  # as MODEL.RESNETS describes it; or a timm model, such as hrnet_w32 or convnext_tiny
     backbone.NECK = "fpn"  # which ends in a pooled level; fpn_p7 ends in two convolved ones; or hrfpn
     backbone.TRAIN_NORM_AFFINE = False  # scale and shift of the frozen batch norms train, outside the frozen stages
+    backbone.DETAIL_WEIGHTS = ""  # for the NAME build_frozen_vit: a ResNet-18 of timm's, loaded beside MODEL.WEIGHTS
     cfg.MODEL.RPN.BEST_ANCHOR_IOU = 0.0  # that an object's best anchor needs to be positive
     cfg.MODEL.ROI_BOX_CASCADE_HEAD.HYBRID = False  # HTC: mask heads learn from refined boxes, and from each other
     cfg.MODEL.ROI_BOX_HEAD.update(NAME="FastRCNNConvFCHead", NUM_FC=2, POOLER_RESOLUTION=7)  # Detectron2 names none
@@ -71,6 +72,12 @@ def add_cst_config(cfg: CfgNode) -> None:
     affine.SHIFT = 0.0625  # at most, as a share of each side
     affine.SCALE = (0.9, 1.1)
     affine.DEGREES = 15.0  # at most, either way
+    cache = cfg.INPUT.CACHE = CfgNode()  # of views that the frozen part has encoded, for mosaics to train on
+    cache.MEGABYTES = 0  # over all processes; 0 encodes new views at every step
+    cache.VIEW_SIZE = 384  # the side of a square view, in pixels
+    cache.FIRST_VIEWS = 64
+    cache.VIEWS_PER_STEP = 0.5  # new ones; when the cache is full, they replace the oldest
+    cache.TURN_PROB = 0.0  # that a view may also be turned by quarter turns
     strong = cfg.INPUT.STRONG = CfgNode()
     strong.JITTER = (0.4, 0.4, 0.4, 0.1)  # brightness, contrast, saturation, hue
     strong.JITTER_PROB = 0.8
@@ -95,6 +102,7 @@ def add_cst_config(cfg: CfgNode) -> None:
     cfg.SOLVER.LOG_PERIOD = 20
     cfg.SOLVER.PROBE_PERIOD = 1000  # steps between measurements of how far teachers and students differ; 0 for none
 
+    cfg.TEST.CACHE_MEGABYTES = 0  # on each process, for validation images that the frozen part has encoded
     cfg.TEST.FUSION_IOU = 0.6
     cfg.TEST.CROWDED_SCORE = 0.0  # above 0: validation raises the caps on images with many detections of this score
     cfg.TEST.RESULT = "last"  # the checkpoint that results.json describes: "last" or "best"

@@ -16,12 +16,14 @@ from detectron2.modeling import build_model
 from detectron2.utils import comm
 from detectron2.utils.events import EventStorage, EventWriter
 
+from cst_d2.checkpoint.changes import network_settings
 from cst_d2.checkpoint.checkpointer import Checkpointer
 from cst_d2.checkpoint.weight_files import read_weights
 from cst_d2.checkpoint.weights import initialize
 from cst_d2.config.schedule import burn_in_steps
 from cst_d2.data.loader import Batch, MicroBatches, load_steps
 from cst_d2.data.splits import TrainingData
+from cst_d2.data.view_cache import CachedBatches
 from cst_d2.engine.evaluation import EvaluationHook
 from cst_d2.engine.hooks import CheckpointHook, CouplingHook, LossHook, ProgressHook, StopHook, WriterHook
 from cst_d2.engine.losses import LossMeter
@@ -35,8 +37,11 @@ from cst_d2.evaluation.evaluate import Evaluation, Evaluators
 from cst_d2.evaluation.scores import Results, format_results
 from cst_d2.report import write_report
 from cst_d2.report.evidence import save_evidence
+from cst_d2.report.record import Record
+from cst_d2.report.verdict import judge
 from cst_d2.semisup.cycle import CycleSelfTraining
 from cst_d2.structures.dataset import Dataset
+from cst_d2.structures.features import Features
 from cst_d2.utils.console import logging_to_console, logging_to_file
 from cst_d2.utils.errors import UserError
 from cst_d2.utils.files import load_json
@@ -73,7 +78,9 @@ class CycleTrainer(TrainerBase):
                 cfg, self.model.students, lambda: self.build_optimizer(cfg, self.model)
             )
         self.optimizer, self.scheduler = self.student_optimizer.optimizer, self.student_optimizer.scheduler
-        self.run_checkpointer = Checkpointer(self.folder, self.model, self.student_optimizer, data.classes)
+        self.run_checkpointer = Checkpointer(
+            self.folder, self.model, self.student_optimizer, data.classes, network_settings(cfg)
+        )
         self.losses = LossMeter(data.classes)
         self._writer_hook = WriterHook()
         self.register_hooks([*self.build_hooks(), self._writer_hook, StopHook()])
@@ -100,8 +107,17 @@ class CycleTrainer(TrainerBase):
 
     def build_train_loader(self, cfg: CfgNode) -> Iterable[Iterable[Batch]]:
         """For each step from `self.start_iter` on, this process's micro-batches. Called when training starts."""
-        micro_batches = MicroBatches(cfg, self.data, comm.get_world_size())
-        return load_steps(cfg, micro_batches, self.start_iter, comm.get_rank(), comm.get_world_size())
+        rank, processes = comm.get_rank(), comm.get_world_size()
+        if not cfg.INPUT.CACHE.MEGABYTES:
+            return load_steps(cfg, MicroBatches(cfg, self.data, processes), self.start_iter, rank, processes)
+        if not (self.model.stem.is_shared() and self.model.students[0].frozen_modules()):
+            raise UserError("INPUT.CACHE.MEGABYTES needs a frozen part that all networks share. Set it to 0.")
+        dtype = self.student_optimizer.dtype or torch.float32
+        return CachedBatches(cfg, self.data, self._encode, dtype, processes).steps(self.start_iter, rank, processes)
+
+    def _encode(self, images: list[torch.Tensor]) -> Features:
+        with self.student_optimizer.autocast():
+            return self.model.students[0].run_stem([image.to(self.device, non_blocking=True) for image in images])
 
     def register_hooks(self, hooks: Sequence[HookBase | None]) -> None:
         """They run after those registered before, but before a step's figures are written or a signal is obeyed."""
@@ -133,6 +149,7 @@ class CycleTrainer(TrainerBase):
         elif cfg.MODEL.WEIGHTS:
             initialize(cfg, self.model.students, read_weights(cfg.MODEL.WEIGHTS), classes)
             self.model.update_teachers(0)
+        self.model.stem.keep_outputs(cfg.TEST.CACHE_MEGABYTES)
         self._loaded = True
 
     def train(self) -> Results:
@@ -246,4 +263,5 @@ class CycleTrainer(TrainerBase):
         else:
             self.save_evidence()
         logger.info("The run is in %s. Its report: %s", self.folder.path, write_report([self.folder.path]))
+        logger.info("\n%s", judge(Record(self.folder.path, self.folder.path.name)))
         return results

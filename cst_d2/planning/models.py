@@ -1,47 +1,53 @@
-"""The detectors that `--model` names."""
+"""From a name in the model table to its config and its size."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from detectron2.config import CfgNode
 
-from cst_d2.config.files import load_config
+from cst_d2.config.files import load_config, override_config
+from cst_d2.config.models import DEFAULT_MODEL, MODELS, preset_file
 from cst_d2.modeling.build import build_detector
 from cst_d2.modeling.cost import gflops, trainable_parameters
 from cst_d2.utils.dotted import as_pairs
+from cst_d2.utils.errors import UserError
 from cst_d2.utils.resources import CONFIGS
 
-DENSE = ("GFL", "TOOD")
-# A dense detector's score is also its box's expected IoU, so it is lower than a softmax's.
-_LOWER_THRESHOLD = {"SEMISUPNET.BBOX_THRESHOLD": 0.3}
-_CASCADE = {"MODEL.DETECTOR": "CascadeRCNN"}
-HEADS: dict[str, dict[str, Any]] = {  # on the backbone of the preset
-    "faster_rcnn": {},
-    "gfl": {"MODEL.DETECTOR": "GFL"} | _LOWER_THRESHOLD,
-    "tood": {"MODEL.DETECTOR": "TOOD"} | _LOWER_THRESHOLD,
-    "cascade": _CASCADE,
-    "cascade_mask": _CASCADE | {"MODEL.MASK_ON": True},
-    "htc": _CASCADE | {"MODEL.MASK_ON": True, "MODEL.ROI_BOX_CASCADE_HEAD.HYBRID": True},
-}
-FULL_SIZE = {  # the networks of configs/eggs, each with its kind of head
-    "gfl_r101": "gfl",
-    "tood_r101": "tood",
-    "cascade_hrnet": "cascade",
-    "cascade_mask_hrnet": "cascade_mask",
-    "htc_hrnet": "htc",
-    "htc_x101": "htc",
-}
 _EGG_CLASSES = 11
+NOT_FROZEN_VIT = ("MODEL.RESNETS.", "MODEL.RPN.", "MODEL.ANCHOR_", "MODEL.ROI_BOX_", "MODEL.BACKBONE.FREEZE_AT")
 
 
 def model_config(name: str, preset: str) -> CfgNode:
     """The preset's recipe with this model's network."""
-    settings = HEADS[FULL_SIZE.get(name, name)]
-    cfg = load_config(CONFIGS / "custom" / f"{preset}.yaml", as_pairs(settings))
-    if name in FULL_SIZE:
+    cfg = load_config(CONFIGS / "custom" / f"{preset_file(name, preset)}.yaml", as_pairs(MODELS[name].settings))
+    if MODELS[name].full_size:
         egg = load_config(CONFIGS / "eggs" / f"{name}.yaml")
         cfg.MODEL, cfg.INPUT.FORMAT = egg.MODEL, egg.INPUT.FORMAT
         cfg.SOLVER.BACKBONE_LR_FACTOR = load_config(CONFIGS / "custom" / "base.yaml").SOLVER.BACKBONE_LR_FACTOR
     return cfg
+
+
+def apply_overrides(cfg: CfgNode, overrides: Sequence[Any]) -> None:
+    """Apply a user's settings to a model's config. Another frozen encoder brings its weights with it."""
+    override_config(cfg, overrides)
+    if cfg.MODEL.BACKBONE.NAME != "build_frozen_vit":
+        return
+    if idle := [key for key in overrides[::2] if key.startswith(NOT_FROZEN_VIT)]:
+        raise UserError(f"{idle[0]} has no effect on {DEFAULT_MODEL}. Choose another --model, such as faster_rcnn.")
+    if "MODEL.BACKBONE.BODY" in overrides[::2]:
+        override_config(cfg, [*as_pairs(_encoder_settings(cfg.MODEL.BACKBONE.BODY)), *overrides])
+
+
+def _encoder_settings(name: str) -> dict[str, Any]:
+    """The pretrained weights of timm's model `name`, and the pixel normalisation that they were trained in."""
+    import timm  # which takes seconds
+
+    try:
+        pretrained: Any = timm.models.get_pretrained_cfg(name, allow_unregistered=False)
+    except RuntimeError as error:
+        raise UserError(f"MODEL.BACKBONE.BODY must name one of timm's ViTs, not {name}: {error}") from error
+    mean, std = ([round(255 * each, 3) for each in values] for values in (pretrained.mean, pretrained.std))
+    return {"MODEL.WEIGHTS": f"timm://{name}", "MODEL.PIXEL_MEAN": mean, "MODEL.PIXEL_STD": std}
 
 
 def describe_model(name: str) -> dict[str, Any]:
@@ -50,4 +56,4 @@ def describe_model(name: str) -> dict[str, Any]:
     cfg.MODEL.ROI_HEADS.NUM_CLASSES = _EGG_CLASSES
     detector = build_detector(cfg, fast=False)
     figures = {"parameters": trainable_parameters(detector), "gflops": round(gflops(detector), 2)}
-    return figures | {"masks": detector.has_masks, "size": "full" if name in FULL_SIZE else "small preset"}
+    return figures | {"masks": detector.has_masks, "size": "full" if MODELS[name].full_size else "small preset"}

@@ -1,6 +1,7 @@
 """`cst-d2 train`: from a user's files to a run that train_net.py could have made."""
 
 import logging
+import time
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -9,30 +10,37 @@ from typing import Any
 
 from detectron2.config import CfgNode
 
-from cst_d2.checkpoint.weight_files import read_weights
-from cst_d2.config.files import choose_device, load_config, override_config
+from cst_d2.config.files import choose_device, load_config
+from cst_d2.config.models import MODELS, PRESET_NAMES
 from cst_d2.engine.jobs import train
 from cst_d2.engine.launch import launch
-from cst_d2.planning.models import DENSE, FULL_SIZE, HEADS, model_config
-from cst_d2.planning.plan import METHODS, PRESETS, default_preset, describe_plan, plan_run, small_object_side
-from cst_d2.planning.request import DEFAULT_MODEL, Request, first_request, record_start, require_same_request
+from cst_d2.planning.budget import as_duration, fit_to_budget
+from cst_d2.planning.models import apply_overrides, model_config
+from cst_d2.planning.plan import METHODS, describe_plan, is_dense, plan_run, small_object_side
+from cst_d2.planning.request import Request, record_start, require_same_request
+from cst_d2.planning.start import choose_start
+from cst_d2.planning.timing import measure_speed
+from cst_d2.utils.dotted import as_pairs
 from cst_d2.utils.errors import UserError
 from cst_d2.utils.files import load_json
 from cst_d2.utils.locking import locked, visible
-from cst_d2.utils.resources import CONFIGS
 from cst_d2.utils.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
+_UNTIMED_STEPS = 40  # a run this short is over before a measurement would pay
 _DATASET_KEYS = {"labeled": "TRAIN_LABEL", "unlabeled": "TRAIN_UNLABEL", "val": "TEST"}
 
 
 def train_on_files(
     request: Request, out: Path, *, resume: bool = False, processes: int = 1, overrides: Sequence[Any] = ()
 ) -> None:
-    for option, known in {"method": [*METHODS], "preset": [*PRESETS], "model": [*HEADS, *FULL_SIZE]}.items():
+    for option, known in {"method": [*METHODS], "preset": PRESET_NAMES, "model": [*MODELS]}.items():
         if getattr(request, option) not in (None, *known):
             raise UserError(f"The {option} must be one of {', '.join(known)}, not {getattr(request, option)!r}.")
-    override_config(model_config(request.model or DEFAULT_MODEL, "small"), overrides)  # a typo stops at once
+    if request.minutes is not None and not 0 < request.minutes < 1e6:
+        raise UserError(f"--minutes must be above 0 and below a million, not {request.minutes:g}.")
+    if request.minutes is not None and "SOLVER.MAX_ITER" in overrides[::2] and not resume:
+        raise UserError("--minutes and SOLVER.MAX_ITER both give the length of the run. Keep one.")
     choose_device(processes, overrides)
     if own := [key for key in overrides[::2] if key.startswith(("DATASETS.", "OUTPUT_DIR"))]:
         raise UserError(f"{own[0]} cannot be set here: --labeled, --unlabeled, --val and --out decide it.")
@@ -71,25 +79,30 @@ def start_run(request: Request, out: Path, processes: int = 1, overrides: Sequen
     """Select the images, plan the settings and train. The caller has made sure that `out` holds no run."""
     folder = RunFolder(out.resolve())
     request = replace(request, seed=request.seed or 0, empty_is_background=bool(request.empty_is_background))
-    init, model, preset = str(request.init or ""), request.model, request.preset
-    if init:
-        earlier = RunFolder(Path(init) if Path(init).is_dir() else Path(init).resolve().parent)
-        if earlier.request.exists():
-            model, preset = model or first_request(earlier)["model"], preset or first_request(earlier)["preset"]
-        elif not earlier.split.exists():
-            logger.warning("%s lies in no run's folder, so images that it was trained on may be held out.", init)
-        init = str(earlier.result_checkpoint("best")) if Path(init).is_dir() else init
-    model = model or DEFAULT_MODEL
-    preset = preset or ("paper" if model in FULL_SIZE else _fitting_preset(init))
-    start: list[Any] = ["SEED", request.seed, *overrides, *(["MODEL.WEIGHTS", init] if init else [])]
-
-    selection = request.select([dict(zip(start[::2], start[1::2], strict=True)).get("MODEL.WEIGHTS", "")])
+    began, given = time.monotonic(), dict(zip(overrides[::2], overrides[1::2], strict=False))
+    start = choose_start(request, given)
+    apply_overrides(model_config(start.model, start.preset), overrides)  # a typo stops before any data is read
+    given = (
+        {"SEED": request.seed} | start.settings | given | ({"MODEL.WEIGHTS": start.weights} if start.weights else {})
+    )
+    selection = request.select([str(given.get("MODEL.WEIGHTS", ""))])
     method = request.method or ("cst" if selection.unlabeled.samples else "supervised")
     if method != "supervised" and not selection.unlabeled.samples:
         raise UserError(f"--method {method} needs unlabelled images: give --unlabeled or --labeled-count.")
-    cfg = plan_run(selection, preset, method, processes, start, model)
-    logger.info("Model %s, method %s, preset %s:\n%s\n", model, method, preset, describe_plan(cfg, selection))
-    finest = (cfg.MODEL.DENSE if cfg.MODEL.DETECTOR in DENSE else cfg.MODEL.RPN).IN_FEATURES[0]  # p2 has the stride 4
+    cfg = plan_run(selection, start.preset, method, processes, as_pairs(given), start.model)
+
+    duration = "a few steps"
+    if request.minutes is not None or cfg.SOLVER.MAX_ITER > _UNTIMED_STEPS:
+        by_objects = sorted((each for each in selection.labeled.samples if each.objects), key=lambda s: len(s.objects))
+        speed = measure_speed(cfg, by_objects[len(by_objects) // 2])
+        if request.minutes is not None:
+            selection = fit_to_budget(
+                cfg, selection, speed, 60 * request.minutes - (time.monotonic() - began), processes, as_pairs(given)
+            )
+        duration = as_duration(speed.seconds(cfg, len(selection.val.samples), processes)) + " on this machine"
+    plan = describe_plan(cfg, selection, duration)
+    logger.info("Model %s, method %s, preset %s:\n%s\n", start.model, method, start.preset, plan)
+    finest = (cfg.MODEL.DENSE if is_dense(cfg) else cfg.MODEL.RPN).IN_FEATURES[0]  # p2 has the stride 4
     if (side := small_object_side(cfg, selection)) < 1.5 * 2 ** int(finest[-1]):
         logger.warning(
             "At this image size a tenth of the objects measure %.1f pixels or less, too few to be found. "
@@ -97,15 +110,6 @@ def start_run(request: Request, out: Path, processes: int = 1, overrides: Sequen
             side,
         )
 
-    settled = replace(request, method=method, model=model, preset=preset)
+    settled = replace(request, method=method, model=start.model, preset=start.preset)
     record_start(folder, settled, overrides, selection, masks=cfg.MODEL.MASK_ON, weights=cfg.MODEL.WEIGHTS)
     _launch(cfg, folder, processes)
-
-
-def _fitting_preset(init: str | None) -> str:
-    """The one whose neck is as wide as that of the starting detector; otherwise the one that suits the device."""
-    neck = read_weights(init).networks[0].get("backbone.fpn_lateral2.weight") if init else None
-    for name in PRESETS:
-        if neck is not None and len(neck) == load_config(CONFIGS / "custom" / f"{name}.yaml").MODEL.FPN.OUT_CHANNELS:
-            return name
-    return default_preset()

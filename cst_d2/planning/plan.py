@@ -1,7 +1,7 @@
 """The settings that follow from the data and the device."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,10 +10,14 @@ from detectron2.config import CfgNode
 
 from cst_d2.config.defaults import default_device
 from cst_d2.config.files import override_config
+from cst_d2.config.models import preset_file
 from cst_d2.config.schedule import burn_in_steps
 from cst_d2.data.selection import Selection
+from cst_d2.data.view_cache import views_by
 from cst_d2.inference.limits import make_room
-from cst_d2.planning.models import DENSE, model_config
+from cst_d2.modeling.build import DETECTOR_REGISTRY
+from cst_d2.modeling.meta_arch.dense import DenseDetector
+from cst_d2.planning.models import apply_overrides, model_config
 from cst_d2.structures.dataset import as_arrays
 from cst_d2.utils.dotted import as_pairs
 from cst_d2.utils.hardware import usable_cores
@@ -25,9 +29,13 @@ class Preset:
     object_side: int  # what all but the smallest tenth of the objects should measure
     steps: tuple[int, int]  # least and most
     pixel_steps: float = math.inf  # most steps × pixels of an image, which bounds the time
+    enlargement: float = 1.0  # of the files, at most, unless the least long side asks for more
 
 
-PRESETS = {
+PRESETS = {  # by their file in configs/custom
+    "vit_small": Preset(long_side=(128, 512), object_side=32, steps=(1000, 6000), enlargement=1.75),
+    "vit_medium": Preset(long_side=(256, 896), object_side=40, steps=(2000, 30_000), enlargement=3),
+    "vit_large": Preset(long_side=(256, 1024), object_side=40, steps=(2000, 60_000), enlargement=3),
     "small": Preset(long_side=(160, 320), object_side=16, steps=(1200, 1200), pixel_steps=2.2e7),
     "medium": Preset(long_side=(384, 1024), object_side=32, steps=(3000, 30_000)),
     "paper": Preset(long_side=(800, 1344), object_side=32, steps=(6000, 90_000)),
@@ -37,6 +45,7 @@ METHODS: dict[str, dict[str, Any]] = {
     "ut": {"SEMISUPNET.PAIRS": 1, "SEMISUPNET.DCR.ENABLED": False},
     "supervised": {"SEMISUPNET.PAIRS": 1, "SEMISUPNET.DCR.ENABLED": False, "SEMISUPNET.UNSUP_LOSS_WEIGHT": 0},
 }
+_Settle = Callable[[dict[str, Any]], None]
 _EVALUATIONS = 4  # in a short run
 _FEWEST_STEPS = 400  # however large the images
 _BURN_IN = 1 / 3  # of the steps
@@ -57,27 +66,46 @@ def default_preset() -> str:
     return "small" if default_device() == "cpu" else "medium"
 
 
+def is_dense(cfg: CfgNode) -> bool:
+    return cfg.MODEL.DETECTOR in DETECTOR_REGISTRY and issubclass(
+        DETECTOR_REGISTRY.get(cfg.MODEL.DETECTOR), DenseDetector
+    )
+
+
 def plan_run(
-    selection: Selection,
-    preset_name: str,
-    method: str,
-    processes: int,
-    overrides: Sequence[Any],
-    model: str = "faster_rcnn",
+    selection: Selection, preset_name: str, method: str, processes: int, overrides: Sequence[Any], model: str
 ) -> CfgNode:
     """The preset, then what follows from the data and the device. `overrides` win, and the rest follows from them."""
-    preset, samples = PRESETS[preset_name], selection.labeled.samples
     cfg = model_config(model, preset_name)
-    override_config(cfg, [*as_pairs(METHODS[method]), *overrides])
-    on_cpu = cfg.MODEL.DEVICE == "cpu"
+    preset, samples = PRESETS[preset_file(model, preset_name)], selection.labeled.samples
 
     def settle(settings: dict[str, Any]) -> None:
         override_config(cfg, [*as_pairs(settings), *overrides])
 
-    # Image size: large enough for the small objects, within the preset's range, and no larger than the files.
+    apply_overrides(cfg, [*as_pairs(METHODS[method]), *overrides])
+    pixels = _plan_image_size(cfg, selection, preset, overrides, settle)
+    make_room(cfg, max(len(sample.objects) for sample in samples + selection.val.samples))
+    settle({"MODEL.ROI_HEADS.NUM_CLASSES": len(selection.labeled.classes)} | _anchors(cfg, selection))
+    cached = cfg.INPUT.CACHE.MEGABYTES > 0
+    (_plan_mosaics if cached else _plan_batch)(cfg, pixels, processes, settle)
+    on_cpu = cfg.MODEL.DEVICE == "cpu"
+    settle({"DATALOADER.NUM_WORKERS": min(4, usable_cores() // processes // (4 if on_cpu else 1))})
+
+    # 30 epochs of the labelled images or 2 of the unlabelled, whichever is longer.
+    unlabeled_epoch = len(selection.unlabeled.samples) / cfg.SOLVER.IMG_PER_BATCH_UNLABEL / (1 - _BURN_IN)
+    steps = float(np.clip(max(30 * len(samples) / cfg.SOLVER.IMG_PER_BATCH_LABEL, 2 * unlabeled_epoch), *preset.steps))
+    plan_schedule(cfg, 20 * round(max(_FEWEST_STEPS, min(steps, preset.pixel_steps / pixels)) / 20), overrides)
+    return cfg
+
+
+def _plan_image_size(
+    cfg: CfgNode, selection: Selection, preset: Preset, overrides: Sequence[Any], settle: _Settle
+) -> float:
+    """Large enough for the small objects, within the preset's range. Returns the pixels of a usual image."""
+    samples = selection.labeled.samples
     native = float(np.median([max(sample.width, sample.height) for sample in samples]))
-    needed = min(cfg.INPUT.MAX_SIZE_TEST * preset.object_side / small_object_side(cfg, selection), native)
-    side = 32 * round(float(np.clip(needed, *preset.long_side)) / 32)
+    needed = cfg.INPUT.MAX_SIZE_TEST * preset.object_side / small_object_side(cfg, selection)
+    side = 32 * round(float(np.clip(min(needed, preset.enlargement * native), *preset.long_side)) / 32)
     aspect = float(np.mean([min(s.width, s.height) / max(s.width, s.height) for s in samples]))
     asked = {
         "INPUT.MAX_SIZE_TRAIN": cfg.INPUT.MAX_SIZE_TRAIN,
@@ -87,69 +115,85 @@ def plan_run(
     settle({"INPUT.MAX_SIZE_TEST": max((asked[key] for key in asked if key in overrides), default=side)})
     side = cfg.INPUT.MAX_SIZE_TEST
     settle({"INPUT.MIN_SIZE_TEST": side, "INPUT.MIN_SIZE_TRAIN": (side,), "INPUT.MAX_SIZE_TRAIN": side})
+    return side**2 * aspect
 
-    # Anchors: the finest level gets the small objects, and each further level twice the size.
+
+def _anchors(cfg: CfgNode, selection: Selection) -> dict[str, Any]:
+    """The finest level gets the small objects, and each further level twice the size."""
     finest = round(float(np.clip(small_object_side(cfg, selection), 8, 32)))
     sizes = _relative_sizes(selection)
     flat, usual, tall = np.quantile(sizes[:, 1] / sizes[:, 0], [0.05, 0.5, 0.95]).clip(1 / 8, 8).tolist()
     ratios = [round(ratio, 2) for ratio in (min(flat, usual / 1.5), usual, max(tall, usual * 1.5))]
-    make_room(cfg, max(len(sample.objects) for sample in samples + selection.val.samples))
-    settle(
-        {
-            "MODEL.ROI_HEADS.NUM_CLASSES": len(selection.labeled.classes),
-            "MODEL.ANCHOR_GENERATOR.SIZES": [[finest * 2**level] for level in range(5)],
-            "MODEL.ANCHOR_GENERATOR.ASPECT_RATIOS": [ratios],
-        }
-    )
+    return {
+        "MODEL.ANCHOR_GENERATOR.SIZES": [[finest * 2**level] for level in range(5)],
+        "MODEL.ANCHOR_GENERATOR.ASPECT_RATIOS": [ratios],
+    }
 
-    settle({"SOLVER.IMG_PER_BATCH_LABEL": (2 if on_cpu else 4) * processes})
+
+def _plan_batch(cfg: CfgNode, pixels: float, processes: int, settle: _Settle) -> None:
+    settle({"SOLVER.IMG_PER_BATCH_LABEL": (2 if cfg.MODEL.DEVICE == "cpu" else 4) * processes})
     batch = cfg.SOLVER.IMG_PER_BATCH_LABEL
     settle(
         {
             "SOLVER.IMG_PER_BATCH_UNLABEL": 2 * batch,
-            "SOLVER.IMG_PER_PASS": 2 if side > 1024 else 4,
+            "SOLVER.IMG_PER_PASS": 2 if cfg.INPUT.MAX_SIZE_TEST > 1024 else 4,
             "SOLVER.BASE_LR": round(cfg.SOLVER.BASE_LR * min(2.0, math.sqrt(batch / 2)), 6),
-            "DATALOADER.NUM_WORKERS": min(4, usable_cores() // processes // (4 if on_cpu else 1)),
         }
     )
 
-    # Schedule: 30 epochs of the labelled images or 2 of the unlabelled, whichever is longer.
-    pixels = side**2 * aspect
-    unlabeled_epoch = len(selection.unlabeled.samples) / cfg.SOLVER.IMG_PER_BATCH_UNLABEL / (1 - _BURN_IN)
-    steps = float(np.clip(max(30 * len(samples) / batch, 2 * unlabeled_epoch), *preset.steps))
-    settle({"SOLVER.MAX_ITER": 20 * round(max(_FEWEST_STEPS, min(steps, preset.pixel_steps / pixels)) / 20)})
-    total = cfg.SOLVER.MAX_ITER
-    period = min(math.ceil(total / _EVALUATIONS), 2000)
+
+def _plan_mosaics(cfg: CfgNode, pixels: float, processes: int, settle: _Settle) -> None:
+    """The preset's batch and cache are for one process. A view has about the area of an image, or the preset's."""
+    solver, cache = cfg.SOLVER, cfg.INPUT.CACHE
     settle(
         {
-            "SOLVER.WARMUP_ITERS": min(total // 20, 1000),
-            "SEMISUPNET.BURN_UP_STEP": int(_BURN_IN * total),
-            "SEMISUPNET.EMA_KEEP_RATE": round(1 - 10 / max(total, 20), 5),  # it spans a tenth of the run
-            "SOLVER.CHECKPOINT_PERIOD": math.ceil(period / 2),
-            "SOLVER.PROBE_PERIOD": math.ceil(period / 4),
-            "TEST.EVAL_PERIOD": period,
+            "SOLVER.IMG_PER_BATCH_LABEL": solver.IMG_PER_BATCH_LABEL * processes,
+            "SOLVER.IMG_PER_BATCH_UNLABEL": solver.IMG_PER_BATCH_UNLABEL * processes,
+            "INPUT.CACHE.MEGABYTES": cache.MEGABYTES * processes,
+            "INPUT.CACHE.FIRST_VIEWS": cache.FIRST_VIEWS * processes,
+            "INPUT.CACHE.VIEWS_PER_STEP": cache.VIEWS_PER_STEP * processes,
+            "INPUT.CACHE.VIEW_SIZE": min(cache.VIEW_SIZE, 32 * max(2, round(0.9 * math.sqrt(pixels) / 32))),
         }
     )
-    return cfg
 
 
-def describe_plan(cfg: CfgNode, selection: Selection) -> str:
-    solver, anchors = cfg.SOLVER, cfg.MODEL.ANCHOR_GENERATOR
-    unlabeled = f" and {solver.IMG_PER_BATCH_UNLABEL} unlabelled" * (burn_in_steps(cfg) < solver.MAX_ITER)
+def plan_schedule(cfg: CfgNode, steps: int, overrides: Sequence[Any]) -> None:
+    """Set the length, unless `overrides` do, and what follows from it."""
+    override_config(cfg, ["SOLVER.MAX_ITER", steps, *overrides])
+    total = cfg.SOLVER.MAX_ITER
+    period = min(math.ceil(total / _EVALUATIONS), 2000)
+    settings = {
+        "SOLVER.WARMUP_ITERS": min(total // 20, 1000),
+        "SEMISUPNET.BURN_UP_STEP": int(_BURN_IN * total),
+        "SEMISUPNET.EMA_KEEP_RATE": round(1 - 10 / max(total, 20), 5),  # it spans a tenth of the run
+        "SOLVER.CHECKPOINT_PERIOD": math.ceil(period / 2),
+        "SOLVER.PROBE_PERIOD": math.ceil(period / 4),
+        "TEST.EVAL_PERIOD": period,
+    }
+    if cfg.INPUT.CACHE.MEGABYTES:
+        settings |= {"INPUT.CACHE.FIRST_VIEWS": min(cfg.INPUT.CACHE.FIRST_VIEWS, max(2, total // 2))}
+    override_config(cfg, [*as_pairs(settings), *overrides])
+
+
+def describe_plan(cfg: CfgNode, selection: Selection, duration: str) -> str:
+    solver, anchors, cached = cfg.SOLVER, cfg.MODEL.ANCHOR_GENERATOR, cfg.INPUT.CACHE.MEGABYTES > 0
+    cycle_steps = solver.MAX_ITER - burn_in_steps(cfg)
+    unlabeled = f" and {solver.IMG_PER_BATCH_UNLABEL} unlabelled" * (cycle_steps > 0)
     rows = {
         "classes": ", ".join(selection.labeled.classes),
         "image size": f"{cfg.INPUT.MAX_SIZE_TEST} pixels on the long side",
-        "anchors": f"sizes {anchors.SIZES}, aspect ratios {anchors.ASPECT_RATIOS[0]}",
-        "detection cap": f"{cfg.TEST.DETECTIONS_PER_IMAGE} an image",
-        "batch": f"{solver.IMG_PER_BATCH_LABEL} labelled{unlabeled} images",
-        "rate": f"{solver.BASE_LR:g} ({solver.OPTIMIZER})",
+        "anchors": f"sizes {anchors.SIZES}, aspect ratios {anchors.ASPECT_RATIOS[0]}" * (not is_dense(cfg)),
+        "batch": f"{solver.IMG_PER_BATCH_LABEL} labelled{unlabeled} {'mosaics' if cached else 'images'}",
+        "learning rate": f"{solver.BASE_LR:g} ({solver.OPTIMIZER})",
         "schedule": f"{solver.MAX_ITER:,} steps, scored every {cfg.TEST.EVAL_PERIOD:,}",
-        "burn-in": f"{burn_in_steps(cfg):,} steps",
-        "moving average": f"{cfg.SEMISUPNET.EMA_KEEP_RATE:g}",
+        "burn-in": f"{burn_in_steps(cfg):,} steps" * (cycle_steps > 0),
+        "EMA decay": f"{cfg.SEMISUPNET.EMA_KEEP_RATE:g}",
     }
-    if cfg.MODEL.DETECTOR in DENSE:
-        del rows["anchors"]
-    drawn = (solver.MAX_ITER - burn_in_steps(cfg)) * solver.IMG_PER_BATCH_UNLABEL
-    if 0 < drawn < (count := len(selection.unlabeled.samples)):
-        rows["unlabelled"] = f"{drawn:,} of {count:,} images are seen; a higher SOLVER.MAX_ITER uses more"
-    return "\n".join(f"  {name:<16}{value}" for name, value in rows.items())
+    drawn = {
+        "labelled": views_by(cfg, solver.MAX_ITER - 1) if cached else solver.MAX_ITER * solver.IMG_PER_BATCH_LABEL,
+        "unlabelled": views_by(cfg, cycle_steps - 1) if cached else cycle_steps * solver.IMG_PER_BATCH_UNLABEL,
+    }
+    for name, dataset in {"labelled": selection.labeled, "unlabelled": selection.unlabeled}.items():
+        if drawn[name] < (count := len(dataset.samples)) and (cycle_steps or name == "labelled"):
+            rows[name] = f"{drawn[name]:,} of {count:,} images are seen; a longer run (--minutes) uses more"
+    return "\n".join(f"  {name:<16}{value}" for name, value in (rows | {"duration": duration}).items() if value)

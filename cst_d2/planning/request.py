@@ -15,7 +15,6 @@ from cst_d2.utils.files import load_json, write_json
 from cst_d2.utils.locking import locked
 from cst_d2.utils.run_folder import RunFolder
 
-DEFAULT_MODEL = "faster_rcnn"
 _SEVERAL = ("labeled", "unlabeled")
 _PLACES = (*_SEVERAL, "val", "images")
 _ROLES = {"labeled": "labelled", "unlabeled": "unlabelled", "val": "validation"}
@@ -63,7 +62,8 @@ class Request:
 
 
 def first_request(folder: RunFolder) -> dict[str, Any]:
-    return {"model": DEFAULT_MODEL} | load_json(folder.request)
+    """As it is stored. A request without a model is from when there was only one."""
+    return {"model": "faster_rcnn"} | load_json(folder.request)
 
 
 def record_start(

@@ -12,9 +12,10 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from cst_d2.config.files import load_config, override_config, read_config_file
+from cst_d2.config.models import MODELS, preset_for
 from cst_d2.ensemble.ensemble import Ensemble
-from cst_d2.planning.models import FULL_SIZE, HEADS, model_config
-from cst_d2.planning.plan import METHODS, PRESETS, default_preset
+from cst_d2.planning.models import model_config
+from cst_d2.planning.plan import METHODS, default_preset
 from cst_d2.pseudo_masks.segmenters import DEFAULT_MODEL
 from cst_d2.utils.dotted import as_pairs, flatten
 from cst_d2.utils.errors import UserError
@@ -165,7 +166,8 @@ def _complete(settings: Settings, folder: Path, preset: str) -> None:
             member.config = str(folder / member.config)
         else:
             member.model, member.method = member.model or name, member.method or "supervised"
-            member.preset = member.preset or ("paper" if member.model in FULL_SIZE else preset)
-        for key, choices in (("model", HEADS | FULL_SIZE), ("preset", PRESETS), ("method", METHODS)):
+            member.preset = member.preset or preset_for(member.model, preset)
+        presets = MODELS[member.model].presets if member.model in MODELS else ()
+        for key, choices in (("model", [*MODELS]), ("preset", presets), ("method", [*METHODS])):
             if (value := getattr(member, key)) and value not in choices:
                 raise ValueError(f"MEMBERS.{name}.{key.upper()} must be one of {', '.join(choices)}, not {value}")

@@ -11,6 +11,7 @@ from pycocotools.cocoeval import COCOeval
 
 from cst_d2.commands.train import Model
 from cst_d2.config.files import load_config
+from cst_d2.config.models import MODELS
 from cst_d2.config.schedule import epochs_to_steps
 from cst_d2.data.demo import write_shapes
 from cst_d2.data.images import read_image
@@ -20,7 +21,7 @@ from cst_d2.evaluation.scores import score
 from cst_d2.export.run import export_run
 from cst_d2.inference.predict import predict_files
 from cst_d2.inference.run import TrainedRun
-from cst_d2.planning.models import FULL_SIZE, HEADS, describe_model
+from cst_d2.planning.models import describe_model
 from cst_d2.planning.own_data import train_on_files
 from cst_d2.planning.request import Request
 from cst_d2.structures.detections import Detections
@@ -72,7 +73,7 @@ def outlined(tmp_path_factory):
 
 
 def test_the_command_offers_every_model():
-    assert [each.value for each in Model] == [*HEADS, *FULL_SIZE]
+    assert [each.value for each in Model] == [*MODELS]
 
 
 @pytest.mark.parametrize("name", TABLE_I)

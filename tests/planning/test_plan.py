@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from cst_d2.config.models import MODELS
 from cst_d2.config.schedule import burn_in_steps
 from cst_d2.data.mapper import WeakStrongMapper
 from cst_d2.data.selection import Selection
@@ -11,10 +12,10 @@ from cst_d2.planning.plan import PRESETS, plan_run
 from cst_d2.structures.dataset import Annotation, Dataset, Sample
 
 
-def plan(box=(0, 0, 100, 100), objects=3, preset="small", overrides=(), processes=1):
+def plan(box=(0, 0, 100, 100), objects=3, preset="small", overrides=(), processes=1, model="faster_rcnn"):
     dataset = Dataset("x", ["a", "b"], [Sample("x.png", 1000, 750, (Annotation(box, 0),) * objects)] * 20)
     selection = Selection(dataset, dataset, replace(dataset, samples=[]))
-    return plan_run(selection, preset, "cst", processes, ["MODEL.DEVICE", "cpu", *overrides])
+    return plan_run(selection, preset, "cst", processes, ["MODEL.DEVICE", "cpu", *overrides], model)
 
 
 def test_smaller_objects_get_larger_images_and_smaller_anchors_in_fewer_steps():
@@ -28,8 +29,8 @@ def test_tall_objects_get_tall_anchors():
     assert plan((0, 0, 50, 200)).MODEL.ANCHOR_GENERATOR.ASPECT_RATIOS == [[2.67, 4.0, 6.0]]
 
 
-@pytest.mark.parametrize("preset", PRESETS)
-def test_e2_the_caps_follow_the_fullest_image(preset):
+@pytest.mark.parametrize("preset", MODELS["faster_rcnn"].presets)
+def test_the_caps_follow_the_fullest_image(preset):
     assert plan(preset=preset).TEST.DETECTIONS_PER_IMAGE == 100
     crowded = plan(objects=400, preset=preset)
     assert 400 < crowded.TEST.DETECTIONS_PER_IMAGE < crowded.MODEL.RPN.POST_NMS_TOPK_TEST
@@ -41,8 +42,8 @@ def test_what_the_user_sets_stands_and_the_rest_follows_from_it():
     assert 0 < cfg.SOLVER.WARMUP_ITERS < burn_in_steps(cfg) < 100
 
 
-@pytest.mark.parametrize("preset", PRESETS)
-def test_t9_no_box_is_trained_on_whose_object_was_erased(preset, tmp_path):
+@pytest.mark.parametrize("preset", MODELS["faster_rcnn"].presets)
+def test_no_box_is_trained_on_whose_object_was_erased(preset, tmp_path):
     image = np.zeros((64, 64, 3), np.uint8)
     image[26:38, 26:38] = 255
     Image.fromarray(image).save(tmp_path / "dot.png")

@@ -1,0 +1,46 @@
+# A light detector on a frozen DINOv2-S: minutes on a CPU. docs/training.md explains the recipe.
+_BASE_: base.yaml
+MODEL:
+  DETECTOR: LightGFL
+  WEIGHTS: timm://vit_small_patch14_dinov2.lvd142m
+  PIXEL_MEAN: [123.675, 116.28, 103.53]
+  PIXEL_STD: [58.395, 57.12, 57.375]
+  BACKBONE:
+    NAME: build_frozen_vit
+    BODY: vit_small_patch14_dinov2
+    DETAIL_WEIGHTS: timm://resnet18.tv_in1k
+  FPN:
+    OUT_CHANNELS: 64
+  DENSE:
+    IN_FEATURES: [p3, p4, p5]
+    NUM_CONVS: 2
+  ROI_HEADS:
+    SCORE_THRESH_TEST: 0.02
+INPUT:
+  FORMAT: RGB
+  BLEND_PROB: 0.0
+  PASTED_OBJECTS: 0
+  CACHE:
+    MEGABYTES: 2000
+    VIEW_SIZE: 384  # at most
+    TURN_PROB: 0.5
+  STRONG:
+    JITTER: (0.3, 0.3, 0.4, 0.0)
+    JITTER_PROB: 1.0
+    GRAY_PROB: 0.0
+    BLUR_PROB: 0.0
+SOLVER:
+  IMG_PER_BATCH_LABEL: 6
+  IMG_PER_BATCH_UNLABEL: 3
+  IMG_PER_PASS: 8
+  OPTIMIZER: muon
+  BASE_LR: 0.002
+  WEIGHT_DECAY: 0.25
+  CLIP_GRADIENTS:
+    CLIP_VALUE: 5.0
+SEMISUPNET:
+  BBOX_THRESHOLD: 0.4
+  UNSURE_THRESHOLD: 0.1
+  UNSUP_LOSS_WEIGHT: 0.5
+TEST:
+  CACHE_MEGABYTES: 1200

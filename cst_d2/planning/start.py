@@ -1,0 +1,95 @@
+"""Which model a new run trains, and what it takes over from the detector that `--init` names."""
+
+import json
+import logging
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from cst_d2.checkpoint.weight_files import Weights, read_weights
+from cst_d2.config.models import DEFAULT_MODEL, MODELS, default_model, preset_for
+from cst_d2.planning.models import NOT_FROZEN_VIT, model_config
+from cst_d2.planning.plan import default_preset
+from cst_d2.planning.request import Request, first_request
+from cst_d2.utils.dotted import flatten
+from cst_d2.utils.files import load_record
+from cst_d2.utils.run_folder import RunFolder
+
+logger = logging.getLogger(__name__)
+_SIZES = ("INPUT.MIN_SIZE_TRAIN", "INPUT.MAX_SIZE_TRAIN", "INPUT.MIN_SIZE_TEST", "INPUT.MAX_SIZE_TEST")
+_ANCHORS = ("MODEL.ANCHOR_GENERATOR.SIZES", "MODEL.ANCHOR_GENERATOR.ASPECT_RATIOS")
+# The new run decides these: they follow from its data and device, or say which heads it has.
+_OWN = ("WEIGHTS", "DEVICE", "NUM_CLASSES", "META_ARCHITECTURE", "DETECTOR", "MASK_ON", "HYBRID")
+_OWN_KEYS = ("MODEL.PROPOSAL_GENERATOR.NAME", "MODEL.ROI_HEADS.NAME")
+
+
+@dataclass(frozen=True)
+class Start:
+    model: str
+    preset: str
+    settings: dict[str, Any] = field(default_factory=dict)  # which the user's own replace
+    weights: str = ""
+
+
+def choose_start(request: Request, given: dict[str, Any]) -> Start:
+    """`given` are the user's settings. With --init, the detector sees images as it did when it was trained."""
+    model, preset, init = request.model, request.preset, str(request.init or "")
+    if not init:
+        model = model or default_model(preset)
+        return Start(model, preset or preset_for(model, default_preset()))
+
+    earlier = RunFolder(Path(init) if Path(init).is_dir() else Path(init).resolve().parent)
+    weights = read_weights(str(earlier.result_checkpoint("best")) if Path(init).is_dir() else init)
+    if earlier.request.exists():
+        model, preset = model or first_request(earlier)["model"], preset or first_request(earlier)["preset"]
+    elif not (earlier.split.exists() or weights.is_backbone):
+        logger.warning("%s lies in no run's folder, so images that it was trained on may be held out.", init)
+    stored = weights.settings or dict(flatten(load_record(earlier.config, yaml.safe_load)))
+    model = model or _model_of(stored)
+    preset = preset or _preset_of(model, weights)
+    settings = {} if weights.is_backbone else _inherited(model, preset, stored, weights)
+    resized = not given.keys().isdisjoint(_SIZES)
+    settings = {key: value for key, value in settings.items() if not (resized and key in _SIZES)}
+    return Start(model, preset, settings, weights.source)
+
+
+def _model_of(stored: dict[str, Any]) -> str:
+    """The last entry of the model table whose own settings the stored config has."""
+    if stored.get("MODEL.BACKBONE.NAME") == "build_frozen_vit":
+        return DEFAULT_MODEL
+    return [
+        name
+        for name, model in MODELS.items()
+        if not model.full_size
+        and all(stored.get(key) == value for key, value in model.settings.items() if key.startswith("MODEL."))
+    ][-1]
+
+
+def _preset_of(model: str, weights: Weights) -> str:
+    """The one whose neck is as wide as that of the weights; otherwise the one that suits the device."""
+    if MODELS[model].full_size:
+        return "paper"
+    neck = weights.networks[0].get("backbone.fpn_lateral2.weight", ())
+    fitting = (name for name in MODELS[model].presets if len(neck) == model_config(model, name).MODEL.FPN.OUT_CHANNELS)
+    return next(fitting, default_preset())
+
+
+def _inherited(model: str, preset: str, stored: dict[str, Any], weights: Weights) -> dict[str, Any]:
+    known = dict(flatten(model_config(model, preset)))
+    if stored:
+        network = (
+            key for key in stored if key.startswith("MODEL.") and not key.endswith(_OWN) and key not in _OWN_KEYS
+        )
+        changed = [key for key in network if key in known and json.dumps(stored[key]) != json.dumps(known[key])]
+        planned = _SIZES if model == DEFAULT_MODEL else _SIZES + _ANCHORS
+        usable = (key for key in changed if model != DEFAULT_MODEL or not key.startswith(NOT_FROZEN_VIT))
+        return {key: stored[key] for key in (*usable, "INPUT.FORMAT", *planned) if key in stored}
+    if weights.classes is None:  # Detectron2's and Unbiased Teacher's detectors have the paper's anchors
+        return {key: known[key] for key in _ANCHORS}
+    logger.warning(
+        "%s has no config.yaml beside it, so its anchors and image size are planned anew from this data.",
+        weights.source,
+    )
+    return {}
