@@ -14,6 +14,7 @@ MODEL:
   DENSE:
     IN_FEATURES: [p3, p4, p5]
     NUM_CONVS: 2
+    NMS_THRESH: 0.55
   ROI_HEADS:
     SCORE_THRESH_TEST: 0.02
 INPUT:
@@ -43,4 +44,5 @@ SEMISUPNET:
   UNSURE_THRESHOLD: 0.1
   UNSUP_LOSS_WEIGHT: 0.5
 TEST:
+  FUSION_IOU: 0.75  # at 0.6, weak neighbours join a box and pull its mean score down
   CACHE_MEGABYTES: 1200

@@ -95,7 +95,7 @@ class CachedBatches:
         if self._burn_in < cfg.SOLVER.MAX_ITER:
             self._crops[UNLABELED] = _Crops(Stream(data.unlabeled, 1, (cfg.SEED, UNLABELED)), mapper)
         counts = np.bincount([label.category for sample in labeled for label in sample.objects])
-        self._class_weights = counts.clip(min=1) ** -0.5
+        self._class_weights = 1 / counts.clip(min=1)
 
         example = self._maps(torch.zeros(3, self._side, self._side, dtype=torch.uint8))
         if any(each.dim() != 3 or self._side % len(each) or len(each) != each.shape[1] for each in example.values()):
@@ -158,7 +158,7 @@ class CachedBatches:
         return (self._side * rng.random(2)).tolist() * 2
 
     def _labeled(self, views: list[_Encoded], number: int, rng: np.random.Generator) -> Batch:
-        """Each tile shows an object. One of a class with n boxes is drawn in proportion to 1 / √n."""
+        """Each tile shows an object. Each class is drawn about as often as any other."""
         weights = [self._class_weights[view.labels.gt_classes.numpy()] for view in views]
         chances = np.array([own.sum() / math.sqrt(len(own)) if len(own) else 0.0 for own in weights])
         chances[chances == 0] = np.median(chances[chances > 0]) if chances.any() else 1  # background views

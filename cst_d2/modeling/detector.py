@@ -4,6 +4,7 @@ import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -66,6 +67,7 @@ class Detector(nn.Module, ABC):
     def frozen_modules(self) -> list[nn.Module]:
         return self.backbone.frozen_modules() if self._split else []
 
+    @cached_property
     def _frozen_slots(self) -> list[tuple[dict[str, Any], str]]:
         stores: list[dict[str, Any]] = []
         for module in (each for part in self.frozen_modules() for each in part.modules()):
@@ -75,11 +77,11 @@ class Detector(nn.Module, ABC):
 
     def frozen_tensors(self) -> list[Tensor]:
         """Every parameter and buffer that `stem` depends on."""
-        return [store[name] for store, name in self._frozen_slots()]
+        return [store[name] for store, name in self._frozen_slots]
 
     def set_frozen_tensors(self, tensors: Sequence[Tensor]) -> None:
         """Holds these very tensors, not copies, in place of its `frozen_tensors`."""
-        for (store, name), tensor in zip(self._frozen_slots(), tensors, strict=True):
+        for (store, name), tensor in zip(self._frozen_slots, tensors, strict=True):
             store[name] = tensor
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:

@@ -9,15 +9,14 @@ from PIL import Image
 from cst_d2.data.demo import write_shapes
 from cst_d2.data.images import read_image
 from cst_d2.inference.drawing import draw, score_captions
-from cst_d2.inference.predictor import FUSED
-from cst_d2.inference.run import TrainedRun
+from cst_d2.inference.run import load_run
 from cst_d2.planning.own_data import start_run
 from cst_d2.planning.request import Request
 from cst_d2.utils.errors import UserError
 
 logger = logging.getLogger(__name__)
 _IMAGES = {"labeled": 20, "unlabeled": 200, "val": 60}
-_SETTINGS = ["SOLVER.MAX_ITER", 240, "INPUT.MAX_SIZE_TEST", 128]
+_SETTINGS = ["SOLVER.MAX_ITER", 240, "INPUT.MAX_SIZE_TEST", 160]
 _TILE, _COLUMNS, _ROWS = 320, 4, 2
 
 
@@ -34,11 +33,11 @@ def run_demo(out: Path | None = None, seed: int = 0) -> None:
     )
     start_run(request, out, overrides=_SETTINGS)
 
-    run = TrainedRun(out, FUSED)
+    run = load_run(out)
     sheet = Image.new("RGB", (_COLUMNS * _TILE, _ROWS * _TILE))
     for index, file in enumerate(sorted((shapes / "val").iterdir())[: _COLUMNS * _ROWS]):
         found = run.detect(image := read_image(file))
         picture = draw(image, found, score_captions(found, run.classes), long_side=_TILE)
         sheet.paste(picture, (index % _COLUMNS * _TILE, index // _COLUMNS * _TILE))
     sheet.save(out / "detections.png")
-    logger.info("The fusion's detections on images that it did not train on: %s", out / "detections.png")
+    logger.info("Its detections on images that it did not train on: %s", out / "detections.png")

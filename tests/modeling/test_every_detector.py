@@ -78,10 +78,14 @@ def test_a_cycle_step_then_saving_and_loading(settings, tmp_path):
     assert optimizer.skipped == 0 and any(loss > 0 for name, loss in outcome.losses.items() if "2/unlabeled" in name)
     assert not same_tensors(model.teachers[0].state_dict(), before)
 
-    Checkpointer(folder := RunFolder(tmp_path), model, optimizer, list("abc")).save(1, final=True)
+    Checkpointer(folder := RunFolder(tmp_path), model, optimizer, list("abc"), {}).save(1, final=True)
     weights = read_weights(str(folder.final))
     for loaded, teacher in zip(load_teachers(cfg, weights), model.teachers, strict=True):
         assert same_tensors(loaded.state_dict(), teacher.state_dict())
     cfg.MODEL.ROI_HEADS.NUM_CLASSES = 5
     initialize(cfg, [other := build_detector(cfg, seed=9)], weights, list("vwxyz"))
-    assert same_tensors(other.backbone.state_dict(), model.teachers[0].backbone.state_dict())
+    backbones = (
+        {key: value for key, value in each.backbone.state_dict().items() if "class_probe" not in key}
+        for each in (other, model.teachers[0])
+    )
+    assert same_tensors(*backbones)

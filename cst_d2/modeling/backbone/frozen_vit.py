@@ -17,7 +17,7 @@ from cst_d2.utils.errors import UserError
 DETAIL = "backbone.detail."  # the prefix of the ResNet's keys
 _IMAGENET = (123.675, 116.28, 103.53), (58.395, 57.12, 57.375)
 _BLOCKS = 4  # evenly spaced blocks of the ViT, whose tokens are joined
-_PROBE_GAIN = 0.3  # in effect, a factor on its learning rate
+_PROBE_GAIN = 0.25  # in effect, a factor on its learning rate
 _TOKEN_DROPOUT = 0.2  # of the tokens' channels, the same ones for a whole micro-batch
 
 
@@ -34,7 +34,7 @@ def conv_block(inputs: int, outputs: int, stride: int = 1, kernel: int = 3) -> n
     return nn.Sequential(nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2), ChannelNorm(outputs), nn.SiLU())
 
 
-def _round_to_half(encoder: nn.Module, _: Any) -> None:
+def _round_to_half(encoder: nn.Module, _: Any = None) -> None:
     """DINOv2 was trained in fp16, and a checkpoint stores such weights in half the space."""
     for weight in encoder.parameters():
         if weight.dim() > 1:
@@ -68,6 +68,7 @@ class FrozenViTPyramid(Backbone):
     def __init__(self, encoder: Any, detail: nn.Module, width: int, classes: int) -> None:
         super().__init__()
         self.bottom_up, self.detail = encoder, detail
+        _round_to_half(encoder)
         encoder.register_load_state_dict_post_hook(_round_to_half)
         (shape,) = encoder.output_shape().values()
         self.project = nn.Linear(_BLOCKS * shape.channels, 2 * width, bias=False)

@@ -126,14 +126,15 @@ class DenseDetector(Detector):
             boxes = clip_boxes(all_boxes[cell], size)
             usable = (scores > (self.score_floor if min_score is None else min_score)) & Boxes(boxes).nonempty()
             rows = usable.nonzero()[:, 0]
-            kept = rows[batched_nms(boxes[rows], scores[rows], names[rows], self.nms_iou)[: self.most_detections]]
-            merged = self.merge_boxes(boxes[kept], names[kept], boxes[rows], scores[rows], names[rows])
+            boxes, scores, names = boxes[rows], scores[rows], names[rows]
+            kept = batched_nms(boxes, scores, names, self.nms_iou)[: self.most_detections]
+            merged = self.merge_boxes(kept, boxes, scores, names)
             found.append(Instances(size, pred_boxes=Boxes(merged), scores=scores[kept], pred_classes=names[kept]))
         return found
 
-    def merge_boxes(self, kept: Tensor, kept_classes: Tensor, boxes: Tensor, scores: Tensor, classes: Tensor) -> Tensor:
-        """The final (R, 4) corners of the boxes that NMS has `kept` among the candidates. It must be traceable."""
-        return kept
+    def merge_boxes(self, kept: Tensor, boxes: Tensor, scores: Tensor, classes: Tensor) -> Tensor:
+        """The final (R, 4) corners of the candidates at the indices that NMS has `kept`. It must be traceable."""
+        return boxes[kept]
 
     def _of_best_cells(self, features: Features, boxes: list[Boxes], values: Tensor) -> Tensor:
         """(R, D): for each box, the row of `values` (N, M, D) at the cell with the highest score · IoU⁶."""

@@ -42,10 +42,11 @@ class LightGFL(DenseDetector):
         log_scores = F.logsigmoid(self.class_logits(vectors).float() + prior)
         return log_scores, boxes_from_distances(level, sides) + 0.5, vectors, logits
 
-    def merge_boxes(self, kept: Tensor, kept_classes: Tensor, boxes: Tensor, scores: Tensor, classes: Tensor) -> Tensor:
-        """Box voting: a kept box becomes the mean of those that it suppressed and itself, weighted by score · IoU."""
-        iou = box_iou(kept, boxes)
-        votes = iou * scores * ((iou > self.nms_iou) & (kept_classes[:, None] == classes)).float()
+    def merge_boxes(self, kept: Tensor, boxes: Tensor, scores: Tensor, classes: Tensor) -> Tensor:
+        """Box voting: a kept box becomes the mean of itself and its weaker neighbours, weighted by score · IoU."""
+        iou = box_iou(boxes[kept], boxes)
+        voters = (iou > self.nms_iou) & (classes[kept][:, None] == classes) & (scores[kept][:, None] >= scores)
+        votes = iou * scores * voters.float()
         with torch.autocast(kept.device.type, enabled=False):
             return votes @ boxes / (votes @ torch.ones_like(boxes))
 

@@ -1,0 +1,55 @@
+import json
+import shlex
+
+import pytest
+import yaml
+
+from cst_d2.report.record import Record
+from cst_d2.report.verdict import judge
+
+CLASSES = ["ant", "bee", "cat", "dog"]
+# Truth, guess and count; 4 is the background. F1 is 0.9 for ant, 0.5 for bee and 0.1 for cat. There are two dogs.
+CONFUSION = [[0, 0, 9], [0, 4, 1], [4, 0, 1], [1, 1, 5], [1, 2, 5], [4, 1, 5], [2, 2, 1], [2, 4, 13], [3, 3, 2]]
+
+
+def verdict(folder, scores, steps=100):
+    (folder / "data").mkdir(parents=True)
+    semi = {"PAIRS": 1, "BURN_UP_STEP": 0, "UNSUP_LOSS_WEIGHT": 0}
+    (folder / "config.yaml").write_text(yaml.safe_dump({"SEMISUPNET": semi, "SOLVER": {"MAX_ITER": 100}}))
+    rows = [{"iteration": step, "teacher1/AP": ap} for step, ap in scores.items()] + [{"iteration": steps, "lr": 1}]
+    (folder / "metrics.json").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    scored = {
+        "results.json": {"teacher1": {"AP_per_class": dict.fromkeys(CLASSES, 1.0)}},
+        "evidence.json": {"validation": {"scores": {}, "confusion": CONFUSION}},
+    }
+    for name, content in ({"data/request.json": {}} | (scored if scores else {})).items():
+        (folder / name).write_text(json.dumps(content))
+    return judge(Record(folder, "run"))
+
+
+def test_each_class_is_graded_by_its_counts_and_the_weakest_is_the_one_to_label(tmp_path):
+    said = verdict(tmp_path, {75: 30.0, 100: 30.2})
+    assert said.findings == [
+        "This class works: ant (9 of 10 found, 1 false).",
+        "This class works in part: bee (5 of 10 found, 5 false).",
+        "This class does not work yet: cat (1 of 14 found, 5 false).",
+        "The validation images show too few objects to judge dog.",
+        "It had stopped improving: AP went from 30.0 at step 75 to 30.2 at the end.",
+    ]
+    assert len(said.steps) == 1 and "cat, bee" in said.steps[0][0]
+
+
+@pytest.mark.parametrize("name", ["run", "my run; rm x", "-run"])
+def test_a_run_that_was_still_improving_gets_a_command_that_a_shell_reads_right(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    command = shlex.split(verdict(tmp_path / name, {75: 30.0, 100: 33.0}).steps[0][1])
+    assert command == ["cst-d2", "train", "--out", f"./{name}", "--resume", "SOLVER.MAX_ITER", "200"]
+
+
+def test_a_recovery_from_a_dip_is_no_improvement(tmp_path):
+    assert "stopped improving" in verdict(tmp_path, {50: 35.0, 75: 30.0, 100: 33.0}).findings[-1]
+
+
+def test_an_unfinished_or_unscored_run_is_not_judged(tmp_path):
+    assert verdict(tmp_path / "a", {}, steps=40).steps[0][1].endswith("--resume")
+    assert "not known" in str(verdict(tmp_path / "b", {}))
