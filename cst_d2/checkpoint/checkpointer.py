@@ -124,9 +124,8 @@ class Checkpointer:
         """Load the latest sound checkpoint and give its number of steps, or None if the run has none yet."""
         folder = self._folder
         # A finished run has no periodic checkpoints, unless it was then made longer.
-        found = self._sound([folder.final]) + self._sound(reversed(folder.checkpoints())) or self._sound(
-            [folder.previous]
-        )
+        found = self._sound([folder.final]) + self._sound(reversed(folder.checkpoints()))
+        found = found or self._sound([folder.previous])
         if self._damaged and not found:
             raise UserError(f"Every checkpoint in {folder.path} is damaged. Delete them to start the run anew.")
         if folder.best.exists() and not found:

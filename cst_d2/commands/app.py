@@ -2,7 +2,8 @@
 
 import sys
 from collections import Counter
-from importlib import import_module, metadata
+from importlib import import_module, metadata, util
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -10,6 +11,8 @@ from typer.core import TyperCommand
 
 from cst_d2.utils.console import logging_to_console
 from cst_d2.utils.errors import UserError, exit_on_user_error
+
+_IMPORT_HELP = "First import this file, which registers a detector or backbone of your own. May be repeated."
 
 
 class _Command(TyperCommand):
@@ -40,26 +43,19 @@ def _print_version(asked: bool) -> None:
 @app.callback()
 def _options(
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+    files: Annotated[list[Path] | None, typer.Option("--import", metavar="FILE.py", help=_IMPORT_HELP)] = None,
 ) -> None:
-    pass
+    for file in files or ():
+        if not (file.is_file() and (spec := util.spec_from_file_location(f"_imported_{file.stem}", file))):
+            raise UserError(f"--import needs a Python file, and {file} is none.")
+        sys.path.insert(0, str(file.resolve().parent))  # as for a script, which may import its neighbours
+        sys.modules[spec.name] = module = util.module_from_spec(spec)
+        spec.loader.exec_module(module)  # type: ignore[union-attr]
 
 
 for name in (
-    "setup",
-    "fetch",
-    "demo",
-    "check",
-    "train",
-    "eval",
-    "predict",
-    "export",
-    "report",
-    "tables",
-    "models",
-    "masks",
-    "fuse",
-    "score",
-    "rounds",
+    *("setup", "fetch", "demo", "check", "train", "eval", "predict", "export"),
+    *("report", "tables", "models", "masks", "fuse", "score", "rounds"),
 ):
     app.command(name, cls=_Command)(import_module(f"cst_d2.commands.{name}").command)
 

@@ -26,7 +26,7 @@ _CHOICES = {
     "SOLVER.LR_SCHEDULER_NAME": ("WarmupMultiStepLR", "WarmupCosineLR"),
     "SOLVER.WARMUP_METHOD": ("linear", "constant"),
     "TEST.RESULT": ("last", "best"),
-    # Live batch statistics would differ between processes and passes.
+    # Live batch statistics would differ between processes and micro-batches.
     "MODEL.RESNETS.NORM": ("FrozenBN", "GN"),
     "MODEL.FPN.NORM": ("", "GN"),
     "MODEL.ROI_BOX_HEAD.NORM": ("", "GN"),
@@ -114,15 +114,8 @@ def check_config(cfg: CfgNode) -> None:
     if not (cfg.SOLVER.MAX_ITER or cfg.SOLVER.EPOCHS):
         raise UserError("SOLVER.MAX_ITER must be at least 1, unless SOLVER.EPOCHS gives the length.")
     pyramid = cfg.MODEL.BACKBONE
-    if pyramid.NAME not in ("build_pyramid", "build_frozen_vit") and (
-        pyramid.BODY,
-        pyramid.NECK,
-        pyramid.TRAIN_NORM_AFFINE,
-    ) != (
-        "resnet",
-        "fpn",
-        False,
-    ):
+    plain = (pyramid.BODY, pyramid.NECK, pyramid.TRAIN_NORM_AFFINE) == ("resnet", "fpn", False)
+    if not (plain or pyramid.NAME in ("build_pyramid", "build_frozen_vit")):
         raise UserError("MODEL.BACKBONE.BODY, NECK and TRAIN_NORM_AFFINE need MODEL.BACKBONE.NAME build_pyramid.")
     levels = list(cfg.MODEL.FPN.IN_FEATURES)
     if pyramid.NECK == "fpn" and levels and levels[-1] in ("res2", "res3", "res4"):

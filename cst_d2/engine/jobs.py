@@ -18,7 +18,7 @@ from cst_d2.evaluation.scores import format_results, require_scorable
 from cst_d2.utils.errors import UserError
 from cst_d2.utils.files import load_json
 from cst_d2.utils.locking import locked
-from cst_d2.utils.run_folder import RunFolder
+from cst_d2.utils.run_folder import RunFolder, marked_network
 
 logger = logging.getLogger(__name__)
 
@@ -39,13 +39,13 @@ def train(cfg: CfgNode, *, resume: bool = False) -> CycleTrainer:
 
 
 def _save_beside(cfg: CfgNode, weights: Weights, evaluations: list[Evaluation]) -> Path:
-    """In OUTPUT_DIR. But if a run there is training, or reports other weights, data or settings, in eval/NAME."""
+    """Write results.json, and return its path. It goes to eval/NAME where it would replace a run's other results."""
     run, source, first = RunFolder(Path(cfg.OUTPUT_DIR)), Path(weights.source), evaluations[0]
     validated = load_json(RunFolder(source.parent).results)
     if (before := validated.get("teacher1", {})).get("step") != weights.step or not before:
         default, owned = default_network(cfg, first.results), False
     else:  # the run's validation has chosen the network
-        default = next((network for network, figures in validated.items() if figures.get("default")), "teacher1")
+        default = marked_network(validated) or "teacher1"
         owned = source.resolve().parent == run.path.resolve() and before.get("dataset") == first.dataset.name
     if (owned and scored_alike(run, cfg)) or not (run.has_checkpoint() or run.split.exists()):
         with suppress(UserError), locked(run.path, "training"):

@@ -88,7 +88,7 @@ def launch(
 
 
 def _supervise(target: Callable[[int, Connection], None], count: int) -> None:
-    """Pass signals on to the processes. When one fails, end the others and raise the cause."""
+    """Start `count` processes and forward signals to them. When one fails, end the others and raise the cause."""
     context = multiprocessing.get_context("spawn")
     pipes = [context.Pipe(duplex=False) for _ in range(count)]
     children = [context.Process(target=target, args=(rank, pipe[1])) for rank, pipe in enumerate(pipes)]

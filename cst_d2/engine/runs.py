@@ -1,4 +1,4 @@
-"""What comes before and around a run's loop: its data, its folder, and the failures that a user can mend."""
+"""Loads and checks a run's data, prepares its folder, and turns common failures into messages."""
 
 import errno
 import logging

@@ -29,18 +29,18 @@ class Ensemble:
                 raise UserError(f"The fusion's {name} must be between 0 and 1, not {getattr(self, name)}.")
 
     def __call__(self, members: Sequence[Detections]) -> Detections:
-        """From each member's detections in one image."""
+        """Fuse the members' detections in one image."""
         shares = checked_weights(self.weights, len(members))
-        heard = [member[member.scores > self.abstain_below] for member in members]
-        votes = shares * [len(member) > 0 or not self.abstain_below for member in heard]
+        voting = [member[member.scores > self.abstain_below] for member in members]
+        votes = shares * [len(member) > 0 or not self.abstain_below for member in voting]
         if votes.any():
-            fused = fuse([member.above(self.min_score) for member in heard], iou=self.iou, weights=votes.tolist())
+            fused = fuse([member.above(self.min_score) for member in voting], iou=self.iou, weights=votes.tolist())
             fused = prune(fused.above(self.threshold), self.prune_iou)
         else:
-            fused = heard[0][:0]
+            fused = voting[0][:0]
         if self.fill_empty and not len(fused):
             asked = np.flatnonzero(shares) if self.fallback is None else [self.fallback]
-            best = max((heard[at] for at in asked), key=lambda member: member.scores.max(initial=0))
+            best = max((voting[at] for at in asked), key=lambda member: member.scores.max(initial=0))
             return best[np.argsort(-best.scores, kind="stable")[:1]]
         return fused
 

@@ -64,7 +64,7 @@ def _precision(classes: int, truth: Iterable[dict[str, Any]], found: Iterable[di
 
 
 def _parts(labels: Sequence[Annotation], found: Detections) -> Iterator[tuple[Sequence[Annotation], Detections]]:
-    """A crowded image as several, between which no label and detection can match. The library compares all pairs."""
+    """Splits a crowded image into groups of labels and detections that can match. The library compares all pairs."""
     if len(labels) * len(found) <= _PART**2:
         yield labels, found
         return

@@ -11,12 +11,12 @@ import torch
 from detectron2.config import CfgNode
 from detectron2.data import DatasetCatalog
 from detectron2.evaluation import DatasetEvaluator, DatasetEvaluators
-from detectron2.structures import Boxes, BoxMode, Instances
+from detectron2.structures import BoxMode, Instances
 from detectron2.utils import comm
 
 from cst_d2.data.images import read_image
 from cst_d2.evaluation.scores import Results, score
-from cst_d2.inference.predictor import Predictor, prepare_image
+from cst_d2.inference.predictor import Predictor, as_instances, prepare_image
 from cst_d2.modeling.detector import Detector
 from cst_d2.structures.dataset import MAY_VANISH, Dataset
 from cst_d2.structures.detections import Detections
@@ -89,12 +89,7 @@ def _standard_inputs(cfg: CfgNode, dataset: Dataset) -> list[_Input]:
 
 
 def _standard_output(found: Detections, height: int, width: int) -> dict[str, Instances]:
-    instances = Instances(
-        (height, width),
-        pred_boxes=Boxes(torch.tensor(found.boxes)),
-        scores=torch.tensor(found.scores).float(),
-        pred_classes=torch.tensor(found.classes),
-    )
+    instances = as_instances(found, (height, width))
     if found.masks is not None:
         masks = np.zeros((len(found), height, width), bool)
         for mask, grid, box in zip(masks, found.masks, found.boxes, strict=True):

@@ -1,4 +1,4 @@
-"""Pascal VOC's own AP50, which is not COCO-style AP50: it passes over `difficult` objects and counts whole pixels."""
+"""Pascal VOC's own AP50, which is not COCO-style AP50: it ignores `difficult` objects and counts whole pixels."""
 
 from collections import defaultdict
 from collections.abc import Sequence

@@ -26,12 +26,14 @@ _SIDES = 1 << 14  # images with shorter sides are scaled exactly as by `predict`
 def to_onnx(model: Detector, cfg: CfgNode) -> onnx.ModelProto:
     """The graph has no float64, and uint8 only as its input, because TensorRT has no operators for those types."""
     outputs = ["boxes", "scores", "classes"] + ["masks"] * model.has_masks
-    buffer = io.BytesIO()
+    buffer, module = io.BytesIO(), _Graph(model, cfg).eval()
+    # The exporter turns its log on before it traces, and on a failure would print the whole graph there.
+    module.register_forward_pre_hook(lambda *_: torch._C._jit_set_onnx_log_enabled(False))
     with warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore")  # the tracer warns of every assertion in Detectron2
         try:
             torch.onnx.export(
-                _Graph(model, cfg).eval(),
+                module,
                 (torch.zeros(48, 64, 3, dtype=torch.uint8),),
                 buffer,  # type: ignore[arg-type]
                 input_names=["image"],
@@ -40,8 +42,9 @@ def to_onnx(model: Detector, cfg: CfgNode) -> onnx.ModelProto:
                 opset_version=OPSET,
                 dynamo=False,
             )
-        except torch.onnx.errors.UnsupportedOperatorError as error:
-            raise UserError(f"This run's model uses an operator that ONNX lacks: {error}") from error
+        except torch.onnx.OnnxExporterError as error:
+            cause = str(error).partition("[Caused by")[0].strip()  # what follows is a part of the graph
+            raise UserError(f"This run's model uses an operator that ONNX lacks: {cause}") from error
     graph = onnx.load_from_string(buffer.getvalue())
     graph.graph.output[0].type.tensor_type.shape.dim[1].dim_value = 4  # the exporter cannot infer it
     return graph

@@ -3,11 +3,13 @@
 import json
 import logging
 import os
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 import torch
 import yaml
+from detectron2 import modeling
 from detectron2.config import CfgNode, get_cfg
 
 from cst_d2.checkpoint.weight_files import State
@@ -16,10 +18,20 @@ from cst_d2.inference.limits import Crowding
 from cst_d2.inference.predictor import FUSED
 from cst_d2.inference.run import Trained, TrainedRun, load_run
 from cst_d2.modeling.build import build_detector
+from cst_d2.modeling.detector import Detector
+from cst_d2.modeling.heads.roi_heads import WeightedROIHeads
+from cst_d2.modeling.heads.rpn import SampledRPN
+from cst_d2.modeling.meta_arch.dense import DenseDetector
 from cst_d2.utils.errors import UserError
 from cst_d2.utils.files import replacing, write_json, write_text
 
 FORMATS = ("detectron2", "onnx")
+_REPLACED_METHODS = {  # both formats have code of their own for these steps
+    Detector: ("features", "detect", "segment"),
+    DenseDetector: ("predict",),
+    SampledRPN: ("propose", "_best_proposals"),
+    WeightedROIHeads: ("embed", "detect", "select"),
+}
 logger = logging.getLogger(__name__)
 
 
@@ -44,13 +56,32 @@ def export_run(run: Trained, format: str, out: Path) -> list[Path]:
         raise UserError(f"An export holds one network, and {FUSED} is two. Choose teacher1 or teacher2.")
     if os.path.lexists(out) and not (format == "detectron2" and out.is_dir() and not any(out.iterdir())):
         raise UserError(f"{out} already exists. Remove it, or export to another path.")
-    model = run.cfg.MODEL
-    if format == "detectron2" and (model.DETECTOR != "FasterRCNN" or model.BACKBONE.NAME == "build_pyramid"):
-        part = model.DETECTOR if model.DETECTOR != "FasterRCNN" else "backbone"
-        raise UserError(f"Stock Detectron2 cannot build this run's {part}. Export it with --format onnx.")
     teacher = run.teachers[run.networks.index(run.network)]
+    _require_exportable(teacher, run.cfg, format)
     state = {name: tensor.cpu().contiguous() for name, tensor in teacher.state_dict().items()}
     return (_write_onnx if format == "onnx" else _write_detectron2)(run, state, out)
+
+
+def _require_exportable(teacher: Detector, cfg: CfgNode, format: str) -> None:
+    """Refuses a model whose export would not give its detections, or could not be loaded."""
+    for module, (kind, names) in product(teacher.modules(), _REPLACED_METHODS.items()):
+        for name in names if isinstance(module, kind) else ():
+            if not getattr(type(module), name).__module__.startswith("cst_d2."):
+                raise UserError(
+                    f"An export cannot follow your own {type(module).__name__}.{name}. "
+                    "Use `cst-d2 predict` or `cst_d2.load` for this run."
+                )
+    if format == "detectron2":
+        model = cfg.MODEL
+        builders = (
+            modeling.BACKBONE_REGISTRY.get(model.BACKBONE.NAME),
+            modeling.ANCHOR_GENERATOR_REGISTRY.get(model.ANCHOR_GENERATOR.NAME),
+            modeling.RPN_HEAD_REGISTRY.get(model.RPN.HEAD_NAME),
+            modeling.ROI_BOX_HEAD_REGISTRY.get(model.ROI_BOX_HEAD.NAME),
+        )
+        parts = [model.DETECTOR] * (model.DETECTOR != "FasterRCNN")
+        if parts := parts + [each.__name__ for each in builders if not each.__module__.startswith("detectron2.")]:
+            raise UserError(f"Stock Detectron2 cannot build this run's {parts[0]}. Export it with --format onnx.")
 
 
 def _changes(ours: CfgNode, defaults: CfgNode) -> dict[str, Any]:

@@ -1,10 +1,10 @@
 """Caps on proposals and detections: set from the labels for training, and raised for an image that is crowded."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from detectron2.config import CfgNode
@@ -14,7 +14,8 @@ from torch import Tensor, nn
 
 from cst_d2.modeling.meta_arch.dense import DenseDetector
 
-CROWDED_SCORE = 0.3
+_CROWDED_SCORE = 0.3
+_RELIABLE_F1 = 0.5
 _PER_OBJECT = (1.5, 10, 4, 15)  # of each of the `Caps`; up to 13 cells of a dense detector find one object
 _PIXELS_PER_OBJECT, _FEWEST_OBJECTS, _MOST_OBJECTS = 100, 500, 2500  # the raised caps have room for so many
 
@@ -62,7 +63,18 @@ def make_room(cfg: CfgNode, most_objects: int) -> None:
     rpn, training = cfg.MODEL.RPN, Caps(0, 0, 0, 0).with_room(most_objects)
     rpn.PRE_NMS_TOPK_TRAIN = max(rpn.PRE_NMS_TOPK_TRAIN, training.anchors)
     rpn.POST_NMS_TOPK_TRAIN = max(rpn.POST_NMS_TOPK_TRAIN, training.proposals)
-    cfg.TEST.CROWDED_SCORE = cfg.TEST.CROWDED_SCORE or CROWDED_SCORE
+    cfg.TEST.CROWDED_SCORE = cfg.TEST.CROWDED_SCORE or _CROWDED_SCORE
+
+
+def crowded_score(cfg: CfgNode, teachers: Sequence[dict[str, Any]]) -> float:
+    """TEST.CROWDED_SCORE for predicting with a run, given the validation figures of its `teachers`.
+
+    It is at most their thresholds, so that no box that `predict` would keep is lost to a cap. But a run that is more
+    often wrong than right fills any cap with guesses, so it detects exactly as it was validated.
+    """
+    if max((figures.get("F1", 1) for figures in teachers), default=1) < _RELIABLE_F1:
+        return cfg.TEST.CROWDED_SCORE
+    return min([cfg.TEST.CROWDED_SCORE or _CROWDED_SCORE, *(figures.get("threshold") or 1 for figures in teachers)])
 
 
 @dataclass(frozen=True)
@@ -80,10 +92,7 @@ class Crowding:
 
     @classmethod
     def of(cls, cfg: CfgNode) -> "Crowding | None":
-        """None if the caps are fixed, or if the user has asked for a number of boxes.
-
-        That is so with a cap below the default of 100, and with a higher one that stands in for a score floor.
-        """
+        """None if the caps are fixed, or ask for a number of boxes: below 100, or above it with no score floor."""
         usual, long = Caps.of(cfg), cfg.INPUT.MAX_SIZE_TEST
         by_number = usual.detections < 100 or (usual.detections > 100 and not cfg.MODEL.ROI_HEADS.SCORE_THRESH_TEST)
         if by_number or not cfg.TEST.CROWDED_SCORE:
@@ -93,7 +102,7 @@ class Crowding:
         return cls(usual, usual.with_room(objects), cfg.TEST.CROWDED_SCORE)
 
     def confident(self, scores: Tensor, among: Tensor | None = None) -> Tensor:
-        """How many of `scores`, or of `among`, are confident by the standard of `scores`."""
+        """How many of `scores`, or of `among`, reach the confident score, which follows from the best of `scores`."""
         least = (torch.cat([scores, scores.new_zeros(1)])[0] / 2).clamp(max=self.score)
         return ((scores if among is None else among) >= least).sum()
 

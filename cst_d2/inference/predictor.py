@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from detectron2.config import CfgNode
 from detectron2.modeling import detector_postprocess
-from detectron2.structures import Instances
+from detectron2.structures import Boxes, Instances
 from torch.utils.data import Dataset
 
 from cst_d2.data.images import read_image, resize, scaled_size
@@ -33,6 +33,12 @@ def prepare_image(cfg: CfgNode, image: np.ndarray) -> _Input:
     return to_tensor(scaled, cfg.INPUT.FORMAT), size
 
 
+def as_instances(found: Detections, size: tuple[int, ...]) -> Instances:
+    """The boxes, scores and classes in Detectron2's form, for an image whose `size` is (H, W)."""
+    boxes, scores, classes = map(torch.tensor, (found.boxes, found.scores, found.classes))
+    return Instances(size, pred_boxes=Boxes(boxes), scores=scores.float(), pred_classes=classes)
+
+
 class _Files(Dataset):
     def __init__(self, cfg: CfgNode, files: Sequence[str | Path]) -> None:
         self._cfg, self._files = cfg, files
@@ -48,7 +54,7 @@ class _Files(Dataset):
 
 
 class Predictor:
-    """Gives `teacher1` and, where there are two teachers, `teacher2` and `fused`, from one pass over an image."""
+    """Gives `teacher1` and, where there are two teachers, `teacher2` and `fused`, from one reading of an image."""
 
     def __init__(self, cfg: CfgNode, teachers: Sequence[Detector]) -> None:
         self._cfg = cfg

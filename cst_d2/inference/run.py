@@ -9,7 +9,7 @@ from typing import Any, cast, overload
 
 import numpy as np
 import torch
-from detectron2.structures import Boxes, Instances, ROIMasks
+from detectron2.structures import Instances, ROIMasks
 from PIL import Image
 
 from cst_d2.checkpoint.weight_files import read_weights
@@ -17,18 +17,17 @@ from cst_d2.checkpoint.weights import load_teachers
 from cst_d2.config.files import load_config
 from cst_d2.data.images import read_image
 from cst_d2.ensemble.ensemble import Ensemble
-from cst_d2.inference.limits import CROWDED_SCORE
-from cst_d2.inference.predictor import FUSED, Predictor
+from cst_d2.inference.limits import crowded_score
+from cst_d2.inference.predictor import FUSED, Predictor, as_instances
 from cst_d2.structures.dataset import Sample
 from cst_d2.structures.detections import Detections
 from cst_d2.utils.console import progress_bar
 from cst_d2.utils.errors import UserError
 from cst_d2.utils.files import load_json
-from cst_d2.utils.run_folder import RunFolder, read_rounds
+from cst_d2.utils.run_folder import RunFolder, marked_network, read_rounds
 
 logger = logging.getLogger(__name__)
 ImageInput = str | Path | Image.Image | np.ndarray
-_GUESSING = 0.2  # an F1
 Device = str | torch.device | None
 
 
@@ -43,7 +42,7 @@ class Trained(ABC):
 
     @abstractmethod
     def detect(self, image: np.ndarray) -> Detections:
-        """`image` is (H, W, 3) 8-bit RGB."""
+        """The detections in `image`, which is (H, W, 3) 8-bit RGB."""
 
     @abstractmethod
     def detect_all(self, samples: Sequence[Sample]) -> list[Detections]:
@@ -71,12 +70,7 @@ class Trained(ABC):
         if pixels.dtype != np.uint8 or pixels.shape[2:] != (3,):
             raise UserError(f"An image array must be (H, W, 3) 8-bit RGB, not {pixels.shape} {pixels.dtype}.")
         found = self.detect(np.ascontiguousarray(pixels))
-        instances = Instances(
-            pixels.shape[:2],
-            pred_boxes=Boxes(torch.from_numpy(found.boxes).float()),
-            scores=torch.from_numpy(found.scores).float(),
-            pred_classes=torch.from_numpy(found.classes),
-        )
+        instances = as_instances(found, pixels.shape[:2])
         if found.masks is not None:
             instances.pred_masks = ROIMasks(torch.from_numpy(found.masks) / 255)
         return instances
@@ -99,22 +93,11 @@ class TrainedRun(Trained):
         self.classes, self.step = weights.classes, weights.step
         results = load_json(self.folder.results)
         self._validation = {name: own for name, own in results.items() if own.get("step") == self.step}
-        cfg.TEST.CROWDED_SCORE = self._crowded_score()
+        cfg.TEST.CROWDED_SCORE = crowded_score(cfg, [own for name, own in self._validation.items() if name != FUSED])
         self.teachers = load_teachers(cfg, weights)
         self.predictor = Predictor(cfg, self.teachers)
-        self.networks = self.predictor.networks
-        self._marked = next((name for name in self.networks if results.get(name, {}).get("default")), None)
+        self.networks, self._marked = self.predictor.networks, marked_network(results)
         self.choose(network or self._marked or "teacher1", threshold)
-
-    def _crowded_score(self) -> float:
-        """At most the teachers' thresholds, so that the caps are raised for whatever `predict` would keep.
-
-        A run that was validated within fixed caps, and found next to nothing, keeps them: its scores mean nothing.
-        """
-        teachers = [self._validation[name] for name in ("teacher1", "teacher2") if name in self._validation]
-        if not self.cfg.TEST.CROWDED_SCORE and max((own.get("F1", 1) for own in teachers), default=1) < _GUESSING:
-            return 0.0
-        return min([self.cfg.TEST.CROWDED_SCORE or CROWDED_SCORE, *(own.get("threshold") or 1 for own in teachers)])
 
     def choose(self, network: str, threshold: float | None = None) -> None:
         """Detect with `network` from now on; by default at its own threshold."""
@@ -175,7 +158,7 @@ class TrainedEnsemble(Trained):
         return [self.fuse(found, self.threshold) for found in zip(*by_member, strict=True)]
 
     def fuse(self, found: Sequence[Detections], threshold: float) -> Detections:
-        """From each member's detections in one image."""
+        """Fuse the members' detections in one image, and keep those that reach `threshold`."""
         return replace(self.ensemble, threshold=threshold)(found)
 
 

@@ -65,7 +65,7 @@ def save_evidence(
 
 
 def mistakes_of(network: str, evaluation: Evaluation, kept: Sequence[Detections] | None = None) -> dict[str, Any]:
-    """Among the detections that are `kept`; by default those above the network's threshold."""
+    """The confusion counts and worst mistakes of the detections `kept`, by default those above the threshold."""
     samples, classes = evaluation.dataset.samples, evaluation.dataset.classes
     figures = evaluation.results[network]
     confusion: Counter[tuple[int, int]] = Counter()

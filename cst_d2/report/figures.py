@@ -15,7 +15,7 @@ _COUPLING = {
 
 
 def _pairs(run: Record) -> list[tuple[str, str]]:
-    """Each teacher and the student that it teaches, as key and name. Then, if that is another, with its own."""
+    """The teacher–student pairs to chart, each as its key in the log and its label."""
     if run.settings["SEMISUPNET.PAIRS"] == 1:
         return [("T1-S1", "T1 and S1")]
     own = [("T1-S1", "T1 and its own S1"), ("T2-S2", "T2 and its own S2")]

@@ -56,7 +56,7 @@ def write_report(runs: Sequence[Path], out: Path | None = None) -> Path:
         "grouped": "{:,}".format,
         "basename": lambda file: PurePath(file).name,
         "colour": lambda index: "#" + bytes(class_colour(index)).hex(),
-        "tally": lambda items: Counter(items).most_common(),
+        "counts": lambda items: Counter(items).most_common(),
     }
     page = templates.get_template(template).render(content)
     out.parent.mkdir(parents=True, exist_ok=True)

@@ -12,7 +12,7 @@ import yaml
 from cst_d2.utils.dotted import flatten
 from cst_d2.utils.errors import UserError
 from cst_d2.utils.files import load_json, load_record
-from cst_d2.utils.run_folder import RunFolder
+from cst_d2.utils.run_folder import RunFolder, marked_network
 
 
 def is_supervised(settings: dict[str, Any]) -> bool:
@@ -44,7 +44,7 @@ class Record:
         self.steps = int(max((curve[-1, 0] for curve in self.curves.values()), default=0))
         self.burn_in: int = self.settings["SEMISUPNET.BURN_UP_STEP"]
         self.supervised = is_supervised(self.settings)
-        self.network = next((name for name, own in self.results.items() if own.get("default")), "teacher1")
+        self.network = marked_network(self.results) or "teacher1"
         self.scores: dict[str, Any] = self.results.get(self.network, {})
         self.classes: list[str] = list(self.scores.get("AP_per_class", self.evidence.get("classes", [])))
 

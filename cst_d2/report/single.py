@@ -27,7 +27,7 @@ _SEMI_SETTINGS = {
     "SEMISUPNET.BURN_UP_STEP": "Burn-in steps",
     "SEMISUPNET.BBOX_THRESHOLD": "Pseudo-label threshold",
     "SEMISUPNET.UNSUP_LOSS_WEIGHT": "Weight of the unlabelled loss",
-    "SEMISUPNET.EMA_KEEP_RATE": "EMA keep rate",
+    "SEMISUPNET.EMA_KEEP_RATE": "EMA decay",
     "SEMISUPNET.DCR.ENABLED": "Consistency weights (DCR)",
 }
 

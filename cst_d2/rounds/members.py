@@ -101,7 +101,7 @@ class MemberPlan:
         }
 
     def describe(self) -> dict[str, Any]:
-        """Its row of the paper's Table I, but for the scores. Refuses settings that cannot be trained here."""
+        """Its method, parameters and GFLOPs, for the paper's Table I. Refuses settings that cannot be trained here."""
         cfg = self.config(tuning=False)
         choose_device(self.processes, as_pairs(self._overrides(False)), self.settings.members[self.name].config)
         detector, semi = build_detector(cfg, fast=False), cfg.SEMISUPNET

@@ -2,7 +2,6 @@
 
 import re
 import zlib
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,81 +11,33 @@ from cst_d2.utils.files import load_json
 FORMAT_VERSION = 1  # of checkpoints and of run folders
 
 
-@dataclass(frozen=True)
 class RunFolder:
-    path: Path
+    """docs/runs.md says what each file holds."""
 
-    @property
-    def config(self) -> Path:
-        return self.path / "config.yaml"
-
-    @property
-    def split(self) -> Path:
-        return self.path / "split.json"
-
-    @property
-    def marks(self) -> Path:
-        """A checksum of each image's name and labels, in a run that has no `seen`."""
-        return self.path / "images.json"
-
-    @property
-    def data(self) -> Path:
-        """Where `cst-d2 train` keeps the labels as it read them."""
-        return self.path / "data"
-
-    @property
-    def request(self) -> Path:
-        return self.data / "request.json"
-
-    @property
-    def seen(self) -> Path:
-        """The images that the run and its ancestors trained on, and those that it was validated on."""
-        return self.data / "seen.json"
-
-    @property
-    def metrics(self) -> Path:
-        return self.path / "metrics.json"
-
-    @property
-    def results(self) -> Path:
-        return self.path / "results.json"
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.config = path / "config.yaml"
+        self.split = path / "split.json"
+        self.data = path / "data"  # where `cst-d2 train` keeps the labels as it read them
+        self.request = self.data / "request.json"
+        self.seen = self.data / "seen.json"  # the images that the run and its ancestors trained and validated on
+        self.marks = path / "images.json"  # a checksum of each image's name and labels, in a run that has no `seen`
+        self.metrics = path / "metrics.json"
+        self.results = path / "results.json"
+        self.evidence = path / "evidence.json"
+        self.report = path / "report.html"
+        self.log = path / "log.txt"
+        self.rounds = path / "rounds.json"  # only from `cst-d2 rounds`: its members, and the scores of its rounds
+        self.best = path / "model_best.pth"
+        self.final = path / "model_final.pth"
+        self.previous = path / "model_previous.pth"  # the last periodic checkpoint of a finished run
 
     def results_of(self, test_set: str) -> Path:
         """A run with several DATASETS.TEST has one for each."""
         return self.path / "inference" / short_name(test_set) / "results.json"
 
-    @property
-    def evidence(self) -> Path:
-        return self.path / "evidence.json"
-
-    @property
-    def report(self) -> Path:
-        return self.path / "report.html"
-
-    @property
-    def log(self) -> Path:
-        return self.path / "log.txt"
-
-    @property
-    def rounds(self) -> Path:
-        """Only `cst-d2 rounds` writes this: its members, and the scores of its finished rounds."""
-        return self.path / "rounds.json"
-
     def member(self, round_number: int, name: str) -> Path:
         return self.path / f"round{round_number}" / name
-
-    @property
-    def best(self) -> Path:
-        return self.path / "model_best.pth"
-
-    @property
-    def final(self) -> Path:
-        return self.path / "model_final.pth"
-
-    @property
-    def previous(self) -> Path:
-        """The last periodic checkpoint of a finished run."""
-        return self.path / "model_previous.pth"
 
     def require_known_format(self) -> None:
         require_format(self.path, load_json(self.split).get("cst_d2_format", 1))
@@ -108,6 +59,11 @@ class RunFolder:
             if path.is_file():
                 return path
         raise UserError(f"{self.path} has no checkpoint yet.")
+
+
+def marked_network(results: dict[str, Any]) -> str | None:
+    """The network that the content of a results.json marks as the default."""
+    return next((network for network, figures in results.items() if figures.get("default")), None)
 
 
 def short_name(dataset: str) -> str:

@@ -13,6 +13,7 @@ from detectron2.config import get_cfg
 from detectron2.engine import DefaultPredictor
 from helpers import ROOT, random_image, run_python
 from PIL import Image
+from torch.nn.functional import adaptive_avg_pool2d
 from untrained_runs import CLASSES, CROWDED, PIXELS, write_results, write_run
 
 from cst_d2.data.images import read_image, resize, scaled_size
@@ -186,11 +187,15 @@ def test_nothing_is_overwritten(run, format, tmp_path):
     assert {file: file.lstat().st_mtime_ns for file in folder.iterdir()} == before
 
 
-def test_an_operator_that_onnx_lacks_is_named(run, tmp_path, monkeypatch):
-    monkeypatch.setattr("cst_d2.export.onnx_graph._Graph.forward", lambda self, image: (image.cummax(0)[0],) * 3)
-    with pytest.raises(UserError, match=r"ONNX lacks: .*cummax"):
+@pytest.mark.parametrize(
+    ("name", "operator"),
+    [("cummax", lambda image: image.cummax(0)[0]), ("adaptive", lambda image: adaptive_avg_pool2d(image.float(), 5))],
+)
+def test_an_operator_that_onnx_lacks_is_named_in_one_line(name, operator, run, tmp_path, monkeypatch, capfd):
+    monkeypatch.setattr("cst_d2.export.onnx_graph._Graph.forward", lambda self, image: (operator(image),) * 3)
+    with pytest.raises(UserError, match=rf"ONNX lacks: .*{name}.*\Z"):
         export_run(run, "onnx", tmp_path / "model.onnx")
-    assert not any(tmp_path.iterdir())
+    assert not any(tmp_path.iterdir()) and capfd.readouterr() == ("", "")
 
 
 def test_the_fusion_and_an_unknown_format_are_refused(run, tmp_path):

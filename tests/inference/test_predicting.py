@@ -64,10 +64,12 @@ def test_a_crowded_image_gets_the_boxes_of_a_model_without_caps(name, tmp_path):
     assert len(Predictor(cfg, run.teachers)(PIXELS, "teacher1")["teacher1"]) == len(found["teacher1"])
 
 
-def test_a_run_that_only_guessed_within_fixed_caps_keeps_them_and_so_its_scores(folder, tmp_path):
+@pytest.mark.parametrize(("f1", "raised"), [(0.02, False), (0.4, False), (0.6, True)])
+def test_a_run_validated_within_fixed_caps_keeps_them_and_its_scores_if_it_guesses(f1, raised, folder, tmp_path):
     run = shutil.copytree(folder, tmp_path / "run")
-    (run / "results.json").write_text(json.dumps({"teacher1": {"F1": 0.02, "threshold": 0.3, "step": 1}}))
-    assert 0 < len(cst_d2.load(run)(PIXELS)) <= 100
+    (run / "results.json").write_text(json.dumps({"teacher1": {"F1": f1, "threshold": 0.3, "step": 1}}))
+    count = len(cst_d2.load(run)(PIXELS))
+    assert count > 100 if raised else 0 < count <= 100
 
 
 def test_an_ensemble_keeps_all_boxes_of_a_crowded_image(folder, tmp_path):
