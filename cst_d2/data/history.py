@@ -117,9 +117,12 @@ def warn_of_seen_images(folders: Iterable[RunFolder], dataset: Dataset) -> dict[
         ),
         "validated": (find_copies, seen.val, "%d of these %d images were the run's validation images."),
     }
-    counts = {}
+    counts, apart = {}, {image.checksum for image in seen.val} - {image.checksum for image in seen.trained}
     for kind, (find, known, message) in searches.items():
-        found = find(known, rest)
+        # A moved original cannot be compared in detail, but the run did so for its own validation images.
+        found = find(
+            known, [image for image in rest if kind in ("siblings", "validated") or image.checksum not in apart]
+        )
         counts[kind], rest = len(found), [image for image in rest if image.file not in found]
         if found:
             level = logging.INFO if kind == "validated" else logging.WARNING

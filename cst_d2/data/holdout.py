@@ -1,14 +1,13 @@
 """Chooses validation images among the labelled ones, so that no source of images is on both sides."""
 
-import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
-from pathlib import Path
 
 import numpy as np
 
+from cst_d2.data.frames import alike_series, name_order, videos
 from cst_d2.data.history import History
 from cst_d2.data.identity import Identity, copies_among, find_copies, find_siblings, identities, thumbnails
 from cst_d2.data.sources import sources
@@ -31,10 +30,13 @@ def divide(dataset: Dataset, files: set[str]) -> tuple[Dataset, Dataset]:
     )
 
 
-def choose_validation(dataset: Dataset, share: float | None, history: History) -> tuple[set[str], bool]:
+def choose_validation(
+    dataset: Dataset, share: float | None, history: History, others: Sequence[Identity] = ()
+) -> tuple[set[str], bool]:
     """The files to hold out, and whether they are whole sources. The choice is the same for every seed.
 
     Nothing that `history` trained on is chosen, and its validation images come first. A `share` of 0 takes only those.
+    The `others` may show that two labelled ones are frames of one video.
     """
     images = identities(dataset)
     count = len(images)
@@ -50,7 +52,7 @@ def choose_validation(dataset: Dataset, share: float | None, history: History) -
         chosen = _choose([len(group) for group in groups], classes, free, first, wanted)
         return {images[each].file for at in chosen for each in groups[at]}
 
-    groups = _groups(images, scenes=True)
+    groups = _groups(images, others, scenes=True)
     whole = choose([groups[at] for at in np.random.RandomState(0).permutation(len(groups))], scenes=True)
     if 4 * len(whole) >= wanted:
         return whole, True
@@ -60,7 +62,7 @@ def choose_validation(dataset: Dataset, share: float | None, history: History) -
         for group in groups
         for rank, each in enumerate(sorted(group, key=lambda each: name_order(images[each].file)))
     }
-    ends = choose(sorted(_groups(images, scenes=False), key=lambda group: -lateness[group[0]]), scenes=False)
+    ends = choose(sorted(_groups(images, (), scenes=False), key=lambda group: -lateness[group[0]]), scenes=False)
     return (ends, False) if len(ends) > len(whole) else (whole, True)
 
 
@@ -107,14 +109,10 @@ def _choose(sizes: list[int], classes: list[set[int]], free: list[int], first: l
     return chosen if not wanted or covered.issuperset(scorable) else attempt(scorable)[0]
 
 
-def name_order(file: str) -> list[str | int]:
-    """Sorts frame_9 before frame_10, whatever their folders."""
-    return [int(part) if at % 2 else part for at, part in enumerate(re.split("([0-9]+)", Path(file).name))]
-
-
-def _groups(images: Sequence[Identity], *, scenes: bool) -> list[Group]:
+def _groups(images: Sequence[Identity], others: Sequence[Identity], *, scenes: bool) -> list[Group]:
     """Equal files and the augmented copies of a photo; with `scenes` also other copies, frames and tiles."""
-    leader = list(range(len(images)))
+    leader, both = list(range(len(images))), [*images, *others]
+    files = [image.file for image in both]
 
     def root(at: int) -> int:
         while leader[at] != at:
@@ -125,31 +123,17 @@ def _groups(images: Sequence[Identity], *, scenes: bool) -> list[Group]:
     owners: dict[tuple[int, str | None], int] = {}
     links = [
         (at, owners.setdefault(key, at))
-        for at, (image, source) in enumerate(zip(images, sources([image.file for image in images]), strict=True))
+        for at, (image, source) in enumerate(zip(images, sources(files), strict=False))
         for key in enumerate((image.checksum, *source[: 1 + scenes]))
         if key[1]
     ]
     if scenes:
         links += [(owners[0, one.checksum], owners[0, other.checksum]) for one, other in copies_among(images)]
-        links += _successive_frames(images)
+        series = alike_series(files[: len(images)], thumbnails(images)) + videos(files, thumbnails(both))
+        links += [pair for each in series for pair in pairwise(at for at in each if at < len(images))]
     for one, other in links:
         leader[root(one)] = root(other)
     groups = defaultdict(list)
     for at in range(len(images)):
         groups[root(at)].append(at)
     return list(groups.values())
-
-
-def _successive_frames(images: Sequence[Identity]) -> Iterator[tuple[int, int]]:
-    """Frames whose names are mere numbers: neighbours by name that are far more alike than distant images are."""
-    series = defaultdict(list)
-    for at, image in enumerate(images):
-        series[Path(image.file).parent, tuple(name_order(image.file)[::2])].append(at)
-    for members in (members for members in series.values() if len(members) > 3):
-        members.sort(key=lambda at: name_order(images[at].file))
-        levels = thumbnails([images[at] for at in members]).reshape(len(members), -1)
-        levels -= levels.mean(axis=1, keepdims=True)
-        levels /= np.linalg.norm(levels, axis=1, keepdims=True) + 1e-6
-        near, far = (1 - (levels * np.roll(levels, -step, axis=0)).sum(axis=1) for step in (1, len(members) // 2))
-        limit = min(0.1, float(np.median(far)) / 4)  # of 1 - correlation
-        yield from (pair for pair, gap in zip(pairwise(members), near, strict=False) if gap < limit)

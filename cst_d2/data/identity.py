@@ -3,6 +3,7 @@
 No hashing library is used. A 64-bit perceptual hash keeps only the layout, which distinct circuit boards share.
 """
 
+import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -15,7 +16,8 @@ import cv2
 import numpy as np
 from PIL import Image
 
-from cst_d2.data.images import UnreadableImage, read_image
+from cst_d2.data.frames import video_siblings
+from cst_d2.data.images import Header, UnreadableImage, read_image, read_with_header
 from cst_d2.data.sources import sources
 from cst_d2.structures.dataset import Dataset
 from cst_d2.utils.digests import file_digest
@@ -50,7 +52,12 @@ def identify_images(files: Iterable[str], *, read: bool = True) -> list[Identity
     """Unless `read`, no file is opened, and an image is known by its name and size."""
     if not read:
         return [Identity(file, _version(file)[0]) for file in files]
-    return _in_threads(lambda file: _identity(file, _version(file)), list(files))
+    return [identity for identity, _ in inspect_images(files)]
+
+
+def inspect_images(files: Iterable[str]) -> list[tuple[Identity, Header | str]]:
+    """Each image's identity, and its header or why it cannot be read. A file is decoded once for the process."""
+    return _in_threads(lambda file: _inspect(file, _version(file)), list(files))
 
 
 def identities(dataset: Dataset) -> list[Identity]:
@@ -68,7 +75,7 @@ def _in_threads(work: Callable[[Item], Result], items: list[Item]) -> list[Resul
 def _version(file: str) -> tuple[int, int]:
     """Size and time of the last change; zeros if the file is gone."""
     try:
-        status = Path(file).stat()
+        status = os.stat(file)  # noqa: PTH116  (several times as fast as Path)
     except OSError:
         return 0, 0
     return status.st_size, status.st_ctime_ns
@@ -80,12 +87,13 @@ def _checksum(file: str, version: tuple[int, int]) -> str:
 
 
 @cache
-def _identity(file: str, version: tuple[int, int]) -> Identity:
+def _inspect(file: str, version: tuple[int, int]) -> tuple[Identity, Header | str]:
     try:
-        thumbnail = _shrunk(cv2.cvtColor(read_image(file, at_least=6 * _SIDE), cv2.COLOR_RGB2GRAY), _SIDE).tobytes()
-    except UnreadableImage:  # the readers and the loader report it
-        return Identity(file, version[0])
-    return Identity(file, version[0], _checksum(file, version), thumbnail)
+        pixels, header = read_with_header(file, 6 * _SIDE)
+    except UnreadableImage as error:  # the readers and the loader report it
+        return Identity(file, version[0]), str(error.__cause__)
+    thumbnail = _shrunk(cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY), _SIDE).tobytes()
+    return Identity(file, version[0], _checksum(file, version), thumbnail), header
 
 
 def _shrunk(grey: np.ndarray, side: int) -> np.ndarray:
@@ -123,7 +131,15 @@ def find_siblings(known: Sequence[Identity], images: Sequence[Identity], *, scen
     keys = [[each for each in enumerate(source[: 1 + scenes]) if each[1]] for source in sources(files)]
     owners = {key: image.file for image, own in zip(known, keys, strict=False) for key in own}
     pairs = zip(images, keys[len(known) :], strict=True)
-    return {image.file: owners[key] for image, own in pairs for key in reversed(own) if key in owners}
+    named = {image.file: owners[key] for image, own in pairs for key in reversed(own) if key in owners}
+    return find_frames(known, images, near=False) | named if scenes else named
+
+
+def find_frames(known: Sequence[Identity], images: Sequence[Identity], *, near: bool = True) -> dict[str, str]:
+    """As `find_siblings`, for video frames by what they show. With `near`, only those of nearly the same moment."""
+    both = [*known, *images] if known and images else []
+    found = video_siblings([image.file for image in both], thumbnails(both), len(known), near=near)
+    return {both[at].file: both[found[at]].file for at in sorted(found)}
 
 
 def shared_images(first: Dataset, second: Dataset) -> list[tuple[str, str]]:
@@ -133,9 +149,9 @@ def shared_images(first: Dataset, second: Dataset) -> list[tuple[str, str]]:
 
 def sibling_images(first: Dataset, second: Dataset) -> list[tuple[str, str]]:
     """As `shared_images`, for images that are no copies but have one source: a photo, a video or a tiled picture."""
-    known, images = (identify_images((sample.file for sample in each.samples), read=False) for each in (first, second))
+    known, images = identities(first), identities(second)
     siblings = find_siblings(known, images)
-    copies = find_copies(identities(first), identify_images(siblings)) if siblings else {}
+    copies = find_copies(known, [image for image in images if image.file in siblings]) if siblings else {}
     return [(sibling, file) for file, sibling in siblings.items() if file not in copies]
 
 
@@ -201,7 +217,7 @@ def _similar(known: Sequence[Identity], images: Sequence[Identity]) -> Iterator[
 
 def _same_in_detail(known: Identity, image: Identity, turn: int) -> bool:
     """Whether no small region differs. If the known file is no longer there, the thumbnails have decided."""
-    if _identity(known.file, _version(known.file)).checksum != known.checksum:
+    if _inspect(known.file, _version(known.file))[0].checksum != known.checksum:
         return True
     pictures = [read_image(each.file, at_least=4 * _DETAIL) for each in (known, image)]
     if _differ_in_tint_alone(*pictures):

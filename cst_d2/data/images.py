@@ -75,32 +75,39 @@ def read_image(file: str | Path | Image.Image, *, at_least: int | None = None) -
     if isinstance(file, Image.Image):
         with _decoding(getattr(file, "filename", "") or "The picture"):
             return _pixels(file)
+    return read_with_header(file, at_least)[0]
+
+
+def read_with_header(file: str | Path, at_least: int | None = None) -> tuple[np.ndarray, Header]:
+    """What `read_image` and `read_header` give, from one opening of the file."""
     with _decoding(file), _opened(file) as image:
+        header = _header(file, image)
         if image is None:
-            return _tiff_pixels(file)
+            return _upright(_tiff_pixels(file), header.orientation), header
         if at_least:
             image.draft(None, (at_least, at_least))
         if not _is_deep_png(image):
-            return _pixels(image)
-        orientation = _orientation(image)
+            return _pixels(image), header
         image.load()  # Pillow names what is wrong with a broken file; OpenCV only prints
         image.close()
         if (pixels := cv2.imdecode(np.fromfile(file, np.uint8), cv2.IMREAD_UNCHANGED)) is None:
             raise ValueError(_UNKNOWN)
-        return _upright(_stretched(pixels[..., 2::-1]), orientation)
+        return _upright(_stretched(pixels[..., 2::-1]), header.orientation), header
 
 
-def read_header(file: str | Path, *, decode: bool = False) -> Header:
-    """Size and orientation. With `decode`, also makes sure that the pixels can be read."""
+def read_header(file: str | Path) -> Header:
+    """Size and orientation, without decoding the pixels."""
     with _decoding(file), _opened(file) as image:
-        if image is None:
-            width, height, orientation = _tiff_header(file)
-        else:
-            is_tiff = isinstance(image, TiffImageFile)  # whose `size` is upright in some releases of Pillow only
-            width, height = (image.getexif()[tag] for tag in (IMAGEWIDTH, IMAGELENGTH)) if is_tiff else image.size
-            orientation = _orientation(image)
-    if decode:
-        read_image(file, at_least=1)  # a JPEG is read to its end, but computed at an eighth of its size
+        return _header(file, image)
+
+
+def _header(file: str | Path, image: Image.Image | None) -> Header:
+    if image is None:
+        width, height, orientation = _tiff_header(file)
+    else:
+        is_tiff = isinstance(image, TiffImageFile)  # whose `size` is upright in some releases of Pillow only
+        width, height = (image.getexif()[tag] for tag in (IMAGEWIDTH, IMAGELENGTH)) if is_tiff else image.size
+        orientation = _orientation(image)
     return Header(height, width, orientation) if TURNS[orientation][0] else Header(width, height, orientation)
 
 
@@ -124,9 +131,9 @@ def _decoding(name: str | Path) -> Iterator[None]:
 @contextmanager
 def _opened(file: str | Path) -> Iterator[Image.Image | None]:
     """None for a TIFF that is left to tifffile: Pillow has no mode for it, or would lose bits or bands."""
-    if Path(file).suffix.lower() in _RAW_SUFFIXES:  # Pillow would take many for a TIFF, and give their thumbnail
+    if (path := Path(file)).suffix.lower() in _RAW_SUFFIXES:  # Pillow would give the thumbnail of many, as a TIFF
         raise ValueError("a camera's raw files are not read; convert it to PNG, JPEG or TIFF")
-    with Path(file).open("rb") as stream:  # given a name, Pillow maps the file and scrambles a rotated grey TIFF
+    with path.open("rb") as stream:  # given a name, Pillow maps the file and scrambles a rotated grey TIFF
         is_tiff = stream.read(4) in PREFIXES
         try:
             image = Image.open(stream)
@@ -169,7 +176,7 @@ def _tiff_pixels(file: str | Path) -> np.ndarray:
     pixels = bands[0] if len(bands) == 1 else np.moveaxis(bands[..., 0], 0, 2)
     pixels = pixels[..., :3] if pixels.shape[2] >= 3 else pixels[..., 0]
     is_rgb = pixels.dtype == np.uint8 and pixels.ndim == 3
-    return _upright(np.ascontiguousarray(pixels) if is_rgb else _stretched(pixels), _tiff_header(file).orientation)
+    return np.ascontiguousarray(pixels) if is_rgb else _stretched(pixels)
 
 
 def _orientation(image: Image.Image) -> int:
@@ -199,6 +206,8 @@ def _pixels(image: Image.Image) -> np.ndarray:
         least, most = image.getchannel("A").getextrema()
         if least != most:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
+    if image.mode == "L":  # faster than Pillow's conversion
+        return _upright(cv2.cvtColor(np.asarray(image), cv2.COLOR_GRAY2RGB), orientation)
     return _upright(np.asarray(image if image.mode == "RGB" else image.convert("RGB")), orientation)
 
 

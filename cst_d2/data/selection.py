@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import groupby
 from pathlib import Path
 
 import numpy as np
@@ -11,12 +10,11 @@ import numpy as np
 from cst_d2.data.check import format_summary, log_problems, summarize
 from cst_d2.data.classes import align_classes
 from cst_d2.data.history import History, inherited_history
-from cst_d2.data.holdout import choose_validation, divide, name_order
-from cst_d2.data.identity import find_copies, find_siblings, identities, shared_images
+from cst_d2.data.holdout import choose_validation, divide
+from cst_d2.data.identity import find_copies, find_frames, find_siblings, identities, shared_images
 from cst_d2.data.readers import TRAINING, read_named_split, read_unlabeled, select_split, with_images
 from cst_d2.data.readers.assemble import assemble
 from cst_d2.data.readers.formats import identify
-from cst_d2.data.sources import sources
 from cst_d2.structures.dataset import Dataset, Sample
 from cst_d2.utils.errors import UserError
 
@@ -41,6 +39,7 @@ class Given:
     val: Dataset | None
     unlabeled: list[Dataset]
     test: list[Dataset]  # the test splits of the labelled sets
+    unused: dict[str, str] = field(default_factory=dict)  # from the files of their unused splits to the cause
 
     def datasets(self) -> list[Dataset]:
         return [each for each in (*self.labeled, *self.own_val, self.val, *self.unlabeled, *self.test) if each]
@@ -58,13 +57,18 @@ def read_given(labeled: Paths, unlabeled: Paths, val: str | Path | None, images:
     for path in as_paths(labeled):
         labels = (source := identify(path)).read(images)
         splits = [] if source.is_one_split else labels.splits()
-        given.labeled.append(_reported("Labelled", with_images(select_split(labels, None, TRAINING), decode=True)))
+        training = select_split(labels, None, TRAINING)
+        given.labeled.append(_reported("Labelled", with_images(training, decode=True)))
         own = not val and {"train", "val"} <= {*splits}
         given.own_val.append(_reported("Validation", with_images(labels.only("val"), decode=True)) if own else None)
         if "test" in splits:
             given.test.append(assemble(labels.only("test"), decode=True))
-        if {*splits} & {*TRAINING} and (unused := [name for name in splits if name not in (*TRAINING, "val" * own)]):
-            logger.info("These splits of %s are not trained on: %s.\n", path, ", ".join(unused))
+        used = {record.file for record in training.records + labels.only("val").records * own}
+        for name in splits:
+            if files := {record.file for record in labels.only(name).records if record.file} - used:
+                logger.info("%d images of the %s split of %s are not used.\n", len(files), name, path)
+                given.unused |= dict.fromkeys(map(str, files), f"images are in the {name} split")
+                used |= files
     if val:
         given.val = _reported("Validation", read_named_split(Path(val), None, ("val", "test"), images))
     for path in as_paths(unlabeled):
@@ -108,7 +112,8 @@ def select_images(
     `held_before` gets the labelled images, and may name the files to hold out in place of a new choice.
     """
     given, history = read_given(labeled, unlabeled, val, images), inherited_history(weights)
-    sorter = _Sorter({file: p.message for each in given.datasets() for p in each.problems for file in p.images})
+    faulty = {file: p.message for each in given.datasets() for p in each.problems for file in p.images}
+    sorter = _Sorter(given.unused | faulty)
     train, held, pool = sorter.merge(given, empty_is_background)
     if not _has_boxes(train):
         raise UserError(f"{' + '.join(map(str, as_paths(labeled)))} has no box to train on.")
@@ -116,15 +121,16 @@ def select_images(
         train, pool = sorter.spare(test, train, pool)
     if held.samples and not _has_boxes(held):
         raise UserError(f"The validation set in {held.name} has no box to score against.")
-    held, whole = sorter.usable_validation(train, held, history)
+    others = identities(pool) + identities(held)
+    held, whole = sorter.usable_validation(train, pool, held, history)
 
     if held.samples:
         files = set() if val or not history.val else choose_validation(train, 0, history)[0]
     elif not (held_before and (files := set(held_before(train)))):
-        files, whole = choose_validation(train, held_out or None, history)
+        files, whole = choose_validation(train, held_out or None, history, others)
     train, chosen = divide(train, files)
     held = replace(held, samples=held.samples + chosen.samples) if held.samples else chosen
-    if not _has_boxes(divide(train, set(_related(held, train, scenes=whole)))[0]):
+    if not _has_boxes(_unrelated(train, pool, held, scenes=whole)):
         train, held = replace(train, samples=train.samples + held.samples), replace(held, samples=[])
     if not held.samples:
         logger.warning("The run will have no scores: too few labelled images are left that could be held out.")
@@ -136,8 +142,7 @@ def select_images(
             "does on its other parts. To learn more, give images from elsewhere as --val."
         )
 
-    train = sorter.apart(train, held, "labelled", scenes=whole)
-    pool = sorter.apart(pool, held, "unlabelled", scenes=whole)
+    train, pool = sorter.apart(train, pool, held, "validation", scenes=whole)
     pool = sorter.drop(
         pool, _copies(train, pool), "unlabelled images are also in the labelled set, and are used only there"
     )
@@ -162,8 +167,16 @@ def _copies(first: Dataset, second: Dataset, *, turned: bool = True) -> dict[str
     return {file: copy.original.file for file, copy in found.items() if turned or not copy.turned}
 
 
-def _related(first: Dataset, second: Dataset, *, scenes: bool) -> dict[str, str]:
-    return find_siblings(identities(first), identities(second), scenes=scenes) | _copies(first, second)
+def _siblings(held: Dataset, train: Dataset, pool: Dataset, *, scenes: bool) -> dict[str, str]:
+    """From files of `train` and `pool` to a sibling in `held`. Even without `scenes`, the pool spares close frames."""
+    known = identities(held)
+    found = find_siblings(known, identities(train) + identities(pool), scenes=scenes)
+    return found if scenes else found | find_frames(known, identities(pool))
+
+
+def _unrelated(train: Dataset, pool: Dataset, held: Dataset, *, scenes: bool) -> Dataset:
+    """What `_Sorter.apart` would leave of `train`."""
+    return divide(train, {*_copies(held, train), *_siblings(held, train, pool, scenes=scenes)})[0]
 
 
 @dataclass
@@ -179,20 +192,24 @@ class _Sorter:
         self.left_out |= dict.fromkeys(twins, cause)
         return divide(dataset, set(twins))[0]
 
-    def apart(self, dataset: Dataset, held: Dataset, role: str, *, scenes: bool, name: str = "validation") -> Dataset:
-        cause = f"{role} images are also in the {name} set, and are not trained on"
-        dataset = self.drop(dataset, _copies(held, dataset), cause)
-        siblings = find_siblings(identities(held), identities(dataset), scenes=scenes)
-        cause = f"{role} images come from the same photo, video or picture as a {name} image, and are not trained on"
-        return self.drop(dataset, siblings, cause)
+    def apart(
+        self, train: Dataset, pool: Dataset, held: Dataset, name: str, *, scenes: bool
+    ) -> tuple[Dataset, Dataset]:
+        """The labelled and the unlabelled images without the copies and siblings of those in `held`."""
+        siblings, kept = _siblings(held, train, pool, scenes=scenes), []
+        for role, whole in (("labelled", train), ("unlabelled", pool)):
+            cause = f"{role} images are also in the {name} set, and are not trained on"
+            rest = self.drop(whole, _copies(held, whole), cause)
+            own = {sample.file: siblings[sample.file] for sample in rest.samples if sample.file in siblings}
+            cause = f"{role} images come from the same photo, video or picture as a {name} image, and are left out"
+            kept.append(self.drop(rest, own, cause))
+        return kept[0], kept[1]
 
     def spare(self, test: Dataset, train: Dataset, pool: Dataset) -> tuple[Dataset, Dataset]:
         """The labelled and unlabelled images without those of a test split, unless little would be left."""
-        self.left_out |= {sample.file: "images are in the test split" for sample in test.samples}
         for scenes in (True, False):
-            if _is_enough(divide(train, set(_related(test, train, scenes=scenes)))[0], train):
-                train = self.apart(train, test, "labelled", scenes=scenes, name="test")
-                return train, self.apart(pool, test, "unlabelled", scenes=scenes, name="test")
+            if _is_enough(_unrelated(train, pool, test, scenes=scenes), train):
+                return self.apart(train, pool, test, "test", scenes=scenes)
         logger.warning("The test split of %s overlaps most training images, so it is not held out.", test.name)
         return train, pool
 
@@ -241,36 +258,30 @@ class _Sorter:
         rest = [sample for sample in train.samples if sample.annotations or sample.file not in doubtful]
         return replace(train, samples=rest), replace(pool, samples=new + pool.samples)
 
-    def usable_validation(self, train: Dataset, held: Dataset, history: History) -> tuple[Dataset, bool]:
+    def usable_validation(self, train: Dataset, pool: Dataset, held: Dataset, history: History) -> tuple[Dataset, bool]:
         """What remains of the given validation set, and whether its videos and pictures can stay out of training."""
         images = identities(held)
         earlier = find_copies(history.val, images)
         seen = {file: twin for file, twin in find_siblings(history.trained, images).items() if file not in earlier}
         seen |= find_siblings(history.trained, images, scenes=False)
-        seen |= {file: copy.original.file for file, copy in find_copies(history.trained, images).items()}
+        copies = find_copies(history.trained, images + identities(train))  # moved originals are compared in detail
+        seen |= {image.file: copies[image.file].original.file for image in images if image.file in copies}
         held = self.drop(held, seen, "validation images are not scored, as an earlier run trained on their source")
         if not held.samples:
             return held, True
 
         distinct = divide(train, set(_copies(held, train)))[0]
-        siblings = find_siblings(identities(held), identities(distinct))
-        rest = divide(distinct, set(siblings))[0]
-        if _has_boxes(held) and _is_enough(rest, distinct):
+        if _has_boxes(held) and _is_enough(_unrelated(distinct, pool, held, scenes=True), distinct):
             return held, True
-        if _has_boxes(held) and _cut_from_one_scene(list(siblings), [sample.file for sample in held.samples]):
-            return held, False
+        stretches = set(find_frames(identities(distinct), identities(held), near=False).values())
+        interleaved = len(stretches) > max(1, len(held.samples) / 4)
+        rest = _unrelated(distinct, pool, held, scenes=False)
+        if _has_boxes(held) and not interleaved and _is_enough(rest, distinct):
+            files, whole = choose_validation(distinct, None, history, identities(pool) + identities(held))
+            if not (files and whole):  # a new choice would share a source with training too
+                return held, False
         cause = "validation images leave too little to train on or to score, so a new validation set is held out"
         return self.drop(held, {sample.file: sample.file for sample in held.samples}, cause), True
-
-
-def _cut_from_one_scene(train: list[str], val: list[str]) -> bool:
-    """Whether the training files are of one video or picture, of which validation has one unbroken stretch."""
-    files, held = train + val, set(val)
-    scenes = [source.scene for source in sources(files)]
-    if len(set(scenes[: len(train)])) != 1 or scenes[0] is None:
-        return False
-    ordered = sorted((file for file, scene in zip(files, scenes, strict=True) if scene == scenes[0]), key=name_order)
-    return sum(is_held for is_held, _ in groupby(ordered, held.__contains__)) == 1
 
 
 def _keep_labels(dataset: Dataset, count: int, seed: int) -> tuple[Dataset, list[Sample]]:

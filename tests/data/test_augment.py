@@ -68,7 +68,7 @@ def test_boxes_follow_the_object_and_the_strong_view_leaves_the_weak_one_alone(f
     assert len(seen) == 6
 
 
-def test_d8_boxes_land_on_the_object_of_a_large_rotated_photo(tmp_path):
+def test_boxes_land_on_the_object_of_a_large_rotated_photo(tmp_path):
     image, exif = np.zeros((1501, 2003, 3), np.uint8), Image.Exif()
     image[200:700, 300:1100] = 255
     exif[0x0112] = 6

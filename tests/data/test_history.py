@@ -3,7 +3,7 @@ import json
 import shutil
 
 import pytest
-from pictures import labeled, names, photos, save, start
+from pictures import labeled, names, photos, save, scene, start
 
 from cst_d2.data.history import record_images, require_same_images, warn_of_seen_images
 from cst_d2.data.readers import read_labels
@@ -44,6 +44,19 @@ def test_given_validation_images_that_an_ancestor_trained_on_are_not_scored(tmp_
     assert "an earlier run trained on" in caplog.text
 
 
+def test_shots_of_a_fixed_camera_are_still_validated_on_after_the_data_has_moved(tmp_path):
+    for part, numbers in {"a": range(3), "v": [3]}.items():
+        labeled(tmp_path / "here" / part, photos(numbers))
+        for name, at in photos(numbers).items():
+            (shot := scene(0).resize((640, 320))).paste("white", (100 * at + 20, 150, 100 * at + 30, 160))
+            shot.save(tmp_path / "here" / part / name)
+    start(tmp_path / "run1", labeled=tmp_path / "here/a.json", val=tmp_path / "here/v.json")
+    there = (tmp_path / "here").rename(tmp_path / "there")
+    chosen = start(tmp_path / "run2", tmp_path / "run1", labeled=there / "a.json", val=there / "v.json")
+    assert names(chosen.val) == {"IMG_0003.png"}
+    assert seen(tmp_path / "run1", there / "v.json") == {"validated": 1}
+
+
 def test_scored_images_are_known_by_content_and_source_after_the_data_is_gone(tmp_path, caplog):
     save(tmp_path / "old/pool/u.png", 5)
     train, val = labeled(tmp_path / "old/a", {"x_frame_1.png": 0, "b.png": 1}), labeled(tmp_path / "old/v", photos([2]))
@@ -72,7 +85,7 @@ def test_a_run_without_a_record_is_known_by_the_checksums_in_its_lists(tmp_path)
 def test_a_very_large_set_is_recorded_unread_and_still_known_after_a_move(tmp_path, monkeypatch):
     samples = read_labels(labeled(tmp_path / "here/a", photos(range(3))), decode=False).samples
     with monkeypatch.context() as patch:
-        patch.delattr("cst_d2.data.identity._identity")
+        patch.delattr("cst_d2.data.identity._inspect")
         record_images(RunFolder(tmp_path / "run"), samples, [], [], most_read=2)
     assert seen(tmp_path / "run", (tmp_path / "here").rename(tmp_path / "there") / "a.json") == {"trained": 3}
 

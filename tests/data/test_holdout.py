@@ -26,6 +26,15 @@ def frames(numbers):
     return {f"frame_{number}.png": number for number in numbers}
 
 
+def filmed(folder, pattern, frames):
+    """A labelled set of (video, step) frames. Each video pans across a scene of its own."""
+    labels = labeled(folder, {pattern.format(*frame): 0 for frame in frames})
+    for video, step in frames:
+        picture = scene(video).resize((125, 50)).crop((2 * step, 0, 2 * step + 100, 50))
+        picture.save(folder / pattern.format(video, step))
+    return labels
+
+
 @pytest.mark.parametrize("pattern", SIBLINGS.values(), ids=SIBLINGS)
 def test_whole_sources_are_held_out_and_their_unlabelled_images_left_out(pattern, tmp_path):
     labeled(tmp_path / "pool", family(pattern, range(10), [3]))
@@ -61,11 +70,58 @@ def test_of_a_single_video_the_end_is_held_out(tmp_path, caplog):
     assert "have to share a video" in caplog.text
 
 
+@pytest.mark.parametrize("pattern", ["frame_{1}.png", "{1:04d}.png"])
 @pytest.mark.parametrize(("given", "expected"), [([4, 5], [4, 5]), ([2, 7], [10, 11])])
-def test_a_given_split_of_a_single_video_stands_if_it_is_one_stretch(given, expected, tmp_path):
-    train = labeled(tmp_path / "train", frames(number for number in range(12) if number not in given))
-    chosen = select_images(train, val=labeled(tmp_path / "val", frames(given)))
-    assert names(chosen.val) == set(frames(expected))
+def test_a_given_split_of_a_single_video_stands_if_it_is_one_stretch(pattern, given, expected, tmp_path):
+    train = filmed(tmp_path / "train", pattern, [(0, step) for step in range(12) if step not in given])
+    chosen = select_images(train, val=filmed(tmp_path / "val", pattern, [(0, step) for step in given]))
+    assert names(chosen.val) == {pattern.format(0, step) for step in expected}
+    assert len(names(chosen.labeled)) == 12 - len({*given, *expected})
+
+
+@pytest.mark.parametrize("pattern", ["{0}{1:03d}.png", "take{0}-{1}.png", "site {0}/{1}.png"])
+@pytest.mark.parametrize("layout", ["held out", "one video given", "every video given", "labelled sparsely"])
+def test_numbered_frames_of_one_video_stay_on_one_side(pattern, layout, tmp_path):
+    frames = [(video, step) for video in range(5) for step in range(9)]
+    val = {"one video given": [(2, 3), (2, 7)], "every video given": [(video, 4) for video in range(5)]}.get(layout, [])
+    pool = [frame for frame in frames if frame[1] % 8 and layout == "labelled sparsely"]
+    train = filmed(tmp_path / "train", pattern, [frame for frame in frames if frame not in val + pool])
+    filmed(tmp_path / "unlabeled", pattern, pool)
+    chosen = select_images(train, pool and tmp_path / "unlabeled", val and filmed(tmp_path / "val", pattern, val))
+    video = {pattern.format(*frame): frame[0] for frame in frames}
+    trained, held = (
+        {video[Path(*Path(sample.file).relative_to(tmp_path).parts[1:]).as_posix()] for sample in samples}
+        for samples in (chosen.labeled.samples + chosen.unlabeled.samples, chosen.val.samples)
+    )
+    assert (len(held), trained) == (1, set(range(5)) - held)
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        *("IMG_{0}{1}.png", "cell_{0}_{1}.png", "2023-05-01_12-0{0}-0{1}.png", "cam_20230501_0{0}_0{1}.png"),
+        *("pumpkin_patch_{0}{1}.png", "image_jpg.rf.{0}a{1}.png"),
+    ],
+)
+def test_ordinary_images_that_look_alike_are_all_kept_and_validated_on_as_given(pattern, tmp_path):
+    train, val = (
+        labeled(tmp_path / part, {pattern.format(board, each): 0 for board in range(4) for each in shots})
+        for part, shots in {"train": (0, 1, 3, 4), "val": (2,)}.items()
+    )
+    for board, each in np.ndindex(4, 5):  # each board has a defect in a place of its own
+        (picture := scene(board).copy()).paste("white", (x := (37 * each + 11 * board) % 90, 20, x + 9, 29))
+        picture.save(tmp_path / ("val" if each == 2 else "train") / pattern.format(board, each))
+    chosen = select_images(train, val=val)
+    assert (len(names(chosen.labeled)), names(chosen.val)) == (16, {pattern.format(board, 2) for board in range(4)})
+
+
+def test_the_images_of_a_split_that_is_not_used_are_counted(tmp_path, caplog):
+    for split, numbers in {"train": range(3), "val": (3, 4)}.items():
+        labeled(tmp_path / "set" / split, photos(numbers))
+    with caplog.at_level("INFO", "cst_d2"):
+        chosen = select_images(tmp_path / "set", val=labeled(tmp_path / "other", photos([5])))
+    assert {Path(file).name for file in chosen.left_out} == set(photos((3, 4)))
+    assert "2 images of the val split" in caplog.text
 
 
 def test_frames_that_are_merely_numbered_are_known_by_their_likeness(tmp_path):

@@ -10,7 +10,7 @@ import tifffile
 from PIL import Image, ImageOps
 
 from cst_d2.data import images
-from cst_d2.data.images import read_header, read_image
+from cst_d2.data.images import read_header, read_image, read_with_header
 from cst_d2.utils.errors import UserError
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -70,7 +70,7 @@ def test_float_tiff(tmp_path, capfd, pixels):
     values[values == 0] = np.nan
     cv2.imwrite(str(file := tmp_path / "a.tif"), values, [cv2.IMWRITE_TIFF_COMPRESSION, 1])
     assert close(read_image(file), COLOUR if pixels.ndim == 3 else np.dstack([GREY] * 3))
-    assert read_header(file, decode=True) == (32, 16, 1)
+    assert read_header(file) == read_with_header(file)[1] == (32, 16, 1)
     assert capfd.readouterr().err == ""
 
 
@@ -113,7 +113,7 @@ def test_a_truncated_image_is_named(tmp_path, capfd, suffix, dtype, kept):
         str(file := tmp_path / f"cut.{suffix}"), np.random.default_rng(0).integers(255, size=(64, 64, 3), dtype=dtype)
     )
     file.write_bytes(file.read_bytes()[: int(file.stat().st_size * kept)])
-    for read in (read_image, lambda file: read_header(file, decode=True)):
+    for read in (read_image, lambda file: read_with_header(file, 1)):
         with pytest.raises(UserError, match=f"cut.{suffix} cannot be read"):
             read(file)
     assert capfd.readouterr().err == ""
@@ -146,7 +146,7 @@ def test_phone_formats_come_out_upright(tmp_path, suffix):
     image.paste("red", (0, 0, 32, 40))
     file = tmp_path / f"a.{suffix}"
     file.write_bytes(HEIC) if suffix == "HEIC" else image.save(file, exif=exif(6))
-    assert read_header(file, decode=True)[:2] == (80, 64)
+    assert read_with_header(file)[1][:2] == (80, 64)
     assert np.abs(read_image(file) - np.rot90(np.asarray(image, dtype=int), -1)).mean() < 8
     file.write_bytes(file.read_bytes()[:-20])
     with pytest.raises(UserError, match="cannot be read"):

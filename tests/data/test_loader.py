@@ -31,7 +31,7 @@ def pixels(batches):
     return torch.stack([image for batch in batches for image in batch.labeled + batch.weak + batch.strong])
 
 
-def test_t14_all_landscape_and_a_batch_beyond_the_labelled_set(tmp_path):
+def test_all_landscape_and_a_batch_beyond_the_labelled_set(tmp_path):
     loaded = steps(tiny_config("SOLVER.IMG_PER_BATCH_LABEL 9"), landscapes(tmp_path, 3))
     assert [Counter(weak_numbers(step)) for step in loaded] == [{0: 3, 1: 3, 2: 3}] * 4
 
@@ -40,7 +40,7 @@ def test_unlabelled_images_are_read_only_after_burn_in(tmp_path):
     assert [len(batch.weak) for (batch,) in steps(tiny_config(), landscapes(tmp_path, 3))] == [0, 0, 2, 2]
 
 
-def test_t7_the_papers_update_is_the_same_on_any_number_of_processes(tmp_path):
+def test_the_papers_update_is_the_same_on_any_number_of_processes(tmp_path):
     cfg = tiny_config("SOLVER.IMG_PER_BATCH_LABEL 32 SOLVER.IMG_PER_BATCH_UNLABEL 32")
     samples = landscapes(tmp_path, 50)
     (alone,) = steps(cfg, samples, start=3)
@@ -50,7 +50,7 @@ def test_t7_the_papers_update_is_the_same_on_any_number_of_processes(tmp_path):
             assert torch.equal(pixels(steps(cfg, samples, 3, rank, processes)[0]), pixels(alone[rank::processes]))
 
 
-def test_c1_the_step_is_the_data_position_with_or_without_workers(tmp_path):
+def test_the_step_is_the_data_position_with_or_without_workers(tmp_path):
     samples = landscapes(tmp_path, 5)
     whole, rest = steps(tiny_config(), samples), steps(tiny_config("DATALOADER.NUM_WORKERS 1"), samples, start=2)
     assert all(torch.equal(pixels(a), pixels(b)) for a, b in zip(whole[2:], rest, strict=True))

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from cst_d2.data.identity import identify_images
+from cst_d2.data.identity import inspect_images
 from cst_d2.data.images import TURNS, Header, UnreadableImage, read_header
 from cst_d2.data.readers.labels import Labels, Record
 from cst_d2.data.readers.paths import folded, parts
@@ -24,16 +24,18 @@ def assemble(labels: Labels, *, decode: bool) -> Dataset:
     if bare := [record.file for record in labels.records if record.relative and record.source == record.file]:
         problems.append(Problem(str(labels.path), f"images without a label file: {len(bare):,}, such as {bare[0]}"))
     records = _with_own_image(labels.records, problems)
-    samples = []
-    for record, header in zip(records, _headers([str(record.file) for record in records], decode), strict=True):
-        if isinstance(header, Problem):
-            problems.append(header)
+    samples, files = [], [str(record.file) for record in records]
+    headers = [header for _, header in inspect_images(files)] if decode else map(_header, files)
+    for record, file, header in zip(records, files, headers, strict=True):
+        if isinstance(header, str):
+            cause = header.strip().rstrip(".")
+            problems.append(Problem(file, f"cannot be read as an image ({cause}); left out", (file,)))
         else:
             annotations = _usable(record, _in_pixels(record, header, problems), header, problems)
             scaled = not record.relative and record.size != header[:2] and _is_resized(record, header)
             stated = record.size if scaled else None
             has_labels = record.source != record.file
-            samples.append(Sample(str(record.file), header.width, header.height, annotations, has_labels, stated))
+            samples.append(Sample(file, header.width, header.height, annotations, has_labels, stated))
     spellings = defaultdict(list)
     for name in labels.classes:
         spellings[folded(name)].append(name)
@@ -43,18 +45,11 @@ def assemble(labels: Labels, *, decode: bool) -> Dataset:
     return Dataset(str(labels.path), labels.classes, samples, problems=problems, class_ids=labels.class_ids)
 
 
-def _header(file: str, decode: bool) -> Header | Problem:
+def _header(file: str) -> Header | str:
     try:
-        return read_header(file, decode=decode)
+        return read_header(file)
     except UnreadableImage as error:
-        cause = str(error.__cause__).strip().rstrip(".")
-        return Problem(file, f"cannot be read as an image ({cause}); left out", (file,))
-
-
-def _headers(files: list[str], decode: bool) -> list[Header | Problem]:
-    """Identifying an image decodes it, once for the process. Only one that fails is decoded again, for the cause."""
-    failed = {image.file for image in identify_images(files) if not image.checksum} if decode else ()
-    return [_header(file, file in failed) for file in files]
+        return str(error.__cause__)
 
 
 def _with_own_image(records: list[Record], problems: list[Problem]) -> list[Record]:
