@@ -1,4 +1,4 @@
-# The recipe that the egg paper gives for all its detectors. docs/detectors.md lists where its code differs.
+# The recipe that the egg paper gives for all its detectors. docs/method.md lists where its code differs.
 _BASE_: ../base.yaml
 MODEL:
   PIXEL_MEAN: [123.675, 116.28, 103.53]
