@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
+from cst_d2.data.images import VIDEO_SUFFIXES
+
 _UPLOADED = re.compile(r"^(?!(?:19|20)\d{6})[0-9a-f]{8}(?:-|__)")  # Label Studio's prefix, but no date
 _EXPORTED = re.compile(r"(?:[_.-](?:jpe?g|png|bmp|tiff?|webp|heic))+$")  # Roboflow turns NAME.jpg into NAME_jpg
 _CHANGE = (
@@ -17,7 +19,7 @@ _AUGMENTED = re.compile(rf"(.+?)(?:\.rf\..+|[_-]rf[_-][0-9a-f]{{32}}.*|(?:[ _-](
 _WORD = r"(?:^|[ _.-]+|(?<=\d))"  # the start of a word
 _VIDEO_WORD = "(?:video|vid|clip|movie|seq|sequence)"
 _VIDEO = rf".*?{_WORD}{_VIDEO_WORD}(?:[ _-]?\d{{1,4}}|[ _-]?[a-h])|{_VIDEO_WORD}[ _-][a-z]+\d*"  # video3, clip_reef
-_VIDEO_SUFFIX = r"[_.-](?:mp4|mov|avi|mkv|webm|m4v|mpe?g|wmv|mts)"
+_VIDEO_SUFFIX = f"[_.-](?:{'|'.join(suffix[1:] for suffix in sorted(VIDEO_SUFFIXES))})"
 _PARTS = re.compile(  # the one group that matches is the name of the video or picture
     "|".join(
         (

@@ -1,10 +1,11 @@
 """Every format gives the same splits, however they are spelt, and training sees only its own."""
 
+import json
 import shutil
 from pathlib import Path
 
 import pytest
-from label_files import BOX, ROW, coco, cvat, label_studio, labelme, picture, said, text, voc
+from label_files import BOX, ROW, coco, cvat, label_studio, labelme, picture, said, text, voc, yolo
 
 from cst_d2.data.check import check_data, read_everything
 from cst_d2.data.listing import read_listing
@@ -14,7 +15,6 @@ from cst_d2.data.readers import (
     list_splits,
     read_labels,
     read_named_split,
-    read_split,
     read_unlabeled,
 )
 from cst_d2.utils.errors import UserError
@@ -82,6 +82,10 @@ LAYOUTS = {
 }
 
 
+def training(path):
+    return read_named_split(path, None, TRAINING, None)
+
+
 def stems(dataset):
     return [Path(sample.file).stem for sample in dataset.samples]
 
@@ -95,7 +99,7 @@ def assert_splits(root):
     whole, splits = read_everything(root)
     assert {name: stems(each) for name, each in splits.items()} == STEMS
     assert sorted(stems(whole)) == ["a", "b", "c", "d"]
-    assert stems(read_split(root, TRAINING)[1]) == stems(read_unlabeled(root)) == STEMS["train"]
+    assert stems(training(root)) == stems(read_unlabeled(root)) == STEMS["train"]
     assert stems(read_named_split(root, None, SCORING, None)) == stems(read_listing(root).dataset) == STEMS["val"]
     assert stems(read_named_split(root, "Testing", SCORING, None)) == STEMS["test"]
     return whole
@@ -118,7 +122,7 @@ def test_a_split_folders_name_may_hold_other_words(tmp_path, words):
 
 def test_a_word_in_a_folders_name_alone_makes_no_split(tmp_path):
     LAYOUTS["voc folders"](tmp_path, spelling("beakers interval test_tubes"))
-    assert (list_splits(tmp_path), len(read_split(tmp_path, TRAINING)[1].samples)) == ([], 4)
+    assert (list_splits(tmp_path), len(training(tmp_path).samples)) == ([], 4)
 
 
 @pytest.mark.parametrize("store", ["elsewhere", "set/raw"])
@@ -152,8 +156,8 @@ def test_one_file_may_hold_all_splits(tmp_path):
     subsets = cvat(tmp_path / "annotations.xml", [name[-5:] for name in names], subsets=[n[:-6] for n in names])
     for file in (subsets, coco(tmp_path / "labels.json", names)):
         assert list_splits(file) == list(STEMS)
-        assert stems(read_split(file, TRAINING)[1]) == stems(read_unlabeled(file)) == STEMS["train"]
-    assert len(read_split(coco(tmp_path / "train.json", names), TRAINING)[1].samples) == 4
+        assert stems(training(file)) == stems(read_unlabeled(file)) == STEMS["train"]
+    assert len(training(coco(tmp_path / "train.json", names)).samples) == 4
 
 
 def test_darknets_data_file_names_the_lists(tmp_path):
@@ -168,7 +172,7 @@ def test_without_a_train_list_the_other_images_are_trained_on(tmp_path, lists):
     shutil.rmtree(tmp_path / "ImageSets")
     for name, content in lists.items():
         text(tmp_path / f"ImageSets/Main/{name}.txt", content)
-    assert stems(read_split(tmp_path, TRAINING)[1]) == STEMS["train"]
+    assert stems(training(tmp_path)) == STEMS["train"]
 
 
 @pytest.mark.parametrize(
@@ -186,9 +190,10 @@ def test_a_missing_split_is_named_and_never_replaced(tmp_path, layout, lost):
         text(tmp_path / "obj.data", "train = train.txt\nvalid = valid.txt")
     shutil.rmtree(tmp_path / lost) if lost == "valid" else (tmp_path / lost).unlink()
     assert list_splits(tmp_path) == ["train", "test"]
-    train = read_split(tmp_path, TRAINING)[1]
+    train = training(tmp_path)
     assert stems(train) == STEMS["train"] and "the val split is missing" in said(train)
-    assert read_split(tmp_path, SCORING)[1].samples == []
+    with pytest.raises(UserError, match="no split called val"):
+        read_named_split(tmp_path, None, SCORING, None)
     with pytest.raises(UserError, match=r"val split is missing: .*valid"):
         read_named_split(tmp_path, None, SCORING, None)
 
@@ -210,7 +215,7 @@ def test_a_data_yaml_finds_its_split_under_another_spelling(tmp_path):
 def test_training_needs_a_train_split_and_scoring_on_it_is_said(tmp_path, caplog):
     picture(tmp_path / "images/a.jpg")
     with pytest.raises(UserError, match=r"no split called train\. It has: test"):
-        read_split(text(tmp_path / "data.yaml", "test: images\nnames: [cat]"), TRAINING)
+        training(text(tmp_path / "data.yaml", "test: images\nnames: [cat]"))
     path = text(tmp_path / "data.yaml", "train: images\nnames: [cat]")
     assert stems(read_named_split(path, None, SCORING, None)) == ["a"]
     assert "has no val or test split, so its train split is used" in caplog.text
@@ -239,6 +244,53 @@ def test_a_list_never_takes_a_namesake_from_another_folder(tmp_path):
 
 def test_a_lone_val_file_keeps_its_images_out_of_the_unlabelled_ones(tmp_path):
     picture(tmp_path / "c.jpg"), coco(tmp_path / "val.json", ["c.jpg"])
-    assert stems(read_split(tmp_path, TRAINING)[1]) == ["c"]  # the user has nothing else
+    assert stems(training(tmp_path)) == ["c"]  # the user has nothing else
     picture(tmp_path / "a.jpg")
     assert stems(read_unlabeled(tmp_path)) == ["a"]
+
+
+def flat_set(root):
+    for stem in "abc":
+        picture(root / "images" / f"{stem}.jpg")
+        voc(root / "Annotations" / f"{stem}.xml")
+    return root
+
+
+@pytest.mark.parametrize("folder", ["lists", "ImageSets/Segmentation"])
+@pytest.mark.parametrize(("train", "test"), [("train", "test"), ("trn", "tst"), ("Train", "hold-out")])
+def test_a_pair_of_lists_counts_in_any_folder(folder, train, test, tmp_path):
+    text(flat_set(tmp_path) / folder / f"{train}.txt", "a\nb")
+    text(tmp_path / folder / f"{test}.txt", "c")
+    assert stems(training(tmp_path)) == ["a", "b"]
+
+
+@pytest.mark.parametrize(("name", "content"), [("test.csv", "image\nc.jpg"), ("splits.json", '{"test": ["c.jpg"]}')])
+def test_splits_that_are_stated_in_a_form_that_is_not_read_are_reported(name, content, tmp_path):
+    text(flat_set(tmp_path) / name, content)
+    assert f"{name}: may state splits" in said(training(tmp_path))
+
+
+def test_an_entry_of_a_data_yaml_that_looks_like_a_split_is_reported(tmp_path):
+    data = yolo(tmp_path, settings="train: images/train\ntest_b: images/b\ntest_size: 640\nnames: [cat]")
+    assert said(training(data)) == "data.yaml: test_b is not read; the splits are called train, val and test"
+
+
+def test_a_voc_year_without_a_train_list_gives_its_trainval_images(tmp_path):
+    for year, lists in {
+        "2007": {"trainval": "ab", "test": "c"},
+        "2012": {"trainval": "de", "train": "d", "val": "e"},
+    }.items():
+        for split, own in lists.items():
+            text(tmp_path / year / "ImageSets/Main" / f"{split}.txt", "\n".join(own))
+            for stem in own:
+                picture(tmp_path / year / "JPEGImages" / f"{stem}.jpg")
+                voc(tmp_path / year / "Annotations" / f"{stem}.xml")
+    assert stems(training(tmp_path)) == ["a", "b", "d"]
+
+
+def test_the_split_that_a_coco_file_states_for_each_image_counts(tmp_path):
+    content = json.loads((file := coco(flat_set(tmp_path) / "all.json", ["a.jpg", "b.jpg", "c.jpg"])).read_text())
+    for image, split in zip(content["images"], ("Train", "valid", "test"), strict=True):
+        image["split"] = split
+    text(file, json.dumps(content))
+    assert (list_splits(file), stems(training(file))) == (["train", "val", "test"], ["a"])

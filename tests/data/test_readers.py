@@ -1,3 +1,4 @@
+import json
 from dataclasses import replace
 from pathlib import Path
 
@@ -316,3 +317,26 @@ def test_reading_needs_neither_torch_nor_detectron2():
         "import sys, cst_d2.data.check, cst_d2.data.snapshot; sys.exit(bool({'torch', 'detectron2'} & {*sys.modules}))"
     )
     assert run_python("-c", code).returncode == 0
+
+
+def test_one_odd_entry_does_not_refuse_a_coco_file(tmp_path):
+    content = json.loads((file := coco(tmp_path / "a.json", [picture(tmp_path / "a.jpg").name])).read_text())
+    content["images"] += [{"id": 7}, "b.jpg"]
+    content["annotations"].insert(0, None)
+    dataset = read_labels(text(file, json.dumps(content)))
+    assert (boxes(dataset), [problem.message.partition(" cannot")[0] for problem in dataset.problems]) == (
+        [BOX],
+        ["entry 2 of the images", "entry 3 of the images", "entry 1 of the annotations"],
+    )
+
+
+def test_a_comment_in_a_class_list_does_not_shift_the_classes(tmp_path):
+    yolo(tmp_path).unlink()
+    text(tmp_path / "classes.txt", "# my classes\ncat\n#1")
+    assert read_labels(tmp_path).classes == ["cat", "#1"]
+
+
+def test_videos_among_unlabelled_images_are_counted(tmp_path):
+    picture(tmp_path / "a.jpg")
+    text(tmp_path / "clip.MP4", "")
+    assert "videos are left out (save their frames as images): 1" in said(read_unlabeled(tmp_path))

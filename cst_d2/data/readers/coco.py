@@ -48,11 +48,12 @@ def parse(path: Path, content: Any, images: Path | None) -> Labels:
         hint = " For LabelMe, give the folder." if isinstance(content, dict) and "shapes" in content else ""
         raise UserError(f'{path} is not a COCO label file: it has no "images".{hint}')
     labels = Labels(path)
-    if any("segments_info" in entry for entry in _section(path, content, "annotations")):
-        _from_panoptic(labels, content)
     entries = _section(path, content, "annotations")
+    if any("segments_info" in entry for entry in entries):
+        _from_panoptic(labels, content)
+        entries = content["annotations"]
     positions = _declare_classes(labels, _section(path, content, "categories"), entries)
-    records = _records(path, _section(path, content, "images"))
+    records = _records(labels, _section(path, content, "images"))
     labels.records = list(records.values())
     places = _stated_places(path, content.get("info")) + _usual_places(path, images)
     files = Finder().locate([record.name for record in labels.records], places, images)
@@ -116,13 +117,11 @@ def _mark_fractions(labels: Labels) -> None:
 
 
 def _section(path: Path, content: dict[str, Any], key: str) -> list[dict[str, Any]]:
+    """What is no JSON object becomes an empty one, and so is reported with its number as any other faulty entry."""
     entries = content.get(key) or []
     if not isinstance(entries, list):
         raise UserError(f'{path} cannot be read: "{key}" is not a list.')
-    for number, entry in enumerate(entries, start=1):
-        if not isinstance(entry, dict):
-            raise UserError(f"{path}, entry {number} of the {key}, cannot be read: it is not a JSON object.")
-    return entries
+    return [entry if isinstance(entry, dict) else {} for entry in entries]
 
 
 def _declare_classes(labels: Labels, categories: list[dict[str, Any]], entries: list[dict[str, Any]]) -> dict[str, int]:
@@ -144,16 +143,22 @@ def _declare_classes(labels: Labels, categories: list[dict[str, Any]], entries: 
     return dict(zip(keys, labels.declare([names[key] for key in keys], labels.path, keys), strict=True))
 
 
-def _records(path: Path, images: list[dict[str, Any]]) -> dict[str, Record]:
+def _records(labels: Labels, images: list[dict[str, Any]]) -> dict[str, Record]:
     records: dict[str, Record] = {}
-    for number, image in enumerate(images, start=1):
-        with parsing(path, f"entry {number} of the images"):
+    stated = [split_name(str(image.get("split") or image.get("subset"))) for image in images]
+    is_divided = len(set(stated)) > 1
+    for number, (image, split) in enumerate(zip(images, stated, strict=True), start=1):
+        with labels.skipping(labels.path, f"entry {number} of the images"):
             key, name = id_text(image["id"]), image["file_name"]
             if not isinstance(name, str):
                 raise ValueError("file_name is not text")
             if key in records:
-                raise ValueError(f"{records[key].name} and {name} both have the id {key}")
-            records[key] = Record(path, name, size=stated_size(image.get("width"), image.get("height")), id=image["id"])
+                raise UserError(f"{labels.path} cannot be read: {records[key].name} and {name} both have the id {key}.")
+            size, splits = (
+                stated_size(image.get("width"), image.get("height")),
+                (split,) if split and is_divided else (),
+            )
+            records[key] = Record(labels.path, name, size=size, id=image["id"], splits=splits)
     return records
 
 

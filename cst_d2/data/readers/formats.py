@@ -5,13 +5,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from cst_d2.data.images import IMAGE_SUFFIXES
+from cst_d2.data.images import IMAGE_SUFFIXES, VIDEO_SUFFIXES
 from cst_d2.data.readers import coco, cvat, darknet, label_studio, labelme, voc, yolo
 from cst_d2.data.readers.labels import Files, Labels
 from cst_d2.data.readers.leftovers import note_unused_images, note_unused_labels
 from cst_d2.data.readers.paths import IMAGE_LIKE, absolute, suffix_of, walk
 from cst_d2.data.readers.split_names import TRAINING, in_order, mentioned_split, split_name, splits_of_paths
 from cst_d2.data.readers.splits import assign_splits, drop_placeholders
+from cst_d2.data.readers.yolo_classes import LIST_SUFFIXES
 from cst_d2.utils.errors import UserError
 from cst_d2.utils.hardware import collector_paused
 
@@ -35,7 +36,7 @@ FORMATS: dict[str, Format] = {
     "coco": coco,
 }
 _KINDS = "a COCO or Label Studio JSON file, a CVAT XML file, a YOLO data.yaml, or a Pascal VOC, LabelMe or YOLO folder"
-_SUFFIXES = {*IMAGE_LIKE, ".json", ".xml", ".yaml", ".yml", ".txt", ".names", ".labels", ".data", ".csv"}
+_SUFFIXES = {*IMAGE_LIKE, *VIDEO_SUFFIXES, *LIST_SUFFIXES, ".json", ".xml", ".yaml", ".yml", ".data", ".csv"}
 
 
 class NoLabels(UserError):

@@ -1,8 +1,9 @@
 """Counting the images, label files and class lists in a named folder that its data set does not use."""
 
-from cst_d2.data.images import IMAGE_SUFFIXES, UNSUPPORTED_SUFFIXES
+from cst_d2.data.images import IMAGE_SUFFIXES, UNSUPPORTED_SUFFIXES, VIDEO_SUFFIXES
 from cst_d2.data.readers.labels import Files, Labels, looks_like
 from cst_d2.data.readers.paths import UNSUPPORTED
+from cst_d2.data.readers.split_names import split_name
 from cst_d2.data.readers.yolo_classes import LIST_SUFFIXES, is_class_list, listed_names
 from cst_d2.data.readers.yolo_rows import SIGN
 
@@ -22,6 +23,7 @@ def note_unused_images(labels: Labels, files: Files) -> None:
     for suffixes, cause in (
         (IMAGE_SUFFIXES, "images without a label file, or that the labels and their splits do not list, are left out"),
         (UNSUPPORTED_SUFFIXES, UNSUPPORTED),
+        (VIDEO_SUFFIXES, "videos are left out (save their frames as images)"),
     ):
         labels.leave_out((file for suffix in suffixes for file in files[suffix] if str(file) not in known), cause)
 
@@ -33,6 +35,13 @@ def note_unused_labels(labels: Labels, files: Files, cause: str) -> None:
     ]
     if unused:
         labels.note(labels.path, f"label files are not read, {cause}: {len(unused):,}, such as {unused[0]}")
+    tables = [] if labels.splits() else files[".txt"] + files[".csv"] + files[".json"]
+    for file in sorted({*tables} - used - {*unused}, key=str):
+        if split_name(file.stem) or "split" in file.stem.lower():
+            labels.note(
+                file, "may state splits, but is not read. Give each split as a list of images, such as test.txt"
+            )
+            used.add(file)
     for file in (file for suffix in LIST_SUFFIXES for file in files[suffix] if file not in used):
         if is_class_list(file):
             with labels.skipping(file):

@@ -8,11 +8,11 @@ from itertools import takewhile
 TRAINING = ("train", "trainval")
 SCORING = ("val", "test")
 
-_VAL = "val(?:id(?:ate|ation|ating)?)?"
+_VAL = "val(?:i|id(?:ate|ation|ating)?)?"
 _SPELLINGS = {
     "trainval": f"train(?:ing)?(?:and)?{_VAL}",
-    "train": "train(?:ing)?",
-    "test": "test(?:ing)?",
+    "train": "train(?:ing)?|trn",
+    "test": "test(?:ing)?|tst|h[eo]ldout",
     "val": f"{_VAL}|eval(?:uation)?|dev",
 }
 _FILLERS = "(?:images?|imgs?|labels?|annotations?|anns?|data|sets?|split|obj|instances|coco|list|files|info|dev)*"

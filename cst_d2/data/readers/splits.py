@@ -11,6 +11,7 @@ from cst_d2.data.readers.labels import Files, Labels, Record, looks_like, read_l
 from cst_d2.data.readers.paths import descend, folded, parts
 from cst_d2.data.readers.split_names import (
     SCORING,
+    TRAINING,
     Steps,
     mentioned_split,
     split_name,
@@ -42,6 +43,8 @@ def assign_splits(labels: Labels, root: Path, files: Files, images: Path | None 
     known = {*labels.splits(), *labels.missing}
     if "train" not in stated and known & {"train", *SCORING} and ("trainval" not in known or "val" in known):
         _fill_train(labels, within=("trainval",) if "trainval" in stated else ())
+    elif {"trainval", "val"} <= {*labels.splits()} and not labels.missing:  # of two VOC years, one may lack a train.txt
+        _fill_train(labels, within=("trainval",))
     if labels.splits() and (rest := [record for record in labels.records if not record.splits]):
         labels.note(labels.path, f"labelled images that are in no split: {len(rest):,}, such as {rest[0].name}")
 
@@ -135,9 +138,16 @@ def _darknet_lists(labels: Labels, settings: list[Path], texts: list[Path]) -> d
 
 
 def _usual_lists(root: Path, texts: list[Path]) -> dict[str, list[Path]]:
-    """All lists in ImageSets/Main, and those directly in `root` or ImageSets that are named after a split."""
+    """All lists in ImageSets/Main, and those in `root` or ImageSets that are named after a split.
+
+    Without any, those of the first folder that has both a training and a scoring list.
+    """
     voc = [file for file in texts if [step.lower() for step in file.parts[-3:-1]] == ["imagesets", "main"]]
     beside = [file for file in texts if file.parent == root or file.parent.name.lower() in ("imagesets", "splits")]
+    if not voc and not any(mentioned_split(file.stem) for file in beside):
+        homes = [{file.parent for file in texts if split_name(file.stem) in kind} for kind in (TRAINING, SCORING)]
+        home = min(set.intersection(*homes), default=None)
+        beside = [file for file in texts if file.parent == home]
     names = splits_of_paths({(file.stem,) for file in voc + beside} | {()})
     lists: dict[str, list[Path]] = defaultdict(list)
     per_class: dict[str, list[Path]] = defaultdict(list)

@@ -10,7 +10,7 @@ import yaml
 from cst_d2.data.images import IMAGE_SUFFIXES
 from cst_d2.data.readers.labels import Files, Labels, Record, class_name, looks_like, parsing, read_lines
 from cst_d2.data.readers.paths import absolute, descend, parts
-from cst_d2.data.readers.split_names import split_name
+from cst_d2.data.readers.split_names import mentioned_split, split_name
 from cst_d2.data.readers.yolo_classes import class_lists
 from cst_d2.data.readers.yolo_pairs import folder_records, label_folder, listed_records
 from cst_d2.data.readers.yolo_rows import read_rows
@@ -40,6 +40,9 @@ def read(path: Path, images: Path | None) -> Labels:
     names = _names(labels, content, has_list=bool(class_list))
     if not entries:
         raise UserError(f"{path} names no images: it has no train, val or test entry.")
+    for key, value in content.items():
+        if mentioned_split(key) and not split_name(key, plain=True) and "/" in str(value):
+            labels.note(path, f"{key} is not read; the splits are called train, val and test")
     records: dict[tuple[Path, Path | None], Record] = {}
     with parsing(path):  # a path may be too long, or hold a letter that none can
         root = _root(path, content, entries)

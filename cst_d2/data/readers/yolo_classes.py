@@ -23,7 +23,12 @@ def class_lists(folder: Path) -> list[Path]:
 
 
 def listed_names(file: Path) -> list[str]:
-    return [class_name(line) for line in read_lines(file) if line]
+    return [class_name(line) for line in _lines(file) if line]
+
+
+def _lines(file: Path) -> list[str]:
+    """A comment counts as a blank line. A class may still be called # or #1."""
+    return ["" if line.startswith("# ") else line for line in read_lines(file)]
 
 
 def number_classes(
@@ -47,7 +52,7 @@ def number_classes(
     labels.used |= uses.keys()
     if stated is not None:
         for file in uses:
-            if file.name.lower() in _USUAL and _difference(stated, read_lines(file)):
+            if file.name.lower() in _USUAL and _difference(stated, _lines(file)):
                 _require_agreement(labels, labels.path, stated, file, listed_names(file))
         return dict.fromkeys(numbers, labels.declare(stated, labels.path))
 
@@ -66,7 +71,7 @@ def number_classes(
 
 def _numbered(file: Path, used: set[int], labels: Labels) -> list[str]:
     """A blank line is no class, unless the rows' numbers show that the labelling tool counted it."""
-    lines, names = read_lines(file), listed_names(file)
+    lines, names = _lines(file), listed_names(file)
     last = max((number for number, line in enumerate(lines) if line), default=0)
     blanks = {number for number in range(last) if not lines[number]}
     if blanks and not blanks & used and max(used, default=0) > min(blanks):
