@@ -122,8 +122,7 @@ def test_the_quick_configs_reach_cycle_and_evaluation(name, shapes, tmp_path):
 def test_every_added_key_is_read_and_documented():
     stock, ours = get_cfg(), get_cfg()
     add_cst_config(ours)
-    source = "".join(path.read_text() for path in (ROOT / "cst_d2").rglob("*.py") if path.name != "config.py")
-    source += (ROOT / "cst_d2" / "config.py").read_text().partition("def load_config")[2]
+    source = "".join(path.read_text() for path in (ROOT / "cst_d2").rglob("*.py") if path.name != "defaults.py")
     added = {key.rpartition(".")[2] for key in dict(flatten(ours)).keys() - dict(flatten(stock)).keys()}
     assert [key for key in added if not re.search(rf"\.({key}|{key.lower()})\b", source)] == []
     assert [key for key in added if f"{key}`" not in (ROOT / "docs" / "config.md").read_text()] == []

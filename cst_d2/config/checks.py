@@ -37,43 +37,26 @@ _CHOICES = {
     "DATALOADER.SAMPLER_TRAIN": ("TrainingSampler",),
     "TEST.AUG.ENABLED": (False,),
 }
-_RANGES = {
-    "SEED": (0, 2**31),
-    "SEMISUPNET.BBOX_THRESHOLD": (0, 1),
-    "SEMISUPNET.UNSURE_THRESHOLD": (0, 1),
-    "SEMISUPNET.CLASS_QUOTA": (0, None),
-    "SEMISUPNET.BURN_UP_STEP": (0, None),
-    "SEMISUPNET.EMA_KEEP_RATE": (0, 1),
-    "SEMISUPNET.TEACHER_UPDATE_ITER": (1, None),
-    "SEMISUPNET.UNSUP_LOSS_WEIGHT": (0, None),
-    "SOLVER.MAX_ITER": (0, None),
-    "SOLVER.EPOCHS": (0, None),
-    "MODEL.DENSE.NUM_CONVS": (1, None),
-    "MODEL.DENSE.TOPK_PER_LEVEL": (1, None),
-    "SOLVER.IMG_PER_BATCH_LABEL": (1, None),
-    "SOLVER.IMG_PER_BATCH_UNLABEL": (1, None),
-    "SOLVER.IMG_PER_PASS": (1, None),
-    "SOLVER.LOG_PERIOD": (1, None),
-    "SOLVER.BASE_LR": (0, None),
-    "SOLVER.MOMENTUM": (0.01, 1),
-    "SOLVER.WEIGHT_DECAY": (0, None),
-    "SOLVER.MAX_SKIPPED_STEPS": (1, None),
-    "DATALOADER.NUM_WORKERS": (0, None),
-    "INPUT.BLEND_PROB": (0, 1),
-    "INPUT.CACHE.MEGABYTES": (0, None),
-    "INPUT.CACHE.FIRST_VIEWS": (1, None),
-    "INPUT.CACHE.VIEWS_PER_STEP": (0, None),
-    "INPUT.CACHE.TURN_PROB": (0, 1),
-    "TEST.CACHE_MEGABYTES": (0, None),
-    "INPUT.PASTED_OBJECTS": (0, 100),
-    "INPUT.MAX_SIZE_TRAIN": (1, None),
-    "INPUT.MAX_SIZE_TEST": (1, None),
-    "TEST.DETECTIONS_PER_IMAGE": (1, None),
-    "DATALOADER.LABELED_SHARE": (0, 0.9),
-    "DATALOADER.SUP_PERCENT": (0, 100),
-    "DATALOADER.RANDOM_DATA_SEED": (0, None),
-    "TEST.FUSION_IOU": (0, 1),
-    "TEST.CROWDED_SCORE": (0, 1),
+_RANGES = {  # the keys for each least and most value
+    (0, 2**31): ("SEED",),
+    (0, 1): (
+        *("SEMISUPNET.BBOX_THRESHOLD", "SEMISUPNET.UNSURE_THRESHOLD", "SEMISUPNET.EMA_KEEP_RATE", "INPUT.BLEND_PROB"),
+        *("INPUT.CACHE.TURN_PROB", "TEST.FUSION_IOU", "TEST.CROWDED_SCORE"),
+    ),
+    (0, None): (
+        *("SEMISUPNET.CLASS_QUOTA", "SEMISUPNET.BURN_UP_STEP", "SEMISUPNET.UNSUP_LOSS_WEIGHT", "SOLVER.MAX_ITER"),
+        *("SOLVER.EPOCHS", "SOLVER.BASE_LR", "SOLVER.WEIGHT_DECAY", "DATALOADER.NUM_WORKERS", "INPUT.CACHE.MEGABYTES"),
+        *("INPUT.CACHE.VIEWS_PER_STEP", "TEST.CACHE_MEGABYTES", "DATALOADER.RANDOM_DATA_SEED"),
+    ),
+    (1, None): (
+        *("SEMISUPNET.TEACHER_UPDATE_ITER", "MODEL.DENSE.NUM_CONVS", "MODEL.DENSE.TOPK_PER_LEVEL"),
+        *("SOLVER.IMG_PER_BATCH_LABEL", "SOLVER.IMG_PER_BATCH_UNLABEL", "SOLVER.IMG_PER_PASS", "SOLVER.LOG_PERIOD"),
+        *("SOLVER.MAX_SKIPPED_STEPS", "INPUT.CACHE.FIRST_VIEWS", "INPUT.MAX_SIZE_TRAIN", "INPUT.MAX_SIZE_TEST"),
+        "TEST.DETECTIONS_PER_IMAGE",
+    ),
+    (0.01, 1): ("SOLVER.MOMENTUM",),
+    (0, 100): (*("INPUT.PASTED_OBJECTS", "DATALOADER.SUP_PERCENT"),),
+    (0, 0.9): ("DATALOADER.LABELED_SHARE",),
 }
 # Detectron2's, and without effect here. Only a new run is refused for them: a stored one must go on opening.
 _WITHOUT_EFFECT = (
@@ -107,7 +90,7 @@ def check_config(cfg: CfgNode) -> None:
     for key, choices in _CHOICES.items():
         if value(key) not in choices:
             raise UserError(f"{key} must be {' or '.join(map(repr, choices))}, not {value(key)!r}.")
-    for key, (least, most) in _RANGES.items():
+    for (least, most), key in ((limits, key) for limits, keys in _RANGES.items() for key in keys):
         if not (value(key) >= least and (most is None or value(key) <= most)):
             limits = f"at least {least}" if most is None else f"between {least} and {most}"
             raise UserError(f"{key} must be {limits}, not {value(key)}.")

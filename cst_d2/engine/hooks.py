@@ -35,7 +35,7 @@ class ProgressHook(HookBase):
 
     def before_train(self) -> None:
         trainer = self.trainer
-        self._clock = deque([(trainer.step, time.monotonic())], maxlen=1000)
+        self._seconds: deque[float] = deque(maxlen=1000)  # of the latest steps, without checkpoints and evaluations
         self._logged = trainer.step, trainer.data_seconds
         self._bar = progress_bar()
         self._task = self._bar.add_task("", total=trainer.max_iter, completed=trainer.step, status="")
@@ -48,13 +48,13 @@ class ProgressHook(HookBase):
     def after_step(self) -> None:
         trainer, step, storage = self.trainer, self.trainer.step, self.trainer.storage
         if step == burn_in_steps(trainer.cfg) + 1:  # steps get slower here
-            self._clock = deque([self._clock[-1]], maxlen=self._clock.maxlen)
-        self._clock.append((step, now := time.monotonic()))
+            self._seconds.clear()
+        self._seconds.append(time.monotonic() - self._began)
         left = self._seconds_left()
         loss = f", loss {latest[0]:.2f}" if (latest := storage.latest().get("loss/labeled")) else ""
         status = f"{timedelta(seconds=left)} left{loss}"
         self._bar.update(self._task, description=phase_at(trainer.cfg, step), completed=step, status=status)
-        storage.put_scalar("time", now - self._began)  # smoothed, as Detectron2's IterationTimer stores it
+        storage.put_scalar("time", self._seconds[-1])  # smoothed, as Detectron2's IterationTimer stores it
         if trainer.log_due:
             waited = (trainer.data_seconds - self._logged[1]) / (step - self._logged[0])
             self._logged = step, trainer.data_seconds
@@ -62,12 +62,13 @@ class ProgressHook(HookBase):
             storage.put_scalars(data_time=waited, peak_memory_mb=memory, eta_seconds=left, smoothing_hint=False)
 
     def _seconds_left(self) -> int:
-        (first, then), (last, now) = self._clock[0], self._clock[-1]
-        solver, burn_in = self.trainer.cfg.SOLVER, burn_in_steps(self.trainer.cfg)
-        steps = solver.MAX_ITER - last
-        if last <= burn_in:  # An image costs a student three times what it costs a teacher.
-            steps += (solver.MAX_ITER - burn_in) * 4 * solver.IMG_PER_BATCH_UNLABEL / (6 * solver.IMG_PER_BATCH_LABEL)
-        return round(steps * (now - then) / (last - first))
+        cfg, step, burn_in = self.trainer.cfg, self.trainer.step, burn_in_steps(self.trainer.cfg)
+        solver, views = cfg.SOLVER, 2 if cfg.INPUT.WEAK_LABELED_VIEW and not cfg.INPUT.CACHE.MEGABYTES else 1
+        steps = solver.MAX_ITER - step
+        if step <= burn_in:  # an image costs a student three times what it costs a teacher
+            dearer = 4 * solver.IMG_PER_BATCH_UNLABEL / (3 * views * solver.IMG_PER_BATCH_LABEL)
+            steps += (solver.MAX_ITER - burn_in) * dearer
+        return round(steps * sum(self._seconds) / len(self._seconds))
 
 
 class LossHook(HookBase):

@@ -1,11 +1,15 @@
 """Which checkpoint, network, data and settings a run's figures are of."""
 
 import json
+from contextlib import ExitStack
+from types import SimpleNamespace
 
 import pytest
 import torch
+from detectron2.utils.events import EventStorage
 from helpers import GUESSING, metrics, same_tensors, tiny_config
 
+from cst_d2.engine.hooks import ProgressHook
 from cst_d2.engine.jobs import evaluate_weights, train
 from cst_d2.evaluation import evaluate
 
@@ -68,3 +72,19 @@ def test_each_test_set_is_scored_by_itself(config, tmp_path):
     assert (val["fused"]["images"], other["fused"]["images"]) == (5, 8) and val == read(folder.results)
     line = metrics(tmp_path)[1]
     assert val["fused"]["AP"] == line["fused/AP"] != line["coco_2017_train/fused/AP"] == other["fused"]["AP"]
+
+
+def test_the_time_left_does_not_follow_a_slow_evaluation(tmp_path, monkeypatch):
+    clock = SimpleNamespace(now=0)
+    monkeypatch.setattr("cst_d2.engine.hooks.time", SimpleNamespace(monotonic=lambda: clock.now))
+    cfg = tiny_config("SOLVER.MAX_ITER 10 SEMISUPNET.UNSUP_LOSS_WEIGHT 0")
+    hook, trainer = ProgressHook(), SimpleNamespace(cfg=cfg, step=0, max_iter=10, data_seconds=0, log_due=True)
+    hook.trainer, trainer.device = trainer, torch.device("cpu")
+    with EventStorage() as trainer.storage, ExitStack() as trainer.cleanup:
+        hook.before_train()
+        for step in (1, 2):
+            hook.before_step()
+            trainer.step, clock.now = step, clock.now + 3
+            hook.after_step()
+            clock.now += 600
+    assert trainer.storage.latest()["eta_seconds"][0] == 8 * 3
