@@ -17,8 +17,8 @@ from cst_d2.utils.errors import UserError
 DETAIL = "backbone.detail."  # the prefix of the ResNet's keys
 _IMAGENET = (123.675, 116.28, 103.53), (58.395, 57.12, 57.375)
 _BLOCKS = 4  # evenly spaced blocks of the ViT, whose tokens are joined
-_PROBE_GAIN = 0.25  # in effect, a factor on its learning rate
-_TOKEN_DROPOUT = 0.2  # of the tokens' channels, the same ones for a whole micro-batch
+_PROBE_GAIN = 0.15  # in effect, a factor on its learning rate
+_TOKEN_DROPOUT = 0.15  # of the tokens' channels, the same ones for a whole micro-batch
 
 
 class ChannelNorm(nn.LayerNorm):
