@@ -16,7 +16,6 @@ from cst_d2.evaluation.evaluate import Evaluation, EvaluatorBuilder, evaluate_ea
 from cst_d2.evaluation.results import default_network, save_results
 from cst_d2.evaluation.scores import format_results, require_scorable
 from cst_d2.utils.errors import UserError
-from cst_d2.utils.files import load_json
 from cst_d2.utils.locking import locked
 from cst_d2.utils.run_folder import RunFolder, marked_network
 
@@ -41,7 +40,7 @@ def train(cfg: CfgNode, *, resume: bool = False) -> CycleTrainer:
 def _save_beside(cfg: CfgNode, weights: Weights, evaluations: list[Evaluation]) -> Path:
     """Write results.json, and return its path. It goes to eval/NAME where it would replace a run's other results."""
     run, source, first = RunFolder(Path(cfg.OUTPUT_DIR)), Path(weights.source), evaluations[0]
-    validated = load_json(RunFolder(source.parent).results)
+    validated = RunFolder(source.parent).read_results()
     if (before := validated.get("teacher1", {})).get("step") != weights.step or not before:
         default, owned = default_network(cfg, first.results), False
     else:  # the run's validation has chosen the network

@@ -44,7 +44,6 @@ from cst_d2.structures.dataset import Dataset
 from cst_d2.structures.features import Features
 from cst_d2.utils.console import logging_to_console, logging_to_file
 from cst_d2.utils.errors import UserError
-from cst_d2.utils.files import load_json
 from cst_d2.utils.hardware import keep_freed_memory
 from cst_d2.utils.locking import locked
 from cst_d2.utils.run_folder import RunFolder
@@ -254,7 +253,7 @@ class CycleTrainer(TrainerBase):
         logger.info("Device: %s, %s. Processes: %d.", self.device, dtype, comm.get_world_size())
 
     def _conclude(self) -> Results:
-        if results := load_json(self.folder.results):
+        if results := self.folder.read_results():
             step, images = results["teacher1"]["step"], results["teacher1"]["images"]
             which = self.cfg.TEST.RESULT
             logger.info(

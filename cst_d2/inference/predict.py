@@ -35,7 +35,7 @@ def output_names(files: Sequence[Path]) -> list[PurePosixPath]:
 
 def predict_files(run: Trained, inputs: Sequence[Path], out: Path, formats: Sequence[str], pictures: bool) -> None:
     """Detect in the images of `inputs`, and write each of the `formats` into the new or empty folder `out`."""
-    if out.exists() and any(out.iterdir()):
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise UserError(f"{out} is not empty, and may hold corrected labels. Choose another --out.")
     if own := [path for path in inputs if _is_own_output(path)]:
         logger.warning("Left out: %d inputs that an earlier `cst-d2 predict` wrote, such as %s.", len(own), own[0])

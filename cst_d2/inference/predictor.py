@@ -103,7 +103,7 @@ class Predictor:
             return first
         with crowding.raising(teacher):
             (second,) = teacher.detect(features)
-        if not self._warned and crowding.confident(second.scores) > (room := crowding.raised.room(teacher)):
+        if not self._warned and (second.scores >= crowding.score).sum() > (room := crowding.raised.room(teacher)):
             self._warned = True
             logger.warning("An image seems to hold over %d objects, so some may be missed. Cut it into parts.", room)
         return second if crowding.finds_more(first.scores, second.scores) else first

@@ -23,7 +23,6 @@ from cst_d2.structures.dataset import Sample
 from cst_d2.structures.detections import Detections
 from cst_d2.utils.console import progress_bar
 from cst_d2.utils.errors import UserError
-from cst_d2.utils.files import load_json
 from cst_d2.utils.run_folder import RunFolder, marked_network, read_rounds
 
 logger = logging.getLogger(__name__)
@@ -91,7 +90,7 @@ class TrainedRun(Trained):
         if weights.classes is None:
             raise UserError(f"{weights.source} was not written by cst_d2.")
         self.classes, self.step = weights.classes, weights.step
-        results = load_json(self.folder.results)
+        results = self.folder.read_results()
         self._validation = {name: own for name, own in results.items() if own.get("step") == self.step}
         cfg.TEST.CROWDED_SCORE = crowded_score(cfg, [own for name, own in self._validation.items() if name != FUSED])
         self.teachers = load_teachers(cfg, weights)

@@ -34,9 +34,7 @@ class Record:
         if "SEMISUPNET.PAIRS" not in self.settings:
             raise UserError(f"{path} is not a run's folder: its {folder.config.name} was not written by cst_d2.")
         self.split = load_json(folder.split)
-        # A user's evaluator may add entries of its own, or replace ours.
-        results = load_json(folder.results).items()
-        self.results = {name: own for name, own in results if isinstance(own, dict) and "AP_per_class" in own}
+        self.results = {name: own for name, own in folder.read_results().items() if "AP_per_class" in own}
         self.evidence = load_json(folder.evidence)
         self.curves: dict[str, np.ndarray] = load_record(folder.metrics, _curves)  # (N, 2): step, value
 

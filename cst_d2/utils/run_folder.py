@@ -42,6 +42,10 @@ class RunFolder:
     def require_known_format(self) -> None:
         require_format(self.path, load_json(self.split).get("cst_d2_format", 1))
 
+    def read_results(self) -> dict[str, dict[str, Any]]:
+        """The figures in results.json, by network. Notes that a user has added to the file are left out."""
+        return {name: figures for name, figures in load_json(self.results).items() if isinstance(figures, dict)}
+
     def has_checkpoint(self) -> bool:
         return any(self.path.glob("model_*.pth"))
 

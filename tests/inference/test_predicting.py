@@ -18,7 +18,7 @@ from cst_d2.config.files import load_config
 from cst_d2.data.readers import list_splits
 from cst_d2.evaluation.rescore import score_run
 from cst_d2.evaluation.score_file import score_file
-from cst_d2.inference.limits import make_room
+from cst_d2.inference.limits import Caps, make_room
 from cst_d2.inference.predict import predict_files
 from cst_d2.inference.predictor import Predictor
 from cst_d2.inference.run import TrainedRun
@@ -107,6 +107,19 @@ def test_the_default_network_is_the_marked_one_or_else_teacher1(tmp_path):
     for mark, expected in {"fused": ("fused", 0.4), None: ("teacher1", 0.6)}.items():
         write_results(folder, mark)
         assert (cst_d2.load(folder).network, cst_d2.load(folder).threshold) == expected
+
+
+def test_a_note_added_to_the_results_does_not_stop_a_run_from_loading(folder, tmp_path):
+    file = shutil.copytree(folder, tmp_path / "run") / "results.json"
+    file.write_text(json.dumps({"note": "for the paper"} | json.loads(file.read_text())))
+    assert cst_d2.load(file.parent).network == "teacher2"
+
+
+def test_many_boxes_with_low_scores_are_not_reported_as_too_many_objects(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(Caps, "room", lambda self, detector: 66)
+    for name in ("gfl", "faster_rcnn"):  # the first scores all its boxes near 0.01
+        cst_d2.load(write_run(tmp_path / name, CROWDED[name]))(PIXELS)
+        assert ("seems to hold" in caplog.text) == (name == "faster_rcnn")
 
 
 def test_a_list_of_images_gives_a_list_on_the_chosen_device(folder, photos):

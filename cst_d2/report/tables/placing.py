@@ -48,7 +48,7 @@ _UNLABELED_ONLY = (  # no effect on a supervised run
 _PLANNED = (
     *("MODEL.ANCHOR_GENERATOR.", "INPUT.MIN_SIZE_", "INPUT.MAX_SIZE_", "TEST.DETECTIONS_PER_IMAGE"),
     *("MODEL.RPN.PRE_NMS_", "MODEL.RPN.POST_NMS_", "MODEL.DENSE.TOPK_", "SOLVER.MAX_ITER", "SOLVER.WARMUP_ITERS"),
-    *("SEMISUPNET.BURN_UP_STEP", "SEMISUPNET.EMA_KEEP_RATE"),
+    *("SEMISUPNET.BURN_UP_STEP", "SEMISUPNET.EMA_KEEP_RATE", "INPUT.CACHE.VIEW", "INPUT.CACHE.FIRST_"),
 )
 
 
@@ -136,9 +136,8 @@ def _by_test_set(run: Record) -> Iterator[Record]:
 def group(runs: Sequence[Record]) -> list[Experiment]:
     alike: dict[str, list[Experiment]] = defaultdict(list)
     for each in map(_place, runs):
-        alike[json.dumps([each.variant, each.configs, each.data, each.settings], sort_keys=True, default=str)].append(
-            each
-        )
+        key = json.dumps([each.variant, each.configs, each.data, each.settings], sort_keys=True, default=str)
+        alike[key].append(each)
     for first, *others in alike.values():
         for (run,) in (other.runs for other in others):
             for known in first.runs:
