@@ -50,15 +50,15 @@ ROWS = {
 def run_one(data: Path, out: Path, name: str, row_name: str, seed: int) -> None:
     """Train, then score the result on the test split, or else on the validation images that it has not seen."""
     import cst_d2
-    from cst_d2.data.readers import list_splits, read_split
+    from cst_d2.data.readers import list_splits, read_labels
     from cst_d2.data.snapshot import write_coco
     from cst_d2.evaluation.rescore import score_run
 
     row, (folder, count) = ROWS[row_name], SETS[name]
     labels, run = data / folder / "data.yaml", out / name / row_name / f"seed{seed}"
-    val = read_split(labels, ("val",))[1]
+    val = read_labels(labels, split="val")
     test = (
-        read_split(labels, ("test",))[1] if "test" in list_splits(labels) else replace(val, samples=val.samples[1::2])
+        read_labels(labels, split="test") if "test" in list_splits(labels) else replace(val, samples=val.samples[1::2])
     )
     run.parent.mkdir(parents=True, exist_ok=True)
     write_coco(replace(val, samples=val.samples[::2][:_CHOOSING]), choosing := run.with_suffix(".val.json"))

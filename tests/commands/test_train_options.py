@@ -4,6 +4,7 @@ import json
 import shutil
 
 import pytest
+import torch
 import typer
 from pictures import labeled, photos
 from typer.testing import CliRunner

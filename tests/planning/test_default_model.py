@@ -140,6 +140,7 @@ def test_the_tokens_are_those_of_timms_own_forward(body):
     with torch.random.fork_rng():
         torch.manual_seed(0)
         stock = timm.create_model(body, dynamic_img_size=True).eval()
+    stock.load_state_dict({key: each.half() if each.dim() > 1 else each for key, each in stock.state_dict().items()})
     side, patch = stock.patch_embed.img_size[0], stock.patch_embed.patch_size[0]
     images = torch.ones(1, 3, side * 16 // patch, side * 16 // patch)
     last = stock.forward_intermediates(images[..., :side, :side], 1, norm=True, intermediates_only=True)[0]
