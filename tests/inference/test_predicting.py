@@ -116,7 +116,7 @@ def test_a_note_added_to_the_results_does_not_stop_a_run_from_loading(folder, tm
 
 
 def test_many_boxes_with_low_scores_are_not_reported_as_too_many_objects(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(Caps, "room", lambda self, detector: 66)
+    monkeypatch.setattr(Caps, "room", lambda self, detector: 20)
     for name in ("gfl", "faster_rcnn"):  # the first scores all its boxes near 0.01
         cst_d2.load(write_run(tmp_path / name, CROWDED[name]))(PIXELS)
         assert ("seems to hold" in caplog.text) == (name == "faster_rcnn")
