@@ -98,11 +98,11 @@ def _overlaps(splits: dict[str, Dataset]) -> list[Problem]:
     first = "train" if "train" in splits else "trainval"
     for second in SCORING:
         if first in splits and second in splits:
-            for twin, file in shared_images(splits[first], splits[second]):
+            for file, twin in shared_images(splits[first], splits[second]).items():
                 copy = "" if twin == file else f", as {twin}"
                 problems.append(Problem(file, f"is in the {second} split and also in the {first} split{copy}"))
             if siblings := sibling_images(splits[first], splits[second]):
-                twin, file = siblings[0]
+                file, twin = next(iter(siblings.items()))
                 more = f", as do {len(siblings) - 1:,} more images" if len(siblings) > 1 else ""
                 message = f"is in the {second} split, and has the same source as {twin} in the {first} split{more}"
                 problems.append(Problem(file, message))

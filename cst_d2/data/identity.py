@@ -142,17 +142,17 @@ def find_frames(known: Sequence[Identity], images: Sequence[Identity], *, near: 
     return {both[at].file: both[found[at]].file for at in sorted(found)}
 
 
-def shared_images(first: Dataset, second: Dataset) -> list[tuple[str, str]]:
-    """Each image of `second` that shows the same picture as one of `first`, as (first's file, second's file)."""
-    return [(copy.original.file, file) for file, copy in find_copies(identities(first), identities(second)).items()]
+def shared_images(first: Dataset, second: Dataset, *, turned: bool = True) -> dict[str, str]:
+    """From each file of `second` that shows a picture of `first`, to that one's file; unless `turned`, as it is."""
+    found = find_copies(identities(first), identities(second))
+    return {file: copy.original.file for file, copy in found.items() if turned or not copy.turned}
 
 
-def sibling_images(first: Dataset, second: Dataset) -> list[tuple[str, str]]:
+def sibling_images(first: Dataset, second: Dataset) -> dict[str, str]:
     """As `shared_images`, for images that are no copies but have one source: a photo, a video or a tiled picture."""
-    known, images = identities(first), identities(second)
-    siblings = find_siblings(known, images)
-    copies = find_copies(known, [image for image in images if image.file in siblings]) if siblings else {}
-    return [(sibling, file) for file, sibling in siblings.items() if file not in copies]
+    siblings = find_siblings(identities(first), identities(second))
+    copies = shared_images(first, second) if siblings else {}
+    return {file: sibling for file, sibling in siblings.items() if file not in copies}
 
 
 def _exact_key(image: Identity) -> object:

@@ -1,25 +1,21 @@
 """From a user's files to labelled, unlabelled and validation images that have nothing in common."""
 
 import logging
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 
-from cst_d2.data.check import format_summary, log_problems, summarize
 from cst_d2.data.classes import align_classes
+from cst_d2.data.given import Given, Paths, as_paths, read_given
 from cst_d2.data.history import History, inherited_history
 from cst_d2.data.holdout import choose_validation, divide
 from cst_d2.data.identity import find_copies, find_frames, find_siblings, identities, shared_images
-from cst_d2.data.readers import TRAINING, read_named_split, read_unlabeled, select_split, with_images
-from cst_d2.data.readers.assemble import assemble
-from cst_d2.data.readers.formats import identify
 from cst_d2.structures.dataset import Dataset, Sample
 from cst_d2.utils.errors import UserError
 
 logger = logging.getLogger(__name__)
-Paths = str | Path | Sequence[str | Path] | None
 
 
 @dataclass
@@ -28,60 +24,6 @@ class Selection:
     unlabeled: Dataset
     val: Dataset
     left_out: dict[str, str] = field(default_factory=dict)  # from a file to the cause that was reported
-
-
-@dataclass
-class Given:
-    """Everything that the user named, as it was read."""
-
-    labeled: list[Dataset]
-    own_val: list[Dataset | None]  # the validation split of each labelled set
-    val: Dataset | None
-    unlabeled: list[Dataset]
-    test: list[Dataset]  # the test splits of the labelled sets
-    unused: dict[str, str] = field(default_factory=dict)  # from the files of their unused splits to the cause
-
-    def datasets(self) -> list[Dataset]:
-        return [each for each in (*self.labeled, *self.own_val, self.val, *self.unlabeled, *self.test) if each]
-
-
-def as_paths(given: Paths) -> tuple[Path, ...]:
-    return (Path(given),) if isinstance(given, str | Path) else tuple(map(Path, given or ()))
-
-
-def read_given(labeled: Paths, unlabeled: Paths, val: str | Path | None, images: str | Path | None) -> Given:
-    """Read and check each data set, and log what it holds."""
-    if missing := [path for path in as_paths(unlabeled) if not path.exists()]:
-        raise UserError(f"{missing[0]} does not exist.")
-    given, images = Given([], [], None, [], []), Path(images) if images else None
-    for path in as_paths(labeled):
-        labels = (source := identify(path)).read(images)
-        splits = [] if source.is_one_split else labels.splits()
-        training = select_split(labels, None, TRAINING)
-        given.labeled.append(_reported("Labelled", with_images(training, decode=True)))
-        own = not val and {"train", "val"} <= {*splits}
-        given.own_val.append(_reported("Validation", with_images(labels.only("val"), decode=True)) if own else None)
-        if "test" in splits:
-            given.test.append(assemble(labels.only("test"), decode=True))
-        used = {record.file for record in training.records + labels.only("val").records * own}
-        for name in splits:
-            if files := {record.file for record in labels.only(name).records if record.file} - used:
-                logger.info("%d images of the %s split of %s are not used.\n", len(files), name, path)
-                given.unused |= dict.fromkeys(map(str, files), f"images are in the {name} split")
-                used |= files
-    if val:
-        given.val = _reported("Validation", read_named_split(Path(val), None, ("val", "test"), images))
-    for path in as_paths(unlabeled):
-        logger.info("Checking the unlabelled images in %s ...", path)
-        given.unlabeled.append(pool := read_unlabeled(path))
-        log_problems(pool)
-        logger.info("Unlabelled: %s images\n", f"{len(pool.samples):,}")
-    return given
-
-
-def _reported(role: str, dataset: Dataset) -> Dataset:
-    logger.info("%s: %s\n%s\n", role, dataset.name, format_summary(summarize(dataset)))
-    return dataset
 
 
 def _has_boxes(dataset: Dataset) -> bool:
@@ -144,7 +86,7 @@ def select_images(
 
     train, pool = sorter.apart(train, pool, held, "validation", scenes=whole)
     pool = sorter.drop(
-        pool, _copies(train, pool), "unlabelled images are also in the labelled set, and are used only there"
+        pool, shared_images(train, pool), "unlabelled images are also in the labelled set, and are used only there"
     )
     if count is not None:
         train, hidden = _keep_labels(train, count, seed)
@@ -161,12 +103,6 @@ def _name_absent_classes(dataset: Dataset, message: str) -> None:
         logger.warning(message, ", ".join(absent))
 
 
-def _copies(first: Dataset, second: Dataset, *, turned: bool = True) -> dict[str, str]:
-    """From each file of `second` that shows a picture of `first`, to that one's file."""
-    found = find_copies(identities(first), identities(second))
-    return {file: copy.original.file for file, copy in found.items() if turned or not copy.turned}
-
-
 def _siblings(held: Dataset, train: Dataset, pool: Dataset, *, scenes: bool) -> dict[str, str]:
     """From files of `train` and `pool` to a sibling in `held`. Even without `scenes`, the pool spares close frames."""
     known = identities(held)
@@ -176,7 +112,7 @@ def _siblings(held: Dataset, train: Dataset, pool: Dataset, *, scenes: bool) -> 
 
 def _unrelated(train: Dataset, pool: Dataset, held: Dataset, *, scenes: bool) -> Dataset:
     """What `_Sorter.apart` would leave of `train`."""
-    return divide(train, {*_copies(held, train), *_siblings(held, train, pool, scenes=scenes)})[0]
+    return divide(train, {*shared_images(held, train), *_siblings(held, train, pool, scenes=scenes)})[0]
 
 
 @dataclass
@@ -199,7 +135,7 @@ class _Sorter:
         siblings, kept = _siblings(held, train, pool, scenes=scenes), []
         for role, whole in (("labelled", train), ("unlabelled", pool)):
             cause = f"{role} images are also in the {name} set, and are not trained on"
-            rest = self.drop(whole, _copies(held, whole), cause)
+            rest = self.drop(whole, shared_images(held, whole), cause)
             own = {sample.file: siblings[sample.file] for sample in rest.samples if sample.file in siblings}
             cause = f"{role} images come from the same photo, video or picture as a {name} image, and are left out"
             kept.append(self.drop(rest, own, cause))
@@ -215,7 +151,7 @@ class _Sorter:
 
     def union(self, earlier: Dataset, later: Dataset, cause: str) -> Dataset:
         """Both have the same classes. A mirrored or turned copy is another view, and stays."""
-        kept = self.drop(earlier, _copies(later, earlier, turned=False), cause)
+        kept = self.drop(earlier, shared_images(later, earlier, turned=False), cause)
         name = f"{earlier.name} + {later.name}"
         return replace(earlier, name=name, samples=kept.samples + later.samples) if earlier.samples else later
 
@@ -233,7 +169,7 @@ class _Sorter:
                 dataset, pool = self._take_unlabeled(dataset, pool)
             again = f"images are labelled again in {dataset.name}, whose labels count"
             train = self.union(train, dataset, again)
-            if relabeled := _copies(dataset, held, turned=False):
+            if relabeled := shared_images(dataset, held, turned=False):
                 train, newer = divide(train, set(relabeled.values()))
                 held = replace(held, samples=self.drop(held, relabeled, f"validation {again}").samples + newer.samples)
             held = self.union(held, align_classes(own, classes), f"validation {again}") if own else held
@@ -245,7 +181,7 @@ class _Sorter:
         Training on objects as background would do far more harm than passing over true background.
         """
         empty = replace(train, samples=[sample for sample in train.samples if not sample.annotations])
-        offered = {file for _, file in shared_images(pool, empty)}
+        offered = shared_images(pool, empty)
         mostly = sum(sample.has_label_file for sample in empty.samples) > len(train.samples) - len(empty.samples)
         doubtful = {s.file: s for s in empty.samples if mostly or not s.has_label_file or s.file in offered}
         if doubtful:
@@ -270,7 +206,7 @@ class _Sorter:
         if not held.samples:
             return held, True
 
-        distinct = divide(train, set(_copies(held, train)))[0]
+        distinct = divide(train, set(shared_images(held, train)))[0]
         if _has_boxes(held) and _is_enough(_unrelated(distinct, pool, held, scenes=True), distinct):
             return held, True
         stretches = set(find_frames(identities(distinct), identities(held), near=False).values())

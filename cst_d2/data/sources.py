@@ -97,7 +97,7 @@ def _tiled(names: list[str], pattern: re.Pattern[str]) -> dict[str, str]:
     for match in filter(None, map(pattern.fullmatch, names)):
         if not _DATED.search(match[0]):
             grids[match[1]][match[0]] = int(match[2]), int(match[3])
-    pictures = {}
+    pictures: dict[str, str] = {}
     for picture, grid in grids.items():
         xs, ys = map(set, zip(*grid.values(), strict=True))
         in_pixels = min(xs) == min(ys) == 0 and min((xs | ys) - {0}, default=0) >= 32

@@ -83,9 +83,9 @@ def test_yolo_labels_without_images_are_counted(data_yaml):
 
 def test_a_copy_in_the_validation_set_is_reported(data_yaml):
     images = data_yaml.parent / "images"
-    assert shared_images(read_labels(data_yaml), read_labels(data_yaml, split="val")) == []
+    assert shared_images(read_labels(data_yaml), read_labels(data_yaml, split="val")) == {}
     shutil.copy(original := images / "train/a.bmp", copy := images / "val/b.bmp")
-    assert shared_images(read_labels(data_yaml), read_labels(data_yaml, split="val")) == [(str(original), str(copy))]
+    assert shared_images(read_labels(data_yaml), read_labels(data_yaml, split="val")) == {str(copy): str(original)}
     assert check_data(data_yaml)["problems"][-1] == {
         "file": str(copy),
         "message": f"is in the val split and also in the train split, as {original}",

@@ -115,6 +115,15 @@ def test_ordinary_images_that_look_alike_are_all_kept_and_validated_on_as_given(
     assert (len(names(chosen.labeled)), names(chosen.val)) == (16, {pattern.format(board, 2) for board in range(4)})
 
 
+def test_the_siblings_of_test_images_are_not_trained_on_from_any_set(tmp_path):
+    labeled(tmp_path / "set/train", family(SIBLINGS["roboflow"], range(6), range(2)))
+    labeled(tmp_path / "set/test", family(SIBLINGS["roboflow"], [0, 6, 7], [2]))
+    more, pool = (labeled(tmp_path / f"more{n}", family(SIBLINGS["roboflow"], [n, n + 2], [3])) for n in (6, 7))
+    chosen = select_images([tmp_path / "set", more], pool)
+    assert sources_of(chosen.labeled) | sources_of(chosen.val) == {f"photo{n}" for n in (1, 2, 3, 4, 5, 8)}
+    assert sources_of(chosen.unlabeled) == {"photo9"}
+
+
 def test_the_images_of_a_split_that_is_not_used_are_counted(tmp_path, caplog):
     for split, numbers in {"train": range(3), "val": (3, 4)}.items():
         labeled(tmp_path / "set" / split, photos(numbers))

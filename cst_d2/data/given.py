@@ -1,0 +1,70 @@
+"""Reads the labelled, unlabelled and validation data that a user named, and logs what each holds."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from cst_d2.data.check import format_summary, log_problems, summarize
+from cst_d2.data.readers import TRAINING, read_named_split, read_unlabeled, select_split, with_images
+from cst_d2.data.readers.assemble import assemble
+from cst_d2.data.readers.formats import identify
+from cst_d2.structures.dataset import Dataset
+from cst_d2.utils.errors import UserError
+
+logger = logging.getLogger(__name__)
+Paths = str | Path | Sequence[str | Path] | None
+
+
+@dataclass
+class Given:
+    """Everything that the user named, as it was read."""
+
+    labeled: list[Dataset]
+    own_val: list[Dataset | None]  # the validation split of each labelled set
+    val: Dataset | None
+    unlabeled: list[Dataset]
+    test: list[Dataset]  # the test splits of the labelled sets
+    unused: dict[str, str] = field(default_factory=dict)  # from the files of their unused splits to the cause
+
+    def datasets(self) -> list[Dataset]:
+        return [each for each in (*self.labeled, *self.own_val, self.val, *self.unlabeled, *self.test) if each]
+
+
+def as_paths(given: Paths) -> tuple[Path, ...]:
+    return (Path(given),) if isinstance(given, str | Path) else tuple(map(Path, given or ()))
+
+
+def read_given(labeled: Paths, unlabeled: Paths, val: str | Path | None, images: str | Path | None) -> Given:
+    """Read and check each data set, and log what it holds."""
+    if missing := [path for path in as_paths(unlabeled) if not path.exists()]:
+        raise UserError(f"{missing[0]} does not exist.")
+    given, images = Given([], [], None, [], []), Path(images) if images else None
+    for path in as_paths(labeled):
+        labels = (source := identify(path)).read(images)
+        splits = [] if source.is_one_split else labels.splits()
+        training = select_split(labels, None, TRAINING)
+        given.labeled.append(_reported("Labelled", with_images(training, decode=True)))
+        own = not val and {"train", "val"} <= {*splits}
+        given.own_val.append(_reported("Validation", with_images(labels.only("val"), decode=True)) if own else None)
+        if "test" in splits:
+            given.test.append(assemble(labels.only("test"), decode=True))
+        used = {record.file for record in training.records + labels.only("val").records * own}
+        for name in splits:
+            if files := {record.file for record in labels.only(name).records if record.file} - used:
+                logger.info("%d images of the %s split of %s are not used.\n", len(files), name, path)
+                given.unused |= dict.fromkeys(map(str, files), f"images are in the {name} split")
+                used |= files
+    if val:
+        given.val = _reported("Validation", read_named_split(Path(val), None, ("val", "test"), images))
+    for path in as_paths(unlabeled):
+        logger.info("Checking the unlabelled images in %s ...", path)
+        given.unlabeled.append(pool := read_unlabeled(path))
+        log_problems(pool)
+        logger.info("Unlabelled: %s images\n", f"{len(pool.samples):,}")
+    return given
+
+
+def _reported(role: str, dataset: Dataset) -> Dataset:
+    logger.info("%s: %s\n%s\n", role, dataset.name, format_summary(summarize(dataset)))
+    return dataset
