@@ -77,7 +77,7 @@ def plain_step(workload: Workload) -> Step:
     cfg = workload.settings(pairs=1)
     cfg.MODEL.META_ARCHITECTURE = "GeneralizedRCNN"
     cfg.MODEL.PROPOSAL_GENERATOR.NAME, cfg.MODEL.ROI_HEADS.NAME = "RPN", "StandardROIHeads"
-    batch = workload.draw()
+    batch: Any = workload.draw()  # of images, never of cached features
     student: nn.Module = build_model(cfg).train()
     _like_trained(student, teacher=False)
     teacher: Any = copy.deepcopy(student).eval()

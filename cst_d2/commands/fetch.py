@@ -29,7 +29,7 @@ def command(
     if len(pairs := settings or []) % 2:
         raise UserError(f"A config follows --config-file, and settings come in KEY VALUE pairs, but got: {pairs}")
     needs = [needs_of_config(file, pairs) for file in config_file or ()] or [needs_of_train(model, preset, pairs)]
-    weights = {source for each in needs for source in each.weights} - {""}
+    weights = {source for each in needs for source in each.weights}
     mask_models = {name for each in needs for name in each.mask_models} | ({DEFAULT_MODEL} if masks else set())
     failures = []
     for load, names in ((read_weights, weights), (Sam2, mask_models - {ELLIPSE})):

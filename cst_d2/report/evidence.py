@@ -71,9 +71,8 @@ def mistakes_of(network: str, evaluation: Evaluation, kept: Sequence[Detections]
     confusion: Counter[tuple[int, int]] = Counter()
     false_positives: list[_Mistake] = []
     misses: list[_Mistake] = []
-    # In the threshold's own precision: it may lie between two neighbouring 32-bit scores.
     detections = evaluation.detections[network]
-    kept = kept or [each[each.scores.astype(np.float64) >= figures["threshold"]] for each in detections]
+    kept = kept or [each.above(figures["threshold"]) for each in detections]
     for sample, everything, found in zip(samples, detections, kept, strict=True):
         matches = match_objects(found, sample)
         wrong = found[matches == FALSE_ALARM]
@@ -101,7 +100,7 @@ def _examples(evaluation: Evaluation, networks: set[str]) -> Iterator[dict[str, 
         drawn = {"labels": Detections(boxes, np.ones(len(boxes)), truths)}
         for network in evaluation.detections.keys() & networks:
             found = evaluation.detections[network][samples.index(sample)]
-            drawn[network] = found[found.scores.astype(np.float64) >= evaluation.results[network]["threshold"]]
+            drawn[network] = found.above(evaluation.results[network]["threshold"])
         yield {"file": sample.file} | {
             name: _jpeg(draw(image, drawn[name], [""] * len(drawn[name]), long_side=_EXAMPLE_SIDE))
             for name in sorted(drawn)

@@ -24,8 +24,8 @@ class Detections:
         return Detections(self.boxes[selection], self.scores[selection], self.classes[selection], masks)
 
     def above(self, threshold: float) -> "Detections":
-        """Those that score at least `threshold`."""
-        return self[self.scores >= threshold]
+        """Those that score at least `threshold`, which may lie between two neighbouring 32-bit scores."""
+        return self[self.scores.astype(np.float64) >= threshold]
 
     def rescaled(self, old: tuple[float, float] | None, new: tuple[float, float] | None) -> "Detections":
         """In an image that was resized from the width and height `old` to `new`; unchanged if either is unknown."""

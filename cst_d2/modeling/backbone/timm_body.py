@@ -120,7 +120,8 @@ class _TransformerBody(Body):
 
     def block_maps(self, images: Tensor, count: int) -> Tensor:
         """The normalised tokens after `count` evenly spaced blocks, side by side: (N, count · C, h, w)."""
-        maps, outputs = self._embed(self.model, images), []
+        maps = self._embed(self.model, images)
+        outputs: list[Tensor] = []
         blocks = [layer for name, layer in self.named_children() if name.startswith("blocks_")]
         for block in blocks:
             outputs.append(block(outputs[-1] if outputs else maps[LAST]))
