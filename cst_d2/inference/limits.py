@@ -92,10 +92,10 @@ class Crowding:
 
     @classmethod
     def of(cls, cfg: CfgNode) -> "Crowding | None":
-        """None if the caps are fixed, or ask for a number of boxes: below 100, or above it with no score floor."""
+        """None if the caps are fixed, or are the user's own number of boxes: below 100, or more without a floor."""
         usual, long = Caps.of(cfg), cfg.INPUT.MAX_SIZE_TEST
-        by_number = usual.detections < 100 or (usual.detections > 100 and not cfg.MODEL.ROI_HEADS.SCORE_THRESH_TEST)
-        if by_number or not cfg.TEST.CROWDED_SCORE:
+        without_floor = usual.detections > 100 and not cfg.MODEL.ROI_HEADS.SCORE_THRESH_TEST
+        if min(usual.detections, usual.proposals) < 100 or without_floor or not cfg.TEST.CROWDED_SCORE:
             return None
         pixels = min(cfg.INPUT.MIN_SIZE_TEST or math.inf, long) * long
         objects = min(max(_FEWEST_OBJECTS, pixels // _PIXELS_PER_OBJECT), _MOST_OBJECTS)

@@ -85,6 +85,11 @@ def test_a_number_of_boxes_that_the_user_asked_for_is_kept(cap, floor, tmp_path)
     assert len(cst_d2.load(write_run(tmp_path / "run", settings), threshold=0)(PIXELS)) == cap
 
 
+def test_a_number_of_proposals_that_the_user_asked_for_is_kept(tmp_path):
+    run = write_run(tmp_path / "run", f"{CROWDED['faster_rcnn']} MODEL.RPN.POST_NMS_TOPK_TEST 20")
+    assert 0 < len(cst_d2.load(run, threshold=0)(PIXELS)) <= 20 * len(CLASSES)
+
+
 def test_eval_scores_what_predict_writes_at_the_runs_own_threshold(folder, detector, photos, tmp_path):
     everything = cst_d2.load(folder, threshold=0)
     predict_files(everything, [photos], tmp_path / "out", ["coco"], pictures=False)
