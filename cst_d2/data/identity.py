@@ -220,7 +220,7 @@ def _same_in_detail(known: Identity, image: Identity, turn: int) -> bool:
     if _inspect(known.file, _version(known.file))[0].checksum != known.checksum:
         return True
     pictures = [read_image(each.file, at_least=4 * _DETAIL) for each in (known, image)]
-    if _differ_in_tint_alone(*pictures):
+    if _differ_in_tint_alone(*pictures) or _differ_in_colour(pictures[0], pictures[1], turn):
         return False
     greys = [cv2.cvtColor(each, cv2.COLOR_RGB2GRAY) for each in pictures]
     side = int(np.clip(min(*greys[0].shape, *greys[1].shape) // 4, _SIDE, _DETAIL))
@@ -229,6 +229,16 @@ def _same_in_detail(known: Identity, image: Identity, turn: int) -> bool:
     allowed = 10 + np.minimum(0.5 * edges, 0.18 * np.ptp(first))  # resizing moves edges, but adds none
     gaps = cv2.absdiff(first, second)
     return bool((gaps <= allowed).all() and gaps.mean() < 0.5 * first.std())  # faint noise is no likeness
+
+
+def _differ_in_colour(first: np.ndarray, second: np.ndarray, turn: int) -> bool:
+    """Whether a region of two (H, W, 3) pictures has another hue, which grey levels may hide. A grey copy has none."""
+    one, other = (
+        np.stack([_shrunk(plane, _SIDE) for plane in cv2.split(cv2.cvtColor(each, cv2.COLOR_RGB2YCrCb))[1:]]) - 128.0
+        for each in (first, second)
+    )
+    strength = min(np.abs(one).max(), np.abs(other).max())
+    return bool(strength > 2 and np.abs(one - [_turns(plane)[turn] for plane in other]).max() > 12 + strength / 5)
 
 
 def _differ_in_tint_alone(first: np.ndarray, second: np.ndarray) -> bool:

@@ -51,6 +51,17 @@ def test_renderings_that_differ_in_tint_alone_are_distinct_but_their_jpegs_are_c
     assert len(find_copies(known, identify(*tmp_path.glob("*.jpg")))) == 3
 
 
+def test_an_object_in_another_colour_of_the_same_brightness_makes_another_picture(tmp_path):
+    for name, colour in {"red": (255, 40, 40), "green": (0, 178, 0)}.items():
+        (picture := scene(0).copy()).paste(colour, (40, 15, 60, 35))
+        picture.save(tmp_path / f"{name}.png")
+    red, green = identify(tmp_path / "red.png", tmp_path / "green.png")
+    picture.convert("L").save(tmp_path / "grey.jpg")
+    picture.save(tmp_path / "poor.jpg", quality=30)
+    assert copies_among([red, green]) == []
+    assert len(find_copies([green], identify(*tmp_path.glob("*.jpg")))) == 2
+
+
 def test_a_file_that_was_replaced_is_read_again(tmp_path):
     (before,) = identify(save(tmp_path / "a.png", 0))
     assert find_copies([before], identify(save(tmp_path / "a.png", 1))) == {}
