@@ -23,7 +23,6 @@ __all__ = [
     "list_splits",
     "read_labels",
     "read_named_split",
-    "read_split",
     "read_unlabeled",
     "select_split",
     "with_images",
@@ -52,19 +51,6 @@ def read_labels(
     return with_images(labels, decode=decode)
 
 
-def read_split(path: Path, preferred: tuple[str, ...], images: Path | None = None) -> tuple[str | None, Dataset]:
-    """The name and the images of the first of the `preferred` splits that the data has.
-
-    If it has none of them the name is None. The data set is then all the data if that has no val or test split, and
-    otherwise empty, or an error where a training split was wanted. A missing split is not replaced by the next.
-    """
-    labels = identify(path).read(images)
-    name, chosen = _choose(labels, preferred)
-    if chosen is None and not {*preferred} & {*TRAINING}:
-        return None, Dataset(str(labels.path), labels.classes, [], problems=labels.problems)
-    return name, with_images(chosen or select_split(labels, None, preferred), decode=True)
-
-
 def read_named_split(
     path: Path, split: str | None, default: tuple[str, ...], images: Path | None, *, decode: bool = True
 ) -> Dataset:
@@ -78,23 +64,17 @@ def select_split(labels: Labels, split: str | None, default: tuple[str, ...]) ->
         return labels
     if split:
         return labels.only(named_split(labels, split))
-    name, chosen = _choose(labels, default)
-    if chosen is None:  # this raises, with the cause if the split is stated but missing
-        return labels.only(named_split(labels, next((each for each in default if each in labels.missing), default[0])))
-    if name is None and {*labels.splits()} & {*TRAINING}:
-        logger.warning("%s has no %s split, so its train split is used.", labels.path, " or ".join(default))
-    elif name and len(labels.splits()) > 1:
-        logger.info("Using the %s split of %s.", name, labels.path)
-    return chosen
-
-
-def _choose(labels: Labels, preferred: tuple[str, ...]) -> tuple[str | None, Labels | None]:
     splits = labels.splits()
     stated = {*splits, *labels.missing}
-    if name := next((name for name in preferred if name in stated), None):
-        return (name, labels.only(name)) if name in splits else (None, None)
-    has_parts = any(mentioned_split(name) in SCORING for name in stated)
-    return None, None if has_parts else labels
+    name = next((name for name in default if name in stated), None)
+    if name is None and not any(mentioned_split(each) in SCORING for each in stated):
+        if {*splits} & {*TRAINING}:
+            logger.warning("%s has no %s split, so its train split is used.", labels.path, " or ".join(default))
+        return labels
+    chosen = labels.only(named_split(labels, name or default[0]))  # a missing split is an error, and is not replaced
+    if len(splits) > 1:
+        logger.info("Using the %s split of %s.", name, labels.path)
+    return chosen
 
 
 def read_unlabeled(path: str | Path) -> Dataset:
