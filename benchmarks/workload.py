@@ -84,12 +84,14 @@ def plain_step(workload: Workload) -> Step:
     _like_trained(teacher, teacher=True)
     optimizer = torch.optim.SGD([p for p in student.parameters() if p.requires_grad], 1e-6, 0.9, weight_decay=1e-4)
 
-    def inputs(images: list[torch.Tensor], targets: list[Instances]) -> list[dict[str, Any]]:
+    weak: Any = batch.weak
+
+    def inputs(images: Any, targets: list[Instances]) -> list[dict[str, Any]]:
         return [{"image": image, "instances": target} for image, target in zip(images, targets, strict=True)]
 
     def step() -> None:
         with torch.no_grad():
-            found = teacher.inference([{"image": image} for image in batch.weak], do_postprocess=False)
+            found = teacher.inference([{"image": image} for image in weak], do_postprocess=False)
         assert all(len(each) == PSEUDO_BOXES for each in found)
         pseudo = [Instances(each.image_size, gt_boxes=each.pred_boxes, gt_classes=each.pred_classes) for each in found]
         with EventStorage():

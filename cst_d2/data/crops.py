@@ -41,7 +41,8 @@ class CropMapper:
                 image, corners[..., 1] = image[::-1], 1 - corners[:, ::-1, 1]
             if rng.random() < 0.5:
                 image, corners, size = image.swapaxes(0, 1), corners[..., ::-1], size[::-1]
-        zoom, stretch = rng.uniform(*map(math.log, self.base.zoom)), rng.uniform(-_STRETCH, _STRETCH)
+        least, most = map(math.log, self.base.zoom)
+        zoom, stretch = rng.uniform(least, most), rng.uniform(-_STRETCH, _STRETCH)
         size = np.maximum(1, size * np.exp([zoom + stretch, zoom - stretch])).round().astype(int)
         image = resize(np.ascontiguousarray(image), int(size[1]), int(size[0]), exact=False)
         corners = corners * size

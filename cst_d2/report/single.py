@@ -43,7 +43,7 @@ def describe(run: Record) -> dict[str, Any]:
     consistency = curve("pseudo/consistency") if run.settings["SEMISUPNET.DCR.ENABLED"] else None
     return {
         "run": run,
-        "verdict": judge(run),
+        "verdict": judge(run, shared=True),
         "training": [chart("Loss", losses, burn_in), chart("AP on the validation set", scores, burn_in)],
         "pseudo": [
             chart("Pseudo-labels per image", {"all classes": curve("pseudo/per_image")}, burn_in),

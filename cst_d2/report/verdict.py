@@ -61,9 +61,11 @@ def _judge_classes(run: Record) -> tuple[list[str], list[str]]:
     return sentences, weak
 
 
-def judge(run: Record) -> Verdict:
-    place = run.path.resolve()
-    folder = shlex.quote(f"./{place.relative_to(Path.cwd())}" if place.is_relative_to(Path.cwd()) else str(place))
+def judge(run: Record, *, shared: bool = False) -> Verdict:
+    """A verdict that may be `shared` calls the folder RUN, unless it lies in the current one, to show no full path."""
+    place, here = run.path.resolve(), Path.cwd()
+    outside = "RUN" if shared else str(place)
+    folder = shlex.quote(f"./{place.relative_to(here)}" if place.is_relative_to(here) else outside)
     own = RunFolder(run.path).request.exists()  # `cst-d2 train` made it
     resume = f"cst-d2 train --out {folder} --resume"
     predict = f"cst-d2 predict {folder} IMAGES --out predictions"
@@ -84,6 +86,6 @@ def judge(run: Record) -> Verdict:
             improving and own
         )
     if weak and own:
-        advice = f"Label more images of {_listed(weak[:3])}; its own boxes give you a start. To detect objects:"
+        advice = f"Label more images of {_listed(weak[:3])}. This detects objects, and gives you boxes to correct:"
         return Verdict(findings, [*steps, (advice, predict)])
     return Verdict(findings, [*steps, ("To detect objects in new images:", predict)])

@@ -83,7 +83,7 @@ def test_the_runs_folder_is_enough_to_resume(data, tmp_path, launched):
 
 def test_a_run_follows_moved_data_after_the_run_that_it_started_from_is_gone(data, tmp_path, launched):
     first = cst_d2.train(labeled=data / "a.json", out=tmp_path / "first")
-    RunFolder(first).best.touch()
+    torch.save({"model": {"scales": torch.ones(3)}}, RunFolder(first).best)
     cli("train", *both(data), "--out", run := tmp_path / "run", "--init", first)
     held, moved = listed(run, "val"), data.rename(tmp_path / "moved")
     assert set(listed(first, "val")) < set(held)

@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any
 
 import timm
@@ -121,10 +122,8 @@ class _TransformerBody(Body):
     def block_maps(self, images: Tensor, count: int) -> Tensor:
         """The normalised tokens after `count` evenly spaced blocks, side by side: (N, count · C, h, w)."""
         maps = self._embed(self.model, images)
-        outputs: list[Tensor] = []
         blocks = [layer for name, layer in self.named_children() if name.startswith("blocks_")]
-        for block in blocks:
-            outputs.append(block(outputs[-1] if outputs else maps[LAST]))
+        outputs = list(accumulate(blocks, lambda tokens, block: block(tokens), initial=maps[LAST]))[1:]
         chosen = [self.get_submodule("norm")(outputs[index]) for index in _spaced(len(blocks), count)]
         return self._as_map(torch.cat(chosen, dim=2), maps["grid"])
 
