@@ -7,7 +7,7 @@ import torch
 from helpers import random_batch, tiny_config
 from torch.overrides import TorchFunctionMode
 
-from cst_d2.data.transforms.mixing import Collager
+from cst_d2.data.transforms.mixing import MixUpCopyPaste
 from cst_d2.data.transforms.warp import Warp
 from cst_d2.engine.jobs import build_trainer
 
@@ -38,7 +38,9 @@ def test_an_update_waits_only_where_a_shape_depends_on_the_data(shapes):
         network.backbone.load_state_dict(trainer.model.students[0].backbone.state_dict())
     batch = random_batch()
     batch.warps = [Warp((64, 96), (80, 120), (3, 3), (64, 96), flip=0)]
-    batch.strong, batch.collages = Collager(batch.labeled, batch.targets, 1, 2, np.random.default_rng(0))(batch.strong)
+    batch.strong, batch.mixes = MixUpCopyPaste(batch.labeled, batch.targets, 1, 2, np.random.default_rng(0))(
+        batch.strong
+    )
     trainer.run_step([batch])
     with Waits() as waits:
         trainer.run_step([batch])
