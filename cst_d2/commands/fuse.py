@@ -1,21 +1,19 @@
 """`cst-d2 fuse`."""
 
-from enum import Enum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from typer import Argument, Option
 
 from cst_d2.commands.options import OutFile, Overwrite, ScoredSplit, need_detectron2
 
-FusionPreset = Enum("FusionPreset", {"eggs": "eggs"})
-PredictionFormat = Enum("PredictionFormat", {name: name for name in ("coco", "challenge", "labels")})  # type: ignore[misc]
+PredictionFormat = Literal["coco", "challenge", "labels"]
 
 
 def command(
     inputs: Annotated[list[Path], Argument(metavar="PREDICTIONS...", help="Prediction files, or runs' folders.")],
     out: OutFile,
-    preset: Annotated[FusionPreset | None, Option(help="The egg paper's submitted settings.")] = None,
+    preset: Annotated[Literal["eggs"] | None, Option(help="The egg paper's submitted settings.")] = None,
     weight: Annotated[list[float] | None, Option(help="Once for each input, in their order.")] = None,
     iou: Annotated[float | None, Option(help="Boxes of a class that overlap by more are averaged. [0.6]")] = None,
     min_score: Annotated[float | None, Option(help="An input's boxes below this are left out. [0]")] = None,
@@ -37,7 +35,7 @@ def command(
         need_detectron2()
     ensemble = choose_ensemble(
         inputs,
-        preset.value if preset else None,
+        preset,
         fallback,
         weights=weight or None,
         iou=iou,
@@ -47,13 +45,4 @@ def command(
         prune_iou=prune_iou,
         fill_empty=fill_empty,
     )
-    fuse_files(
-        inputs,
-        out,
-        ensemble,
-        kind=kind.value if kind else None,
-        data=data,
-        split=split,
-        images=images,
-        overwrite=overwrite,
-    )
+    fuse_files(inputs, out, ensemble, kind=kind, data=data, split=split, images=images, overwrite=overwrite)

@@ -1,22 +1,19 @@
 """`cst-d2 tables`."""
 
 import logging
-from enum import Enum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from typer import Argument, Option
 
 from cst_d2.commands.options import need_detectron2
 from cst_d2.utils.errors import UserError
 
-TableFormat = Enum("TableFormat", {name: name for name in ("markdown", "csv", "latex")})  # type: ignore[misc]
-
 
 def command(
     runs: Annotated[list[Path] | None, Argument(metavar="RUN...", help="Runs, or folders that hold runs.")] = None,
     table: Annotated[list[int] | None, Option(min=1, max=6, help="By default all six. May be repeated.")] = None,
-    kind: Annotated[TableFormat, Option("--format")] = TableFormat.markdown,  # type: ignore[attr-defined]
+    kind: Annotated[Literal["markdown", "csv", "latex"], Option("--format")] = "markdown",
     commands: Annotated[bool, Option("--commands", help="Print the commands that make the runs instead.")] = False,
     slurm: Annotated[bool, Option("--slurm", help="Print those commands as a job array for sbatch.")] = False,
     seeds: Annotated[int | None, Option(min=1, help="With --commands. By default as many as the paper has.")] = None,
@@ -35,7 +32,7 @@ def command(
         raise UserError("Give either the runs' folders, or --commands for the commands that make them.")
     numbers = table or list(TABLES)
     if runs:
-        print(*FORMATS[kind.value](*fill_tables(runs, numbers)), sep="\n")
+        print(*FORMATS[kind](*fill_tables(runs, numbers)), sep="\n")
     else:
         lines = list(launch_commands(numbers, seeds, num_gpus))
         if slurm and not torch.version.cuda:

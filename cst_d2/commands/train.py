@@ -2,7 +2,7 @@
 
 from enum import Enum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from typer import Option
 
@@ -10,7 +10,7 @@ import cst_d2
 from cst_d2.commands.options import DATA_HELP, SEED, Images, KeyValues, Processes, need_detectron2
 from cst_d2.config.models import MODELS, PRESET_NAMES
 
-Method = Enum("Method", {name: name for name in ("cst", "ut", "supervised")})  # type: ignore[misc]
+Method = Literal["cst", "ut", "supervised"]
 Model = Enum("Model", {name: name for name in MODELS})  # type: ignore[misc]
 Preset = Enum("Preset", {name: name for name in PRESET_NAMES})  # type: ignore[misc]
 
@@ -43,7 +43,7 @@ def command(
         unlabeled=unlabeled,
         val=val,
         images=images,
-        method=method.value if method else None,
+        method=method,
         model=model.value if model else None,
         preset=preset.value if preset else None,
         minutes=minutes,
