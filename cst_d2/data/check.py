@@ -153,13 +153,7 @@ def log_problems(dataset: Dataset) -> None:
 
 
 def format_summary(summary: dict[str, Any]) -> str:
-    lines = [f"{_counted(summary['images'], 'image')}, {_counted(summary['boxes'], 'box', 'es')}"]
-    lines += _table(
-        {
-            name: f"{_counted(counts['images'], 'image')}, {_counted(counts['boxes'], 'box', 'es')}"
-            for name, counts in summary["splits"].items()
-        }
-    )
+    lines = [_totals(summary), *_table({name: _totals(counts) for name, counts in summary["splits"].items()})]
     lines += [f"{title}: {summary[key]:,}" for key, title in _TITLES.items() if summary[key]]
     if sizes := summary["object_sizes"]:
         lines.append(
@@ -173,6 +167,10 @@ def format_summary(summary: dict[str, Any]) -> str:
     lines.append(f"{_counted(len(problems), 'problem')}:" if problems else "No problems.")
     lines += [_harmless(f"  {problem['file']}: {problem['message']}") for problem in problems]
     return "\n".join(lines)
+
+
+def _totals(counts: dict[str, Any]) -> str:
+    return f"{_counted(counts['images'], 'image')}, {_counted(counts['boxes'], 'box', 'es')}"
 
 
 def _counted(number: int, noun: str, plural: str = "s") -> str:

@@ -27,8 +27,5 @@ def align_classes(dataset: Dataset, classes: list[str]) -> Dataset:
     for index in sorted({label.category for sample in dataset.samples for label in sample.annotations} - {*positions}):
         positions[index] = len(classes)
         classes.append(dataset.classes[index])
-    samples = []
-    for sample in dataset.samples:
-        annotations = tuple(replace(each, category=positions[each.category]) for each in sample.annotations)
-        samples.append(replace(sample, annotations=annotations))
-    return replace(dataset, classes=classes, samples=samples)
+    renumbered = dataset.map_annotations(lambda label: replace(label, category=positions[label.category]))
+    return replace(renumbered, classes=classes)

@@ -56,8 +56,5 @@ def _score_ensemble(run: TrainedEnsemble, dataset: Dataset) -> Results:
 def _known_classes(dataset: Dataset, classes: list[str]) -> Dataset:
     if unknown := dataset.classes[len(classes) :]:
         logger.warning("The run knows only %s. Left out: the boxes of %s.", classes, unknown)
-    samples = [
-        replace(sample, annotations=tuple(label for label in sample.annotations if label.category < len(classes)))
-        for sample in dataset.samples
-    ]
-    return replace(dataset, classes=classes, samples=samples)
+    known = dataset.map_annotations(lambda label: label if label.category < len(classes) else None)
+    return replace(known, classes=classes)

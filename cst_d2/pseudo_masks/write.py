@@ -47,11 +47,7 @@ def without_placeholders(dataset: Dataset) -> Dataset:
     if not masked or not all(map(_is_its_box, masked)):
         return dataset
     logger.info("Every mask in %s is just the rectangle of its box, so none is kept.", dataset.name)
-    samples = []
-    for sample in dataset.samples:
-        labels = (label if label.crowd else replace(label, mask=None) for label in sample.annotations)
-        samples.append(replace(sample, annotations=tuple(labels)))
-    return replace(dataset, samples=samples)
+    return dataset.map_annotations(lambda label: label if label.crowd else replace(label, mask=None))
 
 
 def _read_journal(journal: Path) -> dict[str, list[str]]:

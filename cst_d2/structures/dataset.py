@@ -1,5 +1,6 @@
 """Labelled images in memory, whatever file they came from."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -55,6 +56,11 @@ class Dataset:
     voc_year: int | None = None  # set on Pascal VOC, whose own AP50 is then reported too
     problems: list[Problem] = field(default_factory=list, repr=False)
     class_ids: dict[str, str] = field(default_factory=dict, repr=False, compare=False)  # the file's own, to names
+
+    def map_annotations(self, change: Callable[[Annotation], Annotation | None]) -> "Dataset":
+        """A copy in which each annotation is what `change` makes of it, or is left out if that is None."""
+        samples = [replace(s, annotations=tuple(filter(None, map(change, s.annotations)))) for s in self.samples]
+        return replace(self, samples=samples)
 
 
 def as_arrays(annotations: list[Annotation] | tuple[Annotation, ...]) -> tuple[np.ndarray, np.ndarray]:

@@ -3,7 +3,7 @@
 import logging
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 from rich.console import Console
@@ -41,19 +41,15 @@ def _handling(handler: logging.Handler) -> Iterator[None]:
         handler.close()
 
 
-@contextmanager
-def logging_to_console(level: int = logging.INFO) -> Iterator[None]:
+def logging_to_console(level: int = logging.INFO) -> AbstractContextManager[None]:
     active = any(isinstance(handler, _ConsoleHandler) for handler in logging.getLogger("cst_d2").handlers)
-    with _handling(logging.NullHandler() if active else _ConsoleHandler(level)):
-        yield
+    return _handling(logging.NullHandler() if active else _ConsoleHandler(level))
 
 
-@contextmanager
-def logging_to_file(path: Path) -> Iterator[None]:
+def logging_to_file(path: Path) -> AbstractContextManager[None]:
     handler = _FileHandler(path, encoding="utf-8", errors="backslashreplace")
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
-    with _handling(handler):
-        yield
+    return _handling(handler)
 
 
 def progress_bar() -> Progress:

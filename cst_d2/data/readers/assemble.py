@@ -186,10 +186,8 @@ def _usable(
             )
         else:
             if annotation.mask and not _fits(annotation.mask.bounds(header.height, header.width), box):
-                fault, annotation = (
-                    "has a mask that does not fit its box; the box is kept",
-                    replace(annotation, mask=None),
-                )
+                fault = "has a mask that does not fit its box; the box is kept"
+                annotation = replace(annotation, mask=None)
             kept.append(annotation if clipped == box else replace(annotation, box=clipped))
             if max(-x1, -y1, x2 - header.width, y2 - header.height) > _ROUNDING:
                 fault = "crosses the edge of the image; clipped"

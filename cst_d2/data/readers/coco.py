@@ -154,10 +154,8 @@ def _records(labels: Labels, images: list[dict[str, Any]]) -> dict[str, Record]:
                 raise ValueError("file_name is not text")
             if key in records:
                 raise UserError(f"{labels.path} cannot be read: {records[key].name} and {name} both have the id {key}.")
-            size, splits = (
-                stated_size(image.get("width"), image.get("height")),
-                (split,) if split and is_divided else (),
-            )
+            size = stated_size(image.get("width"), image.get("height"))
+            splits = (split,) if split and is_divided else ()
             records[key] = Record(labels.path, name, size=size, id=image["id"], splits=splits)
     return records
 
