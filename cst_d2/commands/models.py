@@ -19,4 +19,4 @@ def command(as_json: AsJson = False) -> None:
     for name, row in rows.items():
         masks = "yes" if row["masks"] else "no"
         print(f"{name:<20}{row['parameters']:>12,}{row['gflops']:>9.1f}  {masks:<5}  {row['size']}")
-    print("Trainable parameters with 11 classes; billions of multiply-accumulates at 1280×800.")
+    print("Trainable parameters with 11 classes; billions of multiply-accumulates at 1280×800, without attention.")

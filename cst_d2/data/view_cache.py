@@ -4,6 +4,7 @@ Each micro-batch of a step draws on a cache of its own. The views in it are numb
 n, and which numbers it holds follows from the step. So a resumed run encodes those views again, and goes on exactly.
 """
 
+import copy
 import math
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator
@@ -120,7 +121,8 @@ class CachedBatches:
     def _open(self, stack: ExitStack, stream: int, number: int, start: int) -> _Cache:
         def encode(crop: Views) -> _Encoded:
             weak = self._maps(crop.weak) if stream == UNLABELED else {}
-            return _Encoded(self._maps(crop.strong), weak, crop.strong_labels)
+            labels = copy.deepcopy(crop.strong_labels)  # each tensor from a loader worker holds a file open
+            return _Encoded(self._maps(crop.strong), weak, labels)
 
         capacity = self._places // (2 if stream == UNLABELED else 1)
         first, end = max(0, self._made_by(stream, start) - capacity), self._made_by(stream, self._cfg.SOLVER.MAX_ITER)

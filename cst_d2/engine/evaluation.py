@@ -62,6 +62,7 @@ class EvaluationHook(HookBase):
                 self._save_if_best(evaluations, best["step"])
         finally:
             teachers.load_state_dict(present)
+            trainer.model.stem.share()  # loading gave each teacher a frozen part of its own
 
     def _evaluate(self) -> list[Evaluation]:
         trainer = self.trainer

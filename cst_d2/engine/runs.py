@@ -87,6 +87,12 @@ def explaining_failures(cfg: CfgNode) -> Iterator[None]:
     try:
         yield
     except torch.OutOfMemoryError as error:
+        if cfg.INPUT.CACHE.MEGABYTES:
+            raise UserError(
+                f"The GPU ran out of memory. Lower INPUT.CACHE.MEGABYTES (now {cfg.INPUT.CACHE.MEGABYTES}), "
+                f"TEST.CACHE_MEGABYTES (now {cfg.TEST.CACHE_MEGABYTES}) or SOLVER.IMG_PER_PASS "
+                f"(now {cfg.SOLVER.IMG_PER_PASS}). Then go on with --resume."
+            ) from error
         raise UserError(
             f"The GPU ran out of memory. Lower SOLVER.IMG_PER_PASS (now {cfg.SOLVER.IMG_PER_PASS}), which keeps the "
             "batch. If a micro-batch is down to one labelled image, lower SOLVER.IMG_PER_BATCH_UNLABEL, or the sizes "

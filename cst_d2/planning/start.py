@@ -8,17 +8,20 @@ from typing import Any
 
 import yaml
 
-from cst_d2.checkpoint.weight_files import Weights, read_weights
+from cst_d2.checkpoint.weight_files import TIMM, Weights, read_weights
 from cst_d2.config.models import DEFAULT_MODEL, MODELS, default_model, preset_for
+from cst_d2.modeling.backbone.frozen_vit import DETAIL
 from cst_d2.planning.models import NOT_FROZEN_VIT, model_config
 from cst_d2.planning.plan import default_preset
 from cst_d2.planning.request import Request, first_request
 from cst_d2.utils.dotted import flatten
+from cst_d2.utils.errors import UserError
 from cst_d2.utils.files import load_record
 from cst_d2.utils.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
 _SIZES = ("INPUT.MIN_SIZE_TRAIN", "INPUT.MAX_SIZE_TRAIN", "INPUT.MIN_SIZE_TEST", "INPUT.MAX_SIZE_TEST")
+_PIXELS = ("INPUT.FORMAT", "MODEL.PIXEL_MEAN", "MODEL.PIXEL_STD")
 _ANCHORS = ("MODEL.ANCHOR_GENERATOR.SIZES", "MODEL.ANCHOR_GENERATOR.ASPECT_RATIOS")
 # The new run decides these: they follow from its data and device, or say which heads it has.
 _OWN = ("MODEL.WEIGHTS", "DEVICE", "NUM_CLASSES", "META_ARCHITECTURE", "DETECTOR", "MASK_ON", "HYBRID")
@@ -42,17 +45,29 @@ def choose_start(request: Request, given: dict[str, Any]) -> Start:
 
     earlier = RunFolder(Path(init) if Path(init).is_dir() else Path(init).resolve().parent)
     weights = read_weights(str(earlier.result_checkpoint("best")) if Path(init).is_dir() else init)
+    open_to_vit = (model or default_model(preset)) == DEFAULT_MODEL and "MODEL.BACKBONE.NAME" not in given
+    if weights.timm_config and open_to_vit and _is_vit(name := init.removeprefix(TIMM)):
+        return Start(DEFAULT_MODEL, preset or default_preset(), {"MODEL.BACKBONE.BODY": name}, weights.source)
     if earlier.request.exists():
         model, preset = model or first_request(earlier)["model"], preset or first_request(earlier)["preset"]
     elif not (earlier.split.exists() or weights.is_backbone):
         logger.warning("%s lies in no run's folder, so images that it was trained on may be held out.", init)
     stored = weights.settings or dict(flatten(load_record(earlier.config, yaml.safe_load)))
     model = model or _model_of(stored)
+    if (model == DEFAULT_MODEL) != any(key.startswith(DETAIL) for key in weights.networks[0]):
+        held = f"no {DEFAULT_MODEL}" if model == DEFAULT_MODEL else f"a {DEFAULT_MODEL}"
+        raise UserError(f"{init} holds {held}, so --model {model} cannot start from it. Leave out --model or --init.")
     preset = preset or _preset_of(model, weights)
     settings = {} if weights.is_backbone else _inherited(model, preset, stored, weights)
     resized = not given.keys().isdisjoint(_SIZES)
     settings = {key: value for key, value in settings.items() if not (resized and key in _SIZES)}
     return Start(model, preset, settings, weights.source)
+
+
+def _is_vit(name: str) -> bool:
+    from cst_d2.modeling.backbone.timm_body import is_vit  # timm takes seconds to import
+
+    return is_vit(name)
 
 
 def _model_of(stored: dict[str, Any]) -> str:
@@ -85,7 +100,7 @@ def _inherited(model: str, preset: str, stored: dict[str, Any], weights: Weights
         changed = [key for key in network if key in known and json.dumps(stored[key]) != json.dumps(known[key])]
         planned = _SIZES if model == DEFAULT_MODEL else _SIZES + _ANCHORS
         usable = (key for key in changed if model != DEFAULT_MODEL or not key.startswith(NOT_FROZEN_VIT))
-        return {key: stored[key] for key in (*usable, "INPUT.FORMAT", *planned) if key in stored}
+        return {key: stored[key] for key in (*usable, *_PIXELS, *planned) if key in stored}
     if weights.classes is None:  # Detectron2's and Unbiased Teacher's detectors have the paper's anchors
         return {key: known[key] for key in _ANCHORS}
     logger.warning(

@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 
 import torch
@@ -16,6 +17,7 @@ from cst_d2.modeling.build import build_detector
 from cst_d2.modeling.detector import Targets
 from cst_d2.modeling.precision import reduced_dtype
 from cst_d2.structures.dataset import Sample, as_arrays
+from cst_d2.utils.errors import UserError
 from cst_d2.utils.hardware import keep_freed_memory
 
 _MEASURING = 0.25  # seconds for each figure, after one call that warms up
@@ -72,6 +74,8 @@ def _time(work: Callable[[], object], device: torch.device) -> float:
             torch.cuda.synchronize(device)
         return time.perf_counter() - start
 
+    if device.type == "cuda":  # its first call also loads the kernels, which can take seconds
+        once()
     times = [once()]
     while times[0] < 10 * _MEASURING and sum(times[1:]) < _MEASURING:
         times.append(once())
@@ -115,6 +119,7 @@ def measure_speed(cfg: CfgNode, sample: Sample) -> Speed:
     detector.train()
     megabytes = sum(each.nbytes for each in test.maps.values()) / 1e6
     start = time.perf_counter()
-    read_image(sample.file)
+    with suppress(UserError):  # training names such a file, and goes on without it
+        read_image(sample.file)
     read = time.perf_counter() - start
     return Speed(read, encode, _time(learn, device) / count, label, encode_test, detect, megabytes)

@@ -16,7 +16,7 @@ _GRADES = (
 )
 _FEWEST_OBJECTS = 5  # in the validation images, to judge a class by
 _MOST_NAMED = 12  # classes in one sentence
-_IMPROVING = 1.0  # AP between the last two evaluations
+_IMPROVING = 1.0  # AP gained in the last quarter of the run
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,8 @@ def judge(run: Record, *, shared: bool = False) -> Verdict:
     elif scores is None:
         findings.append("The run had no validation images, so how well it works is not known.")
     elif len(scores) > 1:
-        (step, before), (_, last) = scores[-2:].tolist()
+        *earlier, (end, last) = scores.tolist()
+        step, before = min(earlier, key=lambda score: abs(score[0] - 0.75 * end))
         improving = last - before >= _IMPROVING and last == float(scores[:, 1].max())
         trend = "was still improving" if improving else "had stopped improving"
         findings.append(f"It {trend}: AP went from {before:.1f} at step {step:,.0f} to {last:.1f} at the end.")

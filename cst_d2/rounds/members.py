@@ -61,7 +61,15 @@ class MemberPlan:
             for key, cuts in (("STEPS", solver.STEPS), ("EPOCH_STEPS", solver.EPOCH_STEPS)):
                 shorter[f"SOLVER.{key}"] = tuple(sorted({int(cut * tune.length) for cut in cuts} - {0}))
             shorter["SOLVER.EPOCHS"] = math.ceil(solver.EPOCHS * tune.length)
-        return self._config(self._overrides(True) | shorter | tune.settings)
+        renewal = {"INPUT.CACHE.VIEWS_PER_STEP": self._views_per_step(first, shorter["SOLVER.MAX_ITER"])}
+        planned = renewal if first.INPUT.CACHE.MEGABYTES and not member.config else {}
+        return self._config(planned | self._overrides(True) | shorter | tune.settings)
+
+    def _views_per_step(self, first: CfgNode, steps: int) -> float:
+        """Enough to encode an epoch of the labelled and model-labelled images, but no more than a batch's worth."""
+        labeled, pool = len(self.selection.labeled.samples), len(self.selection.unlabeled.samples)
+        epoch = labeled + pool / (1 - self.settings.fine_tune.labeled_share)
+        return max(first.INPUT.CACHE.VIEWS_PER_STEP, min(round(epoch / steps, 3), first.SOLVER.IMG_PER_BATCH_LABEL))
 
     def _config(self, overrides: dict[str, Any]) -> CfgNode:
         member, labeled = self.settings.members[self.name], self.selection.labeled

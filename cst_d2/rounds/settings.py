@@ -11,16 +11,17 @@ from typing import Any, cast
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from cst_d2.config.files import load_config, override_config, read_config_file
+from cst_d2.config.files import load_config, read_config_file
 from cst_d2.config.models import MODELS, preset_for
 from cst_d2.ensemble.ensemble import Ensemble
-from cst_d2.planning.models import model_config
+from cst_d2.planning.models import apply_overrides, model_config
 from cst_d2.planning.plan import METHODS, default_preset
 from cst_d2.pseudo_masks.segmenters import DEFAULT_MODEL
 from cst_d2.utils.dotted import as_pairs, flatten
 from cst_d2.utils.errors import UserError
 
 _RESERVED = ("ensemble", "fused", "masks", "predictions")
+_ENCODER = ("MODEL.BACKBONE.NAME", "MODEL.BACKBONE.BODY")  # a frozen ViT's weights follow from these
 
 
 @dataclass
@@ -78,8 +79,11 @@ class Settings:
     def member_value(self, name: str, key: str) -> Any:
         """A config key's value for one member, before anything is planned from the data."""
         member = self.members[name]
-        cfg = load_config(member.config) if member.config else model_config(member.model, member.preset)
-        override_config(cfg, as_pairs({k: v for k, v in (self.settings | member.settings).items() if k == key}))
+        given = {k: v for k, v in (self.settings | member.settings).items() if k == key or k in _ENCODER}
+        if member.config:
+            cfg = load_config(member.config, as_pairs(given))
+        else:
+            apply_overrides(cfg := model_config(member.model, member.preset), as_pairs(given))
         return dict(flatten(cfg))[key]
 
     def ensemble(self) -> Ensemble:

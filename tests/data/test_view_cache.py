@@ -1,6 +1,7 @@
 """Crops, mosaics of their encoded features, and the cache that holds them."""
 
 import itertools
+import os
 
 import numpy as np
 import pytest
@@ -120,6 +121,13 @@ def test_the_number_of_processes_and_workers_changes_no_batch(data):
     short = "SOLVER.IMG_PER_PASS 1 SOLVER.MAX_ITER 5"
     second = batches(data, f"{short} DATALOADER.NUM_WORKERS 1", rank=1, processes=2)
     assert all(same(both[1], own) for both, (own,) in zip(batches(data, short), second, strict=True))
+
+
+def test_kept_views_from_a_loader_worker_hold_no_file_open(data):
+    cfg = tiny_config(f"{SETTINGS} SEMISUPNET.UNSUP_LOSS_WEIGHT 0 DATALOADER.NUM_WORKERS 1")
+    steps = CachedBatches(cfg, data, Encoder(), torch.float32, 1).steps(0)
+    open_files = [len(os.listdir("/dev/fd")) for step in steps for _ in step]  # noqa: PTH208
+    assert max(open_files) < open_files[0] + 20  # with 40 views in the cache
 
 
 def test_a_rare_class_is_shown_far_more_often_than_its_share(data):

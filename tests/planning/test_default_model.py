@@ -11,7 +11,7 @@ import torch
 from helpers import NARROW, TINY_ENCODER, TINY_VIT, random_image, same_tensors, tiny_config
 
 import cst_d2
-from cst_d2.checkpoint.weight_files import read_file
+from cst_d2.checkpoint.weight_files import BACKBONE, Weights, read_file
 from cst_d2.config.files import load_config
 from cst_d2.data.demo import write_shapes
 from cst_d2.data.images import read_image
@@ -19,6 +19,8 @@ from cst_d2.evaluation.rescore import score_run
 from cst_d2.export.run import export_run
 from cst_d2.modeling.build import build_detector
 from cst_d2.modeling.sharing import StemCache
+from cst_d2.planning.request import Request
+from cst_d2.planning.start import choose_start
 from cst_d2.planning.timing import Speed
 from cst_d2.utils.errors import UserError
 
@@ -59,6 +61,27 @@ def test_a_run_resumed_in_the_cycle_ends_bit_for_bit_the_same(run, tmp_path):
     assert read_file(copy / "model_previous.pth")["step"] == 36
     cst_d2.train(out=copy, resume=True)
     assert same_tensors(*(read_file(each / "model_final.pth")["model"] for each in (run, copy)))
+
+
+def test_a_run_can_be_lengthened_with_other_test_settings(run, tmp_path):
+    shutil.copytree(run, copy := tmp_path / "run")
+    cst_d2.train(out=copy, resume=True, settings={"SOLVER.MAX_ITER": 41, "TEST.DETECTIONS_PER_IMAGE": 20})
+    assert read_file(copy / "model_final.pth")["step"] == 41
+
+
+def test_init_refuses_a_model_of_another_family_before_the_data_is_read(run, tmp_path):
+    torch.save({"backbone.fpn_lateral2.weight": torch.ones(64)}, other := tmp_path / "other.pth")
+    for init, model, held in ((run, "gfl", "holds a frozen_vit"), (other, "frozen_vit", "holds no frozen_vit")):
+        with pytest.raises(UserError, match=held):
+            cst_d2.train(labeled=tmp_path / "absent.json", init=init, model=model, out=tmp_path / "run")
+
+
+@pytest.mark.parametrize(("name", "model"), [(TINY_ENCODER, "frozen_vit"), ("resnet18", "faster_rcnn")])
+def test_a_vit_of_timms_as_init_is_the_default_detectors_encoder(name, model, monkeypatch):
+    weights = Weights(f"timm://{name}", [{f"{BACKBONE}weight": torch.ones(1)}], timm_config={"architecture": name})
+    monkeypatch.setattr("cst_d2.planning.start.read_weights", lambda _: weights)
+    start = choose_start(Request(init=weights.source), {})
+    assert start.model == model and start.settings.get("MODEL.BACKBONE.BODY", "resnet18") == name
 
 
 def test_onnx_finds_what_load_finds_at_any_size(run, data, tmp_path):

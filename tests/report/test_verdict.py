@@ -46,6 +46,10 @@ def test_a_run_that_was_still_improving_gets_a_command_that_a_shell_reads_right(
     assert command == ["cst-d2", "train", "--out", f"./{name}", "--resume", "SOLVER.MAX_ITER", "200"]
 
 
+def test_improvement_is_judged_over_the_last_quarter_however_close_the_last_evaluations_are(tmp_path):
+    assert "still improving" in verdict(tmp_path, {49: 25.0, 74: 30.0, 98: 32.9, 100: 33.0}).findings[-1]
+
+
 def test_a_recovery_from_a_dip_is_no_improvement(tmp_path):
     assert "stopped improving" in verdict(tmp_path, {50: 35.0, 75: 30.0, 100: 33.0}).findings[-1]
 
