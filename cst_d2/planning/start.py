@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from detectron2.config import get_cfg
 
 from cst_d2.checkpoint.weight_files import TIMM, Weights, read_weights
 from cst_d2.config.models import DEFAULT_MODEL, MODELS, default_model, preset_for
@@ -44,7 +45,7 @@ def choose_start(request: Request, given: dict[str, Any]) -> Start:
         return Start(model, preset or preset_for(model, default_preset()))
 
     earlier = RunFolder(Path(init) if Path(init).is_dir() else Path(init).resolve().parent)
-    weights = read_weights(str(earlier.result_checkpoint("best")) if Path(init).is_dir() else init)
+    weights = read_weights(str(_checkpoint_in(earlier)) if Path(init).is_dir() else init)
     open_to_vit = (model or default_model(preset)) == DEFAULT_MODEL and "MODEL.BACKBONE.NAME" not in given
     if weights.timm_config and open_to_vit and _is_vit(name := init.removeprefix(TIMM)):
         return Start(DEFAULT_MODEL, preset or default_preset(), {"MODEL.BACKBONE.BODY": name}, weights.source)
@@ -52,7 +53,7 @@ def choose_start(request: Request, given: dict[str, Any]) -> Start:
         model, preset = model or first_request(earlier)["model"], preset or first_request(earlier)["preset"]
     elif not (earlier.split.exists() or weights.is_backbone):
         logger.warning("%s lies in no run's folder, so images that it was trained on may be held out.", init)
-    stored = weights.settings or dict(flatten(load_record(earlier.config, yaml.safe_load)))
+    stored = weights.settings or _settings_in(earlier)
     model = model or _model_of(stored)
     if (model == DEFAULT_MODEL) != any(key.startswith(DETAIL) for key in weights.networks[0]):
         held = f"no {DEFAULT_MODEL}" if model == DEFAULT_MODEL else f"a {DEFAULT_MODEL}"
@@ -62,6 +63,20 @@ def choose_start(request: Request, given: dict[str, Any]) -> Start:
     resized = not given.keys().isdisjoint(_SIZES)
     settings = {key: value for key, value in settings.items() if not (resized and key in _SIZES)}
     return Start(model, preset, settings, weights.source)
+
+
+def _checkpoint_in(folder: RunFolder) -> Path:
+    if folder.rounds.exists():
+        raise UserError(f"{folder.path} holds an ensemble. Give --init one member's folder, such as round0/NAME in it.")
+    exported = folder.path / "model.pth"
+    return exported if exported.is_file() and not folder.has_checkpoint() else folder.result_checkpoint("best")
+
+
+def _settings_in(folder: RunFolder) -> dict[str, Any]:
+    """Those of its config.yaml, by dotted key. That of an export leaves out what Detectron2's defaults say."""
+    stated = dict(flatten(load_record(folder.config, yaml.safe_load)))
+    whole = "MODEL.BACKBONE.NAME" in stated and "_BASE_" not in stated
+    return dict(flatten(get_cfg().MODEL, "MODEL.")) | stated if whole else stated
 
 
 def _is_vit(name: str) -> bool:

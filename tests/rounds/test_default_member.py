@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import pytest
 import yaml
 from helpers import TINY_ENCODER
 
@@ -12,6 +13,7 @@ from cst_d2.data.demo import write_shapes
 from cst_d2.rounds.downloads import needs_of_config
 from cst_d2.rounds.pipeline import run_rounds
 from cst_d2.rounds.settings import load_settings
+from cst_d2.utils.errors import UserError
 
 TINY = f"""
     MODEL.BACKBONE.BODY {TINY_ENCODER}  MODEL.FPN.OUT_CHANNELS 16  INPUT.MAX_SIZE_TEST 64  SOLVER.MAX_ITER 8
@@ -35,6 +37,8 @@ def test_it_is_fine_tuned_on_every_model_labelled_image(tmp_path, monkeypatch):
     assert {Path(sample.file) for sample in seen if sample.objects} >= set((tmp_path / "pool").glob("*.png"))
     assert len(json.loads((run / "rounds.json").read_text())["rounds"]) == 2
     assert len(cst_d2.load(run)(tmp_path / "pool" / "0001.png"))
+    with pytest.raises(UserError, match="one member's folder"):
+        cst_d2.train(labeled=labeled, init=run, out=tmp_path / "next")
 
 
 def test_fetch_gets_the_weights_of_the_members_own_encoder(tmp_path):
