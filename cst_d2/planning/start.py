@@ -55,7 +55,7 @@ def choose_start(request: Request, given: dict[str, Any]) -> Start:
         logger.warning("%s lies in no run's folder, so images that it was trained on may be held out.", init)
     stored = weights.settings or _settings_in(earlier)
     model = model or _model_of(stored)
-    if (model == DEFAULT_MODEL) != any(key.startswith(DETAIL) for key in weights.networks[0]):
+    if request.model and (model == DEFAULT_MODEL) != any(key.startswith(DETAIL) for key in weights.networks[0]):
         held = f"no {DEFAULT_MODEL}" if model == DEFAULT_MODEL else f"a {DEFAULT_MODEL}"
         raise UserError(f"{init} holds {held}, so --model {model} cannot start from it. Leave out --model or --init.")
     preset = preset or _preset_of(model, weights)
