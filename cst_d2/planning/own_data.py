@@ -85,7 +85,7 @@ def start_run(request: Request, out: Path, processes: int = 1, overrides: Sequen
     given = (
         {"SEED": request.seed} | start.settings | given | ({"MODEL.WEIGHTS": start.weights} if start.weights else {})
     )
-    selection = request.select([str(given.get("MODEL.WEIGHTS", ""))])
+    selection = start.ordered(request.select([str(given.get("MODEL.WEIGHTS", ""))]))
     method = request.method or ("cst" if selection.unlabeled.samples else "supervised")
     if method != "supervised" and not selection.unlabeled.samples:
         raise UserError(f"--method {method} needs unlabelled images: give --unlabeled or --labeled-count.")

@@ -2,7 +2,7 @@
 
 import json
 import logging
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,8 @@ from detectron2.config import get_cfg
 
 from cst_d2.checkpoint.weight_files import TIMM, Weights, read_weights
 from cst_d2.config.models import DEFAULT_MODEL, MODELS, default_model, preset_for
+from cst_d2.data.classes import align_classes, class_positions
+from cst_d2.data.selection import Selection
 from cst_d2.modeling.backbone.frozen_vit import DETAIL
 from cst_d2.planning.models import NOT_FROZEN_VIT, model_config
 from cst_d2.planning.plan import default_preset
@@ -35,6 +37,15 @@ class Start:
     preset: str
     settings: dict[str, Any] = field(default_factory=dict)  # which the user's own replace
     weights: str = ""
+    classes: list[str] | None = None  # those of the weights
+
+    def ordered(self, selection: Selection) -> Selection:
+        """If the data has the weights' classes in another order, it takes theirs, so that the class layers hold."""
+        own, classes = selection.labeled.classes, self.classes or []
+        if not len(own) == len(classes) == len(class_positions(own, classes)):
+            return selection
+        labeled, val = (align_classes(each, classes) for each in (selection.labeled, selection.val))
+        return replace(selection, labeled=labeled, val=val)
 
 
 def choose_start(request: Request, given: dict[str, Any]) -> Start:
@@ -62,7 +73,7 @@ def choose_start(request: Request, given: dict[str, Any]) -> Start:
     settings = {} if weights.is_backbone else _inherited(model, preset, stored, weights)
     resized = not given.keys().isdisjoint(_SIZES)
     settings = {key: value for key, value in settings.items() if not (resized and key in _SIZES)}
-    return Start(model, preset, settings, weights.source)
+    return Start(model, preset, settings, weights.source, weights.classes)
 
 
 def _checkpoint_in(folder: RunFolder) -> Path:

@@ -112,13 +112,18 @@ def test_a_checkpoint_holds_one_encoder_in_half_precision_and_loses_nothing(run,
 
 @pytest.mark.parametrize("source", ["run", "checkpoint alone", "export"])
 def test_without_learning_a_run_from_init_detects_as_its_source_does(source, data, tmp_path):
-    """The new data has other image and object sizes, from which other anchors would be planned."""
+    """The new data has other image and object sizes, from which other anchors would be planned, and another class order."""
     short = ["SOLVER.MAX_ITER", 1, "MODEL.ROI_HEADS.SCORE_THRESH_TEST", 0, "TEST.DETECTIONS_PER_IMAGE", 5]
     first = cst_d2.train(**data, preset="paper", out=tmp_path / "first", settings=[*NARROW, *short])
     init = shutil.copy(first / "model_best.pth", tmp_path) if source == "checkpoint alone" else first
     if source == "export":
         export_run(cst_d2.load(first), "detectron2", init := tmp_path / "export")
     larger, settings = write_shapes(tmp_path / "more", 3, 7, size=200), [*short, "SOLVER.BASE_LR", 0]
+    coco = json.loads(larger.read_text())
+    coco["categories"] = [
+        each | {"name": other["name"]} for each, other in zip(coco["categories"], coco["categories"][::-1], strict=True)
+    ]
+    larger.write_text(json.dumps(coco))
     second = cst_d2.train(labeled=larger, val=data["val"], init=init, out=tmp_path / "second", settings=settings)
     before, after = (cst_d2.load(each, threshold=0)(tmp_path / "more" / "0001.png") for each in (first, second))
     assert len(before) and torch.equal(before.pred_boxes.tensor, after.pred_boxes.tensor)

@@ -236,4 +236,5 @@ def test_the_papers_figures_come_from_real_runs_and_leave_training_as_it_was(sha
     assert "Figure 1a" not in Page(plain / "report.html").text
     page = Page(write_report([cst, plain], tmp_path / "both.html"))
     assert all(name in page.text for name in [*figures, "Figure 4", "Figure 5c"])
-    assert page.text.count("Labels of") == page.text.count("cst, fused") == page.text.count("plain, teacher1") == 4
+    assert page.text.count("Labels of") == page.text.count("cst, fused") == 4
+    assert page.text.count("plain, teacher1") == 4 + 1  # it also heads a column of the table of classes
