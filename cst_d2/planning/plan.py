@@ -30,12 +30,13 @@ class Preset:
     steps: tuple[int, int]  # least and most
     pixel_steps: float = math.inf  # most steps × pixels of an image, which bounds the time
     enlargement: float = 1.0  # of the files, at most, unless the least long side asks for more
+    epochs: int = 30  # of the labelled images, a mosaic counting as one image
 
 
 PRESETS = {  # by their file in configs/custom
-    "vit_small": Preset(long_side=(128, 512), object_side=32, steps=(1000, 6000), enlargement=1.75),
-    "vit_medium": Preset(long_side=(256, 896), object_side=40, steps=(2000, 30_000), enlargement=3),
-    "vit_large": Preset(long_side=(256, 1024), object_side=40, steps=(2000, 60_000), enlargement=3),
+    "vit_small": Preset(long_side=(128, 512), object_side=32, steps=(1000, 3000), enlargement=1.75, epochs=100),
+    "vit_medium": Preset(long_side=(256, 896), object_side=40, steps=(2000, 30_000), enlargement=3, epochs=100),
+    "vit_large": Preset(long_side=(256, 1024), object_side=40, steps=(2000, 60_000), enlargement=3, epochs=100),
     "small": Preset(long_side=(160, 320), object_side=16, steps=(1200, 1200), pixel_steps=2.2e7),
     "medium": Preset(long_side=(384, 1024), object_side=32, steps=(3000, 30_000)),
     "paper": Preset(long_side=(800, 1344), object_side=32, steps=(6000, 90_000)),
@@ -91,9 +92,10 @@ def plan_run(
     on_cpu = cfg.MODEL.DEVICE == "cpu"
     settle({"DATALOADER.NUM_WORKERS": min(4, usable_cores() // processes // (4 if on_cpu else 1))})
 
-    # 30 epochs of the labelled images or 2 of the unlabelled, whichever is longer.
+    # Its epochs of the labelled images or 2 of the unlabelled, whichever is longer.
     unlabeled_epoch = len(selection.unlabeled.samples) / cfg.SOLVER.IMG_PER_BATCH_UNLABEL / (1 - _BURN_IN)
-    steps = float(np.clip(max(30 * len(samples) / cfg.SOLVER.IMG_PER_BATCH_LABEL, 2 * unlabeled_epoch), *preset.steps))
+    labeled_epoch = len(samples) / cfg.SOLVER.IMG_PER_BATCH_LABEL
+    steps = float(np.clip(max(preset.epochs * labeled_epoch, 2 * unlabeled_epoch), *preset.steps))
     plan_schedule(cfg, 20 * round(max(_FEWEST_STEPS, min(steps, preset.pixel_steps / pixels)) / 20), overrides)
     return cfg
 

@@ -112,7 +112,7 @@ def test_a_checkpoint_holds_one_encoder_in_half_precision_and_loses_nothing(run,
 
 @pytest.mark.parametrize("source", ["run", "checkpoint alone", "export"])
 def test_without_learning_a_run_from_init_detects_as_its_source_does(source, data, tmp_path):
-    """The new data has other image and object sizes, from which other anchors would be planned, and another class order."""
+    """The new data has another class order, and other sizes, from which other anchors would be planned."""
     short = ["SOLVER.MAX_ITER", 1, "MODEL.ROI_HEADS.SCORE_THRESH_TEST", 0, "TEST.DETECTIONS_PER_IMAGE", 5]
     first = cst_d2.train(**data, preset="paper", out=tmp_path / "first", settings=[*NARROW, *short])
     init = shutil.copy(first / "model_best.pth", tmp_path) if source == "checkpoint alone" else first
