@@ -61,8 +61,9 @@ class MemberPlan:
             for key, cuts in (("STEPS", solver.STEPS), ("EPOCH_STEPS", solver.EPOCH_STEPS)):
                 shorter[f"SOLVER.{key}"] = tuple(sorted({int(cut * tune.length) for cut in cuts} - {0}))
             shorter["SOLVER.EPOCHS"] = math.ceil(solver.EPOCHS * tune.length)
-        renewal = {"INPUT.CACHE.VIEWS_PER_STEP": self._views_per_step(first, shorter["SOLVER.MAX_ITER"])}
-        planned = renewal if first.INPUT.CACHE.MEGABYTES and not member.config else {}
+        planned: dict[str, Any] = {}
+        if first.INPUT.CACHE.MEGABYTES and not member.config:
+            planned["INPUT.CACHE.VIEWS_PER_STEP"] = self._views_per_step(first, shorter["SOLVER.MAX_ITER"])
         return self._config(planned | self._overrides(True) | shorter | tune.settings)
 
     def _views_per_step(self, first: CfgNode, steps: int) -> float:
