@@ -138,8 +138,6 @@ def _spawned(
 ) -> None:
     """Tells the parent how and when it failed. The first to fail is the cause; the others lose their peer."""
     end_with_parent(signal.SIGKILL)
-    if (launcher := multiprocessing.parent_process()) and os.getppid() != launcher.pid:  # it died during the imports
-        return
     torch.set_num_threads(max(1, min(torch.get_num_threads(), usable_cores() // processes)))
     ending: BaseException
     try:

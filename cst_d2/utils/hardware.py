@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import multiprocessing
 import os
 import platform
 from collections.abc import Iterator
@@ -38,3 +39,5 @@ def end_with_parent(number: int) -> None:
     if platform.system() == "Linux":
         pr_set_pdeathsig = 1
         ctypes.CDLL(None).prctl(pr_set_pdeathsig, number)
+        if (parent := multiprocessing.parent_process()) and os.getppid() != parent.pid:  # it has died already
+            os.kill(os.getpid(), number)
