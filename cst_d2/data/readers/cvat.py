@@ -1,5 +1,7 @@
 """CVAT's own XML, as "CVAT for images" writes it."""
 
+import json
+import zlib
 from collections import defaultdict
 from pathlib import Path
 from xml.etree.ElementTree import Element
@@ -14,12 +16,23 @@ from cst_d2.utils.errors import UserError
 SIGN = rb"<annotations[\s>][\s\S]*<(meta|image|track)[\s>]"
 _MEGABYTES = 500  # one file holds a whole project
 _WITHOUT_AREA = ("tag", "points", "polyline", "skeleton", "cuboid")
+UNREVIEWED = "model-labelled"  # the tag that cst-d2 puts on each image; its one attribute is the `checksum`
 
 
 def find(path: Path, files: Files) -> list[Path]:
     # Among thousands of Pascal VOC files, only those that CVAT would have named are opened.
     xmls = [file for file in files[".xml"] if len(files[".xml"]) < 20 or file.stem.lower() == "annotations"]
     return [file for file in xmls if looks_like(file, SIGN)]
+
+
+def checksum(image: Element) -> str:
+    """Changes when a shape of the `<image>` is added, deleted, moved or given another label."""
+    shapes = sorted(
+        (node.get("label", ""), [f"{float(node.get(key, 0)):.2f}" for key in ("xtl", "ytl", "xbr", "ybr")])
+        for node in image
+        if node.tag != "tag"
+    )
+    return f"crc{zlib.crc32(json.dumps(shapes).encode()):08x}"
 
 
 def read(path: Path, images: Path | None) -> Labels:
