@@ -6,7 +6,7 @@ import pickle
 import re
 import zipfile
 from collections import OrderedDict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -60,6 +60,7 @@ class Weights:
     step: int | None = None
     timm_config: dict[str, Any] | None = None  # for timm's weights: their `architecture`, and pixel `mean` and `std`
     settings: dict[str, Any] | None = None  # of the network, by dotted key, if the checkpoint has them
+    controls: list[State] = field(default_factory=list)  # the detectors of the network `supervised`
 
     @property
     def has_masks(self) -> bool:
@@ -128,8 +129,12 @@ def read_weights(source: str) -> Weights:
     if not state:
         raise UserError(f"{source} holds no weights; its entries are {', '.join(map(str, list(content)[:8]))}.")
     if "cst_d2_format" in content:
-        teachers = [teacher for index in range(2) if (teacher := _below(state, f"teachers.{index}."))]
-        return Weights(source, teachers, content["classes"], content["step"], settings=content.get("settings"))
+        teachers, controls = (
+            [own for index in range(2) if (own := _below(state, f"{kind}.{index}."))]
+            for kind in ("teachers", "controls")
+        )
+        classes, step = content["classes"], content["step"]
+        return Weights(source, teachers, classes, step, settings=content.get("settings"), controls=controls)
     if "conv1_w" in state:
         state = convert_c2_detectron_names(state)[0]
         state.pop("stem.conv1.bias", None)  # in MSRA's files; Detectron2's ResNet has none and passes over it too

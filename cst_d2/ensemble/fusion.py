@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
-from ensemble_boxes import weighted_boxes_fusion
 
 from cst_d2.structures.detections import Detections
 from cst_d2.utils.errors import UserError
@@ -25,6 +24,8 @@ def fuse(members: Sequence[Detections], *, iou: float, weights: Sequence[float] 
     A fused score is the mean over all members, one that lacks the box counting 0. So a box that one of two models
     found keeps half its score, and a threshold chosen for one model is not right for the fusion.
     """
+    from ensemble_boxes import weighted_boxes_fusion  # which takes a second, for numba and pandas
+
     shares = checked_weights(weights, len(members))
     usable = [_usable(member) for member, share in zip(members, shares, strict=True) if share > 0]
     shares = shares[shares > 0]

@@ -105,17 +105,21 @@ def _plain(figures: dict[str, Any]) -> dict[str, Any]:
 
 
 def evaluate(
-    cfg: CfgNode, teachers: Sequence[Detector], dataset: Dataset, evaluators: Evaluators | None = None
+    cfg: CfgNode,
+    teachers: Sequence[Detector],
+    dataset: Dataset,
+    evaluators: Evaluators | None = None,
+    controls: Sequence[Detector] = (),
 ) -> Evaluation | None:
     """Every process must call this. The first one gets the evaluation, and the others None.
 
     `evaluators` get Detectron2's standard inputs and outputs, for one network after the other. Their figures are added
-    to this project's own.
+    to this project's own. `controls` are scored as the network `supervised`.
     """
-    predictor = Predictor(cfg, teachers)
+    predictor = Predictor(cfg, teachers, controls)
     positions = range(comm.get_rank(), len(dataset.samples), comm.get_world_size())
     outputs = predictor.stream([dataset.samples[position].file for position in positions])
-    shard = {position: found for position, found in zip(positions, outputs, strict=True) if found}
+    shard = {positions[at]: found for at, found in outputs}
 
     own = ScoreEvaluator(dataset)
     others = DatasetEvaluators(evaluators if isinstance(evaluators, list) else [evaluators])
@@ -139,7 +143,12 @@ def evaluate(
 
 
 def evaluate_each(
-    cfg: CfgNode, teachers: Sequence[Detector], datasets: Sequence[Dataset], build_evaluator: EvaluatorBuilder
+    cfg: CfgNode,
+    teachers: Sequence[Detector],
+    datasets: Sequence[Dataset],
+    build_evaluator: EvaluatorBuilder,
+    controls: Sequence[Detector] = (),
 ) -> list[Evaluation]:
     """`evaluate` on each data set. The list is empty on all processes but the first."""
-    return [found for each in datasets if (found := evaluate(cfg, teachers, each, build_evaluator(cfg, each.name)))]
+    found = (evaluate(cfg, teachers, each, build_evaluator(cfg, each.name), controls) for each in datasets)
+    return list(filter(None, found))

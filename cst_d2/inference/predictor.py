@@ -1,6 +1,7 @@
-"""Runs the teachers, and their fusion, on images."""
+"""Runs a run's networks on images. A network is a named list of detectors, which are fused if there are several."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -9,24 +10,24 @@ import torch
 from detectron2.config import CfgNode
 from detectron2.modeling import detector_postprocess
 from detectron2.structures import Boxes, Instances
-from torch.utils.data import Dataset
 
-from cst_d2.data.images import read_image, resize, scaled_size
+from cst_d2.data.images import resize, scaled_size
 from cst_d2.data.mapper import to_tensor
-from cst_d2.data.workers import loading
 from cst_d2.ensemble.fusion import fuse
+from cst_d2.inference.batches import batched, read_batches
 from cst_d2.inference.limits import Crowding
 from cst_d2.modeling.detector import Detector, Features
 from cst_d2.modeling.sharing import SharedStem
 from cst_d2.structures.detections import Detections
-from cst_d2.utils.errors import UserError
 
 logger = logging.getLogger(__name__)
-FUSED = "fused"
-_Input = tuple[torch.Tensor, tuple[int, int]]  # the resized image, and the original's height and width
+FUSED, SUPERVISED = "fused", "supervised"
+Scaled = tuple[torch.Tensor, tuple[int, int]]  # a (3, h, w) input, and the height and width to scale its boxes to
+Found = dict[str, Detections]  # in one image, by network
+_BATCH_PIXELS = {"cpu": 0, "cuda": 8_000_000}  # in one call of a detector; a CPU gains nothing from batches
 
 
-def prepare_image(cfg: CfgNode, image: np.ndarray) -> _Input:
+def prepare_image(cfg: CfgNode, image: np.ndarray) -> Scaled:
     """From (H, W, 3) RGB pixels to the (3, h, w) tensor at the test size, and (H, W)."""
     size = image.shape[0], image.shape[1]
     scaled = resize(image, *scaled_size(*size, cfg.INPUT.MIN_SIZE_TEST, cfg.INPUT.MAX_SIZE_TEST))
@@ -39,71 +40,84 @@ def as_instances(found: Detections, size: tuple[int, ...]) -> Instances:
     return Instances(size, pred_boxes=Boxes(boxes), scores=scores.float(), pred_classes=classes)
 
 
-class _Files(Dataset):
-    def __init__(self, cfg: CfgNode, files: Sequence[str | Path]) -> None:
-        self._cfg, self._files = cfg, files
-
-    def __len__(self) -> int:
-        return len(self._files)
-
-    def __getitem__(self, index: int) -> _Input | UserError:
-        try:
-            return prepare_image(self._cfg, read_image(self._files[index]))
-        except UserError as error:
-            return error
-
-
 class Predictor:
-    """Gives `teacher1` and, where there are two teachers, `teacher2` and `fused`, from one reading of an image."""
+    """Its `networks` are `teacher1`; with two teachers also `teacher2` and `fused`; with controls also `supervised`.
 
-    def __init__(self, cfg: CfgNode, teachers: Sequence[Detector]) -> None:
-        self._cfg = cfg
-        self._teachers = {f"teacher{number}": teacher for number, teacher in enumerate(teachers, start=1)}
-        self._stem = SharedStem(teachers)
+    Each method runs the one `network` that it is given, or else all. The frozen part runs once for all detectors.
+    """
+
+    def __init__(self, cfg: CfgNode, teachers: Sequence[Detector], controls: Sequence[Detector] = ()) -> None:
+        networks = {f"teacher{number}": [teacher] for number, teacher in enumerate(teachers, start=1)}
+        networks |= {FUSED: list(teachers) * (len(teachers) > 1), SUPERVISED: list(controls)}
+        self.networks = {name: detectors for name, detectors in networks.items() if detectors}
+        self._cfg, self._stem = cfg, SharedStem([*teachers, *controls])
         self._crowding, self._warned = Crowding.of(cfg), False
-        self.networks = list(self._teachers) + [FUSED] * (len(teachers) > 1)
+        self._batch_pixels = 0 if teachers[0].stem_cache else _BATCH_PIXELS[teachers[0].device.type]
 
-    def __call__(self, image: np.ndarray, network: str | None = None) -> dict[str, Detections]:
-        """`image` is (H, W, 3) RGB. With `network`, only what that one needs is run."""
-        return self._detect(*prepare_image(self._cfg, image), network)
+    def __call__(self, image: np.ndarray, network: str | None = None) -> Found:
+        return self.detect([image], network)[0]
 
-    def stream(self, files: Sequence[str | Path], network: str | None = None) -> Iterator[dict[str, Detections] | None]:
-        """One result for each file, in order. An unreadable file is named in the log and gives None."""
-        with loading(_Files(self._cfg, files), self._cfg) as items:
-            for item in items:
-                if isinstance(item, UserError):
-                    logger.warning("Left out: %s", item)
-                    yield None
-                else:
-                    yield self._detect(item[0], item[1], network)
+    def stream(self, files: Sequence[str | Path], network: str | None = None) -> Iterator[tuple[int, Found]]:
+        """The position and the detections of each file, in order. An unreadable file is only named in the log."""
+        for images in read_batches(files):
+            yield from zip(images, self.detect(list(images.values()), network), strict=True)
+
+    def detect(self, images: Sequence[np.ndarray], network: str | None = None) -> list[Found]:
+        """For (H, W, 3) RGB `images`. Validation, `eval`, `predict` and `load` all come through here."""
+        return self.detect_scaled([prepare_image(self._cfg, image) for image in images], network)
+
+    def detect_scaled(self, inputs: Sequence[Scaled], network: str | None = None) -> list[Found]:
+        """For `inputs` at the size that the detectors are to see. Those of one size run in batches, without padding."""
+        networks = {network: self.networks[network]} if network else self.networks
+        by_size, found = defaultdict(list), {}
+        for position, (image, _) in enumerate(inputs):
+            by_size[image.shape[1:]].append(position)
+        for positions in by_size.values():
+            for batch in batched(positions, lambda position: inputs[position][0][0].numel(), self._batch_pixels):
+                found.update(zip(batch, self._detect_batch([inputs[each] for each in batch], networks), strict=True))
+        return [found[position] for position in range(len(inputs))]
 
     @torch.no_grad()
-    def _detect(self, image: torch.Tensor, size: tuple[int, int], network: str | None) -> dict[str, Detections]:
-        view = self._stem.view([image.to(self._cfg.MODEL.DEVICE, non_blocking=True)])
-        found = {}
-        for name, teacher in self._teachers.items():
-            if network in (None, FUSED, name):
-                result = self._detect_with_room(teacher, features := view(teacher))
-                if teacher.has_masks:
-                    result.grids = (255 * teacher.segment(features, [result])).round().byte()
-                result = detector_postprocess(result, *size).to("cpu")
-                boxes, scores, classes = (
-                    each.numpy() for each in (result.pred_boxes.tensor, result.scores, result.pred_classes)
-                )
-                found[name] = Detections(boxes, scores, classes, result.grids.numpy() if teacher.has_masks else None)
-        if len(found) > 1:
-            fused = fuse(list(found.values()), iou=self._cfg.TEST.FUSION_IOU)
-            cap, scores = self._cfg.TEST.DETECTIONS_PER_IMAGE, torch.from_numpy(fused.scores)
-            found[FUSED] = fused if self._crowding and self._crowding.finds_more(scores[:cap], scores) else fused[:cap]
+    def _detect_batch(self, inputs: list[Scaled], networks: dict[str, list[Detector]]) -> list[Found]:
+        view = self._stem.view([image.to(self._cfg.MODEL.DEVICE, non_blocking=True) for image, _ in inputs])
+        detectors = dict.fromkeys(detector for members in networks.values() for detector in members)
+        found = {each: self._detections(each, view(each), [size for _, size in inputs]) for each in detectors}
+        return [
+            {name: self._fuse([found[each][position] for each in members]) for name, members in networks.items()}
+            for position in range(len(inputs))
+        ]
+
+    def _detections(self, detector: Detector, features: Features, sizes: list[tuple[int, int]]) -> list[Detections]:
+        results, found = self._detect_with_room(detector, features), []
+        if detector.has_masks:
+            grids = (255 * detector.segment(features, results)).round().byte()
+            for result, own in zip(results, grids.split([len(each) for each in results]), strict=True):
+                result.grids = own
+        for result, size in zip(results, sizes, strict=True):
+            result = detector_postprocess(result, *size).to("cpu")
+            arrays = (each.numpy() for each in (result.pred_boxes.tensor, result.scores, result.pred_classes))
+            found.append(Detections(*arrays, result.grids.numpy() if detector.has_masks else None))
         return found
 
-    def _detect_with_room(self, teacher: Detector, features: Features) -> Instances:
-        (first,), crowding = teacher.detect(features), self._crowding
-        if not (crowding and crowding.is_crowded(teacher, first.scores)):
-            return first
-        with crowding.raising(teacher):
-            (second,) = teacher.detect(features)
-        if not self._warned and (second.scores >= crowding.score).sum() > (room := crowding.raised.room(teacher)):
-            self._warned = True
-            logger.warning("An image seems to hold over %d objects, so some may be missed. Cut it into parts.", room)
-        return second if crowding.finds_more(first.scores, second.scores) else first
+    def _detect_with_room(self, detector: Detector, features: Features) -> list[Instances]:
+        results, crowding = detector.detect(features), self._crowding
+        crowded = [at for at, first in enumerate(results) if crowding and crowding.is_crowded(detector, first.scores)]
+        if not (crowding and crowded):
+            return results
+        with crowding.raising(detector):
+            second = detector.detect(features)
+        room = crowding.raised.room(detector)
+        for at in crowded:
+            if not self._warned and (second[at].scores >= crowding.score).sum() > room:
+                self._warned = True
+                logger.warning("An image seems to hold over %d objects, so some may be missed.", room)
+            if crowding.finds_more(results[at].scores, second[at].scores):
+                results[at] = second[at]
+        return results
+
+    def _fuse(self, members: list[Detections]) -> Detections:
+        if len(members) == 1:
+            return members[0]
+        fused = fuse(members, iou=self._cfg.TEST.FUSION_IOU)
+        cap, scores = self._cfg.TEST.DETECTIONS_PER_IMAGE, torch.from_numpy(fused.scores)
+        return fused if self._crowding and self._crowding.finds_more(scores[:cap], scores) else fused[:cap]

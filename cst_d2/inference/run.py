@@ -2,7 +2,7 @@
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast, overload
@@ -17,6 +17,7 @@ from cst_d2.checkpoint.weights import load_teachers
 from cst_d2.config.files import load_config
 from cst_d2.data.images import read_image
 from cst_d2.ensemble.ensemble import Ensemble
+from cst_d2.inference.batches import Item, area, batched, read_batches
 from cst_d2.inference.limits import crowded_score
 from cst_d2.inference.predictor import FUSED, Predictor, as_instances
 from cst_d2.structures.dataset import Sample
@@ -40,12 +41,15 @@ class Trained(ABC):
     threshold: float
 
     @abstractmethod
-    def detect(self, image: np.ndarray) -> Detections:
-        """The detections in `image`, which is (H, W, 3) 8-bit RGB."""
+    def detect_batch(self, images: Sequence[np.ndarray]) -> list[Detections]:
+        """The detections in each of a few `images`, which are (H, W, 3) 8-bit RGB."""
 
-    @abstractmethod
+    def detect(self, image: np.ndarray) -> Detections:
+        return self.detect_batch([image])[0]
+
     def detect_all(self, samples: Sequence[Sample]) -> list[Detections]:
         """The detections in each sample. An image that cannot be read is named in the log, and has none."""
+        return [Detections.empty() if found is None else found for found in _each_sample(samples, self.detect_batch)]
 
     @overload
     def __call__(self, images: ImageInput) -> Instances: ...
@@ -58,21 +62,40 @@ class Trained(ABC):
 
         An image is a file, a Pillow image or an (H, W, 3) array of 8-bit RGB.
         """
-        if not isinstance(images, ImageInput):
-            return [self._instances(image) for image in images]
-        return self._instances(images)
+        if isinstance(images, ImageInput):
+            return self([images])[0]
+        return [
+            _instances(found, pixels)
+            for batch in batched(map(_pixels, images), area)
+            for found, pixels in zip(self.detect_batch(batch), batch, strict=True)
+        ]
 
-    def _instances(self, image: ImageInput) -> Instances:
-        if not isinstance(image, ImageInput):
-            raise UserError(f"An image must be a file, a Pillow image or a NumPy array, not a {type(image).__name__}.")
-        pixels = image if isinstance(image, np.ndarray) else read_image(image)
-        if pixels.dtype != np.uint8 or pixels.shape[2:] != (3,):
-            raise UserError(f"An image array must be (H, W, 3) 8-bit RGB, not {pixels.shape} {pixels.dtype}.")
-        found = self.detect(np.ascontiguousarray(pixels))
-        instances = as_instances(found, pixels.shape[:2])
-        if found.masks is not None:
-            instances.pred_masks = ROIMasks(torch.from_numpy(found.masks) / 255)
-        return instances
+
+def _pixels(image: ImageInput) -> np.ndarray:
+    if not isinstance(image, ImageInput):
+        raise UserError(f"An image must be a file, a Pillow image or a NumPy array, not a {type(image).__name__}.")
+    pixels = image if isinstance(image, np.ndarray) else read_image(image)
+    if pixels.dtype != np.uint8 or pixels.shape[2:] != (3,):
+        raise UserError(f"An image array must be (H, W, 3) 8-bit RGB, not {pixels.shape} {pixels.dtype}.")
+    return np.ascontiguousarray(pixels)
+
+
+def _instances(found: Detections, pixels: np.ndarray) -> Instances:
+    instances = as_instances(found, pixels.shape[:2])
+    if found.masks is not None:
+        instances.pred_masks = ROIMasks(torch.from_numpy(found.masks) / 255)
+    return instances
+
+
+def _each_sample(samples: Sequence[Sample], detect: Callable[[list[np.ndarray]], list[Item]]) -> list[Item | None]:
+    """What `detect` gives for each sample's image, or None if that cannot be read."""
+    found: dict[int, Item] = {}
+    with progress_bar() as bar:
+        task = bar.add_task("predicting", total=len(samples), status="")
+        for images in read_batches([sample.file for sample in samples]):
+            found.update(zip(images, detect(list(images.values())), strict=True))
+            bar.advance(task, len(images))
+    return [found.get(position) for position in range(len(samples))]
 
 
 class TrainedRun(Trained):
@@ -93,9 +116,10 @@ class TrainedRun(Trained):
         results = self.folder.read_results()
         self._validation = {name: own for name, own in results.items() if own.get("step") == self.step}
         cfg.TEST.CROWDED_SCORE = crowded_score(cfg, [own for name, own in self._validation.items() if name != FUSED])
-        self.teachers = load_teachers(cfg, weights)
-        self.predictor = Predictor(cfg, self.teachers)
-        self.networks, self._marked = self.predictor.networks, marked_network(results)
+        detectors = load_teachers(cfg, replace(weights, networks=weights.networks + weights.controls))
+        self.teachers, self.controls = detectors[: len(weights.networks)], detectors[len(weights.networks) :]
+        self.predictor = Predictor(cfg, self.teachers, self.controls)
+        self.networks, self._marked = list(self.predictor.networks), marked_network(results)
         self.choose(network or self._marked or "teacher1", threshold)
 
     def choose(self, network: str, threshold: float | None = None) -> None:
@@ -119,22 +143,13 @@ class TrainedRun(Trained):
         teachers = self.networks[: len(self.teachers) if self._marked else 1]
         return max(teachers, key=lambda name: self._validation.get(name, {}).get("AP") or 0)
 
-    def detect(self, image: np.ndarray) -> Detections:
-        return self.predictor(image, self.network)[self.network].above(self.threshold)
+    def detect_batch(self, images: Sequence[np.ndarray]) -> list[Detections]:
+        return [found[self.network].above(self.threshold) for found in self.predictor.detect(images, self.network)]
 
-    def detect_all(self, samples: Sequence[Sample]) -> list[Detections]:
-        return [found.above(self.threshold) for found in self.detect_by_network(samples, self.network)[self.network]]
-
-    def detect_by_network(self, samples: Sequence[Sample], only: str | None = None) -> dict[str, list[Detections]]:
-        """For each network, or for `only` one, the detections in each sample before any threshold."""
-        found: dict[str, list[Detections]] = {name: [] for name in ([only] if only else self.networks)}
-        with progress_bar() as bar:
-            task = bar.add_task("predicting", total=len(samples), status="")
-            for each in self.predictor.stream([sample.file for sample in samples], only):
-                for name, own in found.items():
-                    own.append(each[name] if each else Detections.empty())
-                bar.advance(task)
-        return found
+    def detect_by_network(self, samples: Sequence[Sample]) -> dict[str, list[Detections]]:
+        """For each network, the detections in each sample before any threshold."""
+        found = _each_sample(samples, self.predictor.detect)
+        return {name: [each[name] if each else Detections.empty() for each in found] for name in self.networks}
 
 
 class TrainedEnsemble(Trained):
@@ -149,11 +164,8 @@ class TrainedEnsemble(Trained):
         self.classes, self.networks, self.network = summary["classes"], [FUSED], FUSED
         self.threshold = summary["rounds"][summary["result"]]["threshold"] if threshold is None else threshold
 
-    def detect(self, image: np.ndarray) -> Detections:
-        return self.fuse([member.detect(image) for member in self.members.values()], self.threshold)
-
-    def detect_all(self, samples: Sequence[Sample]) -> list[Detections]:
-        by_member = [member.detect_all(samples) for member in self.members.values()]
+    def detect_batch(self, images: Sequence[np.ndarray]) -> list[Detections]:
+        by_member = [member.detect_batch(images) for member in self.members.values()]
         return [self.fuse(found, self.threshold) for found in zip(*by_member, strict=True)]
 
     def fuse(self, found: Sequence[Detections], threshold: float) -> Detections:
@@ -170,7 +182,7 @@ def _member_folders(folder: RunFolder, summary: dict[str, Any]) -> dict[str, Pat
 def load_member(folder: Path, device: Device = None) -> Trained:
     """A run as the input of an ensemble: without a threshold, and with its two teachers fused if it has two."""
     run = load_run(folder, threshold=0, device=device)
-    run.network = run.networks[-1]
+    run.network = FUSED if FUSED in run.networks else "teacher1"
     return run
 
 

@@ -1,0 +1,63 @@
+"""A run's named networks, and batches of images."""
+
+import numpy as np
+import pytest
+import torch
+from helpers import DETECTORS, random_image
+from PIL import Image
+from untrained_runs import CROWDED, PIXELS, write_run
+
+import cst_d2
+from cst_d2.inference import batches, predictor
+from cst_d2.inference.batches import batched, read_batches
+from cst_d2.inference.run import load_member
+
+
+@pytest.mark.parametrize(("controls", "twin"), [((1,), "teacher2"), ((0, 1), "fused")])
+def test_the_controls_in_a_checkpoint_are_the_network_supervised(controls, twin, tmp_path):
+    file = write_run(tmp_path / "run") / "model_final.pth"
+    model = (content := torch.load(file))["model"]
+    for at, teacher in enumerate(controls):
+        prefix = f"teachers.{teacher}."
+        model |= {key.replace(prefix, f"controls.{at}."): model[key] for key in model if key.startswith(prefix)}
+    torch.save(content, file)
+    (file.parent / "results.json").write_text('{"supervised": {"default": true, "threshold": 0, "step": 1}}')
+    run = cst_d2.load(file.parent)
+    assert (run.network, run.networks) == ("supervised", ["teacher1", "teacher2", "fused", "supervised"])
+    found = run.detect(PIXELS)
+    assert len(found)
+    np.testing.assert_array_equal(found.boxes, run.predictor(PIXELS)[twin].boxes)
+    assert load_member(file.parent).network == "fused"
+
+
+@pytest.mark.parametrize("settings", [CROWDED["gfl"], DETECTORS["htc"]], ids=["crowded", "masks"])
+def test_an_image_has_the_same_detections_in_a_batch_as_alone(settings, tmp_path, monkeypatch):
+    monkeypatch.setitem(predictor._BATCH_PIXELS, "cpu", 10**6)
+    run = cst_d2.load(write_run(tmp_path / "run", settings), "teacher1", threshold=0)
+    images = [PIXELS, random_image(50, 90).permute(1, 2, 0).contiguous().numpy(), PIXELS[::-1].copy()]
+    for together, alone in zip(run.detect_batch(images), map(run.detect, images), strict=True):
+        assert len(alone)
+        np.testing.assert_allclose(together.scores, alone.scores, atol=1e-5)
+        np.testing.assert_allclose(np.sort(together.boxes, axis=0), np.sort(alone.boxes, axis=0), atol=1e-2)
+        assert alone.masks is None or np.abs(together.masks.astype(int) - alone.masks).max() <= 1
+
+
+def test_batches_keep_to_their_pixels():
+    assert list(batched([3, 4, 4, 20, 1, 9, 2], int, 10)) == [[3, 4], [4], [20], [1, 9], [2]]
+    assert list(map(len, batched([0] * 40, int))) == [16, 16, 8]
+
+
+def test_files_come_in_order_without_the_broken_ones_and_a_huge_one_is_not_read_ahead(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(batches, "_MOST_PIXELS", 1000)
+    monkeypatch.setattr(batched, "__defaults__", (1000,))
+    files, opened = [tmp_path / f"{number}.png" for number in range(20)], []
+    for number, file in enumerate(files):
+        Image.new("L", (80, 70) if number == 18 else (4, 4), number).save(file)
+    files[3].write_text("broken")
+    read = batches.read_image
+    monkeypatch.setattr(batches, "read_image", lambda file: opened.append(file) or read(file))
+    seen = []
+    for images in read_batches(files):
+        seen += [image[0, 0, 0] for image in images.values()]
+        assert (files[18] in opened) == (18 in seen)
+    assert seen == [number for number in range(20) if number != 3] and "3.png" in caplog.text
