@@ -5,7 +5,13 @@ from typing import Any
 
 from cst_d2.utils.dotted import flatten
 
-MACHINE = ("DATALOADER.NUM_WORKERS", "MODEL.DEVICE", "SOLVER.CHECKPOINT_PERIOD", "SOLVER.IMG_PER_PASS")
+MACHINE = (
+    "DATALOADER.NUM_WORKERS",
+    "MODEL.DEVICE",
+    "SOLVER.CHECKPOINT_PERIOD",
+    "SOLVER.COMPILE",
+    "SOLVER.IMG_PER_PASS",
+)
 """These fit a run to the machine that it is on."""
 
 NO_EFFECT = (

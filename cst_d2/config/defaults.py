@@ -92,6 +92,7 @@ def add_cst_config(cfg: CfgNode) -> None:
     cfg.SOLVER.IMG_PER_BATCH_LABEL = 32  # per update, over all devices
     cfg.SOLVER.IMG_PER_BATCH_UNLABEL = 32
     cfg.SOLVER.IMG_PER_PASS = 4  # most labelled, and most unlabelled, images on a device at once
+    cfg.SOLVER.COMPILE = False  # torch.compile for the backbone and heads, in training steps
     cfg.SOLVER.EPOCHS = 0  # of the labelled images; sets MAX_ITER where that is 0, and scores at least every epoch
     cfg.SOLVER.EPOCH_STEPS = ()  # with EPOCHS, in place of STEPS: the epochs after which the learning rate is cut
     cfg.SOLVER.OPTIMIZER = "sgd"

@@ -85,12 +85,14 @@ def build_optimizer(cfg: CfgNode, students: nn.Module) -> torch.optim.Optimizer:
 
 
 class StudentOptimizer:
-    """Makes one all-reduce for each student and update, whatever the micro-batches held."""
+    """Steps any number of networks. It makes one all-reduce for each, however many micro-batches an update has."""
 
     def __init__(
         self, cfg: CfgNode, students: Sequence[nn.Module], build: Callable[[], torch.optim.Optimizer] | None = None
     ) -> None:
         self._gradients = [_flat_gradient(student) for student in students]
+        self._students = list(students)
+        self._all_reduces: dict[nn.Module, Any] = {}  # that this update has started
         self._device = self._gradients[0].device
         self.dtype = reduced_dtype(self._device) if cfg.SOLVER.AMP.ENABLED else None
         self.optimizer = build() if build else build_optimizer(cfg, nn.ModuleList(students))
@@ -119,11 +121,23 @@ class StudentOptimizer:
         if self.scaler.is_enabled():
             self._loss += loss.detach()
 
+    def start_all_reduce(self, student: nn.Module) -> None:
+        """Start summing a network's finished gradient over the processes, while the next network's is computed.
+
+        Every process must name the networks in the same order. `step` does it for those that were not named.
+        """
+        if comm.get_world_size() > 1 and student not in self._all_reduces:
+            gradient = self._gradients[self._students.index(student)]  # each loss was already weighted by its share
+            self._all_reduces[student] = distributed.all_reduce(gradient, async_op=True)
+
     def step(self, step: int) -> None:
         """Apply and clear the gradients. If any is not finite, on any process, all processes keep their weights."""
-        if comm.get_world_size() > 1:
-            for gradient in self._gradients + [self._loss] * self.scaler.is_enabled():
-                distributed.all_reduce(gradient)  # a sum: each loss was already weighted by its share
+        for student in self._students:
+            self.start_all_reduce(student)
+        if self._all_reduces and self.scaler.is_enabled():
+            distributed.all_reduce(self._loss)
+        while self._all_reduces:
+            self._all_reduces.popitem()[1].wait()
         self.scaler.unscale_(self.optimizer)
         norms = torch.stack([torch.linalg.vector_norm(gradient, self._norm_type) for gradient in self._gradients])
         if self._max_norm is not None:

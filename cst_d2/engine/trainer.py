@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import cached_property
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +36,7 @@ from cst_d2.engine.writers import LogWriter, MetricsWriter, TensorBoardWriter
 from cst_d2.evaluation.diagnostics import Audit
 from cst_d2.evaluation.evaluate import Evaluation, Evaluators
 from cst_d2.evaluation.scores import Results, format_results
+from cst_d2.modeling.compiling import compiling
 from cst_d2.report import write_report
 from cst_d2.report.evidence import save_evidence
 from cst_d2.report.record import Record
@@ -190,12 +192,14 @@ class CycleTrainer(TrainerBase):
 
     def run_step(self, batches: Iterable[Batch] | None = None) -> None:
         """One update from this process's micro-batches, which are by default the loader's next."""
-        for batch in self._timed(batches):
+        optimizer = self.student_optimizer
+        for batch, following in pairwise(chain(self._timed(batches), [None])):
+            assert batch is not None
             torch.manual_seed(batch.seed)
-            with self.student_optimizer.autocast():
-                outcome = self.model.accumulate_gradients(batch.to(self.device), self.student_optimizer.backward)
-                self.losses.add(outcome)
-        self.student_optimizer.step(self.step)
+            finished = None if following else optimizer.start_all_reduce
+            with optimizer.autocast(), compiling(self.cfg.SOLVER.COMPILE):
+                self.losses.add(self.model.accumulate_gradients(batch.to(self.device), optimizer.backward, finished))
+        optimizer.step(self.step)
         self.losses.steps += 1
         self.step += 1
         self.model.update_teachers(self.step)

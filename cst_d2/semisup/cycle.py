@@ -99,8 +99,13 @@ class CycleSelfTraining(nn.Module):
         self.stem.share()
         return self
 
-    def accumulate_gradients(self, batch: Batch, backward: Callable[[Tensor], None]) -> Outcome:
-        """Lines 3 to 15 of Algorithm 1. Each term goes to `backward` at once, so one graph is alive at a time."""
+    def accumulate_gradients(
+        self, batch: Batch, backward: Callable[[Tensor], None], finished: Callable[[Detector], None] | None = None
+    ) -> Outcome:
+        """Lines 3 to 15 of Algorithm 1. Each term goes to `backward` at once, so one graph is alive at a time.
+
+        `finished` is called with each trained network after its last term.
+        """
         outcome = Outcome()
 
         def learn(name: str, losses: dict[str, Tensor], share: float, weight: float = 1.0) -> None:
@@ -111,6 +116,8 @@ class CycleSelfTraining(nn.Module):
         labeled, truth = self.stem.view(batch.labeled), Targets(batch.targets, progress=batch.progress)
         for number, student in enumerate(self.students, start=1):
             learn(f"student{number}/labeled", student.losses(labeled(student), truth), batch.labeled_share)
+            if finished and not batch.weak:
+                finished(student)
         del labeled, truth
         if not batch.weak:  # burn-in
             return outcome
@@ -129,6 +136,8 @@ class CycleSelfTraining(nn.Module):
             targets = Targets(labels, regress, self.separate_means, batch.progress)
             losses = student.losses(strong(student), targets)
             learn(f"student{number}/unlabeled", losses, batch.unlabeled_share, self.unlabeled_weight)
+            if finished:
+                finished(student)
         return outcome
 
     def label(self, images: Images) -> list[list[Instances]]:

@@ -59,7 +59,7 @@ def test_processes_keep_identical_weights_when_one_has_no_boxes_or_a_bad_loss(tm
     done = run_python(*torchrun, free_port(), Path(__file__).with_name("two_processes.py"), tmp_path)
     assert done.returncode == 0, done.stderr
     first, second = (torch.load(tmp_path / f"rank{rank}.pt") for rank in range(2))
-    assert same_tensors(first["model"], second["model"])
+    assert same_tensors(first["model"], second["model"]) and same_tensors(first["model"], first["without_overlap"])
     assert metrics(tmp_path)[3]["skipped_steps"] == 1 and all(each.isfinite().all() for each in first["model"].values())
     assert first["labeled"] == second["labeled"] == json.loads((tmp_path / "split.json").read_text())["labeled"]
     assert metrics(tmp_path)[3]["pseudo/per_image"] == 2.5  # five on the first process, none on the second

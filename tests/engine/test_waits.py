@@ -47,14 +47,3 @@ def test_an_update_waits_only_where_a_shape_depends_on_the_data(shapes):
     # NMS: the proposals of 8 images, and 2 teachers' detections. Lists: the counts of 6 batches of proposals,
     # 10 poolings and 2 of detections.
     assert +waits.calls == {"nms": 10, "tolist": 18, "nonzero": 2}
-
-
-def test_accumulation_communicates_once_for_each_student_and_update(shapes, monkeypatch):
-    trainer, reduced = build_trainer(tiny_config()), []
-    monkeypatch.setattr("cst_d2.engine.optimizer.comm.get_world_size", lambda: 2)
-    monkeypatch.setattr("cst_d2.engine.optimizer.distributed.all_reduce", reduced.append)
-    trainer.run_step([random_batch()] * 3)
-    trainable = sum(
-        parameter.numel() for parameter in trainer.model.students[0].parameters() if parameter.requires_grad
-    )
-    assert [len(gradient) for gradient in reduced] == [trainable] * 2

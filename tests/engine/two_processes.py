@@ -1,12 +1,13 @@
 """Trains on every process that torchrun starts; the second never has a box, and once a loss that is not finite.
 
-Each saves its own weights.
+Each saves its own weights, and those of a second training whose all-reduces all wait for the last backward.
 """
 
 import sys
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import torch
 from detectron2.utils import comm
@@ -18,19 +19,28 @@ from cst_d2.data.loader import MicroBatches
 from cst_d2.engine.jobs import train
 from cst_d2.engine.launch import launch
 from cst_d2.engine.optimizer import StudentOptimizer
+from cst_d2.semisup.cycle import CycleSelfTraining
+
+
+def trained(folder):
+    cfg = tiny_config(f"SEMISUPNET.BBOX_THRESHOLD {1 if comm.get_rank() else 0.01}", "OUTPUT_DIR", folder)
+    backward, factors = StudentOptimizer.backward, [torch.nan] * comm.get_rank()
+    spoilt = lambda self, loss: backward(self, loss * (factors.pop() if factors else 1))  # noqa: E731
+    with mock.patch.object(StudentOptimizer, "backward", spoilt), mock.patch("cst_d2.engine.trainer.write_report"):
+        return train(cfg)
 
 
 def job(folder):
-    cfg = tiny_config(f"SEMISUPNET.BBOX_THRESHOLD {1 if comm.get_rank() else 0.01}", "OUTPUT_DIR", folder)
     if comm.get_rank():
         load = MicroBatches.__getitem__
         MicroBatches.__getitem__ = lambda *key: replace(
             batch := load(*key), targets=[each[:0] for each in batch.targets]
         )
-        backward, factors = StudentOptimizer.backward, [torch.nan]
-        StudentOptimizer.backward = lambda self, loss: backward(self, loss * (factors.pop() if factors else 1))
-    trainer = train(cfg)
+    trainer = trained(folder)
     content = {"model": trainer.model.state_dict(), "labeled": [sample.file for sample in trainer.data.labeled]}
+    accumulate = CycleSelfTraining.accumulate_gradients
+    CycleSelfTraining.accumulate_gradients = lambda self, batch, backward, _: accumulate(self, batch, backward)
+    content["without_overlap"] = trained(f"{folder}/plain").model.state_dict()
     torch.save(content, f"{folder}/rank{comm.get_rank()}.pt")
 
 
