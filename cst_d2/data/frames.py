@@ -9,10 +9,12 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from cst_d2.data.sampled_frames import moments
 from cst_d2.data.sources import own_folder
 
 _NEAR = 0.1  # the gap of two images that show nearly the same
 _NEXT = 0.25  # the largest gap from one frame of a video to the next
+_MARGIN = 2.0  # seconds before and after known frames that count as their moment
 
 
 def name_order(file: str) -> tuple[str | int, ...]:
@@ -27,8 +29,14 @@ def alike_series(files: Sequence[str], thumbnails: np.ndarray) -> list[list[int]
 
 
 def videos(files: Sequence[str], thumbnails: np.ndarray) -> list[list[int]]:
-    """Positions of each video's frames. Unlike images that merely look alike, frames differ more with each step."""
-    levels, found = _normalized(thumbnails), []
+    """Positions of each video's frames, in order."""
+    levels = _normalized(thumbnails)
+    return _fading_series(files, levels) + [list(video) for video in moments(files, levels)]
+
+
+def _fading_series(files: Sequence[str], levels: np.ndarray) -> list[list[int]]:
+    """Unlike images that merely look alike, frames differ more with each step."""
+    found = []
     for runs in _runs(files, levels, _NEXT):
         fading = []
         for run in runs:
@@ -50,6 +58,10 @@ def video_siblings(files: Sequence[str], thumbnails: np.ndarray, known: int, *, 
                     last = at
                 elif last is not None and not (near and _gaps(levels[at], levels[last]) > _NEAR):
                     found[at] = last
+    for video in moments(files, levels) if near else ():  # times are known, so the whole stretch can be spared
+        if own := [at for at in video if at < known]:
+            start, end = video[own[0]] - _MARGIN, video[own[-1]] + _MARGIN
+            found = {at: own[0] for at, seconds in video.items() if at >= known and start <= seconds <= end} | found
     return found
 
 

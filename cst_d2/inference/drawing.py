@@ -17,6 +17,8 @@ from cst_d2.structures.detections import Detections
 from cst_d2.structures.mask_grids import under_box
 
 _LONGEST = 60  # letters in a caption
+_SIDES = (640, 1920, 8000)  # of a picture: the least, the usual most, and the most if the boxes are small
+_VISIBLE = 32  # pixels of the median box
 
 
 def class_colour(index: int) -> tuple[int, int, int]:
@@ -72,7 +74,7 @@ def draw(
     pen, text_size = ImageDraw.Draw(picture), text_size or max(11, max(picture.size) // 50)
     boxes = list(zip(found.boxes * scale, map(class_colour, found.classes), map(_one_line, captions), strict=True))
     for box, colour, _ in reversed(boxes):
-        pen.rectangle(box.tolist(), outline=colour, width=max(2, max(picture.size) // 400))
+        pen.rectangle(box.tolist(), outline=colour, width=max(2, text_size // 8))
     for box, colour, caption in reversed(boxes):
         if caption:
             font = _font(_font_file(frozenset(caption).union(string.digits)), text_size)
@@ -81,6 +83,18 @@ def draw(
             pen.rectangle((left, top, left + width, top + height), fill=colour)
             pen.text((left + 2, top + text_size), caption, fill="black", font=font, anchor="ls")
     return picture
+
+
+def annotated(image: np.ndarray, found: Detections, classes: Sequence[str], *, steady: bool = False) -> Image.Image:
+    """`image` with captioned boxes, at a size at which they can be seen. If `steady`, no size depends on the boxes."""
+    own = max(image.shape[:2])
+    side = min(max(_SIDES[0], own), _SIDES[1])
+    text_size = side // 60
+    if len(found) and not steady:
+        box = max(1.0, np.median(np.sqrt((found.boxes[:, 2:] - found.boxes[:, :2]).prod(axis=1)))) / own
+        side = max(side, min(round(_VISIBLE / box), own, _SIDES[2]))
+        text_size = min(side // 50, round(box * side / 3))
+    return draw(image, found, score_captions(found, classes), long_side=side, text_size=max(11, text_size))
 
 
 def score_captions(found: Detections, classes: Sequence[str]) -> list[str]:

@@ -12,4 +12,8 @@ def digest(content: Any) -> str:
 
 
 def file_digest(file: str | Path) -> str:
-    return hashlib.sha256(Path(file).read_bytes()).hexdigest()
+    hashed = hashlib.sha256()
+    with Path(file).open("rb") as stream:
+        while part := stream.read(2**20):
+            hashed.update(part)
+    return hashed.hexdigest()

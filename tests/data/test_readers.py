@@ -339,4 +339,6 @@ def test_a_comment_in_a_class_list_does_not_shift_the_classes(tmp_path):
 def test_videos_among_unlabelled_images_are_counted(tmp_path):
     picture(tmp_path / "a.jpg")
     text(tmp_path / "clip.MP4", "")
-    assert "videos are left out (save their frames as images): 1" in said(read_unlabeled(tmp_path))
+    assert "videos are left out, unless they are given as --unlabeled: 1" in said(
+        read_unlabeled(tmp_path, videos=False)
+    )

@@ -77,9 +77,9 @@ def select_split(labels: Labels, split: str | None, default: tuple[str, ...]) ->
     return chosen
 
 
-def read_unlabeled(path: str | Path) -> Dataset:
-    """The images in a folder, or those that a label file names, less any val and test splits."""
-    return with_images(training_images(absolute(path)), decode=True)
+def read_unlabeled(path: str | Path, *, videos: bool = True) -> Dataset:
+    """The images of a folder or a label file, and sampled frames of `videos`, less any val and test splits."""
+    return with_images(training_images(absolute(path), videos=videos), decode=True)
 
 
 def with_images(labels: Labels, *, decode: bool) -> Dataset:

@@ -23,7 +23,7 @@ def note_unused_images(labels: Labels, files: Files) -> None:
     for suffixes, cause in (
         (IMAGE_SUFFIXES, "images without a label file, or that the labels and their splits do not list, are left out"),
         (UNSUPPORTED_SUFFIXES, UNSUPPORTED),
-        (VIDEO_SUFFIXES, "videos are left out (save their frames as images)"),
+        (VIDEO_SUFFIXES, "videos are left out, unless they are given as --unlabeled"),
     ):
         labels.leave_out((file for suffix in suffixes for file in files[suffix] if str(file) not in known), cause)
 
