@@ -52,6 +52,23 @@ def load(
     return load_run(run, network, threshold, device)
 
 
+def suggest(
+    images: str | Path | Sequence[str | Path],
+    *,
+    count: int,
+    out: str | Path,
+    run: str | Path | None = None,
+    candidates: int | None = None,
+) -> list[Path]:
+    """Choose the next images to label as `cst-d2 suggest` does, and return them, best first."""
+    from cst_d2.data.given import as_paths
+    from cst_d2.suggesting.suggest import suggest_files
+    from cst_d2.utils.console import logging_to_console
+
+    with logging_to_console():
+        return suggest_files(as_paths(images), count, Path(out), Path(run) if run else None, candidates)
+
+
 def add_cst_config(cfg: "CfgNode") -> None:
     """Add this project's keys to a Detectron2 config, and register its models for `build_model`."""
     from cst_d2.config import defaults, files  # noqa: F401  (`files` quiets Detectron2's downloader)

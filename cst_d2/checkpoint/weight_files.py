@@ -158,13 +158,18 @@ def _unbiased_teacher(state: State) -> State:
     return student if student and (bias is None or not bias.any()) else teacher
 
 
-def _read_timm(source: str) -> Weights:
-    """A pretrained timm model as a backbone, under timm's own keys."""
+def create_pretrained(source: str, **options: Any) -> Any:
+    """The timm model that `timm://NAME` names, with its pretrained weights."""
     try:
         import timm
 
-        model: Any = timm.create_model(source.removeprefix(TIMM), pretrained=True)
+        return timm.create_model(source.removeprefix(TIMM), pretrained=True, **options)
     except Exception as error:  # timm and the hub client share no base class for an unknown name or no network
         raise _download_failed(source, error) from error
+
+
+def _read_timm(source: str) -> Weights:
+    """A pretrained timm model as a backbone, under timm's own keys."""
+    model = create_pretrained(source)
     state = {BACKBONE + key: value for key, value in model.state_dict().items() if "num_batches" not in key}
     return Weights(source, [state], timm_config=model.pretrained_cfg)

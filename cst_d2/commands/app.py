@@ -54,7 +54,7 @@ def _options(
 
 
 for name in (
-    *("setup", "fetch", "demo", "check", "train", "eval", "predict", "export"),
+    *("setup", "fetch", "demo", "check", "suggest", "train", "eval", "predict", "export"),
     *("report", "tables", "models", "masks", "fuse", "score", "rounds"),
 ):
     app.command(name, cls=_Command)(import_module(f"cst_d2.commands.{name}").command)

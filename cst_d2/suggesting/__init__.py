@@ -1,0 +1,1 @@
+"""Chooses the images that are most worth labelling next."""
