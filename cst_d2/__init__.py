@@ -12,6 +12,11 @@ if TYPE_CHECKING:
     from cst_d2.inference.run import Trained
 
 
+def _path(given: str | Path) -> Path:
+    """No shell has expanded a ~ in it."""
+    return Path(given).expanduser()
+
+
 def train(
     *,
     out: str | Path,
@@ -31,10 +36,12 @@ def train(
     from cst_d2.utils.console import logging_to_console
     from cst_d2.utils.dotted import as_pairs
 
+    if str(options.get("init")).startswith("~"):
+        options["init"] = _path(options["init"])
     overrides = as_pairs(dict(settings)) if isinstance(settings, Mapping) else list(settings)
     with logging_to_console():
-        train_on_files(Request(**options), Path(out), resume=resume, processes=num_gpus, overrides=overrides)
-    return Path(out)
+        train_on_files(Request(**options), _path(out), resume=resume, processes=num_gpus, overrides=overrides)
+    return _path(out)
 
 
 def load(
@@ -49,7 +56,63 @@ def load(
     """
     from cst_d2.inference.run import load_run  # PyTorch takes seconds to import, and may be absent
 
-    return load_run(run, network, threshold, device)
+    return load_run(_path(run), network, threshold, device)
+
+
+def predict(
+    run: "str | Path | Trained",
+    inputs: str | Path | Sequence[str | Path],
+    *,
+    out: str | Path,
+    formats: str | Sequence[str] = (),
+    pictures: bool = True,
+    fps: float | None = None,
+) -> Path:
+    """Write what `cst-d2 predict` writes, and return that folder. `run` is a run's folder, or what `load` gave."""
+    from cst_d2.data.given import as_paths
+    from cst_d2.inference.predict import predict_files
+    from cst_d2.utils.console import logging_to_console
+
+    with logging_to_console():
+        detector = load(run) if isinstance(run, str | Path) else run
+        names = [formats] if isinstance(formats, str) else formats
+        return predict_files(detector, as_paths(inputs), _path(out), names, pictures, fps)
+
+
+def evaluate(
+    run: str | Path, data: str | Path, *, split: str | None = None, images: str | Path | None = None
+) -> dict[str, dict[str, Any]]:
+    """The figures of `cst-d2 eval --json`, by network. The one that `predict` uses has `default`."""
+    from cst_d2.evaluation.rescore import score_run
+    from cst_d2.utils.console import logging_to_console
+
+    with logging_to_console():
+        return score_run(_path(run), _path(data), split, _path(images) if images else None)
+
+
+def score(
+    predictions: str | Path,
+    data: str | Path,
+    *,
+    split: str | None = None,
+    images: str | Path | None = None,
+    threshold: float = 0.0,
+) -> dict[str, Any]:
+    """The figures of `cst-d2 score --json`, for a prediction file. It needs no PyTorch."""
+    from cst_d2.evaluation.score_file import score_file
+    from cst_d2.utils.console import logging_to_console
+
+    with logging_to_console():
+        return score_file(_path(predictions), _path(data), split, _path(images) if images else None, threshold)
+
+
+def export_model(run: str | Path, *, out: str | Path, format: str = "onnx", network: str | None = None) -> list[Path]:
+    """Export as `cst-d2 export` does, and return the files. `format` is onnx or detectron2."""
+    from cst_d2.export.run import export_run, load_for_export
+    from cst_d2.utils.console import logging_to_console
+
+    with logging_to_console():
+        return export_run(load_for_export(_path(run), network), format, _path(out))
 
 
 def suggest(

@@ -7,8 +7,10 @@ from typing import Any
 
 import numpy as np
 from detectron2.config import CfgNode
+from torch import Tensor
 
 from cst_d2.checkpoint.weight_files import BACKBONE, MASK_HEADS, State, Weights, read_weights
+from cst_d2.data.classes import class_positions
 from cst_d2.modeling.backbone.frozen_vit import DETAIL
 from cst_d2.modeling.build import build_detector
 from cst_d2.modeling.detector import Detector
@@ -99,8 +101,26 @@ def load_teachers(cfg: CfgNode, weights: Weights) -> list[Detector]:
     return teachers
 
 
+def _by_class(key: str, learned: Tensor, before: list[str], fresh: Tensor, classes: list[str]) -> Tensor | None:
+    """`fresh` with the rows that `learned` has for the classes it knows. None if no class or no row can be matched.
+
+    A layer has a row for each class, or four in a box regressor. One more, at the end, is the background's.
+    """
+    rows, known = 4 if ".bbox_pred." in key else 1, class_positions(classes, before)
+    if not known or not fresh.dim() or learned.shape[1:] != fresh.shape[1:]:
+        return None
+    if len(learned) == len(fresh) == rows:  # all classes share it
+        return learned
+    if (extra := len(fresh) - rows * len(classes)) not in (0, 1) or len(learned) != rows * len(before) + extra:
+        return None
+    merged = fresh.clone()
+    for new, old in (known | {len(classes): len(before)}).items():
+        merged[rows * new : rows * (new + 1)] = learned[rows * old : rows * (old + 1)]
+    return merged
+
+
 def initialize(cfg: CfgNode, students: Sequence[Detector], weights: Weights, classes: list[str]) -> None:
-    """Loads a backbone or a detector into the students. The class layers stay new if it was for other classes."""
+    """Loads a backbone or a detector into the students. Classes keep their rows in the class layers, by name."""
     if weights.timm_config:
         _require_timm_input(cfg, weights.source, weights.timm_config)
     detail_source = cfg.MODEL.BACKBONE.DETAIL_WEIGHTS
@@ -122,12 +142,20 @@ def initialize(cfg: CfgNode, students: Sequence[Detector], weights: Weights, cla
             per_class = [key for key in own if key.startswith(student.class_layers)]
             resized = any(key in state and state[key].shape != own[key].shape for key in per_class)
             new = per_class if resized or weights.classes not in (None, classes) else []
+            rows = {
+                key: _by_class(key, state[key], weights.classes or [], own[key], classes) for key in new if key in state
+            }
+            carried = {key: value for key, value in rows.items() if value is not None}
+            state, new = state | carried, [key for key in new if key not in carried]
             new += [key for key in own if key.startswith(MASK_HEADS) and key not in state and key not in new]
             state = {key: value for key, value in state.items() if key in own or not key.startswith(MASK_HEADS)}
             wanted = [key for key in own if key not in new]
         _load(student, state, wanted, weights.source)
     share_frozen(students)
     logger.info("Starting from the %s in %s.", "backbone" if weights.is_backbone else "detector", weights.source)
+    known = class_positions(classes, weights.classes or [])
+    if known and (added := [name for at, name in enumerate(classes) if at not in known]):
+        logger.info("These classes are new to it: %s", _some(added))
     if new:
         logger.info(
             "It was trained on other classes or with other mask heads, so these layers start anew: %s", _some(new)

@@ -6,13 +6,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from cst_d2.data.check import format_summary, log_problems, summarize
-from cst_d2.data.readers import TRAINING, read_named_split, read_unlabeled, select_split, with_images
+from cst_d2.data.readers import TRAINING, read_unlabeled, select_split, with_images
 from cst_d2.data.readers.assemble import assemble
+from cst_d2.data.readers.cvat import UNREVIEWED
 from cst_d2.data.readers.formats import identify
+from cst_d2.data.readers.labels import Labels
+from cst_d2.data.readers.review import reviewed_images, untouched_images
 from cst_d2.structures.dataset import Dataset
 from cst_d2.utils.errors import UserError
 
 logger = logging.getLogger(__name__)
+AGREEMENT = "Scores on them only say how well the run agrees with that model."
 Paths = str | Path | Sequence[str | Path] | None
 
 
@@ -26,13 +30,15 @@ class Given:
     unlabeled: list[Dataset]
     test: list[Dataset]  # the test splits of the labelled sets
     unused: dict[str, str] = field(default_factory=dict)  # from the files of their unused splits to the cause
+    reviewed: set[str] = field(default_factory=set)  # the images that a person has finished, if the format says so
+    untouched: list[set[str]] = field(default_factory=list)  # each labelled set's images with a model's labels
 
     def datasets(self) -> list[Dataset]:
         return [each for each in (*self.labeled, *self.own_val, self.val, *self.unlabeled, *self.test) if each]
 
 
 def as_paths(given: Paths) -> tuple[Path, ...]:
-    return (Path(given),) if isinstance(given, str | Path) else tuple(map(Path, given or ()))
+    return tuple(Path(each).expanduser() for each in ([given] if isinstance(given, str | Path) else given or ()))
 
 
 def read_given(labeled: Paths, unlabeled: Paths, val: str | Path | None, images: str | Path | None) -> Given:
@@ -42,9 +48,12 @@ def read_given(labeled: Paths, unlabeled: Paths, val: str | Path | None, images:
     given, images = Given([], [], None, [], []), Path(images) if images else None
     for path in as_paths(labeled):
         labels = (source := identify(path)).read(images)
+        _drop_tag(labels)
+        given.reviewed |= reviewed_images(labels)
         splits = [] if source.is_one_split else labels.splits()
         training = select_split(labels, None, TRAINING)
         given.labeled.append(_reported("Labelled", with_images(training, decode=True)))
+        given.untouched.append(untouched_images(labels))
         own = not val and {"train", "val"} <= {*splits}
         given.own_val.append(_reported("Validation", with_images(labels.only("val"), decode=True)) if own else None)
         if "test" in splits:
@@ -56,13 +65,32 @@ def read_given(labeled: Paths, unlabeled: Paths, val: str | Path | None, images:
                 given.unused |= dict.fromkeys(map(str, files), f"images are in the {name} split")
                 used |= files
     if val:
-        given.val = _reported("Validation", read_named_split(Path(val), None, ("val", "test"), images))
+        _drop_tag(labels := identify(val).read(images))
+        labels = select_split(labels, None, ("val", "test"))
+        if untouched := untouched_images(labels):
+            logger.warning("%d images of %s are model-labelled and unchanged. %s", len(untouched), val, AGREEMENT)
+        given.val = _reported("Validation", with_images(labels, decode=True))
     for path in as_paths(unlabeled):
         logger.info("Checking the unlabelled images in %s ...", path)
         given.unlabeled.append(pool := read_unlabeled(path))
         log_problems(pool)
         logger.info("Unlabelled: %s images\n", f"{len(pool.samples):,}")
     return given
+
+
+def _drop_tag(labels: Labels) -> None:
+    """CVAT's other export formats list our tag as a class, and drop it from the images."""
+    if UNREVIEWED not in labels.classes:
+        return
+    at = labels.classes.index(UNREVIEWED)
+    if not any(label.category == at for record in labels.records for _, label in record.annotations):
+        labels.reorder([*labels.classes[:at], *labels.classes[at + 1 :], UNREVIEWED])
+        labels.classes.pop()
+        logger.warning(
+            "%s does not say which images were reviewed, so all count as reviewed. "
+            'If some were not, export them as "CVAT for images".',
+            labels.path,
+        )
 
 
 def _reported(role: str, dataset: Dataset) -> Dataset:

@@ -38,7 +38,8 @@ class History:
         return self.labeled + self.unlabeled
 
 
-def _run_of(weights: str | Path) -> RunFolder:
+def run_of(weights: str | Path) -> RunFolder:
+    """Of a run's folder, or of a checkpoint in it."""
     return RunFolder(Path(weights) if Path(weights).is_dir() else Path(weights).resolve().parent)
 
 
@@ -49,7 +50,7 @@ def _joined(histories: Iterable[History]) -> History:
 
 def inherited_history(weights: Iterable[str | Path]) -> History:
     """Of the runs that these folders or checkpoints belong to. Other weights, such as URLs, have none."""
-    return _joined(read_history(_run_of(each)) for each in weights if each and os.path.exists(each))  # noqa: PTH110
+    return _joined(read_history(run_of(each)) for each in weights if each and os.path.exists(each))  # noqa: PTH110
 
 
 def record_images(
@@ -97,7 +98,7 @@ def _from_lists(folder: RunFolder, descendants: tuple[Path, ...] = ()) -> Histor
             stored = checksums[image.file]
             getattr(history, role).append(image if stored in ("", image.checksum) else Identity(image.file, 0, stored))
     if (init := load_json(folder.request).get("init")) and Path(init).exists() and folder.path not in descendants:
-        before = _from_lists(_run_of(init), (*descendants, folder.path))
+        before = _from_lists(run_of(init), (*descendants, folder.path))
         history.labeled += before.labeled
         history.unlabeled += before.unlabeled
     return history

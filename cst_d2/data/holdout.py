@@ -35,13 +35,14 @@ def choose_validation(
 ) -> tuple[set[str], bool]:
     """The files to hold out, and whether they are whole sources. The choice is the same for every seed.
 
-    Nothing that `history` trained on is chosen, and its validation images come first. A `share` of 0 takes only those.
+    Nothing that `history` trained on is chosen, and all its validation images are. A `share` of 0 takes only those.
     The `others` may show that two labelled ones are frames of one video.
     """
     images = identities(dataset)
     count = len(images)
     wanted = max(1, round(share * count if share else min(_SHARE * count, _MOST))) if share != 0 else 0
     copies, earlier = find_copies(history.trained, images), find_copies(history.val, images)
+    kept = earlier.keys() - copies.keys()
     shown = [{label.category for label in sample.objects} for sample in dataset.samples]
 
     def choose(groups: list[Group], *, scenes: bool) -> set[str]:
@@ -50,11 +51,12 @@ def choose_validation(
         first = [at for at in free if any(images[each].file in earlier for each in groups[at])]
         classes = [set().union(*(shown[each] for each in group)) for group in groups]
         chosen = _choose([len(group) for group in groups], classes, free, first, wanted)
-        return {images[each].file for at in chosen for each in groups[at]}
+        return {images[each].file for at in chosen for each in groups[at]} | kept
 
     groups = _groups(images, others, scenes=True)
     whole = choose([groups[at] for at in np.random.RandomState(0).permutation(len(groups))], scenes=True)
-    if 4 * len(whole) >= wanted:
+    apart = kept.isdisjoint(find_siblings(history.trained, images))
+    if 4 * len(whole) >= wanted and apart:
         return whole, True
     # Nearly everything has one source. Its last images are the least like the others.
     lateness = {
@@ -63,7 +65,7 @@ def choose_validation(
         for rank, each in enumerate(sorted(group, key=lambda each: name_order(images[each].file)))
     }
     ends = choose(sorted(_groups(images, (), scenes=False), key=lambda group: -lateness[group[0]]), scenes=False)
-    return (ends, False) if len(ends) > len(whole) else (whole, True)
+    return (ends, False) if len(ends) > len(whole) or not apart else (whole, True)
 
 
 def _choose(sizes: list[int], classes: list[set[int]], free: list[int], first: list[int], wanted: int) -> set[int]:

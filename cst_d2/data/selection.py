@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from cst_d2.data.classes import align_classes
-from cst_d2.data.given import Given, Paths, as_paths, read_given
+from cst_d2.data.given import AGREEMENT, Given, Paths, as_paths, read_given
 from cst_d2.data.history import History, inherited_history
 from cst_d2.data.holdout import choose_validation, divide
 from cst_d2.data.identity import find_copies, find_frames, find_siblings, identities, shared_images
@@ -67,7 +67,8 @@ def select_images(
     held, whole = sorter.usable_validation(train, pool, held, history)
 
     if held.samples:
-        files = set() if val or not history.val else choose_validation(train, 0, history)[0]
+        files, apart = (set(), True) if val or not history.val else choose_validation(train, 0, history)
+        whole &= apart
     elif not (held_before and (files := set(held_before(train)))):
         files, whole = choose_validation(train, held_out or None, history, others)
     train, chosen = divide(train, files)
@@ -83,6 +84,9 @@ def select_images(
             "Training and validation have to share a video or picture, so the scores only tell how well the detector "
             "does on its other parts. To learn more, give images from elsewhere as --val."
         )
+
+    if kept := find_copies(identities(held), history.val):
+        logger.info("%d of the earlier run's %d validation images are validated on again.", len(kept), len(history.val))
 
     train, pool = sorter.apart(train, pool, held, "validation", scenes=whole)
     pool = sorter.drop(
@@ -163,10 +167,20 @@ class _Sorter:
         train = held = pool = replace(given.labeled[0], classes=classes, samples=[], problems=[])
         for dataset in given.unlabeled:
             pool = self.union(pool, dataset, f"unlabelled images are in {dataset.name} too, and are used once")
-        for dataset, own in zip(given.labeled, given.own_val, strict=True):
+        divided = [divide(*pair) for pair in zip(given.labeled, given.untouched, strict=True)]
+        has_reviewed = any(_has_boxes(reviewed) for reviewed, _ in divided)
+        for dataset, own, (reviewed, untouched) in zip(given.labeled, given.own_val, divided, strict=True):
+            if untouched.samples:
+                use = "They count as unlabelled." if has_reviewed else f"Nothing else is labelled. {AGREEMENT}"
+                logger.warning(
+                    "%d images of %s are model-labelled and unchanged. %s", len(untouched.samples), dataset.name, use
+                )
+            if untouched.samples and has_reviewed:
+                untouched = replace(untouched, classes=classes, samples=[s.without_labels() for s in untouched.samples])
+                dataset, pool = reviewed, self.union(untouched, pool, "model-labelled images are unlabelled ones too")
             dataset = align_classes(dataset, classes)
             if not empty_is_background:
-                dataset, pool = self._take_unlabeled(dataset, pool)
+                dataset, pool = self._take_unlabeled(dataset, pool, given.reviewed)
             again = f"images are labelled again in {dataset.name}, whose labels count"
             train = self.union(train, dataset, again)
             if relabeled := shared_images(dataset, held, turned=False):
@@ -175,12 +189,14 @@ class _Sorter:
             held = self.union(held, align_classes(own, classes), f"validation {again}") if own else held
         return train, align_classes(given.val, classes) if given.val else held, pool
 
-    def _take_unlabeled(self, train: Dataset, pool: Dataset) -> tuple[Dataset, Dataset]:
+    def _take_unlabeled(self, train: Dataset, pool: Dataset, reviewed: set[str]) -> tuple[Dataset, Dataset]:
         """Moves to the pool the images without boxes that may just not be labelled yet; tools export those too.
 
         Training on objects as background would do far more harm than passing over true background.
         """
-        empty = replace(train, samples=[sample for sample in train.samples if not sample.annotations])
+        empty = replace(
+            train, samples=[sample for sample in train.samples if not (sample.annotations or sample.file in reviewed)]
+        )
         offered = shared_images(pool, empty)
         mostly = sum(sample.has_label_file for sample in empty.samples) > len(train.samples) - len(empty.samples)
         doubtful = {s.file: s for s in empty.samples if mostly or not s.has_label_file or s.file in offered}

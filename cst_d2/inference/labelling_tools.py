@@ -13,7 +13,7 @@ from xml.etree.ElementTree import Element, SubElement, indent, tostring
 from zipfile import ZipFile
 
 from cst_d2.data.readers.cvat import UNREVIEWED, checksum
-from cst_d2.data.readers.paths import absolute
+from cst_d2.data.readers.paths import SLASH, absolute
 from cst_d2.inference.prediction import Prediction, Write
 from cst_d2.structures.coco import MODEL_LABELLED
 from cst_d2.utils.files import replacing, write_json, write_text
@@ -85,6 +85,7 @@ def cvat(out: Path, classes: list[str]) -> Iterator[Write]:
     def write(image: Prediction) -> None:
         placed = image.place_for_browser(out)
         name = re.sub(r"[\x00-\x1f\ud800-\udfff]", "_", placed.relative_to(out).as_posix().removeprefix("images/"))
+        name = name.replace("/", SLASH)  # a project's import looks for images in one folder only
         archive.write(placed, f"images/{name}")
         width, height = map(str, image.size)
         node = Element("image", id=str(next(numbers)), name=name, width=width, height=height)

@@ -18,7 +18,7 @@ from cst_d2.inference.drawing import annotated
 from cst_d2.inference.prediction import Prediction, Write, with_folder
 from cst_d2.inference.run import Trained
 from cst_d2.inference.video import writing_video
-from cst_d2.inference.writers import WRITERS, _table, as_text
+from cst_d2.inference.writers import WRITERS, as_text, writing_table
 from cst_d2.utils.console import progress_bar
 from cst_d2.utils.errors import UserError
 
@@ -140,7 +140,9 @@ class _Job:
 
     @cached_property
     def _times(self) -> Any:
-        return self._stack.enter_context(_table(self._out / "frames.csv", ["image", "video", "frame", "seconds"]))
+        return self._stack.enter_context(
+            writing_table(self._out / "frames.csv", ["image", "video", "frame", "seconds"])
+        )
 
     def _write(self, image: Prediction, formats: Sequence[str]) -> None:
         if not self.done:

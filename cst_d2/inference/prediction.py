@@ -9,6 +9,7 @@ import numpy as np
 from PIL import Image
 
 from cst_d2.data.images import read_header
+from cst_d2.data.readers.paths import CONVERTED
 from cst_d2.structures.detections import Detections
 
 
@@ -46,7 +47,7 @@ class Prediction:
         if self.frame is not None or self._is_plain():
             return self.place(out)
         is_photo = self.name.suffix.lower() in (".jpg", ".jpeg", ".heic", ".heif")
-        target = with_folder(out / "converted" / self.name.with_suffix(".jpg" if is_photo else ".png"))
+        target = with_folder(out / CONVERTED / self.name.with_suffix(".jpg" if is_photo else ".png"))
         return target if target.exists() else self._save(target)
 
     def _is_plain(self) -> bool:

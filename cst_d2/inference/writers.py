@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import yaml
 
+from cst_d2.data.readers.review import mark_model_labelled
 from cst_d2.inference.labelling_tools import cvat, label_studio
 from cst_d2.inference.prediction import Prediction, Write, with_folder
 from cst_d2.structures.coco import MODEL_LABELLED, detection_entries, writing_coco
@@ -27,6 +28,7 @@ def _coco(out: Path, classes: list[str]) -> Iterator[Write]:
 
     with writing_coco(out / "predictions.json", classes, MODEL_LABELLED) as add:
         yield write
+    mark_model_labelled(out, out / "predictions.json")
 
 
 @contextmanager
@@ -38,7 +40,8 @@ def _yolo(out: Path, classes: list[str]) -> Iterator[Write]:
         for (x1, y1, x2, y2), _, category in image.rows():
             values = np.divide(((x1 + x2) / 2, (y1 + y2) / 2, x2 - x1, y2 - y1), 2 * image.size)
             lines.append(f"{category} {' '.join(f'{value:.6f}' for value in values)}\n")
-        with_folder(out / "labels" / image.name.with_suffix(".txt")).write_text("".join(lines))
+        (file := with_folder(out / "labels" / image.name.with_suffix(".txt"))).write_text("".join(lines))
+        mark_model_labelled(out, file)
         image.place(out)
 
     # ultralytics refuses a file without `val`. Our own reader takes one that repeats `train` for none.
@@ -55,7 +58,7 @@ def as_text(cell: str) -> str:
 
 
 @contextmanager
-def _table(path: Path, header: list[str]) -> Iterator[Any]:
+def writing_table(path: Path, header: list[str]) -> Iterator[Any]:
     """A `csv.writer`. The file has a byte order mark, without which Excel misreads names that are not Latin."""
     with path.open("w", encoding="utf-8-sig", errors="replace", newline="") as file:
         table = csv.writer(file)
@@ -65,7 +68,7 @@ def _table(path: Path, header: list[str]) -> Iterator[Any]:
 
 @contextmanager
 def _csv(out: Path, classes: list[str]) -> Iterator[Write]:
-    with _table(out / "predictions.csv", ["image", "class", "score", "x1", "y1", "x2", "y2"]) as table:
+    with writing_table(out / "predictions.csv", ["image", "class", "score", "x1", "y1", "x2", "y2"]) as table:
         yield lambda image: table.writerows(
             [as_text(str(image.name)), as_text(classes[category]), f"{score:.5f}", *(f"{value:.2f}" for value in box)]
             for box, score, category in image.rows()
@@ -84,7 +87,7 @@ def _counts(out: Path, classes: list[str]) -> Iterator[Write]:
         while name in taken:  # programs look columns up by their names
             name, taken = f"{name} (class)", taken | {*classes}
         columns.append(name)
-    with _table(out / "counts.csv", ["image", *columns, "total"]) as table:
+    with writing_table(out / "counts.csv", ["image", *columns, "total"]) as table:
         yield write
 
 

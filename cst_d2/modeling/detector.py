@@ -41,7 +41,7 @@ class Detector(nn.Module, ABC):
 
     pixel_mean: Tensor
     pixel_std: Tensor
-    class_layers: tuple[str, ...] = ()  # prefixes of the keys that start anew when the classes change
+    class_layers: tuple[str, ...] = ()  # prefixes of the keys whose rows stand for classes
     has_masks = False
     stem_cache: "Callable[[Callable[[], Features], Tensor], Features] | None" = None  # see `StemCache`
 

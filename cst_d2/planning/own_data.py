@@ -81,6 +81,7 @@ def start_run(request: Request, out: Path, processes: int = 1, overrides: Sequen
     request = replace(request, seed=request.seed or 0, empty_is_background=bool(request.empty_is_background))
     began, given = time.monotonic(), dict(zip(overrides[::2], overrides[1::2], strict=False))
     start = choose_start(request, given)
+    request = start.continued(request)
     apply_overrides(model_config(start.model, start.preset), overrides)  # a typo stops before any data is read
     given = (
         {"SEED": request.seed} | start.settings | given | ({"MODEL.WEIGHTS": start.weights} if start.weights else {})

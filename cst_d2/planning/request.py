@@ -8,8 +8,10 @@ from typing import Any
 
 from cst_d2.data.history import record_images
 from cst_d2.data.identity import checksum
+from cst_d2.data.sampled_frames import frames_folder
 from cst_d2.data.selection import Paths, Selection, as_paths, read_given, select_images
 from cst_d2.data.snapshot import relocated, write_coco
+from cst_d2.report.ancestors import record_ancestors
 from cst_d2.utils.errors import UserError
 from cst_d2.utils.files import load_json, write_json
 from cst_d2.utils.locking import locked
@@ -81,6 +83,7 @@ def record_start(
             write_coco(dataset, file, masks=masks, checksums=True)
     folder.seen.unlink(missing_ok=True)
     record_images(folder, *(getattr(selection, role).samples for role in _ROLES), weights=weights, most_read=math.inf)
+    record_ancestors(folder, weights)
 
 
 def require_same_request(request: Request, folder: RunFolder) -> None:
@@ -130,5 +133,7 @@ def _typed(key: str, value: Any) -> str:
 
 
 def _mostly_gone(snapshot: dict[str, Any]) -> bool:
-    images = snapshot.get("images", ())
-    return 2 * sum(not Path(image["file_name"]).is_file() for image in images) > len(images)
+    """Or whether any frame of a video is, which reading the data makes again."""
+    files = [Path(image["file_name"]) for image in snapshot.get("images", ())]
+    gone = [file for file in files if not file.is_file()]
+    return 2 * len(gone) > len(files) or any(file.is_relative_to(frames_folder()) for file in gone)

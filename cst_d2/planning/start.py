@@ -12,14 +12,15 @@ from detectron2.config import get_cfg
 from cst_d2.checkpoint.weight_files import TIMM, Weights, read_weights
 from cst_d2.config.models import DEFAULT_MODEL, MODELS, default_model, preset_for
 from cst_d2.data.classes import align_classes, class_positions
-from cst_d2.data.selection import Selection
+from cst_d2.data.history import run_of
+from cst_d2.data.selection import Selection, as_paths
 from cst_d2.modeling.backbone.frozen_vit import DETAIL
 from cst_d2.planning.models import NOT_FROZEN_VIT, model_config
 from cst_d2.planning.plan import default_preset
 from cst_d2.planning.request import Request, first_request
 from cst_d2.utils.dotted import flatten
 from cst_d2.utils.errors import UserError
-from cst_d2.utils.files import load_record
+from cst_d2.utils.files import load_json, load_record
 from cst_d2.utils.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
@@ -38,12 +39,22 @@ class Start:
     settings: dict[str, Any] = field(default_factory=dict)  # which the user's own replace
     weights: str = ""
     classes: list[str] | None = None  # those of the weights
+    earlier: dict[str, Any] = field(default_factory=dict)  # the stored request of the weights' run
+
+    def continued(self, request: Request) -> Request:
+        """A run that adds labels to those of the earlier run keeps that run's --val, unless it has its own."""
+        val, labeled = self.earlier.get("val"), {*map(str, as_paths(self.earlier.get("labeled")))}
+        if request.val or not (val and labeled <= {*request.as_json()["labeled"]} and Path(val).exists()):
+            return request
+        logger.info("The validation set is that of the earlier run, %s.", val)
+        return replace(request, val=val)
 
     def ordered(self, selection: Selection) -> Selection:
-        """If the data has the weights' classes in another order, it takes theirs, so that the class layers hold."""
+        """If the data has all the weights' classes, these keep their numbers and spelling, and new ones follow."""
         own, classes = selection.labeled.classes, self.classes or []
-        if not len(own) == len(classes) == len(class_positions(own, classes)):
+        if len({*(known := class_positions(own, classes)).values()}) < len(classes):
             return selection
+        classes = classes + [name for at, name in enumerate(own) if at not in known]
         labeled, val = (align_classes(each, classes) for each in (selection.labeled, selection.val))
         return replace(selection, labeled=labeled, val=val)
 
@@ -55,7 +66,7 @@ def choose_start(request: Request, given: dict[str, Any]) -> Start:
         model = model or default_model(preset)
         return Start(model, preset or preset_for(model, default_preset()))
 
-    earlier = RunFolder(Path(init) if Path(init).is_dir() else Path(init).resolve().parent)
+    earlier = run_of(init)
     weights = read_weights(str(_checkpoint_in(earlier)) if Path(init).is_dir() else init)
     open_to_vit = (model or default_model(preset)) == DEFAULT_MODEL and "MODEL.BACKBONE.NAME" not in given
     if weights.timm_config and open_to_vit and _is_vit(name := init.removeprefix(TIMM)):
@@ -73,7 +84,7 @@ def choose_start(request: Request, given: dict[str, Any]) -> Start:
     settings = {} if weights.is_backbone else _inherited(model, preset, stored, weights)
     resized = not given.keys().isdisjoint(_SIZES)
     settings = {key: value for key, value in settings.items() if not (resized and key in _SIZES)}
-    return Start(model, preset, settings, weights.source, weights.classes)
+    return Start(model, preset, settings, weights.source, weights.classes, load_json(earlier.request))
 
 
 def _checkpoint_in(folder: RunFolder) -> Path:

@@ -64,7 +64,7 @@ def chart(
             marker = "o" if len(points) <= 20 else ""
             axes.plot(*points.T, color=colour, linestyle=stroke, marker=marker, markersize=3.5, clip_on=False)
         axes.set(xlabel=across, ylim=(0, 1.08 * values.max() or 1) if from_zero else (None, None))
-        if across == "round":
+        if across in ("round", "labelled images"):
             axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         if across == "step":
             axes.set_xlim(0, 1.02 * steps.max() or 1)

@@ -15,10 +15,11 @@ from PIL import Image
 
 from cst_d2.evaluation.diagnostics import Audit, pseudo_label, readable, spread
 from cst_d2.evaluation.evaluate import Evaluation
-from cst_d2.evaluation.matching import FALSE_ALARM, match_objects
+from cst_d2.evaluation.matching import FALSE_ALARM, IN_CROWD, match_objects
 from cst_d2.evaluation.results import default_network
 from cst_d2.inference.drawing import draw
 from cst_d2.inference.predictor import FUSED
+from cst_d2.report.ancestors import earlier_scores
 from cst_d2.semisup.cycle import CycleSelfTraining
 from cst_d2.structures.boxes import areas, box_iou
 from cst_d2.structures.dataset import Sample, as_arrays
@@ -55,6 +56,7 @@ def save_evidence(
         network = default_network(cfg, evaluation.results)
         examples = list(_examples(evaluation, {network, "teacher1", FUSED}))
         validation = mistakes_of(network, evaluation) | {"network": network, "examples": examples}
+        validation["earlier"] = earlier_scores(folder, evaluation.dataset, evaluation.detections[network])
     evidence = {
         "classes": classes,
         "validation": validation,
@@ -71,10 +73,13 @@ def mistakes_of(network: str, evaluation: Evaluation, kept: Sequence[Detections]
     confusion: Counter[tuple[int, int]] = Counter()
     false_positives: list[_Mistake] = []
     misses: list[_Mistake] = []
+    counts = np.zeros((len(samples), 2, len(classes)), int)  # labelled and counted
     detections = evaluation.detections[network]
     kept = kept or [each.above(figures["threshold"]) for each in detections]
-    for sample, everything, found in zip(samples, detections, kept, strict=True):
+    for sample, everything, found, (labeled, counted) in zip(samples, detections, kept, counts, strict=True):
         matches = match_objects(found, sample)
+        np.add.at(labeled, as_arrays(sample.objects)[1], 1)
+        np.add.at(counted, found.classes[matches != IN_CROWD], 1)
         wrong = found[matches == FALSE_ALARM]
         missed = replace(sample, annotations=tuple(each for at, each in enumerate(sample.objects) if at not in matches))
         confusion.update((category, category) for category in found.classes[matches >= 0].tolist())
@@ -86,9 +91,17 @@ def mistakes_of(network: str, evaluation: Evaluation, kept: Sequence[Detections]
         "fingerprint": hashlib.sha256("".join(content).encode()).hexdigest(),
         "scores": {key: figures[key] for key in ("AP", "threshold", "images")},
         "confusion": sorted([truth, guess, count] for (truth, guess), count in confusion.items()),
+        "counts": [_counting_error(*own.T) for own in (*counts.transpose(2, 0, 1), counts.sum(axis=2))],
         "false_positives": _worst(false_positives),
         "misses": _worst(misses),
     }
+
+
+def _counting_error(labeled: np.ndarray, counted: np.ndarray) -> dict[str, float]:
+    """From the two counts (N,) of each image: their totals, the mean absolute error, and the share without error."""
+    errors = np.abs(counted - labeled)
+    totals = {"labeled": int(labeled.sum()), "counted": int(counted.sum())}
+    return totals | {"MAE": float(errors.mean()), "exact": float((errors == 0).mean())}
 
 
 def _examples(evaluation: Evaluation, networks: set[str]) -> Iterator[dict[str, str]]:

@@ -3,6 +3,7 @@
 from collections import Counter
 from typing import Any
 
+from cst_d2.report.ancestors import describe_ancestry
 from cst_d2.report.charts import chart, sparkline, thin
 from cst_d2.report.figures import accuracy_chart, coupling_charts
 from cst_d2.report.record import Record
@@ -60,6 +61,7 @@ def describe(run: Record) -> dict[str, Any]:
             for name, each in by_class.items()
             if len(by_class) > _CHART_CLASSES
         ],
+        "ancestry": describe_ancestry(run),
         "confusion": _confusion(run.validation["confusion"], run.classes) if run.validation else None,
         "settings": _SETTINGS | ({} if run.supervised else _SEMI_SETTINGS),
     }

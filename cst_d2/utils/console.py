@@ -9,12 +9,18 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-console = Console(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
+console = Console(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True, force_jupyter=False)
 ROUTINE = {"routine": True}
 """Pass as `extra` for a line that a terminal does not need, because its progress bar says the same."""
 
 
 class _ConsoleHandler(logging.Handler):
+    def filter(self, record: logging.LogRecord) -> bool:
+        """Not what the user's own logging prints already, as it does after `logging.basicConfig()`."""
+        theirs = logging.getLogger().handlers if logging.getLogger("cst_d2").propagate else []
+        streams = [getattr(each, "stream", None) for each in theirs if each.level <= record.levelno]
+        return sys.stderr not in streams and sys.stdout not in streams
+
     def emit(self, record: logging.LogRecord) -> None:
         if record.levelno >= logging.WARNING:
             console.print(f"Warning: {record.getMessage()}", style="yellow")

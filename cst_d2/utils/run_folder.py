@@ -21,6 +21,7 @@ class RunFolder:
         self.data = path / "data"  # where `cst-d2 train` keeps the labels as it read them
         self.request = self.data / "request.json"
         self.seen = self.data / "seen.json"  # the images that the run and its ancestors trained and validated on
+        self.ancestors = self.data / "ancestors.json"  # the figures of the runs that --init links it to
         self.marks = path / "images.json"  # a checksum of each image's name and labels, in a run that has no `seen`
         self.metrics = path / "metrics.json"
         self.results = path / "results.json"

@@ -9,6 +9,7 @@ from xml.etree.ElementTree import Element
 from cst_d2.data.readers.finder import Finder
 from cst_d2.data.readers.labels import Files, Labels, Record, flag, looks_like, parsing, read_xml, stated_size
 from cst_d2.data.readers.paths import descend
+from cst_d2.data.readers.review import Reviewed
 from cst_d2.data.readers.shapes import Box, Shape, as_objects, ellipse, enclosing, rotated_box
 from cst_d2.data.readers.split_names import split_name
 from cst_d2.utils.errors import UserError
@@ -39,14 +40,20 @@ def read(path: Path, images: Path | None) -> Labels:
     labels, root = Labels(path), read_xml(path, _MEGABYTES)
     if root.find("track") is not None:
         raise UserError(f'{path} is in the format "CVAT for video". Export it as "CVAT for images" or as COCO.')
+    has_tag = False
     for node in root.iterfind("meta//labels/label"):
-        if node.findtext("type", "").strip().lower() not in _WITHOUT_AREA:
+        if node.findtext("name") == UNREVIEWED:
+            has_tag = True
+        elif node.findtext("type", "").strip().lower() not in _WITHOUT_AREA:
             with parsing(path, "the list of labels"):
                 labels.category(node.findtext("name"))
     subsets: dict[str, list[Record]] = defaultdict(list)
+    untouched: list[Record] = []
+    begun = {image.get("task_id") for image in root.iterfind("image") if len(image)}  # a project may have other tasks
     for number, image in enumerate(root.findall("image"), start=1):
         with labels.skipping(path, f"image {number}"):
-            labels.records.append(record := _record(path, image, labels))
+            record = _record(Reviewed if has_tag and image.get("task_id") in begun else Record, path, image, labels)
+            (untouched if _is_untouched(image) else labels.records).append(record)
             subsets[image.get("subset", "").strip()].append(record)
     finder = Finder(any_suffix=True)  # the frames of a video are named without one
     for subset, records in subsets.items():
@@ -56,11 +63,22 @@ def read(path: Path, images: Path | None) -> Labels:
             record.file = file
             if len(subsets) > 1 and (split := split_name(subset)):
                 record.splits = (split,)
+    cause = f"images that are unchanged and still have the tag {UNREVIEWED} are left out (delete it to accept them)"
+    labels.leave_out((record.file or Path(record.name) for record in untouched), cause)
     return labels
 
 
-def _record(path: Path, image: Element, labels: Labels) -> Record:
-    record = Record(path, image.attrib["name"].strip(), size=stated_size(image.get("width"), image.get("height")))
+def _is_untouched(image: Element) -> bool:
+    """Whether it has our tag, and the boxes that it came with. A project without the attribute loses the checksum."""
+    if (tag := image.find(f"tag[@label='{UNREVIEWED}']")) is None:
+        return False
+    if stated := tag.findtext("attribute[@name='checksum']", "").strip():
+        return stated == checksum(image)
+    return all(node.get("source") == tag.get("source") for node in image)
+
+
+def _record(kind: type[Record], path: Path, image: Element, labels: Labels) -> Record:
+    record = kind(path, image.attrib["name"].strip(), size=stated_size(image.get("width"), image.get("height")))
     shapes = []
     for number, node in enumerate(image, start=1):
         place = f"shape {number}"

@@ -4,28 +4,52 @@ import filecmp
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
+from urllib.parse import unquote
 
 from cst_d2.data.images import HEIF_SUFFIXES, IMAGE_SUFFIXES
-from cst_d2.data.readers.paths import absolute, descend, each_once, folded, parts, suffix_of, walk
+from cst_d2.data.readers.paths import (
+    CONVERTED,
+    PICTURES,
+    SLASH,
+    absolute,
+    descend,
+    each_once,
+    folded,
+    output_around,
+    parts,
+    suffix_of,
+    walk,
+)
 from cst_d2.data.readers.split_names import innermost_split
 
-_UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}(-|__)(?=.)")  # what Label Studio puts before a file's name
+_UPLOAD_PREFIX = re.compile(r"^([0-9a-f]{8}__)?[0-9a-f]{8}(-|__)(?=.)")  # Label Studio's, on export and on upload
 
 
 def only_one(files: Sequence[Path]) -> Path | None:
     """The one image that a name can mean. Of a phone's HEIC and its converted copy, tools label the copy."""
     if len(files) > 1:
         files = [file for file in files if file.suffix.lower() not in HEIF_SUFFIXES]
+        files = [file for file in files if _in_output(file, CONVERTED)] or files
     return files[0] if len(files) == 1 else None
+
+
+def _in_output(file: Path, name: str) -> bool:
+    """Whether the file lies in this subfolder of a folder that cst-d2 wrote."""
+    return name in file.parts and bool(out := output_around(file.parent)) and file.is_relative_to(f"{out}/{name}")
+
+
+def _as_uploaded(name: str) -> str:
+    """What Label Studio leaves of the name of a file that is uploaded to it."""
+    return re.sub(r"[^-\w.]", "", folded(name).strip().replace(" ", "_"))
 
 
 class Finder:
     """Looks images up by name, listing each folder once. Where two files fit equally well, it finds neither."""
 
-    def __init__(self, *, any_suffix: bool = False) -> None:
-        self._any_suffix = any_suffix
+    def __init__(self, *, any_suffix: bool = False, spelling: Callable[[str], str] = folded) -> None:
+        self._any_suffix, self._spelling = any_suffix, spelling
         self._folders: dict[Path, dict[str, list[str]]] = {}
         self._trees: dict[Path, dict[str, list[Path]]] = {}
 
@@ -40,14 +64,29 @@ class Finder:
             folder, slash, base = (name if literal else name.replace("\\", "/")).rpartition("/")
             groups[folder + slash][index] = base
         found: dict[int, Path] = {}
+        uploads = Finder(any_suffix=self._any_suffix, spelling=_as_uploaded)
+        output = None if images else next(filter(None, map(output_around, places)), None)
         for folder, bases in groups.items():
             hits = self._group(folder, bases, places, images)
             prefixes = "" if hits else "".join(base[:8] for base in bases.values() if _UPLOAD_PREFIX.match(base))
             if prefixes and not prefixes.isdigit():  # or they are dates
                 originals = {index: _UPLOAD_PREFIX.sub("", base) for index, base in bases.items()}
-                hits = self._group(folder, originals, places, images)
+                hits = {} if output else self._group(folder, originals, places, images)
+                for index, name in originals.items():  # an upload has lost its folder, and some letters
+                    if index not in hits and (file := uploads._upload(unquote(name), places, images or output)):
+                        hits[index] = file
+            for index, base in bases.items():
+                root = (images or output) if index not in hits and SLASH in base else None
+                if root and (file := self._below(root, base.replace(SLASH, "/"))):
+                    hits[index] = file
             found |= hits
         return [found.get(index) for index in range(len(names))]
+
+    def _upload(self, name: str, places: Sequence[Path], root: Path | None) -> Path | None:
+        """The only file of this name at any depth below `root`; without a root, directly in one of `places`."""
+        if root:
+            return self._below(root, name)
+        return only_one(each_once(p / each for p in places for each in self._listing(p).get(self._key(name), ())))
 
     def _group(
         self, folder: str, bases: dict[int, str], places: Sequence[Path], images: Path | None
@@ -82,7 +121,7 @@ class Finder:
         return best
 
     def _key(self, name: str) -> str:
-        stem, dot, suffix = folded(name).rpartition(".")
+        stem, dot, suffix = self._spelling(name).rpartition(".")
         return stem if self._any_suffix and dot + suffix in IMAGE_SUFFIXES else stem + dot + suffix
 
     def _listing(self, folder: Path) -> dict[str, list[str]]:
@@ -104,7 +143,7 @@ class Finder:
         """The file at any depth whose path ends most like `name`, unless it lies in another split's folder."""
         if root not in self._trees:
             tree = self._trees[root] = defaultdict(list)
-            for file in walk(root, IMAGE_SUFFIXES):
+            for file in (file for file in walk(root, IMAGE_SUFFIXES) if not _in_output(file, PICTURES)):
                 tree[self._key(file.name)].append(file)
                 tree[f"{folded(file.parent.name)}/{self._key(file.name)}"].append(file)
         *folders, base = parts(name) or [""]

@@ -8,6 +8,7 @@ from cst_d2.data.images import IMAGE_SUFFIXES
 from cst_d2.data.readers.finder import Finder
 from cst_d2.data.readers.labels import Files, Labels, Record, flag, looks_like, parsing, read_json, stated_size
 from cst_d2.data.readers.paths import descend
+from cst_d2.data.readers.review import Reviewed
 from cst_d2.data.readers.shapes import Shape, as_objects, ellipse, enclosing, rotated_box
 
 SIGN = rb'\A[^\[{]{0,99}\[\s*\{[\s\S]*"(annotations|predictions|data|annotation_id)"\s*:'
@@ -32,7 +33,7 @@ def read(path: Path, images: Path | None) -> Labels:
             unlabeled[name] = file
             continue
         with labels.skipping(path, f"the task of {name}"):
-            record = Record(path, name, file, relative=True)
+            record = Reviewed(path, name, file, relative=True)
             if len(annotations) > 1:
                 record.note(f"{name} has {len(annotations)} annotations; the ground truth, or else the latest, is used")
             chosen = max(annotations[::-1], key=lambda a: (flag(a.get("ground_truth")), str(a.get("updated_at") or "")))

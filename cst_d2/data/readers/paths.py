@@ -13,6 +13,9 @@ from cst_d2.utils.errors import UserError
 
 logger = logging.getLogger(__name__)
 OUTPUT_MARKER = ".cst_d2_output"  # an empty file in each folder that `predict` writes
+PICTURES = "pictures"  # in such a folder: copies of the images with boxes drawn on them
+CONVERTED = "converted"  # in such a folder: copies of the images that a browser cannot show
+SLASH = "~~"  # stands for / in the image names that CVAT is given
 IMAGE_LIKE = IMAGE_SUFFIXES | UNSUPPORTED_SUFFIXES
 OWN_OUTPUT = "images in folders that cst-d2 wrote are left out unless the folder is named"
 UNSUPPORTED = "images of a kind that is not read are left out (convert them to PNG, JPEG or TIFF)"
@@ -76,6 +79,11 @@ def own_output(root: Path) -> Callable[[Path], bool]:
         return root in folder.parents and ((folder / OUTPUT_MARKER).exists() or inside(folder.parent))
 
     return inside
+
+
+def output_around(path: Path) -> Path | None:
+    """The folder that `predict` or `suggest` wrote, if `path` is one or lies in one."""
+    return next((each for each in (path, *path.parents) if os.path.exists(each / OUTPUT_MARKER)), None)  # noqa: PTH110
 
 
 def find_images(paths: Iterable[Path]) -> list[Path]:

@@ -1,0 +1,176 @@
+"""To Label Studio or CVAT and back. The exports are built as benchmarks/round_trip has seen the tools write them."""
+
+import csv
+import json
+import shutil
+from contextlib import ExitStack
+from pathlib import Path, PurePosixPath
+from urllib.parse import unquote
+from xml.etree import ElementTree
+from zipfile import ZipFile
+
+import numpy as np
+import pytest
+from helpers import detections
+from label_files import coco, text
+from pictures import labeled, names, photos, save, scene, start
+from PIL import Image
+
+from cst_d2.data.images import read_image
+from cst_d2.data.readers import read_labels
+from cst_d2.data.readers.paths import OUTPUT_MARKER
+from cst_d2.data.selection import select_images
+from cst_d2.inference.prediction import Prediction
+from cst_d2.inference.writers import WRITERS
+from cst_d2.planning.request import Request
+from cst_d2.planning.start import Start
+from cst_d2.utils.errors import UserError
+
+CLASSES = ["cat", '<a & "b">']
+FOUND = detections([10, 20, 40, 30, 0.9, 0], [50.25, 5, 90, 45.5, 0.8, 1])
+BOXES = [("cat", (10, 20, 40, 30)), (CLASSES[1], (50.25, 5, 90, 45.5))]
+NAMES = ["accepted.png", "day 2/corrected (é+#1).jpg", "empty.tif", "untouched.png"]
+
+
+def write(out, images, formats, classes=CLASSES):
+    text(out / OUTPUT_MARKER, "")
+    with ExitStack() as stack:
+        writers = [stack.enter_context(WRITERS[name](out, classes)) for name in formats]
+        for file, name, found in images:
+            for writer in writers:
+                writer(Prediction(file, PurePosixPath(name), read_image(file), found))
+    return out
+
+
+@pytest.fixture
+def batch(tmp_path):
+    """The output folder, on a computer that has the same images in another place."""
+    images = [(save(tmp_path / "first/pool" / name, 50 + at), name, FOUND) for at, name in enumerate(NAMES)]
+    out = write(tmp_path / "first/batch", images, ["label-studio", "cvat", "coco", "yolo"])
+    save(out / "pictures" / NAMES[1], 99)
+    assert not any(str(tmp_path).encode() in file.read_bytes() for file in out.rglob("*") if file.is_file())
+    shutil.copytree(tmp_path / "first", tmp_path, symlinks=True, dirs_exist_ok=True)
+    shutil.rmtree(tmp_path / "first")
+    return tmp_path / "batch"
+
+
+def selected(batch, export, **options):
+    """The new labelled images' boxes by the scene that they show, and the scenes of the unlabelled images."""
+    old = labeled(batch.parent / "old", photos(range(3)))
+    val = labeled(batch.parent / "val", photos([9]))
+    chosen = select_images([old, export], batch.parent / "pool", val, **options)
+
+    def shown(sample):
+        return np.argmin([np.abs(read_image(sample.file) - np.int16(scene(50 + at))).mean() for at in range(4)])
+
+    classes, new = chosen.labeled.classes, chosen.labeled.samples[3:]
+    assert classes == CLASSES
+    boxes = {shown(sample): [(classes[label.category], label.box) for label in sample.annotations] for sample in new}
+    return boxes, {shown(sample) for sample in chosen.unlabeled.samples}
+
+
+EXPECTED = {0: BOXES, 1: BOXES[1:], 2: []}, {3}
+
+
+@pytest.mark.parametrize("place", ["beside", "inside", "uploaded", "uploaded and named"])
+def test_label_studio(batch, place):
+    tasks = json.loads((batch / "tasks.json").read_text())
+    config = ElementTree.parse(batch / "label_config.xml")
+    assert [node.get("value") for node in config.iter("Label")] == CLASSES
+    for task in tasks:
+        with Image.open(batch.parent / unquote(task["data"]["image"].removeprefix("/data/local-files/?d="))) as image:
+            assert image.format in ("PNG", "JPEG")
+        assert "Model-labelled" in task["predictions"][0]["model_version"]
+    with pytest.raises(UserError, match="only predictions"):
+        read_labels(batch / "tasks.json")
+
+    uploads = [
+        "86b20f0a-accepted.png",
+        "8098d732-corrected_%C3%A91.jpg",
+        "cb0ec2d2-empty.png",
+        "234142b9-untouched.png",
+    ]
+    for at, task in enumerate(tasks):
+        task["annotations"] = [{"result": task["predictions"][0]["result"][at:], "was_cancelled": at == 3}]
+        if "uploaded" in place:
+            task["data"]["image"] = f"/data/upload/2/{uploads[at]}"
+    export = text((batch if place in ("inside", "uploaded") else batch.parent) / "export.json", json.dumps(tasks))
+    assert selected(batch, export, images=batch if "named" in place else None) == EXPECTED
+
+
+@pytest.mark.parametrize("with_images", [True, False])
+@pytest.mark.parametrize("keeps_checksum", [True, False])
+def test_cvat(batch, with_images, keeps_checksum):
+    with ZipFile(batch / "cvat.zip") as archive:
+        root = ElementTree.fromstring(archive.read("annotations.xml"))
+        assert {*archive.namelist()} == {"annotations.xml", *(f"images/{e.get('name')}" for e in root.iter("image"))}
+        assert all(name.count("/") <= 1 for name in archive.namelist())  # CVAT looks no deeper
+        archive.extractall(folder := batch.parent / "export")
+    with pytest.raises(UserError, match="still have the tag"):
+        read_labels(folder)
+
+    accepted, corrected, empty, _ = root.iter("image")
+    accepted.remove(accepted.find("tag"))
+    corrected.remove(corrected[0])
+    empty[:] = []
+    for tag in () if keeps_checksum else root.iter("tag"):
+        tag[:], corrected[0].attrib["source"] = [], "semi-auto"
+    ElementTree.ElementTree(root).write(export := (folder if with_images else batch) / "annotations.xml")
+    assert selected(batch, export) == EXPECTED
+
+
+def test_the_tag_is_no_class_in_cvats_other_formats(batch, caplog):
+    categories = [{"id": at, "name": name} for at, name in enumerate(["cat", "model-labelled", CLASSES[1]])]
+    export = coco(batch / "default.json", [NAMES[1].replace("/", "~~")], [{"category_id": 2}], categories)
+    assert select_images(export).labeled.classes == CLASSES
+    assert selected(batch, export) == ({1: [(CLASSES[1], (10, 20, 40, 30))]}, {0, 2, 3})
+    assert "does not say which images were reviewed" in caplog.text
+
+
+def test_our_own_label_files_count_as_labels_once_they_are_changed(batch, caplog):
+    assert len(select_images(batch / "predictions.json").labeled.samples) == 3
+    assert "model-labelled and unchanged" in caplog.text
+    file = (batch / "labels" / NAMES[1]).with_suffix(".txt")
+    file.write_text(file.read_text().splitlines()[1])
+    assert selected(batch, batch / "data.yaml") == ({1: BOXES[1:]}, {0, 2, 3})
+    assert selected(batch, batch / "predictions.json") == ({}, {0, 1, 2, 3})
+
+
+def test_a_photo_that_exif_turns_is_shown_upright(tmp_path):
+    (exif := Image.Exif())[0x0112] = 6
+    scene(0).save(file := tmp_path / "a.jpg", exif=exif)
+    write(tmp_path / "out", [(file, "a.jpg", detections())], ["label-studio"], [])
+    with Image.open(tmp_path / "out/converted/a.jpg") as image:
+        assert (image.size, dict(image.getexif())) == ((50, 100), {})
+
+
+def test_counts_have_a_row_for_every_image_and_a_distinct_column_for_every_class(tmp_path):
+    found = detections(*([0, 0, 9, 9, 1, category] for category in (0, 0, 3)))
+    images = [(save(tmp_path / "a.png", 0), "=a.png", found), (tmp_path / "a.png", "b.png", detections())]
+    write(tmp_path / "out", images, ["counts"], ["total", "total (class)", "image", "@cat"])
+    with (tmp_path / "out/counts.csv").open(encoding="utf-8-sig", newline="") as file:
+        assert list(csv.reader(file)) == [
+            ["image", "total (class) (class)", "total (class)", "image (class)", "'@cat", "total"],
+            ["'=a.png", "2", "0", "0", "1", "3"],
+            ["b.png", "0", "0", "0", "0", "0"],
+        ]
+
+
+@pytest.mark.parametrize("with_own_video", [False, True])
+def test_no_validation_image_returns_to_training(tmp_path, with_own_video):
+    """Neither for a class that only it has, nor because it had to share its video with training."""
+    old = {f"reef_frame_{at:03}.png": at for at in range(10)} if with_own_video else photos(range(10))
+    first = start(tmp_path / "run1", labeled=labeled(tmp_path / "a", old))
+    again = labeled(tmp_path / "a", old, lambda name: ["cat", *["new"] * (name == min(names(first.val)))])
+    new = labeled(tmp_path / "b", photos(range(20, 40)))
+    second = start(tmp_path / "run2", tmp_path / "run1", labeled=[again, new])
+    assert names(first.val) < names(second.val)
+    assert names(first.labeled) < names(second.labeled)
+
+
+def test_a_run_with_more_labels_keeps_the_given_validation_set(tmp_path):
+    old, val = (text(tmp_path / name, "") for name in ("old.json", "val.json"))
+    earlier = Start("", "", earlier=Request(labeled=old, val=val).as_json())
+    assert Path(earlier.continued(Request(labeled=[old, "new.json"])).val) == val
+    assert earlier.continued(Request(labeled="other.json")).val is None
+    assert earlier.continued(Request(labeled=old, val="own.json")).val == "own.json"
