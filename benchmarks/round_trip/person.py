@@ -5,7 +5,7 @@ NAMES = (
     *("accepted.png", "corrected.png", "day 2/corrected é+#1.jpg", "corrected_deep.tif"),
     *("empty.png", "skipped.png", "untouched.png", "draft.png"),
 )
-REVIEWED = ("accepted", "corrected", "empty")
+REVIEWED = ("corrected", "accepted", "empty")
 
 
 def action_on(name: str) -> str:

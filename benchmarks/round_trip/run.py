@@ -53,19 +53,19 @@ def use_the_tools(batch: Path, exports: Path, program: Path, python: Path) -> No
 
 
 def is_right(sample: Sample, classes: list[str], predicted: Sample, model_classes: list[str]) -> bool:
-    """Whether the boxes are those that the person left, within a pixel, which Pascal VOC's files round to."""
+    """Whether the boxes are those that the person left, within what the format rounds away."""
     action, (x, y, width, height) = action_on(Path(predicted.file).name), NEW_BOX
     expected = [(model_classes[each.category], each.box) for each in predicted.annotations] * (action != "empty")
     if action == "corrected":
         expected[0] = NEW_CLASS, (x, y, x + width, y + height)
     boxes, categories = as_arrays(sample.annotations)
     return [classes[each] for each in categories] == [name for name, _ in expected] and np.allclose(
-        boxes, np.reshape([box for _, box in expected], (-1, 4)), rtol=0, atol=2 if "VOC" in sample.file else 0.02
+        boxes, np.reshape([box for _, box in expected], (-1, 4)), rtol=0, atol=2 if "VOC" in sample.file else 0.1
     )
 
 
 def check(export: Path, old: Path, val: Path, batch: Path, predicted: Dataset) -> list[object]:
-    """How many reviewed, unreviewed and wrongly read images training would take as labelled, and whether the empty."""
+    """Of the images that training takes as labelled: how many are of each kind, unreviewed, and read wrongly."""
     has_images = any(export.rglob("*.png"))
     pool = export.parents[1] / "pool"
     chosen = select_images([old, export], pool, val, images=None if has_images else batch).labeled
@@ -74,8 +74,7 @@ def check(export: Path, old: Path, val: Path, batch: Path, predicted: Dataset) -
     pairs = [(sample, originals[twins[sample.file]]) for sample in chosen.samples if sample.file in twins]
     actions = [action_on(Path(original.file).name) for _, original in pairs]
     wrong = sum(not is_right(sample, chosen.classes, original, predicted.classes) for sample, original in pairs)
-    with_boxes = sum(action in ("accepted", "corrected") for action in actions)
-    return [with_boxes, "empty" in actions, sum(action not in REVIEWED for action in actions), wrong]
+    return [*map(actions.count, REVIEWED), sum(action not in REVIEWED for action in actions), wrong]
 
 
 def main(run: Path, images: Path, work: Path, program: Path, python: Path) -> None:
@@ -91,9 +90,9 @@ def main(run: Path, images: Path, work: Path, program: Path, python: Path) -> No
         try:
             rows.append([export.name, *check(export, old, val, batch, predicted)])
         except UserError as error:
-            rows.append([export.name, 0, False, 0, str(error)])
+            rows.append([export.name, 0, 0, 0, 0, str(error)])
     logging.disable(logging.NOTSET)
-    print(tabulate(rows, ["export", "reviewed with boxes, of 4", "confirmed empty", "unreviewed", "wrong"]))
+    print(tabulate(rows, ["export", "corrected, of 3", "accepted", "confirmed empty", "unreviewed", "wrong"]))
 
     for name in ("local_JSON", "cvat_XML"):
         shutil.rmtree(out := work / "runs" / name, ignore_errors=True)
@@ -101,7 +100,7 @@ def main(run: Path, images: Path, work: Path, program: Path, python: Path) -> No
         cst_d2.train(labeled=labeled, images=batch, val=val, init=run, out=out, settings=settings)
     for each in (run, *(work / "runs").iterdir()):
         print(each.name, json.loads((each / "results.json").read_text())["teacher1"]["AP_per_class"])
-    sys.exit(any(row[1] != 4 or row[4] for row in rows))
+    sys.exit(any(row[1] != 3 or row[4] or row[5] for row in rows))
 
 
 if __name__ == "__main__":

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from cst_d2.data.check import format_summary, log_problems, summarize
+from cst_d2.data.classes import align_classes
 from cst_d2.data.readers import TRAINING, read_unlabeled, select_split, with_images
 from cst_d2.data.readers.assemble import assemble
-from cst_d2.data.readers.cvat import UNREVIEWED
 from cst_d2.data.readers.formats import identify
 from cst_d2.data.readers.labels import Labels
-from cst_d2.data.readers.review import reviewed_images, untouched_images
+from cst_d2.data.readers.review import UNREVIEWED, is_sealed, reviewed_images, untouched_images
 from cst_d2.structures.dataset import Dataset
 from cst_d2.utils.errors import UserError
 
@@ -48,12 +48,12 @@ def read_given(labeled: Paths, unlabeled: Paths, val: str | Path | None, images:
     given, images = Given([], [], None, [], []), Path(images) if images else None
     for path in as_paths(labeled):
         labels = (source := identify(path)).read(images)
-        _drop_tag(labels)
         given.reviewed |= reviewed_images(labels)
         splits = [] if source.is_one_split else labels.splits()
         training = select_split(labels, None, TRAINING)
-        given.labeled.append(_reported("Labelled", with_images(training, decode=True)))
-        given.untouched.append(untouched_images(labels))
+        dataset, untouched = _usable("Labelled", training)
+        given.labeled.append(dataset)
+        given.untouched.append(untouched)
         own = not val and {"train", "val"} <= {*splits}
         given.own_val.append(_reported("Validation", with_images(labels.only("val"), decode=True)) if own else None)
         if "test" in splits:
@@ -65,11 +65,9 @@ def read_given(labeled: Paths, unlabeled: Paths, val: str | Path | None, images:
                 given.unused |= dict.fromkeys(map(str, files), f"images are in the {name} split")
                 used |= files
     if val:
-        _drop_tag(labels := identify(val).read(images))
-        labels = select_split(labels, None, ("val", "test"))
-        if untouched := untouched_images(labels):
+        given.val, untouched = _usable("Validation", select_split(identify(val).read(images), None, ("val", "test")))
+        if untouched:
             logger.warning("%d images of %s are model-labelled and unchanged. %s", len(untouched), val, AGREEMENT)
-        given.val = _reported("Validation", with_images(labels, decode=True))
     for path in as_paths(unlabeled):
         logger.info("Checking the unlabelled images in %s ...", path)
         given.unlabeled.append(pool := read_unlabeled(path))
@@ -78,19 +76,13 @@ def read_given(labeled: Paths, unlabeled: Paths, val: str | Path | None, images:
     return given
 
 
-def _drop_tag(labels: Labels) -> None:
-    """CVAT's other export formats list our tag as a class, and drop it from the images."""
-    if UNREVIEWED not in labels.classes:
-        return
-    at = labels.classes.index(UNREVIEWED)
-    if not any(label.category == at for record in labels.records for _, label in record.annotations):
-        labels.reorder([*labels.classes[:at], *labels.classes[at + 1 :], UNREVIEWED])
-        labels.classes.pop()
-        logger.warning(
-            "%s does not say which images were reviewed, so all count as reviewed. "
-            'If some were not, export them as "CVAT for images".',
-            labels.path,
-        )
+def _usable(role: str, labels: Labels) -> tuple[Dataset, set[str]]:
+    """The data set, and the files of its images whose labels are as a model wrote them."""
+    dataset, untouched = with_images(labels, decode=True), untouched_images(labels)
+    if UNREVIEWED in dataset.classes:  # CVAT's other formats list our tag as a class, and drop it from the images
+        dataset = align_classes(dataset, [name for name in dataset.classes if name != UNREVIEWED])
+        untouched |= {s.file for s in dataset.samples if s.annotations and is_sealed(s.annotations, dataset.classes)}
+    return _reported(role, dataset), untouched
 
 
 def _reported(role: str, dataset: Dataset) -> Dataset:

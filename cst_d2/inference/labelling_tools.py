@@ -12,11 +12,14 @@ from urllib.parse import quote
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 from zipfile import ZipFile
 
-from cst_d2.data.readers.cvat import UNREVIEWED, checksum
+import numpy as np
+
+from cst_d2.data.readers.labels import class_name
 from cst_d2.data.readers.paths import SLASH, absolute
+from cst_d2.data.readers.review import UNREVIEWED, sealed
 from cst_d2.inference.prediction import Prediction, Write
 from cst_d2.structures.coco import MODEL_LABELLED
-from cst_d2.utils.files import replacing, write_json, write_text
+from cst_d2.utils.files import replacing, write_text
 
 _PLACEHOLDER = ["object"]  # both tools need a class before a box can be drawn
 
@@ -76,10 +79,9 @@ def _regions(image: Prediction, classes: list[str]) -> list[dict[str, Any]]:
 
 @contextmanager
 def cvat(out: Path, classes: list[str]) -> Iterator[Write]:
-    """`cvat.zip`, a data set in the format "CVAT for images 1.1", and `cvat_labels.json` for a new project's labels.
+    """`cvat.zip`, a data set in the format "CVAT for images 1.1".
 
-    CVAT's exports do not say which images a person has looked at. So each image gets a tag with the checksum of its
-    boxes, by which our reader knows the untouched ones.
+    CVAT's exports do not say which images a person has looked at. So each image gets a tag, and its boxes are `sealed`.
     """
 
     def write(image: Prediction) -> None:
@@ -89,17 +91,15 @@ def cvat(out: Path, classes: list[str]) -> Iterator[Write]:
         archive.write(placed, f"images/{name}")
         width, height = map(str, image.size)
         node = Element("image", id=str(next(numbers)), name=name, width=width, height=height)
-        for box, _, category in image.rows():
+        names = [class_name(classes[category]) for category in image.found.classes]
+        boxes = sealed(np.minimum(image.found.boxes, np.tile(image.size, 2) - 0.1), names)  # so that none is clipped
+        for box, label in zip(boxes, names, strict=True):
             corners = {key: f"{value:.2f}" for key, value in zip(("xtl", "ytl", "xbr", "ybr"), box, strict=True)}
-            SubElement(node, "box", corners, label=classes[category], source="auto", occluded="0", z_order="0")
-        tag = SubElement(node, "tag", label=UNREVIEWED, source="auto")
-        SubElement(tag, "attribute", name="checksum").text = checksum(node)
+            SubElement(node, "box", corners, label=label, source="auto", occluded="0", z_order="0")
+        SubElement(node, "tag", label=UNREVIEWED, source="auto")
         nodes.write(_xml(node).encode())
 
-    attribute = {"name": "checksum", "mutable": False, "input_type": "text", "default_value": "", "values": [""]}
-    labels = [{"name": name, "type": "any", "attributes": []} for name in classes or _PLACEHOLDER]
-    labels.append({"name": UNREVIEWED, "type": "tag", "attributes": [attribute]})
-    write_json(out / "cvat_labels.json", labels)
+    labels = [{"name": name, "type": "any"} for name in classes or _PLACEHOLDER] + [{"name": UNREVIEWED, "type": "tag"}]
     numbers = count()
     with (
         replacing(out / "cvat.zip") as file,
@@ -122,7 +122,7 @@ def _tree(tag: str, content: Any) -> Element:
     if isinstance(content, dict):
         node.extend([_tree(*child) for child in content.items()])
     elif isinstance(content, list):
-        node.extend([_tree(tag[:-1], item) for item in content if item])
+        node.extend([_tree(tag[:-1], item) for item in content])
     else:
         node.text = str(content)
     return node

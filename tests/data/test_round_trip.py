@@ -65,7 +65,7 @@ def selected(batch, export, **options):
 
     classes, new = chosen.labeled.classes, chosen.labeled.samples[3:]
     assert classes == CLASSES
-    boxes = {shown(sample): [(classes[label.category], label.box) for label in sample.annotations] for sample in new}
+    boxes = {shown(s): [(classes[a.category], pytest.approx(a.box, abs=0.1)) for a in s.annotations] for s in new}
     return boxes, {shown(sample) for sample in chosen.unlabeled.samples}
 
 
@@ -99,8 +99,7 @@ def test_label_studio(batch, place):
 
 
 @pytest.mark.parametrize("with_images", [True, False])
-@pytest.mark.parametrize("keeps_checksum", [True, False])
-def test_cvat(batch, with_images, keeps_checksum):
+def test_cvat(batch, with_images):
     with ZipFile(batch / "cvat.zip") as archive:
         root = ElementTree.fromstring(archive.read("annotations.xml"))
         assert {*archive.namelist()} == {"annotations.xml", *(f"images/{e.get('name')}" for e in root.iter("image"))}
@@ -113,18 +112,23 @@ def test_cvat(batch, with_images, keeps_checksum):
     accepted.remove(accepted.find("tag"))
     corrected.remove(corrected[0])
     empty[:] = []
-    for tag in () if keeps_checksum else root.iter("tag"):
-        tag[:], corrected[0].attrib["source"] = [], "semi-auto"
     ElementTree.ElementTree(root).write(export := (folder if with_images else batch) / "annotations.xml")
     assert selected(batch, export) == EXPECTED
 
 
-def test_the_tag_is_no_class_in_cvats_other_formats(batch, caplog):
-    categories = [{"id": at, "name": name} for at, name in enumerate(["cat", "model-labelled", CLASSES[1]])]
-    export = coco(batch / "default.json", [NAMES[1].replace("/", "~~")], [{"category_id": 2}], categories)
+def test_untouched_images_are_known_in_cvats_other_formats_too(batch):
+    with ZipFile(batch / "cvat.zip") as archive:
+        images = list(ElementTree.fromstring(archive.read("annotations.xml")).iter("image"))
+    classes, entries = ["cat", "model-labelled", CLASSES[1]], []
+    for at, image in enumerate(images):
+        for box in reversed(image.findall("box")[at == 1 :]):
+            x1, y1, x2, y2 = (float(box.get(key)) for key in ("xtl", "ytl", "xbr", "ybr"))
+            category = 0 if at == 2 else classes.index(box.get("label"))
+            entries.append({"image_id": at, "category_id": category, "bbox": [x1, y1, x2 - x1, y2 - y1]})
+    categories = [{"id": at, "name": name} for at, name in enumerate(classes)]
+    export = coco(batch / "default.json", [image.get("name") for image in images], entries, categories)
     assert select_images(export).labeled.classes == CLASSES
-    assert selected(batch, export) == ({1: [(CLASSES[1], (10, 20, 40, 30))]}, {0, 2, 3})
-    assert "does not say which images were reviewed" in caplog.text
+    assert selected(batch, export) == ({1: BOXES[1:], 2: [("cat", box) for _, box in BOXES[::-1]]}, {0, 3})
 
 
 def test_our_own_label_files_count_as_labels_once_they_are_changed(batch, caplog):

@@ -1,7 +1,5 @@
 """CVAT's own XML, as "CVAT for images" writes it."""
 
-import json
-import zlib
 from collections import defaultdict
 from pathlib import Path
 from xml.etree.ElementTree import Element
@@ -9,7 +7,7 @@ from xml.etree.ElementTree import Element
 from cst_d2.data.readers.finder import Finder
 from cst_d2.data.readers.labels import Files, Labels, Record, flag, looks_like, parsing, read_xml, stated_size
 from cst_d2.data.readers.paths import descend
-from cst_d2.data.readers.review import Reviewed
+from cst_d2.data.readers.review import UNREVIEWED, Reviewed, is_sealed
 from cst_d2.data.readers.shapes import Box, Shape, as_objects, ellipse, enclosing, rotated_box
 from cst_d2.data.readers.split_names import split_name
 from cst_d2.utils.errors import UserError
@@ -17,23 +15,12 @@ from cst_d2.utils.errors import UserError
 SIGN = rb"<annotations[\s>][\s\S]*<(meta|image|track)[\s>]"
 _MEGABYTES = 500  # one file holds a whole project
 _WITHOUT_AREA = ("tag", "points", "polyline", "skeleton", "cuboid")
-UNREVIEWED = "model-labelled"  # the tag that cst-d2 puts on each image; its one attribute is the `checksum`
 
 
 def find(path: Path, files: Files) -> list[Path]:
     # Among thousands of Pascal VOC files, only those that CVAT would have named are opened.
     xmls = [file for file in files[".xml"] if len(files[".xml"]) < 20 or file.stem.lower() == "annotations"]
     return [file for file in xmls if looks_like(file, SIGN)]
-
-
-def checksum(image: Element) -> str:
-    """Changes when a shape of the `<image>` is added, deleted, moved or given another label."""
-    shapes = sorted(
-        (node.get("label", ""), [f"{float(node.get(key, 0)):.2f}" for key in ("xtl", "ytl", "xbr", "ybr")])
-        for node in image
-        if node.tag != "tag"
-    )
-    return f"crc{zlib.crc32(json.dumps(shapes).encode()):08x}"
 
 
 def read(path: Path, images: Path | None) -> Labels:
@@ -53,7 +40,9 @@ def read(path: Path, images: Path | None) -> Labels:
     for number, image in enumerate(root.findall("image"), start=1):
         with labels.skipping(path, f"image {number}"):
             record = _record(Reviewed if has_tag and image.get("task_id") in begun else Record, path, image, labels)
-            (untouched if _is_untouched(image) else labels.records).append(record)
+            is_tagged = any(tag.get("label") == UNREVIEWED for tag in image.iter("tag"))
+            is_untouched = is_tagged and is_sealed([label for _, label in record.annotations], labels.classes)
+            (untouched if is_untouched else labels.records).append(record)
             subsets[image.get("subset", "").strip()].append(record)
     finder = Finder(any_suffix=True)  # the frames of a video are named without one
     for subset, records in subsets.items():
@@ -63,18 +52,9 @@ def read(path: Path, images: Path | None) -> Labels:
             record.file = file
             if len(subsets) > 1 and (split := split_name(subset)):
                 record.splits = (split,)
-    cause = f"images that are unchanged and still have the tag {UNREVIEWED} are left out (delete it to accept them)"
+    cause = f"images that still have the tag {UNREVIEWED}, and no box or only the model's, are left out"
     labels.leave_out((record.file or Path(record.name) for record in untouched), cause)
     return labels
-
-
-def _is_untouched(image: Element) -> bool:
-    """Whether it has our tag, and the boxes that it came with. A project without the attribute loses the checksum."""
-    if (tag := image.find(f"tag[@label='{UNREVIEWED}']")) is None:
-        return False
-    if stated := tag.findtext("attribute[@name='checksum']", "").strip():
-        return stated == checksum(image)
-    return all(node.get("source") == tag.get("source") for node in image)
 
 
 def _record(kind: type[Record], path: Path, image: Element, labels: Labels) -> Record:

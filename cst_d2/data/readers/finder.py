@@ -5,6 +5,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -31,13 +32,16 @@ def only_one(files: Sequence[Path]) -> Path | None:
     """The one image that a name can mean. Of a phone's HEIC and its converted copy, tools label the copy."""
     if len(files) > 1:
         files = [file for file in files if file.suffix.lower() not in HEIF_SUFFIXES]
-        files = [file for file in files if _in_output(file, CONVERTED)] or files
     return files[0] if len(files) == 1 else None
 
 
-def _in_output(file: Path, name: str) -> bool:
-    """Whether the file lies in this subfolder of a folder that cst-d2 wrote."""
-    return name in file.parts and bool(out := output_around(file.parent)) and file.is_relative_to(f"{out}/{name}")
+def _is_spare(file: Path, out: Path | None) -> bool:
+    """In a folder that cst-d2 wrote: a picture with boxes on it, or an image that has a converted copy."""
+    if not out:
+        return False
+    first, *rest = file.relative_to(out).parts
+    copies = (out.joinpath(CONVERTED, *rest).with_suffix(suffix) for suffix in (".png", ".jpg"))
+    return first == PICTURES or (first == "images" and any(map(Path.exists, copies)))
 
 
 def _as_uploaded(name: str) -> str:
@@ -143,7 +147,8 @@ class Finder:
         """The file at any depth whose path ends most like `name`, unless it lies in another split's folder."""
         if root not in self._trees:
             tree = self._trees[root] = defaultdict(list)
-            for file in (file for file in walk(root, IMAGE_SUFFIXES) if not _in_output(file, PICTURES)):
+            output = cache(output_around)
+            for file in (each for each in walk(root, IMAGE_SUFFIXES) if not _is_spare(each, output(each.parent))):
                 tree[self._key(file.name)].append(file)
                 tree[f"{folded(file.parent.name)}/{self._key(file.name)}"].append(file)
         *folders, base = parts(name) or [""]
