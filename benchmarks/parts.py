@@ -7,8 +7,8 @@ from collections import Counter
 from typing import Any
 
 import torch
-from step import CUDA, workload_parser
-from workload import Workload, product_step
+from step import CUDA, workload_of, workload_parser
+from workload import product_step
 
 from cst_d2.engine.optimizer import StudentOptimizer
 from cst_d2.modeling.detector import Detector
@@ -48,7 +48,7 @@ def clock(seconds: Any, part: str, owner: type, name: str) -> None:
 
 def main() -> None:
     args = workload_parser(__doc__).parse_args()
-    step = product_step(Workload(args.size[0], args.size[1], args.batch, args.config), pairs=2)
+    step = product_step(workload_of(args), pairs=2)
     step()
     parts: Any = Counter()
     for part in PARTS:

@@ -8,6 +8,7 @@ import resource
 import statistics
 import time
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 
 import torch
 from workload import Workload, plain_step, product_step
@@ -31,7 +32,12 @@ def workload_parser(description: str) -> argparse.ArgumentParser:
     parser.add_argument("--size", type=int, nargs=2, default=(800, 1067), metavar=("H", "W"))
     parser.add_argument("--batch", type=int, default=4 if CUDA else 1, help="labelled images, and as many unlabelled")
     parser.add_argument("--config", default=Workload.config, help="under configs/, such as custom/small")
+    parser.add_argument("overrides", nargs="*", metavar="KEY VALUE", help="settings, such as SOLVER.COMPILE True")
     return parser
+
+
+def workload_of(args: argparse.Namespace) -> Workload:
+    return Workload(args.size[0], args.size[1], args.batch, args.config, overrides=args.overrides)
 
 
 def main() -> None:
@@ -40,7 +46,7 @@ def main() -> None:
     parser.add_argument("--stock-kernels", action="store_true", help="leave out our convolutions, ROIAlign and RPN")
     parser.add_argument("--json", action="store_true")
     args = parser.parse_args()
-    workload = Workload(args.size[0], args.size[1], args.batch, args.config, args.stock_kernels)
+    workload = replace(workload_of(args), stock_kernels=args.stock_kernels)
 
     results = {}
     for name in ("plain", "ut", "cst"):

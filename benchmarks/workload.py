@@ -1,8 +1,9 @@
 """One training step on random images, in stock Detectron2 and in this project. Loading is left out."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 from unittest import mock
 
@@ -30,6 +31,7 @@ class Workload:
     batch: int  # labelled images, and as many unlabelled
     config: str = "coco/cst_1pct"
     stock_kernels: bool = False  # in our step too, to show what ours gain
+    overrides: Sequence[str] = ()  # KEY VALUE pairs
 
     def settings(self, *, pairs: int) -> CfgNode:
         """The config's defaults, but for untrained weights, whose five best boxes stand in for a threshold."""
@@ -47,7 +49,7 @@ class Workload:
             "SEMISUPNET.AVERAGE_IN_BURN_IN": False,
             "TEST.DETECTIONS_PER_IMAGE": PSEUDO_BOXES,
         }
-        return load_config(CONFIGS / f"{self.config}.yaml", [item for pair in changes.items() for item in pair])
+        return load_config(CONFIGS / f"{self.config}.yaml", [*chain(*changes.items()), *self.overrides])
 
     def draw(self) -> Batch:
         torch.manual_seed(0)
@@ -120,13 +122,13 @@ def _use_stock_kernels() -> None:
         mock.patch(f"cst_d2.{name}", stock).start()
 
 
-def product_step(workload: Workload, *, pairs: int) -> Step:
-    """`CycleTrainer.run_step`, which is what train_net.py repeats."""
+def product_trainer(workload: Workload, *, pairs: int) -> Any:
+    """A `CycleTrainer` whose networks behave like trained ones."""
     from cst_d2.engine.trainer import CycleTrainer  # here, so that its imports do not count in the plain step's memory
 
     if workload.stock_kernels:
         _use_stock_kernels()
-    batch, samples = workload.draw(), [Sample("never read", workload.width, workload.height)]
+    samples = [Sample("never read", workload.width, workload.height)]
     trainer = CycleTrainer(
         workload.settings(pairs=pairs), TrainingData(list(map(str, range(CLASSES))), samples, samples)
     )
@@ -137,6 +139,12 @@ def product_step(workload: Workload, *, pairs: int) -> Step:
         teacher.load_state_dict(student.state_dict())
         _like_trained(teacher, teacher=True)
     trainer.model.stem.share()
+    return trainer
+
+
+def product_step(workload: Workload, *, pairs: int) -> Step:
+    """`CycleTrainer.run_step`, which is what train_net.py repeats."""
+    batch, trainer = workload.draw(), product_trainer(workload, pairs=pairs)
 
     def step() -> None:
         trainer.run_step([batch])

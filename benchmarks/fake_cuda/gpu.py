@@ -6,11 +6,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from fake_cuda import counting
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 _CUDA, _CPU = torch.device("cuda", 0), torch.device("cpu")
-_INDEXING = ("index", "index_put", "index_put_", "_index_put_impl_")
 
 
 class FakeCudaTensor(Tensor):
@@ -29,6 +29,7 @@ class FakeCudaTensor(Tensor):
         raise RuntimeError(f"{func} got a fake CUDA tensor outside the thread that called install().")
 
     def tolist(self) -> Any:
+        counting.note_wait("tolist")
         return self.host.tolist()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -70,6 +71,8 @@ class FakeGpu(TorchDispatchMode):
         to_gpu = bool(on_gpu) and not (func._opname == "copy_" and args[0].is_cpu)
         if options.get("device") is not None:
             to_gpu, options["device"] = options["device"].type == "cuda", _CPU
+        if on_gpu or to_gpu:
+            counting.note_operator(func, args, options, to_gpu=to_gpu)
         result = func(*host_args, **options)
         if not to_gpu:
             return result
@@ -82,7 +85,7 @@ class FakeGpu(TorchDispatchMode):
         """A GPU operator takes a CPU tensor only to copy it, as an index, or as a scalar that it does not write to."""
         if func._opname == "copy_":
             return
-        if func._opname in _INDEXING:
+        if func._opname in counting.INDEXING:
             on_cpu = [tensor for tensor in on_cpu if not any(tensor is index for index in args[1])]
         writes_to_cpu = func._schema.is_mutable and any(tensor is args[0] for tensor in on_cpu)
         if writes_to_cpu or any(tensor.dim() for tensor in on_cpu):
