@@ -28,7 +28,9 @@ def main() -> None:
         print(json.dumps(vars(counts)))
         return
     for name, by_caller in vars(counts).items():
-        print(f"{by_caller.total():6,} {name}", *(f"{n:10,}  {where}" for where, n in by_caller.most_common()), sep="\n")
+        print(
+            f"{by_caller.total():6,} {name}", *(f"{n:10,}  {where}" for where, n in by_caller.most_common()), sep="\n"
+        )
 
 
 if __name__ == "__main__":

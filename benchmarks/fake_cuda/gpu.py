@@ -6,9 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from fake_cuda import counting
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
+
+from fake_cuda import counting
 
 _CUDA, _CPU = torch.device("cuda", 0), torch.device("cpu")
 

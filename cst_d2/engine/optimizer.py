@@ -92,6 +92,7 @@ class StudentOptimizer:
     ) -> None:
         self._gradients = [_flat_gradient(student) for student in students]
         self._students = list(students)
+        self._sums = [(each, each.grad) for each in nn.ModuleList(students).parameters() if each.grad is not None]
         self._all_reduces: dict[nn.Module, Any] = {}  # that this update has started
         self._device = self._gradients[0].device
         self.dtype = reduced_dtype(self._device) if cfg.SOLVER.AMP.ENABLED else None
@@ -116,8 +117,15 @@ class StudentOptimizer:
         return torch.autocast(self._device.type, self.dtype, enabled=self.dtype is not None, cache_enabled=False)
 
     def backward(self, loss: Tensor) -> None:
+        """Add the gradients of `loss` to the update's, all in one call. Autograd would launch one for each weight."""
+        for parameter, _ in self._sums:
+            parameter.grad = None
         with torch.autocast(self._device.type, enabled=False):
             self.scaler.scale(loss).backward()
+        if reached := [(total, parameter.grad) for parameter, total in self._sums if parameter.grad is not None]:
+            torch._foreach_add_(*zip(*reached, strict=True))
+        for parameter, total in self._sums:
+            parameter.grad = total
         if self.scaler.is_enabled():
             self._loss += loss.detach()
 

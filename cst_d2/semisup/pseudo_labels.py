@@ -6,7 +6,7 @@ from functools import cache, partial
 
 import torch
 from detectron2.config import CfgNode
-from detectron2.structures import Instances
+from detectron2.structures import Boxes, Instances
 from torch import Tensor
 
 from cst_d2.modeling.detector import Detector
@@ -43,26 +43,41 @@ class PseudoLabeler:
         """
         features = cache(weak)  # a network that detects and is also a DCR partner runs its backbone once
         partners = {"other_teacher": teachers[::-1], "own_student": students, "other_student": students[::-1]}
-        labels, floor = [], min(self.threshold, self.unsure_threshold)
-        for index, (teacher, partner) in enumerate(zip(teachers, partners[self.partner], strict=True)):
-            found = teacher.detect(features(teacher), floor)
-            boxes = [image.pred_boxes for image in found]
-            weights = torch.ones(sum(map(len, boxes)), device=teacher.device)
+        floor = min(self.threshold, self.unsure_threshold)
+        found = [teacher.detect(features(teacher), floor) for teacher in teachers]
+        pairs = list(zip(teachers, partners[self.partner], strict=True))
+
+        @cache
+        def opinions(network: Detector) -> dict[int, Tensor]:
+            """By teacher, its (R, K + 1) distributions for the boxes of the teachers that it judges, from one call."""
+            judged = [index for index, pair in enumerate(pairs) if network in pair]
+            by_image = list(zip(*([image.pred_boxes for image in found[index]] for index in judged), strict=True))
+            rows = network.classify(features(network), [Boxes.cat(list(own)) for own in by_image])
+            parts = rows.split([len(boxes) for own in by_image for boxes in own])
+            return {index: torch.cat(parts[turn :: len(judged)]) for turn, index in enumerate(judged)}
+
+        labels = []
+        for index, (images, pair) in enumerate(zip(found, pairs, strict=True)):
+            weights = torch.ones(sum(map(len, images)), device=pair[0].device)
             if self.consistency and len(weights):
-                weights = self.consistency(*(net.classify(features(net), boxes) for net in (teacher, partner)))
-            by_image = weights.split([len(image) for image in found])
-            labels.append(list(map(partial(self._as_targets, index), found, by_image)))
+                weights = self.consistency(*(opinions(network)[index] for network in pair))
+            labels.append(self._as_targets(index, images, weights))
         return labels
 
-    def _as_targets(self, teacher: int, found: Instances, weights: Tensor) -> Instances:
-        sure = (found.scores > self.threshold) & found.pred_boxes.nonempty()
+    def _as_targets(self, teacher: int, found: list[Instances], weights: Tensor) -> list[Instances]:
+        scores, boxes = torch.cat([image.scores for image in found]), Boxes.cat([image.pred_boxes for image in found])
+        sure = (scores > self.threshold) & boxes.nonempty()
         if self.quota:
-            sure &= found.scores >= self.quota.thresholds()[teacher][found.pred_classes]
-        return Instances(
-            found.image_size,
-            gt_boxes=found.pred_boxes,
-            gt_classes=found.pred_classes,
-            gt_weights=weights,
-            gt_ignore=~sure,
-            scores=found.scores,
-        )
+            sure &= scores >= self.quota.thresholds()[teacher][torch.cat([image.pred_classes for image in found])]
+        by_image = (values.split(list(map(len, found))) for values in (weights, ~sure))
+        return [
+            Instances(
+                image.image_size,
+                gt_boxes=image.pred_boxes,
+                gt_classes=image.pred_classes,
+                gt_weights=own_weights,
+                gt_ignore=unsure,
+                scores=image.scores,
+            )
+            for image, own_weights, unsure in zip(found, *by_image, strict=True)
+        ]

@@ -10,6 +10,7 @@ from cst_d2.checkpoint.weight_files import Weights
 from cst_d2.checkpoint.weights import initialize, load_teachers
 from cst_d2.modeling.build import build_detector
 from cst_d2.modeling.detector import Targets
+from cst_d2.modeling.heads.batching import PaddedTargets
 from cst_d2.modeling.heads.mask_head import mask_targets
 from cst_d2.modeling.heads.matching import match
 from cst_d2.utils.errors import UserError
@@ -83,7 +84,8 @@ def test_a_mask_target_is_the_bitmap_under_the_box_also_when_mirrored():
 
 def test_an_objects_best_anchor_must_reach_the_floor():
     matcher, anchor = Matcher([0.3, 0.7], [0, -1, 1], allow_low_quality_matches=True), torch.tensor([[0.0, 0, 10, 10]])
-    assert [int(match(matcher, instances([[0, 0, 10, side]], [0]), anchor, 0.3)[1]) for side in (2, 4)] == [0, 1]
+    targets = PaddedTargets.of(Targets([instances([[0, 0, 10, side]], [0]) for side in (2, 4)]))
+    assert match(matcher, targets, anchor, 0.3)[1].tolist() == [[0], [1]]
 
 
 def test_htcs_weights_start_another_cascade_but_do_not_pass_for_one():

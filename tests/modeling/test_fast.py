@@ -12,7 +12,7 @@ from torch.nn import functional as F
 
 from cst_d2.modeling.kernels.convolution import speed_up_convolutions
 from cst_d2.modeling.kernels.roi_align import pool
-from cst_d2.modeling.kernels.rpn_patches import predict_at
+from cst_d2.modeling.kernels.rpn_patches import predict_at, predict_everywhere
 from cst_d2.modeling.kernels.winograd import pays_off, winograd_conv2d
 
 
@@ -79,13 +79,13 @@ def test_rpn_on_patches():
     head = StandardRPNHead(in_channels=6, num_anchors=3)
     maps = [torch.randn(2, 6, height, width, requires_grad=True) for height, width in ((5, 7), (3, 4), (1, 1))]
     anchors = torch.stack([torch.randperm(3 * (35 + 12 + 1)) for _ in range(2)])  # all, the edges included
-    logits, deltas = predict_at(head, maps, anchors)
     dense = [
         torch.cat([level.permute(0, 2, 3, 1).reshape(2, -1, width) for level in levels], dim=1)
         for levels, width in zip(head(maps), (1, 4), strict=True)
     ]
     expected = torch.cat(dense, dim=2).gather(1, anchors[..., None].expand(-1, -1, 5))
-    assert_same(torch.cat([logits[..., None], deltas], dim=2), (*maps, *head.parameters()), expected)
+    assert_same(predict_at(head, maps, anchors), (*maps, *head.parameters()), expected)
+    torch.testing.assert_close(predict_everywhere(head, maps), torch.cat(dense, dim=2))
 
 
 @pytest.mark.parametrize("kind", ["ROIAlignV2", "ROIAlign"])  # the second takes the path of a GPU

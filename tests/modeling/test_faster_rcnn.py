@@ -7,6 +7,7 @@ from helpers import instances, liven, random_image, stock_model, tiny_config
 
 from cst_d2.modeling.build import build_detector
 from cst_d2.modeling.detector import Targets
+from cst_d2.modeling.heads.batching import PaddedTargets
 from cst_d2.modeling.heads.matching import box_iou, match
 from cst_d2.modeling.heads.sampling import sample_balanced
 
@@ -74,7 +75,7 @@ def test_each_sampled_box_carries_the_weight_of_the_pseudo_box_it_matched(seed):
     boxes = [[0, 0, 30, 30], [10, 0, 40, 30], [50, 20, 90, 60]]
     targets = [instances(boxes, [0, 0, 2], gt_weights=w) for w in ([0.3, 0.6, 0.9], [0.5, 0.25, 1.0])]
     proposals = [torch.tensor(boxes).repeat(count, 1) + torch.randn(3 * count, 4) * 6 for count in (30, 10)]
-    sampled = heads.sample(proposals, targets)
+    sampled = heads.sample(proposals, Targets(targets))
     for image, target in enumerate(targets):
         foreground, background = sampled.foreground[image], sampled.background[image]
         iou, matched = box_iou(target.gt_boxes.tensor, sampled.boxes[image]).max(dim=0)
@@ -121,7 +122,7 @@ def test_an_unsure_box_is_neither_object_nor_background():
     targets = instances([[0, 0, 20, 20], [0, 0, 20, 21], [50, 0, 70, 20]], [0, 1, 1])
     targets.gt_ignore = torch.tensor([False, True, True])
     boxes = torch.tensor([[0, 0, 20, 21], [50, 0, 70, 20], [50, 0, 60, 20], [50, 40, 70, 60.0]])
-    matched, labels = match(matcher, targets, boxes)
+    (matched,), (labels,) = match(matcher, PaddedTargets.of(Targets([targets])), boxes)
     assert (labels.tolist(), matched[0]) == ([1, -1, -1, 0], 0)
 
 

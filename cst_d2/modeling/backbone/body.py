@@ -7,6 +7,8 @@ from detectron2.layers import ShapeSpec
 from detectron2.modeling import Backbone, build_resnet_backbone
 from torch import Tensor, nn
 
+from cst_d2.modeling.kernels.folding import folding
+
 LAST = "last"  # the entry of the maps that the next layer reads
 
 
@@ -34,11 +36,14 @@ class Body(Backbone):
 
     def run(self, names: Sequence[str], maps: dict[str, Tensor]) -> dict[str, Tensor]:
         """A copy of `maps` after the layers `names` have run on its entry LAST."""
-        maps = dict(maps)
-        for name in names:
-            maps[LAST] = self.get_submodule(name)(maps[LAST])
-            if name in self._outputs:
-                maps[self._outputs[name]] = maps[LAST]
+        maps, layers = dict(maps), [self.get_submodule(name) for name in names]
+        if not layers:
+            return maps
+        with folding(layers, maps[LAST].device):
+            for name, layer in zip(names, layers, strict=True):
+                maps[LAST] = layer(maps[LAST])
+                if name in self._outputs:
+                    maps[self._outputs[name]] = maps[LAST]
         return maps
 
     def frozen_modules(self) -> list[nn.Module]:

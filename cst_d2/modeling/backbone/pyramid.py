@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from cst_d2.modeling.backbone.body import Body, build_resnet_body
+from cst_d2.modeling.kernels.folding import folding
 from cst_d2.utils.errors import UserError
 
 
@@ -51,7 +52,9 @@ class _Neck(Backbone):
         return self.bottom_up.forward_frozen(images)
 
     def forward_trained(self, maps: dict[str, Tensor]) -> dict[str, Tensor]:
-        return self(maps)
+        neck = [each for each in self.children() if each is not self.bottom_up]
+        with folding(neck, next(iter(maps.values())).device):
+            return self(maps)
 
 
 class _FPN(FPN, _Neck):

@@ -5,11 +5,15 @@ from detectron2.modeling.matcher import Matcher
 from detectron2.structures import Boxes, Instances
 from torch import Tensor
 
+from cst_d2.modeling.heads.batching import PaddedTargets
+
+_PAIRS_ON_CPU, _PAIRS_ON_GPU = 2**18, 2**26  # of a target and a box, up to which images are matched together
+
 
 def box_iou(first: Tensor, second: Tensor) -> Tensor:
-    """(G, M) from (G, 4) and (M, 4). One coordinate at a time, which is several times faster for large M."""
-    ax1, ay1, ax2, ay2 = first.T[:, :, None]
-    bx1, by1, bx2, by2 = second.T.contiguous()[:, None, :]
+    """(..., G, M) from (..., G, 4) and (..., M, 4). One coordinate at a time is several times faster for large M."""
+    ax1, ay1, ax2, ay2 = first.movedim(-1, 0)[..., None]
+    bx1, by1, bx2, by2 = second.movedim(-1, 0).contiguous()[..., None, :]
     overlap = torch.minimum(ax2, bx2).sub_(torch.maximum(ax1, bx1)).clamp_(min=0)
     overlap *= torch.minimum(ay2, by2).sub_(torch.maximum(ay1, by1)).clamp_(min=0)
     union = ((ax2 - ax1) * (ay2 - ay1) + (bx2 - bx1) * (by2 - by1)).sub_(overlap)
@@ -23,39 +27,34 @@ def paired_iou(first: Tensor, second: Tensor) -> Tensor:
     return overlap / (Boxes(first).area() + Boxes(second).area() - overlap).clamp(min=1e-12)
 
 
-def match(matcher: Matcher, targets: Instances, boxes: Tensor, best_floor: float = 0.0) -> tuple[Tensor, Tensor]:
+def match(matcher: Matcher, targets: PaddedTargets, boxes: Tensor, best_floor: float = 0.0) -> tuple[Tensor, Tensor]:
     """What `matcher` gives on the IoU of the two, without its waits for the device.
 
-    A target marked `gt_ignore` matches nothing, but keeps the boxes that overlap it from being negatives.
+    An ignored target matches nothing, but keeps the boxes that overlap it from being negatives.
     Where `matcher` makes a target's best box positive, that box must reach the IoU `best_floor`.
 
+    Args:
+        boxes: (N, M, 4), or (M, 4) if all images have the same.
+
     Returns:
-        For each of M boxes, its best target (0 if there is none), and a label: 1 positive, 0 negative, −1 neither.
+        (N, M) each: a box's best target (0 if there is none), and a label: 1 positive, 0 negative, −1 neither.
     """
-    labels = torch.full((len(boxes),), matcher.labels[0], dtype=torch.int8, device=boxes.device)
-    if len(targets) == 0:
-        return torch.zeros_like(labels, dtype=torch.int64), labels
-    iou = box_iou(targets.gt_boxes.tensor, boxes)
-    if targets.has("gt_ignore"):
-        labels.masked_fill_(iou.amax(dim=0) >= matcher.thresholds[1], -1)
-        iou.masked_fill_(targets.gt_ignore[:, None], -1)
-    best_iou, best = iou.max(dim=0)
-    for label, threshold in zip(matcher.labels[1:], matcher.thresholds[1:], strict=False):
-        labels.masked_fill_(best_iou >= threshold, label)
-    if matcher.allow_low_quality_matches:
-        labels.masked_fill_((iou == iou.amax(dim=1, keepdim=True).clamp(min=best_floor)).any(dim=0), 1)
-    return best, labels
-
-
-def of_matched(values: Tensor, matched: Tensor) -> Tensor:
-    """`values[matched]`, or zeros for an image without targets."""
-    return values[matched] if len(values) else values.new_zeros(*matched.shape, *values.shape[1:])
+    images, most = targets.ignore.shape
+    step = max(1, (_PAIRS_ON_CPU if boxes.is_cpu else _PAIRS_ON_GPU) // max(1, most * boxes.shape[-2]))
+    labels, best = boxes.new_full((images, boxes.shape[-2]), matcher.labels[0], dtype=torch.int8), []
+    for part in (slice(first, first + step) for first in range(0, images, step)):
+        used, own = slice(max(1, *targets.counts[part])), labels[part]
+        iou = box_iou(targets.boxes[part, used], boxes[part] if boxes.dim() == 3 else boxes)
+        own.masked_fill_(iou.amax(dim=1) >= matcher.thresholds[1], -1)
+        best_iou, positions = iou.masked_fill_(targets.ignore[part, used, None], -1).max(dim=1)
+        for label, threshold in zip(matcher.labels[1:], matcher.thresholds[1:], strict=False):
+            own.masked_fill_(best_iou >= threshold, label)
+        if matcher.allow_low_quality_matches:
+            own.masked_fill_((iou == iou.amax(dim=2, keepdim=True).clamp(min=best_floor)).any(dim=1), 1)
+        best.append(positions)
+    return torch.cat(best), labels
 
 
 def is_exact(targets: Instances, matched: Tensor) -> Tensor:
     """Whether each of the `matched` targets is one to regress to."""
-    return (
-        ~of_matched(targets.gt_loose, matched)
-        if targets.has("gt_loose")
-        else torch.ones_like(matched, dtype=torch.bool)
-    )
+    return ~targets.gt_loose[matched] if targets.has("gt_loose") else torch.ones_like(matched, dtype=torch.bool)

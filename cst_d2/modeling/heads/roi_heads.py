@@ -1,22 +1,26 @@
 """Detectron2's box head, with a focal loss and a weight for each target box."""
 
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 import torch
 from detectron2.config import CfgNode, configurable
-from detectron2.layers import ShapeSpec, batched_nms
+from detectron2.layers import ShapeSpec
 from detectron2.modeling import ROI_HEADS_REGISTRY, StandardROIHeads
 from detectron2.structures import Boxes, Instances
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
+from cst_d2.modeling.compiling import compilable
 from cst_d2.modeling.detector import Features, Targets
+from cst_d2.modeling.heads.batching import PaddedTargets, clip_batch, pad_stack, sent_to, take
 from cst_d2.modeling.heads.losses import box_regression_loss, reweighted_loss, softmax_focal_loss
-from cst_d2.modeling.heads.matching import is_exact, match, of_matched
+from cst_d2.modeling.heads.matching import match
 from cst_d2.modeling.heads.sampling import sample_balanced
+from cst_d2.modeling.kernels.nms import suppress
 from cst_d2.modeling.kernels.roi_align import pool
-from cst_d2.structures.boxes import clip_boxes
+
+_CANDIDATES, _CANDIDATES_PER_DETECTION = 1000, 4  # an image's best, which NMS tries first; the larger number counts
 
 
 @dataclass
@@ -53,7 +57,11 @@ class WeightedROIHeads(StandardROIHeads):
     def embed(self, features: Features, boxes: list[Tensor]) -> Tensor:
         """The vector that the predictor reads, for each box of each image: (R, D)."""
         maps = [features.maps[name] for name in self.box_in_features]
-        return self.box_head(pool(self.box_pooler, maps, boxes)).flatten(1)
+        return self._vectors(pool(self.box_pooler, maps, boxes))
+
+    @compilable
+    def _vectors(self, pooled: Tensor) -> Tensor:
+        return self.box_head(pooled).flatten(1)
 
     def run_head(self, features: Features, boxes: int) -> list[Tensor]:
         """The class logits and box deltas of `boxes` blank regions, for counting FLOPs."""
@@ -73,52 +81,66 @@ class WeightedROIHeads(StandardROIHeads):
     def select(
         self, features: Features, proposals: list[Tensor], logits: Tensor, deltas: Tensor, min_score: float | None
     ) -> list[Instances]:
-        """Detectron2's inference, but with the score floor first, so that only the boxes above it are decoded."""
-        predictor = self.box_predictor
-        probabilities = logits.float().softmax(dim=1)[:, :-1]
-        floor = predictor.test_score_thresh if min_score is None else min_score
-        above = (probabilities > floor) & deltas.isfinite().all(dim=1, keepdim=True)
-        counts = torch.stack([part.sum() for part in above.split([len(boxes) for boxes in proposals])]).tolist()
-        rows, classes = above.nonzero().unbind(1)
-        moves = _class_deltas(deltas, rows, classes)
-        decoded = (
-            predictor.box2box_transform.apply_deltas(moves, torch.cat(proposals)[rows]) if len(rows) else moves.float()
-        )
+        """Detectron2's inference, but decoding only the best candidates, a candidate being a proposal and a class.
 
-        found = []
-        by_image = (values.split(counts) for values in (decoded, probabilities[rows, classes], classes))
-        for size, boxes, scores, names in zip(features.image_sizes, *by_image, strict=True):
-            kept = batched_nms(clip_boxes(boxes, size), scores, names, predictor.test_nms_thresh)
-            kept = kept[: predictor.test_topk_per_image]
-            found.append(Instances(size, pred_boxes=Boxes(boxes[kept]), scores=scores[kept], pred_classes=names[kept]))
-        return found
+        NMS goes from the best down, so the others matter only if these leave too few detections.
+        """
+        predictor, lengths = self.box_predictor, list(map(len, proposals))
+        probabilities, wanted = logits.float().softmax(dim=1)[:, :-1], predictor.test_topk_per_image
+        floor = predictor.test_score_thresh if min_score is None else min_score
+        above = (probabilities > floor) & (deltas.abs().amax(dim=1, keepdim=True) < torch.inf)
+        table = pad_stack(probabilities.where(above, -torch.inf).split(lengths), -torch.inf).flatten(1)  # (N, P · K)
+        starts, firsts = torch.cat(proposals), sent_to(table.device, list(accumulate(lengths[:-1], initial=0)))
+
+        def among_best(most: int) -> tuple[list[Instances], bool]:
+            """The detections, and whether further candidates could add to them."""
+            positions = table.topk(most, sorted=False).indices.sort().values  # so that ties keep their order
+            scores, order = take(table, positions).sort(descending=True, stable=True)
+            positions = take(positions, order)
+            rows = (positions // self.num_classes + firsts[:, None]).clamp(max=len(starts) - 1).flatten()
+            classes = positions % self.num_classes
+            moves = _class_deltas(deltas, rows, classes.flatten())
+            boxes = predictor.box2box_transform.apply_deltas(moves, starts[rows]) if most else moves.float()
+            boxes = clip_batch(boxes.view(*scores.shape, 4), features.image_sizes)
+            kept = suppress(boxes[:, None], scores[:, None], predictor.test_nms_thresh, wanted, classes[:, None])
+            by_image = (take(values, kept.positions) for values in (boxes, scores, classes))
+            found = [
+                Instances(size, pred_boxes=Boxes(corners[:count]), scores=own[:count], pred_classes=names[:count])
+                for size, count, corners, own, names in zip(features.image_sizes, kept.counts, *by_image, strict=True)
+            ]
+            tallies = zip(kept.counts, kept.candidates, strict=True)
+            return found, any(count < wanted and tried == most < table.shape[1] for count, tried in tallies)
+
+        found, too_few = among_best(min(table.shape[1], max(_CANDIDATES, _CANDIDATES_PER_DETECTION * wanted)))
+        return among_best(int((table > -torch.inf).sum(dim=1).max()))[0] if too_few else found
 
     @torch.no_grad()
-    def sample(self, proposals: list[Tensor], targets: list[Instances]) -> SampledBoxes:
+    def sample(self, proposals: list[Tensor], targets: Targets) -> SampledBoxes:
         """Matches each image's (P, 4) proposals to its targets, and draws the boxes that the losses are taken on."""
-        candidates = []
-        for boxes, instances in zip(proposals, targets, strict=True):
-            wanted = instances.gt_boxes.tensor
-            weights = instances.gt_weights if instances.has("gt_weights") else wanted.new_ones(len(wanted))
-            proposed = len(boxes)
-            if self.proposal_append_gt:
-                boxes = torch.cat([boxes, wanted])
-            matched, labels = match(self.proposal_matcher, instances, boxes)
-            inherited = (of_matched(values, matched) for values in (wanted, instances.gt_classes, weights))
-            has_area = (boxes[:, 2:] > boxes[:, :2]).all(dim=1)  # an appended target that is ignored may have none
-            about = is_exact(instances, matched), matched, torch.arange(len(boxes), device=boxes.device) >= proposed
-            candidates.append((labels == 1, (labels == 0) & has_area, boxes, *inherited, *about))
-        positive, negative, *values = (pad_sequence(list(c), batch_first=True) for c in zip(*candidates, strict=True))
-
+        wanted, candidates = PaddedTargets.of(targets), proposals
+        if self.proposal_append_gt:
+            pairs = zip(proposals, targets.instances, strict=True)
+            candidates = [torch.cat([own, image.gt_boxes.tensor]) for own, image in pairs]
+        boxes = pad_stack(candidates)
+        matched, labels = match(self.proposal_matcher, wanted, boxes)
+        has_area = (boxes[..., 2:] > boxes[..., :2]).all(dim=2)  # filler has none, nor may a target that is ignored
+        positive, negative = (labels == 1) & has_area, (labels == 0) & has_area
         drawn, real = sample_balanced(positive, negative, self.batch_size_per_image, self.positive_fraction)
-        image = torch.arange(len(drawn), device=drawn.device)[:, None]
-        boxes, target_boxes, classes, weights, exact, matched, is_target = (value[image, drawn] for value in values)
-        foreground, background = positive[image, drawn] & real, ~positive[image, drawn] & real
-        classes = classes.masked_fill(~foreground, self.num_classes)
-        return SampledBoxes(boxes, target_boxes, classes, weights, exact, foreground, background, matched, is_target)
+        matched, foreground = take(matched, drawn), take(positive, drawn) & real
+        return SampledBoxes(
+            boxes=take(boxes, drawn),
+            target_boxes=take(wanted.boxes, matched),
+            classes=take(wanted.classes, matched).where(foreground, self.num_classes),
+            weights=take(wanted.weights, matched),
+            exact=~take(wanted.loose, matched),
+            foreground=foreground,
+            background=real ^ foreground,
+            matched=matched,
+            is_target=drawn >= sent_to(drawn.device, [[len(own)] for own in proposals]),
+        )
 
     def losses(self, features: Features, proposals: list[Tensor], targets: Targets) -> dict[str, Tensor]:
-        sampled = self.sample(proposals, targets.instances)
+        sampled = self.sample(proposals, targets)
         return self.losses_on(sampled, self.embed(features, list(sampled.boxes)), targets)
 
     def losses_on(self, sampled: SampledBoxes, vectors: Tensor, targets: Targets) -> dict[str, Tensor]:

@@ -3,10 +3,11 @@
 from typing import Any
 
 import torch
-from detectron2.layers import Conv2d, FrozenBatchNorm2d
+from detectron2.layers import Conv2d
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from cst_d2.modeling.kernels.folding import already_folded, has_frozen_norm, scale_and_shift
 from cst_d2.modeling.kernels.replace import Replacement, replace_modules
 from cst_d2.modeling.kernels.winograd import pays_off, winograd_conv2d
 
@@ -38,15 +39,16 @@ class _ProductBackward(torch.autograd.Function):
 
 class _FastConv2d(Replacement, Conv2d):
     def forward(self, x: Tensor) -> Tensor:
-        norm = self.norm
-        if not isinstance(norm, FrozenBatchNorm2d) or self.bias is not None:
+        if folded := already_folded(self):
+            y = self._convolve(x, *folded)
+        elif not has_frozen_norm(self):
             y = self._convolve(x, self.weight, self.bias)
-            y = y if norm is None else norm(y)
+            y = y if self.norm is None else self.norm(y)
         else:
-            scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
-            shift = torch.addcmul(norm.bias, norm.running_mean, scale, value=-1)
+            scale, shift = scale_and_shift([self.norm])
             pixels = x.numel() // (self.in_channels * self.stride[0] * self.stride[1])
-            if pixels >= self.weight[0].numel():  # scale whichever is smaller, the weight or the output
+            # Scale whichever is smaller, the weight or the output. The compiler would compile each case.
+            if torch.compiler.is_compiling() or pixels >= self.weight[0].numel():
                 y = self._convolve(x, self.weight * scale[:, None, None, None], shift)
             else:
                 y = self._convolve(x, self.weight, None).mul_(scale[:, None, None]).add_(shift[:, None, None])
@@ -54,12 +56,13 @@ class _FastConv2d(Replacement, Conv2d):
 
     def _convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         plain = (self.dilation, self.groups) == ((1, 1), 1) and weight.requires_grad
-        if x.is_cpu and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu"):
+        eager_cpu = x.is_cpu and not torch.compiler.is_compiling()
+        if eager_cpu and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu"):
             if pays_off(self, x):
                 return winograd_conv2d(x, weight, bias)
             if plain:
                 return _ProductBackward.apply(x, weight, bias, self.stride, self.padding)
-        elif x.is_cpu and x.dtype == torch.bfloat16 and plain and bias is None:  # a small map under a large weight
+        elif eager_cpu and x.dtype == torch.bfloat16 and plain and bias is None:  # a small map under a large weight
             return _ProductBackward.apply(x, weight.bfloat16(), None, self.stride, self.padding)
         return F.conv2d(x, weight, bias, self.stride, self.padding, self.dilation, self.groups)
 

@@ -4,6 +4,7 @@ Bilinear sampling and the mean over a bin both act on rows and columns separatel
 `rows @ window @ columnsᵀ`, the window being the part of the feature map under the box.
 """
 
+from functools import reduce
 from typing import Any
 
 import torch
@@ -11,41 +12,48 @@ from detectron2.layers import ROIAlign
 from detectron2.modeling.poolers import ROIPooler, assign_boxes_to_levels
 from detectron2.structures import Boxes
 from torch import Tensor
-from torch.nn import functional as F
 
+from cst_d2.modeling.heads.batching import sent_to
+
+_OUTSIDE = -1e4  # pixels
 _Window = tuple[int, int, slice, slice, Tensor, Tensor]  # level, image, rows, columns, and the two matrices
 
 
 def pool(pooler: ROIPooler, maps: list[Tensor], boxes: list[Tensor]) -> Tensor:
     """What `pooler` gives for the (R_i, 4) boxes of each image: (R, C, P, P)."""
-    first, wrapped = pooler.level_poolers[0], [Boxes(image_boxes) for image_boxes in boxes]
+    first, corners = pooler.level_poolers[0], torch.cat(boxes)
     levels = assign_boxes_to_levels(
-        wrapped, pooler.min_level, pooler.max_level, pooler.canonical_box_size, pooler.canonical_level
+        [Boxes(corners)], pooler.min_level, pooler.max_level, pooler.canonical_box_size, pooler.canonical_level
     )
+    images = [image for image, image_boxes in enumerate(boxes) for _ in range(len(image_boxes))]
     if not (maps[0].is_cpu and isinstance(first, ROIAlign) and first.aligned and len(levels)):
-        return _pool_by_level(pooler, maps, boxes, levels)
+        return _pool_on_every_level(pooler, maps, corners, images, levels)
     scales = torch.tensor([level.spatial_scale for level in pooler.level_poolers])[levels]
     heights, widths = torch.tensor([level.shape[2:] for level in maps])[levels].T
-    x1, y1, x2, y2 = torch.cat(boxes).T * scales - 0.5
+    x1, y1, x2, y2 = corners.T * scales - 0.5
     rows = _axis(y1, y2, heights, pooler.output_size[0], first.sampling_ratio)
     columns = _axis(x1, x2, widths, pooler.output_size[1], first.sampling_ratio)
-    images = [image for image, image_boxes in enumerate(boxes) for _ in range(len(image_boxes))]
     windows = list(zip(levels.tolist(), images, rows[0], columns[0], rows[1], columns[1], strict=True))
     pooled = _Pool.apply(windows, *(level.float().permute(0, 2, 3, 1).contiguous() for level in maps))
     return pooled.permute(0, 3, 1, 2).to(maps[0].dtype)
 
 
-def _pool_by_level(pooler: ROIPooler, maps: list[Tensor], boxes: list[Tensor], levels: Tensor) -> Tensor:
-    """The stock kernels, as on a GPU. `pooler` itself waits for the device at every level; this waits once."""
-    order = levels.argsort(stable=True)
-    counts = (levels[:, None] == torch.arange(len(maps), device=levels.device)).sum(dim=0).tolist()
-    rois = torch.cat([F.pad(image_boxes, (1, 0), value=image) for image, image_boxes in enumerate(boxes)])
+def _pool_on_every_level(
+    pooler: ROIPooler, maps: list[Tensor], boxes: Tensor, images: list[int], levels: Tensor
+) -> Tensor:
+    """The stock kernels, as on a GPU. Sorting the boxes by level would wait for the device, so every level gets all.
+
+    On the levels that are not its own, a box is a point outside the image, which reads nothing and gives zeros.
+    """
+    own = levels == torch.arange(len(maps), device=levels.device)[:, None]
+    numbers = sent_to(boxes.device, images, boxes.dtype).expand_as(own)
+    rois = torch.cat([numbers[..., None], boxes.where(own[..., None], _OUTSIDE)], dim=2)
     # In fp32, because Detectron2 casts the boxes to the maps' type, and bf16 would move a corner by up to 4 pixels.
-    parts = [
-        level_pooler(level.float(), level_rois)
-        for level_pooler, level, level_rois in zip(pooler.level_poolers, maps, rois[order].split(counts), strict=True)
-    ]
-    return torch.cat(parts).to(maps[0].dtype).index_select(0, order.argsort())
+    parts = (
+        level_pooler(level.to(torch.float32, memory_format=torch.contiguous_format), level_rois)
+        for level_pooler, level, level_rois in zip(pooler.level_poolers, maps, rois, strict=True)
+    )
+    return reduce(Tensor.add_, parts).to(maps[0].dtype)
 
 
 def _axis(start: Tensor, end: Tensor, size: Tensor, bins: int, sampling_ratio: int) -> tuple[list[slice], list[Tensor]]:

@@ -103,7 +103,7 @@ class CascadeRCNN(Detector):
     def losses(self, features: Features, targets: Targets) -> dict[str, Tensor]:
         boxes, losses = self.proposal_generator.propose(features, targets)
         for index, stage in enumerate(self.stages):
-            sampled = stage.sample(boxes, targets.instances)
+            sampled = stage.sample(boxes, targets)
             vectors = stage.embed(features, list(sampled.boxes))
             own = stage.losses_on(sampled, vectors, targets)
             with torch.no_grad():
@@ -113,7 +113,7 @@ class CascadeRCNN(Detector):
             if self.has_masks and targets.regress:
                 own["loss_mask"] = own["loss_cls"].new_zeros(())
                 if all(labels.has("gt_masks") for labels in targets.instances):  # pseudo-labels have none
-                    sampled = stage.sample(boxes, targets.instances) if self.hybrid else sampled
+                    sampled = stage.sample(boxes, targets) if self.hybrid else sampled
                     own["loss_mask"] = self._mask_loss(index, features, sampled, targets.instances)
             losses |= {f"{name}_stage{index + 1}": loss / 2**index for name, loss in own.items()}
         return losses

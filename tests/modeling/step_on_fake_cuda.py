@@ -1,0 +1,68 @@
+"""Counts two kinds of update on a fake GPU, and compares its gradients with the CPU's. Prints JSON."""
+
+import json
+from unittest import mock
+
+import fake_cuda
+
+fake_cuda.install()  # before PyTorch is imported
+# ruff: noqa: E402
+
+import numpy as np
+import torch
+from fake_cuda.counting import counted
+from helpers import NARROW, instances, liven, random_image, tiny_config
+from workload import Workload, product_trainer
+
+from cst_d2.data.transforms.mixing import MixUpCopyPaste
+from cst_d2.data.transforms.warp import Warp
+from cst_d2.modeling.build import build_detector
+from cst_d2.modeling.detector import Targets
+
+
+def count_update(batch_size, *settings, mixed=False):
+    """The paper's network with narrow layers and few boxes, which changes no count."""
+    workload = Workload(32, 64, batch_size, overrides=[*NARROW[: NARROW.index("TEST.DETECTIONS_PER_IMAGE")], *settings])
+    batch, trainer = workload.draw(), product_trainer(workload, pairs=2)
+    if mixed:
+        batch.warps = [Warp((32, 64), (40, 80), (3, 3), (32, 64), flip=0)] * batch_size
+        mix = MixUpCopyPaste(batch.labeled, batch.targets, 1, 2, np.random.default_rng(0))
+        batch.strong, batch.mixes = mix(batch.strong)
+    with counted() as counts:
+        trainer.run_step([batch])
+    return {"launches": counts.launches.total(), "waits": counts.waits, **trainer.losses.means()}
+
+
+def losses_and_gradients(device, *, mixed=False):
+    affine = "MODEL.BACKBONE.NAME build_pyramid MODEL.BACKBONE.TRAIN_NORM_AFFINE True"
+    cfg = tiny_config(f"MODEL.PIXEL_STD [57.,57.,57.] {affine}")
+    detector = liven(build_detector(cfg)).to(device)
+    images = [random_image(64, 96).to(device), random_image(40, 70, seed=1).to(device)]
+    truth = [instances([[8, 8, 40, 36], [50, 20, 90, 60]], [0, 2]), instances([[5, 9, 40, 30]], [1], (40, 70))]
+    torch.manual_seed(0)
+    with torch.autocast(device, torch.bfloat16, enabled=mixed, cache_enabled=False):
+        losses = detector.losses(detector.features(detector.stem(images)), Targets([each.to(device) for each in truth]))
+    sum(losses.values()).backward()
+    gradients = {name: each.grad for name, each in detector.named_parameters() if each.requires_grad}
+    return {name: each.detach().cpu() for name, each in (losses | gradients).items()}
+
+
+def largest_error(found, wanted):
+    return max(float((found[name] - each).norm() / each.norm().clamp(min=1e-9)) for name, each in wanted.items())
+
+
+with counted() as planted:
+    values = torch.ones(3, device="cuda")
+    values[values > 0], values.nonzero(), values.sum().item(), values.tolist(), values.cpu(), values[[0]], values[:1]
+    torch.tensor([1], device="cuda"), torch.ones(1).to("cuda", non_blocking=True)
+together = losses_and_gradients("cuda", mixed=True)
+with mock.patch("torch.compiler.is_compiling", lambda: True):  # every layer then folds its own norm into its weight
+    one_by_one = losses_and_gradients("cuda", mixed=True)
+outcome = {
+    "paper": count_update(4),
+    "own data": count_update(1, "SEMISUPNET.CLASS_QUOTA", "1", mixed=True),
+    "planted waits": planted.waits.total(),
+    "against the CPU": largest_error(losses_and_gradients("cuda"), losses_and_gradients("cpu")),
+    "against single layers": largest_error(together, one_by_one),
+}
+print(json.dumps(outcome))
