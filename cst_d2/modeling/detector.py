@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from cst_d2.modeling.backbone.pyramid import build_split_backbone
 from cst_d2.modeling.backbone.split import SplitBackbone
+from cst_d2.modeling.compiling import compilable
 from cst_d2.structures.features import Features
 
 DETECTOR_REGISTRY = Registry("DETECTOR")
@@ -103,12 +104,19 @@ class Detector(nn.Module, ABC):
         batch = torch.zeros(len(images), height, width, 3, device=self.device).permute(0, 3, 1, 2)
         for slot, image, (h, w) in zip(batch, images, sizes, strict=True):
             slot[:, :h, :w].copy_(image).sub_(self.pixel_mean).div_(self.pixel_std)
-        return Features(self.backbone.forward_frozen(batch) if self._split else {_IMAGES: batch}, sizes)
+        return Features(self._run_frozen(batch) if self._split else {_IMAGES: batch}, sizes)
 
     def features(self, stem: Features) -> Features:
         """Runs the backbone's trained part on the output of `stem`."""
-        maps = self.backbone.forward_trained(stem.maps) if self._split else self.backbone(stem.maps[_IMAGES])
-        return Features(maps, stem.image_sizes)
+        return Features(self._run_trained(stem.maps), stem.image_sizes)
+
+    @compilable
+    def _run_frozen(self, images: Tensor) -> dict[str, Tensor]:
+        return self.backbone.forward_frozen(images)
+
+    @compilable
+    def _run_trained(self, maps: dict[str, Tensor]) -> dict[str, Tensor]:
+        return self.backbone.forward_trained(maps) if self._split else self.backbone(maps[_IMAGES])
 
     @abstractmethod
     def detect(self, features: Features, min_score: float | None = None) -> list[Instances]:

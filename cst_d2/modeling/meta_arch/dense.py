@@ -13,6 +13,7 @@ from detectron2.structures import Boxes, Instances
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from cst_d2.modeling.compiling import compilable
 from cst_d2.modeling.detector import Detector, Features, Targets
 from cst_d2.modeling.heads.assigners import Assignment, assign_atss
 from cst_d2.modeling.heads.matching import box_iou, is_exact
@@ -93,6 +94,7 @@ class DenseDetector(Detector):
     def run_heads(self, features: Features, boxes: int, masks: int) -> list[Tensor]:
         return [each for name in self.in_features for each in self.head(features.maps[name], self.scales[0])]
 
+    @compilable
     def predict(self, maps: dict[str, Tensor]) -> Cells:
         """Runs the head on every level, and joins the levels' cells. Boxes and points are in pixels."""
         rows = []
