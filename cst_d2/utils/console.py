@@ -19,7 +19,8 @@ class _ConsoleHandler(logging.Handler):
         """Not what the user's own logging prints already, as it does after `logging.basicConfig()`."""
         theirs = logging.getLogger().handlers if logging.getLogger("cst_d2").propagate else []
         streams = [getattr(each, "stream", None) for each in theirs if each.level <= record.levelno]
-        return sys.stderr not in streams and sys.stdout not in streams
+        # A progress bar puts proxies in the place of both.
+        return all(getattr(each, "rich_proxied_file", each) not in streams for each in (sys.stderr, sys.stdout))
 
     def emit(self, record: logging.LogRecord) -> None:
         if record.levelno >= logging.WARNING:
