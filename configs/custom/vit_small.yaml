@@ -44,5 +44,6 @@ SEMISUPNET:
   UNSURE_THRESHOLD: 0.1
   UNSUP_LOSS_WEIGHT: 0.5
 TEST:
+  AMP: True
   FUSION_IOU: 0.75  # at 0.6, weak neighbours join a box and pull its mean score down
   CACHE_MEGABYTES: 1200

@@ -104,6 +104,7 @@ def add_cst_config(cfg: CfgNode) -> None:
     cfg.SOLVER.PROBE_PERIOD = 1000  # steps between measurements of how far teachers and students differ; 0 for none
 
     cfg.TEST.CACHE_MEGABYTES = 0  # on each process, for validation images that the frozen part has encoded
+    cfg.TEST.AMP = False  # the frozen part computes in 16 bits where the hardware has them
     cfg.TEST.FUSION_IOU = 0.6
     cfg.TEST.CROWDED_SCORE = 0.0  # above 0: validation raises the caps on images with many detections of this score
     cfg.TEST.RESULT = "last"  # the checkpoint that results.json describes: "last" or "best"

@@ -15,6 +15,7 @@ from cst_d2.data.images import resize, scaled_size
 from cst_d2.data.mapper import to_tensor
 from cst_d2.ensemble.fusion import fuse
 from cst_d2.inference.batches import batched, read_batches
+from cst_d2.inference.encoding import Encoder
 from cst_d2.inference.limits import Crowding
 from cst_d2.modeling.detector import Detector, Features
 from cst_d2.modeling.sharing import SharedStem
@@ -51,6 +52,7 @@ class Predictor:
         networks |= {FUSED: list(teachers) * (len(teachers) > 1), SUPERVISED: list(controls)}
         self.networks = {name: detectors for name, detectors in networks.items() if detectors}
         self._cfg, self._stem = cfg, SharedStem([*teachers, *controls])
+        self._encoder = Encoder(teachers[0].device, amp=cfg.TEST.AMP)
         self._crowding, self._warned = Crowding.of(cfg), False
         self._batch_pixels = 0 if teachers[0].stem_cache else _BATCH_PIXELS[teachers[0].device.type]
 
@@ -79,7 +81,8 @@ class Predictor:
 
     @torch.no_grad()
     def _detect_batch(self, inputs: list[Scaled], networks: dict[str, list[Detector]]) -> list[Found]:
-        view = self._stem.view([image.to(self._cfg.MODEL.DEVICE, non_blocking=True) for image, _ in inputs])
+        images = [image.to(self._cfg.MODEL.DEVICE, non_blocking=True) for image, _ in inputs]
+        view = self._stem.view(images, self._encoder)
         detectors = dict.fromkeys(detector for members in networks.values() for detector in members)
         found = {each: self._detections(each, view(each), [size for _, size in inputs]) for each in detectors}
         return [

@@ -72,8 +72,15 @@ class SharedStem:
         for network in self._networks:
             network.stem_cache = cache
 
-    def view(self, images: Sequence[Tensor] | Features) -> View:
-        """`images` are (3, H, W) each; or what `Detector.stem` made of them, provided that the stem `is_shared`."""
+    def view(
+        self,
+        images: Sequence[Tensor] | Features,
+        encode: Callable[[Detector, Sequence[Tensor]], Features] | None = None,
+    ) -> View:
+        """`images` are (3, H, W) each; or what `Detector.stem` made of them, provided that the stem `is_shared`.
+
+        `encode` takes the place of `Detector.stem`.
+        """
         if isinstance(images, Features):
             if not self.is_shared():
                 raise ValueError(
@@ -84,7 +91,7 @@ class SharedStem:
 
         def features(network: Detector) -> Features:
             if (key := _identity(network)) not in stems:
-                stems[key] = network.stem(images)
+                stems[key] = encode(network, images) if encode else network.stem(images)
             return network.features(stems[key])
 
         return features

@@ -84,7 +84,8 @@ def test_a_vit_of_timms_as_init_is_the_default_detectors_encoder(name, model, mo
     assert start.model == model and start.settings.get("MODEL.BACKBONE.BODY", "resnet18") == name
 
 
-def test_onnx_finds_what_load_finds_at_any_size(run, data, tmp_path):
+def test_onnx_finds_what_load_finds_at_any_size(run, data, tmp_path, monkeypatch):
+    monkeypatch.setattr("cst_d2.inference.encoding.reduced_dtype", lambda _: None)  # an export is in fp32
     detector = cst_d2.load(run, "teacher1", threshold=0.1)
     export_run(detector, "onnx", tmp_path / "model.onnx")
     session, image = (
