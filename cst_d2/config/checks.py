@@ -47,6 +47,7 @@ _RANGES = {  # the keys for each least and most value
         *("SEMISUPNET.CLASS_QUOTA", "SEMISUPNET.BURN_UP_STEP", "SEMISUPNET.UNSUP_LOSS_WEIGHT", "SOLVER.MAX_ITER"),
         *("SOLVER.EPOCHS", "SOLVER.BASE_LR", "SOLVER.WEIGHT_DECAY", "DATALOADER.NUM_WORKERS", "INPUT.CACHE.MEGABYTES"),
         *("INPUT.CACHE.VIEWS_PER_STEP", "TEST.CACHE_MEGABYTES", "DATALOADER.RANDOM_DATA_SEED"),
+        "INPUT.TILES.LEARNED",
     ),
     (1, None): (
         *("SEMISUPNET.TEACHER_UPDATE_ITER", "MODEL.DENSE.NUM_CONVS", "MODEL.DENSE.TOPK_PER_LEVEL"),
@@ -119,7 +120,9 @@ def check_config(cfg: CfgNode) -> None:
             raise UserError(f"{key} must list numbers above 0, not {value(key)}.")
     if len(cfg.INPUT.ZOOM) != 2 or cfg.INPUT.ZOOM[0] > cfg.INPUT.ZOOM[1]:
         raise UserError(f"INPUT.ZOOM must be the least and the most zoom, not {cfg.INPUT.ZOOM}.")
-    strong, cascade = cfg.INPUT.STRONG, cfg.MODEL.ROI_BOX_CASCADE_HEAD
+    if (tile := cfg.INPUT.TILES.SIZE) not in (-1, 0) and tile < 32:
+        raise UserError(f"A tile's size (--tile, INPUT.TILES.SIZE) must be at least 32, or 0 for none, not {tile}.")
+    strong, cascade, sizes = cfg.INPUT.STRONG, cfg.MODEL.ROI_BOX_CASCADE_HEAD, cfg.INPUT.TILES.OBJECT_SIZES
     blurs = _are_numbers(strong.BLUR_SIGMA, 2) and min(strong.BLUR_SIGMA) > 0
     erases = all(_are_numbers(row, 5) and min(row[3:]) > 0 for row in strong.ERASINGS)
     for key, holds, wanted in (
@@ -132,6 +135,7 @@ def check_config(cfg: CfgNode) -> None:
             len(cascade.IOUS) == len(cascade.BBOX_REG_WEIGHTS),
             "one IoU for each of the BBOX_REG_WEIGHTS",
         ),
+        ("INPUT.TILES.OBJECT_SIZES", _are_numbers(sizes, 2) and min(sizes) > 0, "two numbers above 0"),
         ("MODEL.DENSE.IN_FEATURES", cfg.MODEL.DENSE.IN_FEATURES, "at least one level"),
     ):
         if not holds:

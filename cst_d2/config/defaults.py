@@ -78,6 +78,10 @@ def add_cst_config(cfg: CfgNode) -> None:
     cache.FIRST_VIEWS = 64
     cache.VIEWS_PER_STEP = 0.5  # new ones; when the cache is full, they replace the oldest
     cache.TURN_PROB = 0.0  # that a view may also be turned by quarter turns
+    tiles = cfg.INPUT.TILES = CfgNode()  # of large images; sizes are in the image's own pixels
+    tiles.SIZE = -1  # a tile's side; 0 for no tiles; -1 chooses for each image, between LEARNED and the whole of it
+    tiles.LEARNED = 0  # the long side of a usual training image or tile; at 0, every image is seen whole
+    tiles.OBJECT_SIZES = (0.05, 0.1)  # the tenth percentile and the median of √area there, as parts of that side
     strong = cfg.INPUT.STRONG = CfgNode()
     strong.JITTER = (0.4, 0.4, 0.4, 0.1)  # brightness, contrast, saturation, hue
     strong.JITTER_PROB = 0.8
