@@ -8,8 +8,10 @@ from cst_d2.ensemble.joining import place
 from cst_d2.ensemble.prediction_files import read_predictions
 from cst_d2.evaluation.scores import at_threshold, require_scorable, score_boxes
 from cst_d2.utils.errors import UserError
+from cst_d2.utils.hardware import collector_paused
 
 
+@collector_paused()
 def score_file(
     path: Path, data: Path, split: str | None = None, images: Path | None = None, threshold: float = 0.0
 ) -> dict[str, Any]:

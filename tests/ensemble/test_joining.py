@@ -103,7 +103,7 @@ def test_a_crowded_image_scores_in_parts_as_it_does_whole(monkeypatch):
     samples = [Sample("x", 99, 99, sample(*rows).annotations + sample([0, 0, 40, 40, 0], crowd=True).annotations)]
     found = noisy_detections(samples, 2, seed=0)
     whole = coco_ap(samples, found, ["a", "b"])
-    monkeypatch.setattr("cst_d2.evaluation.coco._PART", 20)
+    monkeypatch.setattr("cst_d2.structures.boxes._AT_ONCE", 20)
     assert coco_ap(samples, found, ["a", "b"]) == whole and 10 < whole["AP"] < 90
 
 
