@@ -2,16 +2,13 @@
 
 import json
 
-from cst_d2.commands.options import AsJson, need_detectron2
+from cst_d2.commands.options import AsJson
 from cst_d2.config.models import MODELS
 
 
 def command(as_json: AsJson = False) -> None:
     """List the detectors that --model takes, with their sizes."""
-    need_detectron2()
-    from cst_d2.planning.models import describe_model
-
-    rows = {name: describe_model(name) for name in MODELS}
+    rows = {name: model.description() for name, model in MODELS.items()}
     if as_json:
         print(json.dumps(rows, indent=2))
         return

@@ -1,4 +1,4 @@
-"""From a name in the model table to its config and its size."""
+"""From a name in the model table to its config."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,13 +7,10 @@ from detectron2.config import CfgNode
 
 from cst_d2.config.files import load_config, override_config
 from cst_d2.config.models import DEFAULT_MODEL, MODELS, preset_file
-from cst_d2.modeling.build import build_detector
-from cst_d2.modeling.cost import gflops, trainable_parameters
 from cst_d2.utils.dotted import as_pairs
 from cst_d2.utils.errors import UserError
 from cst_d2.utils.resources import CONFIGS
 
-_EGG_CLASSES = 11
 NOT_FROZEN_VIT = ("MODEL.RESNETS.", "MODEL.RPN.", "MODEL.ANCHOR_", "MODEL.ROI_BOX_", "MODEL.BACKBONE.FREEZE_AT")
 
 
@@ -48,12 +45,3 @@ def _encoder_settings(name: str) -> dict[str, Any]:
         raise UserError(f"MODEL.BACKBONE.BODY must name one of timm's ViTs, not {name}: {error}") from error
     mean, std = ([round(255 * each, 3) for each in values] for values in (pretrained.mean, pretrained.std))
     return {"MODEL.WEIGHTS": f"timm://{name}", "MODEL.PIXEL_MEAN": mean, "MODEL.PIXEL_STD": std}
-
-
-def describe_model(name: str) -> dict[str, Any]:
-    """Parameters and GFLOPs with the egg data's 11 classes; for a name that leaves the size open, of `small`."""
-    cfg = model_config(name, "small")
-    cfg.MODEL.ROI_HEADS.NUM_CLASSES = _EGG_CLASSES
-    detector = build_detector(cfg, fast=False)
-    figures = {"parameters": trainable_parameters(detector), "gflops": round(gflops(detector), 2)}
-    return figures | {"masks": detector.has_masks, "size": "full" if MODELS[name].full_size else "small preset"}

@@ -21,7 +21,9 @@ from cst_d2.evaluation.scores import score
 from cst_d2.export.run import export_run
 from cst_d2.inference.predict import predict_files
 from cst_d2.inference.run import TrainedRun
-from cst_d2.planning.models import describe_model
+from cst_d2.modeling.build import build_detector
+from cst_d2.modeling.cost import gflops, trainable_parameters
+from cst_d2.planning.models import model_config
 from cst_d2.planning.own_data import train_on_files
 from cst_d2.planning.request import Request
 from cst_d2.structures.detections import Detections
@@ -76,10 +78,17 @@ def test_the_command_offers_every_model():
     assert [each.value for each in Model] == [*MODELS]
 
 
-@pytest.mark.parametrize("name", TABLE_I)
-def test_sizes_are_those_of_table_i(name):
-    found = describe_model(name)
-    assert (found["parameters"], found["gflops"]) == (TABLE_I[name][0], pytest.approx(TABLE_I[name][1], rel=0.01))
+@pytest.mark.parametrize("name", MODELS)
+def test_the_listed_sizes_are_those_of_the_networks_and_of_table_i(name, monkeypatch):
+    for draw in ("normal_", "uniform_"):  # random weights only take time
+        monkeypatch.setattr(f"torch.Tensor.{draw}", lambda tensor, *_, **__: tensor.zero_())
+    cfg = model_config(name, "small")
+    cfg.MODEL.ROI_HEADS.NUM_CLASSES = 11
+    detector = build_detector(cfg, fast=False)
+    counted = trainable_parameters(detector), round(gflops(detector), 2), detector.has_masks
+    assert counted == tuple(MODELS[name].description().values())[:3], "update cst_d2/config/models.py"
+    if name in TABLE_I:
+        assert counted[:2] == (TABLE_I[name][0], pytest.approx(TABLE_I[name][1], rel=0.01))
 
 
 def test_the_egg_schedule_in_steps():
