@@ -7,17 +7,18 @@ import logging
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
 from detectron2.data import DatasetCatalog, MetadataCatalog
-from detectron2.data.datasets import load_coco_json, register_coco_instances, register_pascal_voc
+from detectron2.data.datasets import register_coco_instances, register_pascal_voc
 from detectron2.structures import BoxMode
 
 from cst_d2.data.check import log_problems
 from cst_d2.data.images import read_header
 from cst_d2.data.readers import SCORING, TRAINING, read_named_split, voc
-from cst_d2.data.readers.labels import Labels, read_xml
+from cst_d2.data.readers.labels import Labels, each_object, parse_lazily, parsing, read_xml
 from cst_d2.structures.dataset import Annotation, Dataset, Sample
 from cst_d2.structures.masks import Mask, read_mask
 from cst_d2.utils.errors import UserError
@@ -98,11 +99,11 @@ def load_dataset(name: str, *, masks: bool = False, scoring: bool = False) -> Da
         return dataset
     try:
         samples = _samples(name, metadata, masks)
-    except (json.JSONDecodeError, AssertionError, KeyError) as error:
+    except (json.JSONDecodeError, AssertionError, KeyError) as error:  # in a function of the user's own
         raise UserError(f"The data set {name} ({metadata.get('json_file')}) cannot be read: {error!r}") from error
     if not samples:
         raise UserError(f"The data set {name} has no images.")
-    if missing := [sample.file for sample in samples if not Path(sample.file).is_file()]:
+    if missing := [sample.file for sample in samples if not os.path.isfile(sample.file)]:  # noqa: PTH113
         message = f"{len(missing)} images of {name} are missing, the first being {missing[0]}."
         if len(missing) > len(samples) / 1000:
             raise UserError(f"{message} {WHERE_DATA_GOES}")
@@ -113,35 +114,60 @@ def load_dataset(name: str, *, masks: bool = False, scoring: bool = False) -> Da
 
 @collector_paused()
 def _samples(name: str, metadata: Any, masks: bool) -> list[Sample]:
-    return _voc_samples(metadata) if _is_voc(metadata) else [_sample(each, masks) for each in _records(name, metadata)]
-
-
-def _records(name: str, metadata: Any) -> list[dict[str, Any]]:
+    if _is_voc(metadata):
+        return _voc_samples(metadata)
+    if _is_coco(metadata):
+        return _coco_samples(metadata, masks)
     with contextlib.redirect_stdout(io.StringIO()):  # pycocotools chatters
-        if not _is_coco(metadata):
-            return DatasetCatalog.get(name)
-        if name in _UNLABELED_COCO:
-            images = json.loads(Path(metadata.json_file).read_bytes())["images"]
-            return [image | {"file_name": str(Path(metadata.image_root, image["file_name"]))} for image in images]
-        # The catalogue's own loader drops the areas, which the official small, medium and large ranges need.
-        return load_coco_json(metadata.json_file, metadata.image_root, name, extra_annotation_keys=["area"])
+        records = DatasetCatalog.get(name)
+    samples = []
+    for record in records:
+        file = str(record["file_name"])
+        labels = (_annotation(e, e["category_id"], e["bbox_mode"], file, masks) for e in record.get("annotations", ()))
+        width, height = (record["width"], record["height"]) if "width" in record else read_header(file)[:2]
+        samples.append(Sample(file, width, height, tuple(labels)))
+    return samples
 
 
-def _sample(record: dict[str, Any], masks: bool) -> Sample:
-    annotations = tuple(
-        Annotation(
-            _corners(entry["bbox"], entry["bbox_mode"]),
-            entry["category_id"],
-            crowd=bool(entry.get("iscrowd")),
-            difficult=bool(entry.get("difficult")),
-            area=entry.get("area"),
-            mask=_mask(entry, record["file_name"]) if masks else None,
-        )
-        for entry in record.get("annotations", ())
-    )
-    file = str(record["file_name"])
-    width, height = (record["width"], record["height"]) if "width" in record else read_header(file)[:2]
-    return Sample(file, width, height, annotations)
+def _coco_samples(metadata: Any, masks: bool) -> list[Sample]:
+    """What Detectron2's `load_coco_json` gives, and the areas. That holds all outlines as lists: 3 GB for COCO."""
+    path, unlabeled = Path(metadata.json_file), metadata.name in _UNLABELED_COCO
+    with parsing(path):
+        content = parse_lazily(path.read_bytes())
+        images = content.pop("images")
+        images = {each["id"]: each for each in (images if unlabeled else sorted(images, key=itemgetter("id")))}
+        files = {key: os.path.join(metadata.image_root, each["file_name"]) for key, each in images.items()}  # noqa: PTH118
+        labels: dict[Any, list[Annotation]] = {key: [] for key in images}
+        if not unlabeled:
+            names = dict(sorted((each["id"], each["name"]) for each in content["categories"]))
+            positions = {key: at for at, key in enumerate(names)}
+            metadata.set(thing_classes=list(names.values()), thing_dataset_id_to_contiguous_id=positions)
+        entries, left_out = [] if unlabeled else content.pop("annotations", []), 0
+        for entry in each_object(path, entries):
+            if entry.get("ignore"):
+                raise ValueError('Detectron2\'s catalogue does not support "ignore"; name the file by its path instead')
+            if (image := entry["image_id"]) not in images or _has_only_broken_outlines(entry):
+                left_out += 1
+            elif (category := positions.get(entry["category_id"])) is None:
+                raise ValueError(f"the category_id {entry['category_id']} is not among its categories")
+            else:
+                labels[image].append(_annotation(entry, category, BoxMode.XYWH_ABS, files[image], masks))
+        if left_out:
+            logger.warning("Left out: %d annotations of %s without a listed image or a valid outline.", left_out, path)
+        return [Sample(files[key], each["width"], each["height"], tuple(labels[key])) for key, each in images.items()]
+
+
+def _has_only_broken_outlines(entry: dict[str, Any]) -> bool:
+    """Detectron2 drops such an object, and the published splits count the images that then still have one."""
+    parts = entry.get("segmentation")
+    return bool(parts) and isinstance(parts, list) and not any(len(part) >= 6 and len(part) % 2 == 0 for part in parts)
+
+
+def _annotation(entry: dict[str, Any], category: int, mode: BoxMode, file: str, masks: bool) -> Annotation:
+    x, y, a, b = map(float, entry["bbox"])
+    box = (x, y, x + a, y + b) if mode == BoxMode.XYWH_ABS else (x, y, a, b)
+    crowd, difficult = bool(entry.get("iscrowd")), bool(entry.get("difficult"))
+    return Annotation(box, category, crowd, difficult, entry.get("area"), _mask(entry, file) if masks else None)
 
 
 def _mask(entry: dict[str, Any], file: str) -> Mask | None:
@@ -150,11 +176,6 @@ def _mask(entry: dict[str, Any], file: str) -> Mask | None:
     except ValueError as error:
         logger.warning("A mask of %s cannot be read (%s); its box is kept.", file, error)
         return None
-
-
-def _corners(box: Sequence[float], mode: BoxMode) -> tuple[float, float, float, float]:
-    x, y, a, b = map(float, box)
-    return (x, y, x + a, y + b) if mode == BoxMode.XYWH_ABS else (x, y, a, b)
 
 
 def _voc_samples(metadata: Any) -> list[Sample]:

@@ -4,13 +4,11 @@ No hashing library is used. A 64-bit perceptual hash keeps only the layout, whic
 """
 
 import os
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from itertools import compress
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import cv2
 import numpy as np
@@ -21,14 +19,12 @@ from cst_d2.data.images import Header, UnreadableImage, read_image, read_with_he
 from cst_d2.data.sources import sources
 from cst_d2.structures.dataset import Dataset
 from cst_d2.utils.digests import file_digest
-from cst_d2.utils.hardware import usable_cores
+from cst_d2.utils.parallel import Item, Result, in_processes
 
 _SIDE = 16  # of a thumbnail
 _DETAIL = 128  # the most cells a side when two files are compared closely
 _CANDIDATES = 8  # the nearest thumbnails that are tried for each image
 _BLOCK = 128  # images that are searched for at once
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 
 class Identity(NamedTuple):
@@ -43,9 +39,13 @@ class Copy(NamedTuple):
     turned: bool  # mirrored, or rotated by quarter turns
 
 
+_inspected: dict[tuple[str, tuple[int, int]], tuple[Identity, Header | str]] = {}  # by file and version
+
+
 def checksum(file: str) -> str:
     """SHA-256 of an image file, which is read once for as long as it stays unchanged."""
-    return _checksum(file, _version(file))
+    known = _inspected.get(key := (file, _version(file)))
+    return known[0].checksum if known and known[0].checksum else _checksum(*key)
 
 
 def identify_images(files: Iterable[str], *, read: bool = True) -> list[Identity]:
@@ -57,19 +57,25 @@ def identify_images(files: Iterable[str], *, read: bool = True) -> list[Identity
 
 def inspect_images(files: Iterable[str]) -> list[tuple[Identity, Header | str]]:
     """Each image's identity, and its header or why it cannot be read. A file is decoded once for the process."""
-    return _in_threads(lambda file: _inspect(file, _version(file)), list(files))
+    keys = [(file, _version(file)) for file in files]
+    if new := [key for key in dict.fromkeys(keys) if key not in _inspected]:
+        _inspected.update(zip(new, _on_all_cores(_inspect, new), strict=True))
+    return [_inspected[key] for key in keys]
 
 
 def identities(dataset: Dataset) -> list[Identity]:
     return identify_images(sample.file for sample in dataset.samples)
 
 
-def _in_threads(work: Callable[[Item], Result], items: list[Item]) -> list[Result]:
-    batches = (items[start : start + 16] for start in range(0, len(items), 16))
-    # Threads restore one another's warning filters; the outer block makes that harmless.
-    with warnings.catch_warnings(), ThreadPoolExecutor(min(8, usable_cores())) as pool:
-        warnings.simplefilter("ignore")
-        return [result for done in pool.map(lambda batch: [*map(work, batch)], batches) for result in done]
+def _on_all_cores(work: Callable[[Item], Result], items: list[Item]) -> list[Result]:
+    """OpenCV's threads do not survive a fork: a child would wait for ever if it used them, or changed their number."""
+    if (threads := cv2.getNumThreads()) == 1:
+        return list(in_processes(work, items))
+    cv2.setNumThreads(0)
+    try:
+        return list(in_processes(work, items))
+    finally:
+        cv2.setNumThreads(threads)
 
 
 def _version(file: str) -> tuple[int, int]:
@@ -86,14 +92,14 @@ def _checksum(file: str, version: tuple[int, int]) -> str:
     return file_digest(file)
 
 
-@cache
-def _inspect(file: str, version: tuple[int, int]) -> tuple[Identity, Header | str]:
+def _inspect(key: tuple[str, tuple[int, int]]) -> tuple[Identity, Header | str]:
+    file, version = key
     try:
         pixels, header = read_with_header(file, 6 * _SIDE)
     except UnreadableImage as error:  # the readers and the loader report it
         return Identity(file, version[0]), str(error.__cause__)
     thumbnail = _shrunk(cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY), _SIDE).tobytes()
-    return Identity(file, version[0], _checksum(file, version), thumbnail), header
+    return Identity(file, version[0], file_digest(file), thumbnail), header
 
 
 def _shrunk(grey: np.ndarray, side: int) -> np.ndarray:
@@ -109,7 +115,7 @@ def find_copies(known: Sequence[Identity], images: Sequence[Identity]) -> dict[s
             found[image.file], moved[twin] = Copy(twin, turned=False), image
     rest = [image for image in images if image.file not in found]
     pairs = list(_similar(list(exact.values()), rest))
-    verdicts = _in_threads(lambda pair: _same_in_detail(moved.get(pair[0], pair[0]), *pair[1:]), pairs)
+    verdicts = _on_all_cores(_same_in_detail, [(moved.get(twin, twin), image, turn) for twin, image, turn in pairs])
     for twin, image, turn in compress(pairs, verdicts):
         found.setdefault(image.file, Copy(twin, turned=turn > 0))
     return {image.file: found[image.file] for image in images if image.file in found}
@@ -119,7 +125,7 @@ def copies_among(images: Sequence[Identity]) -> list[tuple[Identity, Identity]]:
     """Pairs of `images` that show the same picture in different bytes."""
     distinct = list({image.checksum: image for image in images}.values())
     pairs = list({frozenset(pair[:2]): pair for pair in _similar(distinct, distinct)}.values())
-    return [pair[:2] for pair in compress(pairs, _in_threads(lambda pair: _same_in_detail(*pair), pairs))]
+    return [pair[:2] for pair in compress(pairs, _on_all_cores(_same_in_detail, pairs))]
 
 
 def find_siblings(known: Sequence[Identity], images: Sequence[Identity], *, scenes: bool = True) -> dict[str, str]:
@@ -215,9 +221,10 @@ def _similar(known: Sequence[Identity], images: Sequence[Identity]) -> Iterator[
                 yield from ((twins[at], image, int(gaps[at].argmin())) for at in nearest if gaps[at].min() <= 1)
 
 
-def _same_in_detail(known: Identity, image: Identity, turn: int) -> bool:
+def _same_in_detail(pair: tuple[Identity, Identity, int]) -> bool:
     """Whether no small region differs. If the known file is no longer there, the thumbnails have decided."""
-    if _inspect(known.file, _version(known.file))[0].checksum != known.checksum:
+    known, image, turn = pair
+    if identify_images([known.file])[0].checksum != known.checksum:
         return True
     pictures = [read_image(each.file, at_least=4 * _DETAIL) for each in (known, image)]
     if _differ_in_tint_alone(*pictures) or _differ_in_colour(pictures[0], pictures[1], turn):

@@ -44,8 +44,8 @@ def place(predictions: Predictions, listing: Listing) -> list[Detections]:
     predictions = _counted_as_the_data(predictions, listing.dataset, [sample for _, sample in pairs], found)
     classes, placed = _class_positions(predictions, listing.dataset), [Detections.empty()] * len(samples)
     for at, own in zip(joined, found, strict=True):
-        placed[at] = replace(own, classes=classes[own.classes])[classes[own.classes] >= 0]
-    return placed
+        placed[at] = Detections(own.boxes, own.scores, classes[own.classes], own.masks)
+    return [own[own.classes >= 0] for own in placed] if (classes < 0).any() else placed
 
 
 def _hits(samples: Sequence[Sample], found: Sequence[Detections], classes: np.ndarray | None = None) -> int:
@@ -110,7 +110,7 @@ def _counted_as_the_data(
 
 def _check_origins(source: Path, pairs: Sequence[tuple[ImagePredictions, Sample]]) -> None:
     """`predict` leaves folders out of its names, but its links still lead to the images that it was given."""
-    for image, sample in pairs:
+    for image, sample in pairs if (source.parent / "images").is_dir() and pairs and pairs[0][0].name else ():
         link, file = source.parent / "images" / str(image.name), Path(sample.file)
         if os.path.islink(link) and link.is_file() and file.is_file() and not filecmp.cmp(link, file):  # noqa: PTH114
             _join_across_folders(source, str(link.resolve()), sample.file)
@@ -138,7 +138,9 @@ def _class_positions(predictions: Predictions, dataset: Dataset) -> np.ndarray:
             )
         names = [dataset.class_ids[key] for key in ids]
     positions = class_positions(names, dataset.classes)
-    used = {category for image in predictions.images for category in image.found.classes.tolist()}
+    used = set(
+        np.unique(np.concatenate([np.zeros(0, int), *(each.found.classes for each in predictions.images)])).tolist()
+    )
     if unknown := [names[category] for category in sorted(used - positions.keys())]:
         if len(unknown) == len(used):
             raise UserError(f"{source} has the classes {unknown}, but {dataset.name} has {dataset.classes}.")

@@ -1,23 +1,26 @@
 """Files of scored boxes: COCO results, the egg challenge's submissions, and COCO labels with scores."""
 
-import math
-from collections import defaultdict
-from collections.abc import Sequence
+import json
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from itertools import chain, count, islice
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from cst_d2.data.listing import Id, Listing
-from cst_d2.data.readers.labels import class_name, id_text, parsing, read_json, stated_size
+from cst_d2.data.readers.labels import class_name, each_object, id_text, parsing, read_lazily, stated_size
 from cst_d2.structures.coco import MODEL_LABELLED, detection_entries, result_entries, writing_coco
 from cst_d2.structures.detections import Detections
 from cst_d2.utils.errors import UserError
-from cst_d2.utils.files import write_json
+from cst_d2.utils.files import replacing
 from cst_d2.utils.hardware import collector_paused
 
 _TRUE_IDS = "category_ids_are_those_of_the_data"
+_AT_ONCE = 1024  # boxes
 
 
 @dataclass
@@ -44,7 +47,7 @@ class Predictions:
 def read_predictions(path: Path) -> Predictions:
     if not path.exists():
         raise UserError(f"{path} does not exist.")
-    content = read_json(path)
+    content = read_lazily(path)
     entries = content.get("annotations") if isinstance(content, dict) else content
     if not isinstance(entries, list):
         raise UserError(f'{path} holds no predictions: it is neither a list of boxes nor has "annotations".')
@@ -53,20 +56,35 @@ def read_predictions(path: Path) -> Predictions:
         names = {id_text(each["id"]): class_name(each["name"]) for each in tables.get("categories") or ()}
         images = {id_text(each["id"]): _listed(each) for each in tables.get("images") or ()}
     listed, categories = bool(images), {key: at for at, key in enumerate(names)}
-    by_name = not listed and all(isinstance(entry, dict) and "file_name" in entry for entry in entries)
+    by_name = not listed and all("file_name" in entry for entry in each_object(path, entries))
+    positions = {key: at for at, key in enumerate(images)}
 
-    rows = defaultdict(list)
-    for number, entry in enumerate(entries, start=1):
-        with parsing(path, f"box {number}"):
-            image, category = id_text(entry["file_name" if by_name else "image_id"]), id_text(entry["category_id"])
-            if (listed and image not in images) or (names and category not in names):
-                raise ValueError(f"its image_id {image} or its category_id {category} is not listed in the file")
-            if image not in images:
-                images[image] = ImagePredictions(image if by_name else None, entry.get("image_id"))
-            rows[image].append((*_scored_box(entry), categories.setdefault(category, len(categories))))
-    for image, own in rows.items():
-        table = np.array(own)
-        images[image].found = Detections(table[:, :4], table[:, 4], table[:, 5].astype(np.int64))
+    def table(part: list[dict[str, Any]]) -> np.ndarray:
+        """(N, 7): corners, score, and the positions of the class and of the image."""
+        keys = [*map(itemgetter("file_name" if by_name else "image_id"), part)]
+        owners = _positions(keys, positions, "image_id" * listed)
+        classes = _positions([*map(itemgetter("category_id"), part)], categories, "category_id" * bool(names))
+        for at in np.unique(owners, return_index=True)[1]:
+            if (key := id_text(keys[at])) not in images:
+                images[key] = ImagePredictions(key if by_name else None, part[at].get("image_id"))
+        return np.column_stack([_scored_boxes(part), classes, owners])
+
+    rows, parsed = np.empty((len(entries), 7)), each_object(path, entries)
+    for start in range(0, len(entries), _AT_ONCE):
+        part = list(islice(parsed, _AT_ONCE))
+        try:
+            with parsing(path):
+                rows[start : start + _AT_ONCE] = table(part)
+        except UserError:
+            for number, entry in enumerate(part, start + 1):  # to name the faulty one
+                with parsing(path, f"box {number}"):
+                    table([entry])
+            raise
+    order = np.argsort(rows[:, 6], kind="stable")
+    found = Detections(rows[order, :4], rows[order, 4], rows[order, 5].astype(np.int64))
+    starts = rows[order, 6].searchsorted(np.arange(len(images) + 1)).tolist()
+    for at, image in enumerate(images.values()):
+        image.found = found[starts[at] : starts[at + 1]]
     numbered = not tables and all(image.id is not None for image in images.values())
     kind = "labels" if listed else "challenge" if by_name and not numbered else "coco"
     true_ids = not listed or (isinstance(info := tables.get("info"), dict) and _TRUE_IDS in info)
@@ -77,20 +95,33 @@ def _listed(image: dict[str, Any]) -> ImagePredictions:
     return ImagePredictions(str(image["file_name"]), image["id"], stated_size(image.get("width"), image.get("height")))
 
 
-def _scored_box(entry: dict[str, Any]) -> tuple[float, ...]:
-    if "score" not in entry:
+def _positions(ids: list[Any], known: dict[str, int], listed_as: str) -> np.ndarray:
+    """Where each id is in `known`. A new one is added, unless the file lists the ids of this key."""
+    found = {}
+    for value in dict.fromkeys(ids):
+        if listed_as and id_text(value) not in known:
+            raise ValueError(f"its {listed_as} {id_text(value)} is not listed in the file")
+        found[value] = known.setdefault(id_text(value), len(known))
+    return np.fromiter(map(found.get, ids), np.int64, len(ids))
+
+
+def _scored_boxes(entries: list[dict[str, Any]]) -> np.ndarray:
+    """(N, 5): corners and score. A message is about the first entry."""
+    if "score" not in entries[0]:
         raise ValueError("it has no score, so it is a label and not a prediction")
-    if not isinstance(box := entry["bbox"], list) or len(box) != 4:
+    boxes = [*map(itemgetter("bbox"), entries)]
+    if {*map(type, boxes)} != {list} or {*map(len, boxes)} != {4}:
         raise ValueError("bbox is not the four numbers x, y, width, height")
-    x, y, width, height, score = map(float, (*box, entry["score"]))
-    if not (math.isfinite(x + y + width + height) and width >= 0 and height >= 0):
+    sides = np.fromiter(chain.from_iterable(boxes), float, 4 * len(boxes)).reshape(-1, 4)
+    scores = np.fromiter(map(itemgetter("score"), entries), float, len(entries))
+    if not ((np.abs(sides) < 1e300).all() and (sides[:, 2:] >= 0).all()):
         raise ValueError("bbox has a negative side, or a value that is not a number")
-    if not 0 <= score <= 1.001:
-        raise ValueError(f"the score {score:g} is not between 0 and 1")
-    return x, y, x + width, y + height, score
+    if not ((scores >= 0) & (scores <= 1.001)).all():
+        raise ValueError(f"the score {scores[0]:g} is not between 0 and 1")
+    return np.column_stack([sides[:, :2], sides[:, :2] + sides[:, 2:], scores])
 
 
-def write_predictions(path: Path, kind: str, listing: Listing, detections: Sequence[Detections]) -> None:
+def write_predictions(path: Path, kind: str, listing: Listing, detections: Iterable[Detections]) -> None:
     """`detections` has an entry for each image of `listing`, and its classes."""
     categories, samples = listing.category_ids(), listing.dataset.samples
     if kind == "labels":
@@ -103,10 +134,14 @@ def write_predictions(path: Path, kind: str, listing: Listing, detections: Seque
         return
     # These formats state no image sizes, so their boxes are in the sizes that the label file states.
     key, values = ("image_id", listing.image_ids) if kind == "coco" else ("file_name", listing.names)
-    boxes = [
-        {key: value, **entry}
-        for value, sample, found in zip(values, samples, detections, strict=True)
-        for entry in result_entries(found.rescaled((sample.width, sample.height), sample.stated_size), categories)
-    ]
-    content = boxes if kind == "coco" else {"annotations": [{"id": at} | box for at, box in enumerate(boxes)]}
-    write_json(path, content, indent=None)
+    numbers, comma = count(), b""
+    with replacing(path) as file:
+        file.write(b"[" if kind == "coco" else b'{"annotations": [')
+        for value, sample, found in zip(values, samples, detections, strict=True):
+            own = result_entries(found.rescaled((sample.width, sample.height), sample.stated_size), categories)
+            text = msgspec.Raw(json.dumps(value))  # msgspec refuses a file name that is not valid Unicode
+            boxes = [{key: text, **entry} for entry in own]
+            if boxes := boxes if kind == "coco" else [{"id": next(numbers)} | box for box in boxes]:
+                file.write(comma + msgspec.json.encode(boxes)[1:-1])
+                comma = b",\n"
+        file.write(b"]\n" if kind == "coco" else b"]}\n")

@@ -1,7 +1,7 @@
 """`cst-d2 fuse`: prediction files and runs in, one prediction file out."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,8 +11,10 @@ from cst_d2.data.readers import read_unlabeled
 from cst_d2.ensemble.ensemble import EGGS, Ensemble
 from cst_d2.ensemble.joining import joint_listing, place
 from cst_d2.ensemble.prediction_files import ImagePredictions, Predictions, read_predictions, write_predictions
+from cst_d2.structures.detections import Detections
 from cst_d2.utils.errors import UserError
 from cst_d2.utils.files import require_new
+from cst_d2.utils.parallel import in_processes
 
 logger = logging.getLogger(__name__)
 
@@ -53,10 +55,11 @@ def fuse_files(
 ) -> None:
     """Runs predict the images of `data`, or without it those in the folder `images`."""
     require_new(out, overwrite, [*inputs, *filter(None, [data])])
-    files = {path: read_predictions(path) for path in inputs if not path.is_dir()}
+    paths = [path for path in inputs if not path.is_dir()]
+    files = dict(zip(paths, in_processes(read_predictions, paths, fewest=1), strict=True))
     listing = read_listing(data, split, images) if data else None
     if runs := [path for path in inputs if path not in files]:
-        if not (shown := listing or (images and Listing.of(read_unlabeled(images)))):
+        if not (shown := listing or (images and Listing.of(read_unlabeled(images, videos=False)))):
             raise UserError(f"{runs[0]} is a folder. To fuse a run, name the images with --images or --data.")
         files |= _predict(runs, shown)
     members = [files[path] for path in inputs]
@@ -67,9 +70,16 @@ def fuse_files(
     elif kind != "labels" and not listing.dataset.class_ids:
         raise UserError(f"The {kind} format numbers the classes, and {data} does not. Use --format labels.")
 
-    fused = [ensemble(found) for found in zip(*(place(member, listing) for member in members), strict=True)]
-    write_predictions(out, kind, listing, fused)
-    counts = f"{sum(map(len, fused)):,} boxes in {sum(len(found) > 0 for found in fused):,} of {len(fused):,} images"
+    sizes = []
+
+    def fused() -> Iterator[Detections]:
+        """Each image is written while later ones are still being fused."""
+        for found in in_processes(ensemble, list(zip(*(place(member, listing) for member in members), strict=True))):
+            sizes.append(len(found))
+            yield found
+
+    write_predictions(out, kind, listing, fused())
+    counts = f"{sum(sizes):,} boxes in {sum(map(bool, sizes)):,} of {len(sizes):,} images"
     logger.info("%s are in %s, in the %s format.", counts, out, kind)
 
 

@@ -19,10 +19,13 @@ class Polygons:
     @classmethod
     def of(cls, parts: Iterable[Sequence[float]]) -> "Polygons | None":
         """None if no part has an area."""
-        arrays = [np.array(part, dtype=float).reshape(-1, 2) for part in parts if len(part) >= 6]
-        if not all((np.abs(points) < 1e6).all() for points in arrays):  # pycocotools would walk along every edge
-            raise ValueError("an outline has a point that is far outside, or not a number")
-        return cls(tuple(points.astype(np.float32).tobytes() for points in arrays)) if arrays else None
+        packed = []
+        for part in parts:
+            if (values := np.array(part, dtype=float)).size >= 6:
+                if not np.abs(values.reshape(-1, 2)).max() < 1e6:  # pycocotools would walk along every edge
+                    raise ValueError("an outline has a point that is far outside, or not a number")
+                packed.append(values.astype(np.float32).tobytes())
+        return cls(tuple(packed)) if packed else None
 
     def _points(self) -> list[np.ndarray]:
         return [np.frombuffer(part, np.float32).reshape(-1, 2) for part in self.parts]
@@ -32,8 +35,9 @@ class Polygons:
 
     def bounds(self, height: int, width: int) -> list[float]:
         """The corners of the box around it, in an image of this size."""
-        points = np.frombuffer(b"".join(self.parts), np.float32).reshape(-1, 2)
-        return [*points.min(axis=0).tolist(), *points.max(axis=0).tolist()]
+        values = memoryview(b"".join(self.parts)).cast("f")  # NumPy is slower for so few
+        xs, ys = sorted(values[::2]), sorted(values[1::2])
+        return [xs[0], ys[0], xs[-1], ys[-1]]
 
     def as_coco(self) -> list[list[float]]:
         return [points.ravel().astype(float).round(3).tolist() for points in self._points()]
@@ -126,4 +130,4 @@ def read_mask(segmentation: Any) -> Mask | None:
     parts = segmentation or []
     if not all(isinstance(part, list) and len(part) != 2 for part in parts):  # one outline, of numbers or of points
         parts = [parts]
-    return Polygons.of([np.array(part, dtype=float).ravel().tolist() for part in parts])
+    return Polygons.of(parts)

@@ -25,7 +25,7 @@ def assemble(labels: Labels, *, decode: bool) -> Dataset:
         problems.append(Problem(str(labels.path), f"images without a label file: {len(bare):,}, such as {bare[0]}"))
     records = _with_own_image(labels.records, problems)
     samples, files = [], [str(record.file) for record in records]
-    headers = [header for _, header in inspect_images(files)] if decode else map(_header, files)
+    headers = (header for _, header in inspect_images(files)) if decode else map(_header, files)
     for record, file, header in zip(records, files, headers, strict=True):
         if isinstance(header, str):
             cause = header.strip().rstrip(".")
@@ -160,11 +160,12 @@ def _turned(label: Annotation, header: Header) -> Annotation:
 
 def _fits(bounds: list[float], box: Box) -> bool:
     """Loosely: it is for masks that are empty, or in other units or another frame than their boxes."""
-    shared, joint = (
-        [high(bounds[at + 2], box[at + 2]) - low(bounds[at], box[at]) for at in (0, 1)]
-        for low, high in ((max, min), (min, max))
-    )
-    return all(part > whole / 4 for part, whole in zip(shared, joint, strict=True))
+    (left, top, right, bottom), (x1, y1, x2, y2) = bounds, box
+    return _mostly_shared(left, right, x1, x2) and _mostly_shared(top, bottom, y1, y2)
+
+
+def _mostly_shared(start: float, end: float, other_start: float, other_end: float) -> bool:
+    return min(end, other_end) - max(start, other_start) > (max(end, other_end) - min(start, other_start)) / 4
 
 
 def _usable(

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,11 +13,12 @@ from cst_d2.data.readers.labels import (
     Labels,
     Record,
     class_name,
+    each_object,
     flag,
     id_text,
     looks_like,
     parsing,
-    read_json,
+    read_lazily,
     stated_size,
 )
 from cst_d2.data.readers.paths import absolute, descend
@@ -40,7 +42,7 @@ def find(path: Path, files: Files) -> list[Path]:
 
 
 def read(path: Path, images: Path | None) -> Labels:
-    return parse(path, read_json(path), images)
+    return parse(path, read_lazily(path), images)
 
 
 def parse(path: Path, content: Any, images: Path | None) -> Labels:
@@ -48,21 +50,20 @@ def parse(path: Path, content: Any, images: Path | None) -> Labels:
         hint = " For LabelMe, give the folder." if isinstance(content, dict) and "shapes" in content else ""
         raise UserError(f'{path} is not a COCO label file: it has no "images".{hint}')
     labels = Labels(path)
-    entries = _section(path, content, "annotations")
-    if any("segments_info" in entry for entry in entries):
+    if "segments_info" in next(_section(path, content, "annotations"), {}):
         _from_panoptic(labels, content)
-        entries = content["annotations"]
-    positions = _declare_classes(labels, _section(path, content, "categories"), entries)
-    records = _records(labels, _section(path, content, "images"))
+    categories = list(_section(path, content, "categories"))
+    positions = _declare_classes(labels, categories, _section(path, content, "annotations"))
+    records = _records(labels, list(_section(path, content, "images")))
     labels.records = list(records.values())
     places = _stated_places(path, content.get("info")) + _usual_places(path, images)
     files = Finder().locate([record.name for record in labels.records], places, images)
     for record, file in zip(labels.records, files, strict=True):
         record.file = file
 
-    only_crowds = all(flag(entry.get("iscrowd")) for entry in entries)
+    only_crowds = all(flag(entry.get("iscrowd")) for entry in _section(path, content, "annotations"))
     single = 0
-    for number, entry in enumerate(entries, start=1):
+    for number, entry in enumerate(_section(path, content, "annotations"), start=1):
         place = f"annotation {entry['id']}" if "id" in entry else f"entry {number} of the annotations"
         with labels.skipping(path, place):
             image, category = id_text(entry["image_id"]), id_text(entry["category_id"])
@@ -97,9 +98,8 @@ def _from_panoptic(labels: Labels, content: dict[str, Any]) -> None:
     with parsing(labels.path, "the panoptic segments"):
         stuff = {id_text(each["id"]) for each in content["categories"] if not flag(each.get("isthing", 1))}
         content["categories"] = [each for each in content["categories"] if id_text(each["id"]) not in stuff]
-        segments = [
-            s | {"image_id": each["image_id"]} for each in content["annotations"] for s in each["segments_info"]
-        ]
+        entries = _section(labels.path, content, "annotations")
+        segments = [s | {"image_id": each["image_id"]} for each in entries for s in each["segments_info"]]
         things = [segment for segment in segments if id_text(segment["category_id"]) not in stuff]
     content["annotations"] = [segment | {"id": number} for number, segment in enumerate(things, start=1)]
     if left := len(segments) - len(things):
@@ -116,15 +116,16 @@ def _mark_fractions(labels: Labels) -> None:
             record.annotations = [(place, replace(label, area=None)) for place, label in record.annotations]
 
 
-def _section(path: Path, content: dict[str, Any], key: str) -> list[dict[str, Any]]:
-    """What is no JSON object becomes an empty one, and so is reported with its number as any other faulty entry."""
+def _section(path: Path, content: dict[str, Any], key: str) -> Iterator[dict[str, Any]]:
     entries = content.get(key) or []
     if not isinstance(entries, list):
         raise UserError(f'{path} cannot be read: "{key}" is not a list.')
-    return [entry if isinstance(entry, dict) else {} for entry in entries]
+    return each_object(path, entries)
 
 
-def _declare_classes(labels: Labels, categories: list[dict[str, Any]], entries: list[dict[str, Any]]) -> dict[str, int]:
+def _declare_classes(
+    labels: Labels, categories: list[dict[str, Any]], entries: Iterable[dict[str, Any]]
+) -> dict[str, int]:
     """Classes go in the order of their ids, as in Detectron2. Returns the position of each id."""
     names: dict[str, str] = {}
     for number, category in enumerate(categories, start=1):
@@ -190,7 +191,7 @@ def _box(entry: dict[str, Any]) -> Box:
         return _mask_box(mask or [])
     if not isinstance(bbox, list) or len(bbox) != 4:
         raise ValueError("bbox is not the four numbers x, y, width, height")
-    x, y, width, height = (math.nan if value is None else float(value) for value in bbox)
+    x, y, width, height = [math.nan if value is None else float(value) for value in bbox]
     mode = id_text(entry["bbox_mode"]).rpartition(".")[2] if "bbox_mode" in entry else "1"  # Detectron2's
     if mode in ("0", "XYXY_ABS"):
         width, height = width - x, height - y

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
+import msgspec
 from yaml import YAMLError
 
 from cst_d2.data.readers.split_names import in_order
@@ -23,6 +24,7 @@ Files = dict[str, list[Path]]
 """The files in a folder, at any depth and sorted, by their suffix in lower case. Gives [] for any other suffix."""
 
 _PEEK = 32_768  # bytes at either end of a file that tell its format
+_AT_ONCE = 256  # entries that are parsed
 
 
 @dataclass(slots=True)
@@ -170,7 +172,45 @@ def looks_like(file: Path, pattern: bytes) -> bool:
 
 def read_json(file: Path) -> Any:
     with parsing(file):
-        return json.loads(read_limited(file))
+        return _decoded(read_limited(file))
+
+
+def _decoded(text: bytes | msgspec.Raw) -> Any:
+    try:
+        return msgspec.json.decode(text)
+    except ValueError:  # Python's slower parser also takes a byte order mark, UTF-16 and NaN, as people save them
+        return json.loads(bytes(text))
+
+
+def parse_lazily(text: bytes) -> Any:
+    """JSON in which the "annotations", or the entries of a list, may stay text until `each_object` reaches them.
+
+    Parsed at once, COCO's annotations would take 2.5 GB.
+    """
+    try:
+        content = msgspec.json.decode(text, type=list[msgspec.Raw] | dict[str, msgspec.Raw])
+        if isinstance(content, list):
+            return content
+        return {
+            key: msgspec.json.decode(section, type=list[msgspec.Raw]) if key == "annotations" else _decoded(section)
+            for key, section in content.items()
+        }
+    except ValueError:
+        return _decoded(text)
+
+
+def read_lazily(file: Path) -> Any:
+    with parsing(file):
+        return parse_lazily(read_limited(file))
+
+
+def each_object(file: Path, entries: list[Any]) -> Iterator[dict[str, Any]]:
+    """What is no JSON object becomes an empty one, and so is reported with its number as any other faulty entry."""
+    for start in range(0, len(entries), _AT_ONCE):
+        if isinstance((part := entries[start : start + _AT_ONCE])[0], msgspec.Raw):
+            with parsing(file):
+                part = _decoded(b"[%b]" % b",".join(part))
+        yield from [entry if isinstance(entry, dict) else {} for entry in part]
 
 
 def read_lines(file: Path) -> list[str]:
