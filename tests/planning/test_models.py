@@ -143,8 +143,8 @@ def test_mask_ap_is_pycocotools_on_the_written_predictions(outlined, tmp_path):
     class Run:
         classes, network, threshold = dataset.classes, "teacher1", 0
 
-        def detect(self, image):
-            return found[image.tobytes()]
+        def detect_batch(self, images):
+            return [found[image.tobytes()] for image in images]
 
     predict_files(Run(), [outlined.parent], tmp_path, ["coco"], pictures=True)
     written, truth = json.loads((tmp_path / "predictions.json").read_text())["annotations"], COCO(outlined)
