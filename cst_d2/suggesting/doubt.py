@@ -1,6 +1,7 @@
 """Where a run is unsure, and which of its classes are weak."""
 
 import copy
+from typing import Any
 
 import numpy as np
 
@@ -15,8 +16,13 @@ def class_amounts(found: Detections, threshold: float, classes: int) -> np.ndarr
     return np.bincount(found.classes, amounts, classes).astype(np.float32)
 
 
+def class_weakness(figures: dict[str, Any], classes: list[str]) -> np.ndarray:
+    """From a network's validation `figures`, the AP that each class lacks: (C,). One that was not scored lacks all."""
+    return np.array([101 - (figures.get("AP_per_class", {}).get(name) or 0) for name in classes], np.float32)
+
+
 class Doubt:
-    """Called on (H, W, 3) RGB pixels, it gives the `class_amounts`. The classes' `weights` (C,) sum to 1.
+    """Called on (H, W, 3) RGB pixels, it gives the `class_amounts`.
 
     Several teachers are fused. A box on whose presence, class or corners they disagree then gets a middling score.
     """
@@ -26,9 +32,7 @@ class Doubt:
         if isinstance(run, TrainedRun) and FUSED in run.networks and run.network != FUSED:
             run.choose(FUSED)
         self._threshold, run.threshold = run.threshold, run.threshold / 2
-        scored = run.folder.read_results().get(run.network, {}).get("AP_per_class", {})
-        weakness = np.array([101 - (scored.get(name) or 0) for name in run.classes], np.float32)
-        self.weights = weakness / weakness.sum()
+        self.weakness = class_weakness(run.folder.read_results().get(run.network, {}), run.classes)
 
     def __call__(self, image: np.ndarray) -> np.ndarray:
-        return class_amounts(self._run.detect(image), self._threshold, len(self.weights))
+        return class_amounts(self._run.detect(image), self._threshold, len(self.weakness))

@@ -19,8 +19,9 @@ from cst_d2.structures.detections import Detections
 from cst_d2.suggesting.doubt import Doubt
 from cst_d2.suggesting.patches import PatchEncoder, Patches
 from cst_d2.suggesting.pool import draw_candidates, list_pool
-from cst_d2.suggesting.ranking import describe, rank
+from cst_d2.suggesting.ranking import rank
 from cst_d2.suggesting.sheet import contact_sheets
+from cst_d2.suggesting.vocabulary import describe
 from cst_d2.utils.console import progress_bar
 from cst_d2.utils.errors import UserError
 from cst_d2.utils.hardware import keep_freed_memory
@@ -74,10 +75,9 @@ def _ranked(images: list[Identity], labeled: list[Identity], run: Trained | None
                     yield encoder(pixels)
                     bar.advance(task)
 
-    amounts, weights, layouts = describe(encoded())
-    if doubt:
-        amounts, weights = np.hstack([amounts, doubts]), np.hstack([weights, doubt.weights])
-    return (both[positions[at]] for at in rank(amounts, weights, layouts, np.array(positions) >= len(images)))
+    contents = describe(encoded())
+    of_run = (np.stack(doubts), doubt.weakness) if doubt else ()
+    return (both[positions[at]] for at in rank(contents, np.array(positions) >= len(images), *of_run))
 
 
 def _write(names: dict[Path, PurePosixPath], out: Path, run: Trained | None) -> None:

@@ -1,0 +1,196 @@
+#!/usr/bin/env python
+"""Whether the images of `cst-d2 suggest` train a better detector than random ones. docs/suggest.md has the protocol.
+
+The runs are short, and share one process. A finished one is kept, so the command goes on after a stop.
+"""
+
+import argparse
+import pickle
+import sys
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+from statistics import mean
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cst_d2.config.models import DEFAULT_MODEL
+from cst_d2.data.images import read_image
+from cst_d2.data.readers import list_splits, read_labels
+from cst_d2.data.selection import Selection
+from cst_d2.data.splits import TrainingData
+from cst_d2.engine.trainer import CycleTrainer
+from cst_d2.evaluation.scores import score
+from cst_d2.inference.predictor import Predictor
+from cst_d2.planning.plan import plan_run
+from cst_d2.structures.dataset import Sample
+from cst_d2.structures.detections import Detections
+from cst_d2.structures.features import Features
+from cst_d2.suggesting.doubt import class_amounts, class_weakness
+from cst_d2.suggesting.patches import PatchEncoder, Patches
+from cst_d2.suggesting.ranking import rank
+from cst_d2.suggesting.vocabulary import describe
+from cst_d2.utils.files import load_json, replacing, write_json
+
+SETS = {"blood4": ("blood_cells", 4, 256), "pcb20": ("pcb_defects", 20, 256), "aquarium30": ("aquarium", 30, 384)}
+"""The folder, the number of labelled images, and the long side that the detector sees."""
+ARMS = ("random", "suggested", "same_boxes", "round_random", "round_run", "round_no_doubt")
+_POOL, _DRAWN, _ROUND, _VALIDATED, _SCORED = 450, 300, 200, 30, 130  # images
+Kept = TypeVar("Kept")
+Detect = Callable[[list[Sample]], list[Detections]]
+
+
+def kept(file: Path, make: Callable[[], Kept]) -> Kept:
+    if not file.exists():
+        content = pickle.dumps(make())
+        with replacing(file) as stream:
+            stream.write(content)
+    return pickle.loads(file.read_bytes())
+
+
+def shuffled(samples: list[Sample], seed: int) -> list[Sample]:
+    return [samples[at] for at in np.random.default_rng(seed).permutation(len(samples))]
+
+
+class Experiment:
+    """On one data set. Labels of the pool are read only to train on the chosen images, and to count their boxes."""
+
+    def __init__(self, data: Path, out: Path, name: str, steps: int) -> None:
+        folder, self.count, self.side = SETS[name]
+        self.out, self.steps, labels = out / name, steps, data / folder / "data.yaml"
+        self.out.mkdir(parents=True, exist_ok=True)
+        splits = {split: read_labels(labels, split=split, decode=False) for split in list_splits(labels)}
+        self.dataset, val = splits["train"], shuffled(splits["val"].samples, 0)
+        self.pool, self.validated = shuffled(self.dataset.samples, 0)[:_POOL], val[:_VALIDATED]
+        self.scored = ((splits["test"].samples if "test" in splits else []) + val[_VALIDATED:])[:_SCORED]
+        self._stems: dict[str, Features] = {}
+
+    @cached_property
+    def patches(self) -> dict[str, Patches]:
+        def encode() -> dict[str, Patches]:
+            encoder = PatchEncoder()
+            return {sample.file: encoder(read_image(sample.file)) for sample in self.pool}
+
+        return kept(self.out / "patches.pkl", encode)
+
+    def ranked(self, pool: list[Sample], labeled: list[Sample], *of_run: np.ndarray) -> Iterator[Sample]:
+        both = pool + labeled
+        contents = describe(self.patches[sample.file] for sample in both)
+        return (both[at] for at in rank(contents, np.arange(len(both)) >= len(pool), *of_run))
+
+    def choose(self, arm: str, seed: int) -> list[Sample]:
+        drawn = shuffled(self.pool, 1 + seed)[:_DRAWN]
+        first = drawn[: self.count]
+        if arm == "random":
+            return first
+        if arm == "suggested":
+            return list(islice(self.ranked(drawn, []), self.count))
+        if arm == "same_boxes":
+            order = list(islice(self.ranked(drawn, []), 3 * self.count))
+            return order[: 1 + np.abs(np.cumsum([len(each.objects) for each in order]) - boxes(first)).argmin()]
+        rest = [sample for sample in shuffled(self.pool[:_ROUND], 100 + seed) if sample not in first]
+        if arm == "round_random":
+            return first + rest[: self.count // 2]
+        of_run = []
+        if arm == "round_run":
+            figures, found = self.start(seed)
+            classes = self.dataset.classes
+            doubts = [class_amounts(found[each.file], figures["threshold"], len(classes)) for each in rest + first]
+            of_run = [np.stack(doubts), class_weakness(figures, classes)]
+        return first + list(islice(self.ranked(rest, first, *of_run), self.count // 2))
+
+    def start(self, seed: int, detect: Detect | None = None) -> tuple[dict[str, Any], dict[str, Detections]]:
+        """The validation figures of the `random` run, and its detections in its own images and in the round's pool."""
+
+        def ask() -> tuple[dict[str, Any], dict[str, Detections]]:
+            assert detect, "The round starts from the arm `random`. Run that first."
+            samples = self.pool[:_ROUND] + self.choose("random", seed)
+            found = {sample.file: own for sample, own in zip(samples, detect(samples), strict=True)}
+            return score(replace(self.dataset, samples=self.validated), detect(self.validated)), found
+
+        return kept(self.out / f"start{seed}.pkl", ask)
+
+    def train(self, samples: list[Sample], seed: int) -> Detect:
+        """The default recipe, supervised, without checkpoints or validation. Gives the last step's teacher."""
+        labeled, none = (replace(self.dataset, samples=each) for each in (samples, []))
+        settings = [
+            *("SEED", seed, "SOLVER.MAX_ITER", self.steps, "INPUT.MAX_SIZE_TEST", self.side),
+            *("INPUT.CACHE.VIEWS_PER_STEP", 0.25, "DATALOADER.NUM_WORKERS", 0, "OUTPUT_DIR", self.out / "unused"),
+        ]
+        cfg = plan_run(Selection(labeled, none, none), "small", "supervised", 1, settings, DEFAULT_MODEL)
+        trainer = CycleTrainer(cfg, TrainingData(labeled.classes, samples, []))
+        trainer.resume_or_load(resume=False)
+        for batches in trainer.build_train_loader(cfg):
+            trainer.run_step(batches)
+        teacher = trainer.model.teachers[0]
+
+        def detect_one(file: str) -> Detections:
+            def stem(encode: Callable[[], Features], _: Tensor) -> Features:  # encoded once for all runs
+                if file not in self._stems:
+                    with trainer.student_optimizer.autocast():
+                        self._stems[file] = encode()
+                return replace(self._stems[file], maps={k: v.float() for k, v in self._stems[file].maps.items()})
+
+            teacher.stem_cache = stem
+            return predictor(read_image(file))["teacher1"]
+
+        predictor = Predictor(cfg, [teacher])
+        return lambda asked: [detect_one(sample.file) for sample in asked]
+
+    def run(self, arm: str, seed: int) -> None:
+        if (file := self.out / f"{arm}{seed}.json").exists():
+            return
+        began, samples = time.process_time(), self.choose(arm, seed)
+        files = [sample.file for sample in samples]
+        result = load_json(self.out / f"suggested{seed}.json")
+        if result.get("files") != files:  # `same_boxes` may be the very same images
+            detect = self.train(samples, seed)
+            figures = score(replace(self.dataset, samples=self.scored), detect(self.scored))
+            result = {key: figures[key] for key in ("AP", "AP_per_class")} | {"boxes": boxes(samples), "files": files}
+            if arm == "random":
+                self.start(seed, detect)
+        write_json(file, result)
+        print(f"{file}: AP {result['AP']:.1f} in {time.process_time() - began:.0f} s", file=sys.stderr, flush=True)
+
+
+def boxes(samples: list[Sample]) -> int:
+    return sum(len(sample.objects) for sample in samples)
+
+
+def table(out: Path) -> Iterator[str]:
+    yield "| Data | Arm | Images | Boxes | AP |"
+    yield "|---" * 5 + "|"
+    for name in SETS:
+        for arm in ARMS:
+            if runs := [load_json(file) for file in sorted((out / name).glob(f"{arm}[0-9]*.json"))]:
+                sizes = f"{mean(len(run['files']) for run in runs):.0f} | {mean(run['boxes'] for run in runs):.0f}"
+                each = ", ".join(f"{run['AP']:.1f}" for run in runs)
+                yield f"| {name} | {arm} | {sizes} | **{mean(run['AP'] for run in runs):.1f}** ({each}) |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="holds blood_cells, pcb_defects and aquarium, as YOLO")
+    parser.add_argument("--out", type=Path, default=Path("output/suggest"), help="another one for other --steps")
+    parser.add_argument("--sets", nargs="*", choices=SETS, default=list(SETS), help="none only prints the table")
+    parser.add_argument("--arms", nargs="+", choices=ARMS, default=ARMS)
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    parser.add_argument("--steps", type=int, default=160)
+    args = parser.parse_args()
+    torch.set_num_threads(1)
+    for name in args.sets:
+        experiment = Experiment(args.data, args.out, name, args.steps)
+        for arm in args.arms:
+            for seed in args.seeds:
+                experiment.run(arm, seed)
+    print(*table(args.out), sep="\n")
+
+
+if __name__ == "__main__":
+    main()
