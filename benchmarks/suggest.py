@@ -41,7 +41,7 @@ from cst_d2.utils.files import load_json, replacing, write_json
 SETS = {"blood4": ("blood_cells", 4, 256), "pcb20": ("pcb_defects", 20, 256), "aquarium30": ("aquarium", 30, 384)}
 """The folder, the number of labelled images, and the long side that the detector sees."""
 ARMS = ("random", "suggested", "same_boxes", "round_random", "round_run", "round_no_doubt")
-_POOL, _DRAWN, _ROUND, _VALIDATED, _SCORED = 450, 300, 200, 30, 130  # images
+_POOL, _DRAWN, _ROUND, _VALIDATED, _SCORED = 450, 300, 150, 30, 130  # images
 Kept = TypeVar("Kept")
 Detect = Callable[[list[Sample]], list[Detections]]
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from cst_d2.suggesting.vocabulary import Contents
 
-_ALIKE = 0.9  # the cosine of two layouts above which an image loses worth, down to almost none at 1
+_ALIKE = 0.85  # the cosine of two layouts above which an image loses worth, down to almost none at 1
 
 
 def rank(
@@ -27,6 +27,7 @@ def rank(
         if doubts is not None:
             parts.append(np.log1p(doubts / (1 + doubts[taken].sum(axis=0))) @ weakness)
         gains = sum(part / (part[~taken].max() + 1e-30) for part in parts)
-        yield (best := int(np.where(taken, -1, gains * ((1 - likeness) / (1 - _ALIKE)).clip(1e-3, 1)).argmax()))
+        novelty = ((1 - likeness) / (1 - _ALIKE)).clip(1e-3, 1) ** 2
+        yield (best := int(np.where(taken, -1, gains * novelty).argmax()))
         words, taken[best] = words + amounts[best], True
         likeness = np.maximum(likeness, layouts @ layouts[best])
