@@ -53,9 +53,10 @@ def read_given(labeled: Paths, unlabeled: Paths, val: str | Path | None, images:
         training = select_split(labels, None, TRAINING)
         dataset, untouched = _usable("Labelled", training)
         given.labeled.append(dataset)
-        given.untouched.append(untouched)
         own = not val and {"train", "val"} <= {*splits}
-        given.own_val.append(_reported("Validation", with_images(labels.only("val"), decode=True)) if own else None)
+        held, more = _usable("Validation", labels.only("val")) if own else (None, set())
+        given.own_val.append(held)
+        given.untouched.append(untouched | more)
         if "test" in splits:
             given.test.append(assemble(labels.only("test"), decode=True))
         used = {record.file for record in training.records + labels.only("val").records * own}

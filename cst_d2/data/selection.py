@@ -167,17 +167,17 @@ class _Sorter:
         train = held = pool = replace(given.labeled[0], classes=classes, samples=[], problems=[])
         for dataset in given.unlabeled:
             pool = self.union(pool, dataset, f"unlabelled images are in {dataset.name} too, and are used once")
-        divided = [divide(*pair) for pair in zip(given.labeled, given.untouched, strict=True)]
-        has_reviewed = any(_has_boxes(reviewed) for reviewed, _ in divided)
-        for dataset, own, (reviewed, untouched) in zip(given.labeled, given.own_val, divided, strict=True):
-            if untouched.samples:
-                use = "They count as unlabelled." if has_reviewed else f"Nothing else is labelled. {AGREEMENT}"
+        has_reviewed = any(_has_boxes(divide(*pair)[0]) for pair in zip(given.labeled, given.untouched, strict=True))
+        for dataset, own, untouched in zip(given.labeled, given.own_val, given.untouched, strict=True):
+            if untouched:
+                use = "Those labels are not used." if has_reviewed else f"Nothing else is labelled. {AGREEMENT}"
                 logger.warning(
-                    "%d images of %s are model-labelled and unchanged. %s", len(untouched.samples), dataset.name, use
+                    "%d images of %s are model-labelled and unchanged. %s", len(untouched), dataset.name, use
                 )
-            if untouched.samples and has_reviewed:
-                untouched = replace(untouched, classes=classes, samples=[s.without_labels() for s in untouched.samples])
-                dataset, pool = reviewed, self.union(untouched, pool, "model-labelled images are unlabelled ones too")
+            if untouched and has_reviewed:
+                (dataset, rest), own = divide(dataset, untouched), own and divide(own, untouched)[0]
+                rest = replace(rest, classes=classes, samples=[sample.without_labels() for sample in rest.samples])
+                pool = self.union(rest, pool, "model-labelled images are among the unlabelled ones, and are used once")
             dataset = align_classes(dataset, classes)
             if not empty_is_background:
                 dataset, pool = self._take_unlabeled(dataset, pool, given.reviewed)

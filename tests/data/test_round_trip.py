@@ -140,6 +140,30 @@ def test_our_own_label_files_count_as_labels_once_they_are_changed(batch, caplog
     assert selected(batch, batch / "predictions.json") == ({}, {0, 1, 2, 3})
 
 
+def test_predictions_on_a_val_split_are_not_validated_on(tmp_path):
+    images = [(save(tmp_path / name, 50 + at), name, FOUND) for at, name in enumerate(["train/a.png", "val/b.png"])]
+    out = write(tmp_path / "out", images, ["coco"])
+    chosen = select_images([labeled(tmp_path / "old", photos(range(5))), out / "predictions.json"])
+    assert (names(chosen.labeled) | names(chosen.val), names(chosen.unlabeled)) == ({*photos(range(5))}, {"a.png"})
+
+
+def test_one_project_may_hold_several_folders_with_namesakes(tmp_path):
+    tasks = []
+    for number in range(2):
+        image = save(tmp_path / f"camera{number}" / "a.png", number), "a.png", FOUND
+        out = write(tmp_path / f"batch{number}", [image], ["label-studio"])
+        tasks += [task | {"annotations": task["predictions"]} for task in json.loads((out / "tasks.json").read_text())]
+    files = [sample.file for sample in read_labels(text(out / "export.json", json.dumps(tasks))).samples]
+    assert files == [str(tmp_path / f"batch{number}/images/a.png") for number in range(2)]
+
+
+@pytest.mark.parametrize("name", ["550e8400-e29b.png", "é (1).png"])
+def test_an_exports_prefix_comes_before_any_other(tmp_path, name):
+    file = save(tmp_path / "images" / name, 0)
+    stated = name if name.isascii() else "8098d732-%C3%A9_1.png"
+    assert read_labels(coco(tmp_path / "result.json", [f"images/a236fd08__{stated}"])).samples[0].file == str(file)
+
+
 def test_a_photo_that_exif_turns_is_shown_upright(tmp_path):
     (exif := Image.Exif())[0x0112] = 6
     scene(0).save(file := tmp_path / "a.jpg", exif=exif)

@@ -25,7 +25,7 @@ from cst_d2.data.readers.paths import (
 )
 from cst_d2.data.readers.split_names import innermost_split
 
-_UPLOAD_PREFIX = re.compile(r"^([0-9a-f]{8}__)?[0-9a-f]{8}(-|__)(?=.)")  # Label Studio's, on export and on upload
+_UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}(-|__)(?=.)")  # what Label Studio puts before a name, on upload and on export
 
 
 def only_one(files: Sequence[Path]) -> Path | None:
@@ -77,8 +77,9 @@ class Finder:
                 originals = {index: _UPLOAD_PREFIX.sub("", base) for index, base in bases.items()}
                 hits = {} if output else self._group(folder, originals, places, images)
                 for index, name in originals.items():  # an upload has lost its folder, and some letters
-                    if index not in hits and (file := uploads._upload(unquote(name), places, images or output)):
-                        hits[index] = file
+                    for each in (name, _UPLOAD_PREFIX.sub("", name))[: 1 + (bases[index][8:10] == "__")]:
+                        if index not in hits and (file := uploads._upload(unquote(each), places, images or output)):
+                            hits[index] = file
             for index, base in bases.items():
                 root = (images or output) if index not in hits and SLASH in base else None
                 if root and (file := self._below(root, base.replace(SLASH, "/"))):

@@ -7,7 +7,7 @@ from urllib.parse import parse_qs, unquote, urlsplit
 from cst_d2.data.images import IMAGE_SUFFIXES
 from cst_d2.data.readers.finder import Finder
 from cst_d2.data.readers.labels import Files, Labels, Record, flag, looks_like, parsing, read_json, stated_size
-from cst_d2.data.readers.paths import descend
+from cst_d2.data.readers.paths import descend, output_around
 from cst_d2.data.readers.review import Reviewed
 from cst_d2.data.readers.shapes import Shape, as_objects, ellipse, enclosing, rotated_box
 
@@ -27,6 +27,9 @@ def read(path: Path, images: Path | None) -> Labels:
                 annotations = _annotations(task)
                 tasks.setdefault(_image(task.get("data", task)), []).extend(annotations)
     places = [path.parent, *(descend(path.parent, name) for name in ("images", "upload", path.stem))]
+    places += (
+        [out.parent] if (out := output_around(path)) else []
+    )  # our tasks start there, and may be of several folders
     unlabeled = {}
     for (name, annotations), file in zip(tasks.items(), Finder().locate(list(tasks), places, images), strict=True):
         if not annotations:
