@@ -12,10 +12,11 @@ def command(
     run: Run,
     kind: Annotated[Literal["detectron2", "onnx"], Option("--format")],
     out: Annotated[Path, Option(help="A new folder for detectron2, a new file for onnx.")],
-    network: Annotated[str | None, Option(help="By default the best teacher. For rounds, a member.")] = None,
+    network: Annotated[str | None, Option(help="By default the one that predict uses. For rounds, a member.")] = None,
+    batch: Annotated[bool, Option("--batch", help="For onnx: take several images of one size at once.")] = False,
 ) -> None:
-    """Write one teacher in a form that works without this package."""
+    """Write a network in a form that works without this package."""
     need_detectron2()
     from cst_d2.export.run import export_run, load_for_export
 
-    print(*export_run(load_for_export(run, network), kind, out), sep="\n")
+    print(*export_run(load_for_export(run, network, kind), kind, out, batch=batch), sep="\n")

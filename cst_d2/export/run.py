@@ -1,4 +1,4 @@
-"""Writes a run's teacher in forms that work without this package."""
+"""Writes a run's network in forms that work without this package."""
 
 import json
 import logging
@@ -15,7 +15,6 @@ from detectron2.config import CfgNode, get_cfg
 from cst_d2.checkpoint.weight_files import State
 from cst_d2.export.onnx_graph import to_onnx
 from cst_d2.inference.limits import Crowding
-from cst_d2.inference.predictor import FUSED
 from cst_d2.inference.run import Trained, TrainedRun, load_run
 from cst_d2.modeling.build import build_detector
 from cst_d2.modeling.detector import Detector
@@ -35,31 +34,35 @@ _REPLACED_METHODS = {  # both formats have code of their own for these steps
 logger = logging.getLogger(__name__)
 
 
-def load_for_export(folder: Path, network: str | None) -> Trained:
-    """As `load_run`, but with the best teacher where a fusion would be used without having been asked for."""
+def load_for_export(folder: Path, network: str | None, format: str = "onnx") -> Trained:
+    """As `load_run`. Detectron2's format holds one detector, so there the best one stands in for a default fusion."""
     run = load_run(folder, network)
     if isinstance(run, TrainedRun):
-        if run.network == FUSED != network:
-            run.choose(run.best_teacher)
-            logger.info("`predict` fuses both teachers, but an export holds one network, so it takes the better one.")
+        if format == "detectron2" and network is None and len(run.detectors) > 1:
+            logger.info("`predict` fuses two detectors, but this format holds one. ONNX holds both.")
+            run.choose(run.best_single)
         logger.info("Exporting %s, whose threshold is %.2f.", run.network, run.threshold)
     return run
 
 
-def export_run(run: Trained, format: str, out: Path) -> list[Path]:
-    """Write the teacher that `run.network` names to the new folder or ONNX file `out`. Returns the files written."""
+def export_run(run: Trained, format: str, out: Path, *, batch: bool = False) -> list[Path]:
+    """Write `run.network` to the new folder or ONNX file `out`, which with `batch` takes several images at once.
+
+    Returns the files written.
+    """
     if format not in FORMATS:
         raise UserError(f"The format must be {' or '.join(FORMATS)}, not {format}.")
     if not isinstance(run, TrainedRun):
         raise UserError(f"An export holds one network, and {run.folder.path} is an ensemble. Name a member: --network.")
-    if run.network == FUSED:
-        raise UserError(f"An export holds one network, and {FUSED} is two. Choose teacher1 or teacher2.")
+    if format == "detectron2" and batch:
+        raise UserError("--batch is for --format onnx. Detectron2's models take batches anyway.")
+    if format == "detectron2" and len(run.detectors) > 1:
+        raise UserError(f"This format holds one detector, and {run.network} is two. Name a teacher, or use onnx.")
     if os.path.lexists(out) and not (format == "detectron2" and out.is_dir() and not any(out.iterdir())):
         raise UserError(f"{out} already exists. Remove it, or export to another path.")
-    teacher = run.teachers[run.networks.index(run.network)]
-    _require_exportable(teacher, run.cfg, format)
-    state = {name: tensor.cpu().contiguous() for name, tensor in teacher.state_dict().items()}
-    return (_write_onnx if format == "onnx" else _write_detectron2)(run, state, out)
+    _require_exportable(run.detectors[0], run.cfg, format)
+    states = [{name: tensor.cpu().contiguous() for name, tensor in each.state_dict().items()} for each in run.detectors]
+    return _write_onnx(run, states, out, batch) if format == "onnx" else _write_detectron2(run, states[0], out)
 
 
 def _require_exportable(teacher: Detector, cfg: CfgNode, format: str) -> None:
@@ -125,11 +128,12 @@ def _write_detectron2(run: TrainedRun, state: State, out: Path) -> list[Path]:
     return [weights, config, classes]
 
 
-def _write_onnx(run: TrainedRun, state: State, out: Path) -> list[Path]:
-    detector = build_detector(run.cfg, fast=False)
-    detector.load_state_dict(state)
+def _write_onnx(run: TrainedRun, states: list[State], out: Path, batch: bool) -> list[Path]:
+    detectors = [build_detector(run.cfg, fast=False) for _ in states]
+    for detector, state in zip(detectors, states, strict=True):
+        detector.load_state_dict(state)
     short, longest = run.cfg.INPUT.MIN_SIZE_TEST, run.cfg.INPUT.MAX_SIZE_TEST
-    model = to_onnx(detector, run.cfg)
+    model = to_onnx(detectors, run.cfg, batch=batch)
     about = {
         "classes": run.classes,
         "threshold": run.threshold,

@@ -20,6 +20,7 @@ from cst_d2.ensemble.ensemble import Ensemble
 from cst_d2.inference.batches import Item, area, batched, read_batches
 from cst_d2.inference.limits import crowded_score
 from cst_d2.inference.predictor import FUSED, Predictor, as_instances
+from cst_d2.modeling.detector import Detector
 from cst_d2.structures.dataset import Sample
 from cst_d2.structures.detections import Detections
 from cst_d2.utils.console import progress_bar
@@ -119,8 +120,8 @@ class TrainedRun(Trained):
         detectors = load_teachers(cfg, replace(weights, networks=weights.networks + weights.controls))
         self.teachers, self.controls = detectors[: len(weights.networks)], detectors[len(weights.networks) :]
         self.predictor = Predictor(cfg, self.teachers, self.controls)
-        self.networks, self._marked = list(self.predictor.networks), marked_network(results)
-        self.choose(network or self._marked or "teacher1", threshold)
+        self.networks = list(self.predictor.networks)
+        self.choose(network or marked_network(results) or "teacher1", threshold)
 
     def choose(self, network: str, threshold: float | None = None) -> None:
         """Detect with `network` from now on; by default at its own threshold."""
@@ -138,10 +139,15 @@ class TrainedRun(Trained):
         return 0.5
 
     @property
-    def best_teacher(self) -> str:
-        """The one with the highest AP in validation; teacher1 if the run marks no default."""
-        teachers = self.networks[: len(self.teachers) if self._marked else 1]
-        return max(teachers, key=lambda name: self._validation.get(name, {}).get("AP") or 0)
+    def detectors(self) -> list[Detector]:
+        """Those of `network`."""
+        return self.predictor.networks[self.network]
+
+    @property
+    def best_single(self) -> str:
+        """Of the networks that are one detector, the one with the highest AP in validation."""
+        singles = [name for name, detectors in self.predictor.networks.items() if len(detectors) == 1]
+        return max(singles, key=lambda name: self._validation.get(name, {}).get("AP") or 0)
 
     def detect_batch(self, images: Sequence[np.ndarray]) -> list[Detections]:
         return [found[self.network].above(self.threshold) for found in self.predictor.detect(images, self.network)]

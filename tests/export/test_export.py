@@ -17,7 +17,7 @@ from torch.nn.functional import adaptive_avg_pool2d
 from untrained_runs import CLASSES, CROWDED, PIXELS, write_results, write_run
 
 from cst_d2.data.images import read_image, resize, scaled_size
-from cst_d2.export.onnx_graph import _resize
+from cst_d2.export.onnx_resize import resize as resize_in_graph
 from cst_d2.export.run import FORMATS, export_run, load_for_export
 from cst_d2.inference.run import TrainedRun
 from cst_d2.utils.errors import UserError
@@ -127,7 +127,7 @@ def test_onnx_is_standard_describes_itself_and_is_written_in_silence(run, tmp_pa
     assert {node.domain for node in model.graph.node} == {""}
     inner = onnx.shape_inference.infer_shapes(model).graph.value_info
     types = {onnx.TensorProto.DataType.Name(value.type.tensor_type.elem_type) for value in inner}
-    assert types == {"FLOAT", "INT32", "INT64", "BOOL"}  # TensorRT computes in neither UINT8 nor DOUBLE
+    assert types == {"FLOAT", "INT64", "BOOL"}  # TensorRT computes in neither UINT8 nor DOUBLE
 
 
 @pytest.mark.parametrize(("short", "longest"), [(32, 32), (25, 42)])
@@ -136,7 +136,7 @@ def test_the_graph_scales_images_as_predict_does_also_where_a_side_ends_in_a_hal
     for size in sizes + [size[::-1] for size in sizes[::9]]:
         image = random_image(*size).permute(1, 2, 0)
         wanted = resize(image.numpy(), *scaled_size(*size, short, longest))
-        np.testing.assert_array_equal(_resize(image.int(), short, longest), wanted)
+        np.testing.assert_array_equal(resize_in_graph(image.float()[None], short, longest)[0], wanted)
 
 
 @pytest.mark.parametrize("detector", CROWDED)
@@ -167,13 +167,13 @@ def test_the_documented_call_reads_images_as_predict_does(tmp_path):
         np.testing.assert_array_equal(names["read_image"](str(file)), read_image(file), file.name)
 
 
-def test_an_export_takes_the_better_teacher_where_predict_fuses_them(run, tmp_path, caplog):
+def test_an_export_takes_the_default_network_but_for_detectron2_the_better_teacher_of_a_fusion(run, tmp_path, caplog):
     folder = shutil.copytree(run.folder.path, tmp_path / "run")
     write_results(folder, default="fused")
     with caplog.at_level("INFO", "cst_d2"):
-        chosen = load_for_export(folder, None)
+        chosen = load_for_export(folder, None, "detectron2")
     assert (chosen.network, chosen.threshold) == ("teacher2", 0.5) and "Exporting teacher2" in caplog.text
-    assert [load_for_export(folder, name).network for name in ("teacher1", "fused")] == ["teacher1", "fused"]
+    assert [load_for_export(folder, name).network for name in ("teacher1", None)] == ["teacher1", "fused"]
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -198,9 +198,9 @@ def test_an_operator_that_onnx_lacks_is_named_in_one_line(name, operator, run, t
     assert not any(tmp_path.iterdir()) and capfd.readouterr() == ("", "")
 
 
-def test_the_fusion_and_an_unknown_format_are_refused(run, tmp_path):
-    with pytest.raises(UserError, match="teacher1 or teacher2"):
-        export_run(TrainedRun(run.folder.path, "fused", 0.5), "onnx", tmp_path / "out")
+def test_a_fusion_for_detectron2_and_an_unknown_format_are_refused(run, tmp_path):
+    with pytest.raises(UserError, match="holds one detector"):
+        export_run(TrainedRun(run.folder.path, "fused", 0.5), "detectron2", tmp_path / "out")
     with pytest.raises(UserError, match="detectron2 or onnx"):
         export_run(run, "tflite", tmp_path / "out")
     assert not any(tmp_path.iterdir())

@@ -103,7 +103,8 @@ class _TransformerBody(Body):
         embedding, count = vit._pos_embed(native), vit.num_prefix_tokens
         positions = embedding[:, count:].reshape(native.shape).permute(0, 3, 1, 2)
         positions = F.interpolate(positions, patches.shape[1:3], mode="bicubic").permute(0, 2, 3, 1)
-        tokens = torch.cat([embedding[:, :count].expand(len(patches), -1, -1), (patches + positions).flatten(1, 2)], 1)
+        prefix = embedding[:, :count].expand(patches.shape[0], -1, -1)  # a trace would fix `len(patches)`
+        tokens = torch.cat([prefix, (patches + positions).flatten(1, 2)], 1)
         return {LAST: vit.norm_pre(tokens), "grid": torch.zeros_like(patches[..., :1])}
 
     def run(self, names: Sequence[str], maps: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -1,0 +1,69 @@
+"""Both teachers and their fusion in one ONNX file, also for batches."""
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import torch
+from helpers import DETECTORS, random_image
+from untrained_runs import PIXELS, write_run
+
+from cst_d2.ensemble.fusion import fuse
+from cst_d2.export import onnx_fusion
+from cst_d2.export.run import export_run
+from cst_d2.inference.run import TrainedRun
+from cst_d2.structures.detections import Detections
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_graphs_fusion_is_that_of_ensemble_boxes_also_in_long_chains(seed):
+    rng, members = np.random.default_rng(seed), []
+    for count in rng.integers(0, 60, 2) * (seed > 0):
+        corners = rng.uniform(0, 12, (count, 2))
+        boxes = np.hstack([corners, corners + rng.uniform(10, 20, (count, 2))]).astype(np.float32)
+        masks = rng.integers(0, 256, (count, 2, 2), np.uint8)
+        members.append(Detections(boxes, rng.random(count, np.float32), rng.integers(0, 2, count), masks))
+    wanted = fuse(members, iou=0.55)[:30]
+    found = onnx_fusion.fuse([list(map(torch.tensor, vars(each).values())) for each in members], 0.55, 30, None)
+    for own, expected in zip(found, vars(wanted).values(), strict=True):
+        np.testing.assert_allclose(own, expected, atol=1e-4)
+
+
+def in_onnxruntime(file):
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    session = onnxruntime.InferenceSession(file, options)
+    return lambda images: session.run(None, {"images": images})
+
+
+def in_openvino(file):
+    model = pytest.importorskip("openvino").compile_model(file, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+    return lambda images: model(images).to_tuple()
+
+
+@pytest.fixture(scope="module")
+def exported(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("fused")
+    write_run(folder / "run", f"{DETECTORS['frozen_vit']} MODEL.ROI_HEADS.SCORE_THRESH_TEST 0.001")
+    run = TrainedRun(folder / "run", "fused", 0)
+    run.teachers[1].set_frozen_tensors(run.teachers[0].frozen_tensors())
+    return run, export_run(run, "onnx", folder / "model.onnx", batch=True)[0]
+
+
+@pytest.mark.parametrize("runtime", [in_onnxruntime, in_openvino])
+def test_a_batch_gives_the_runs_fused_detections(exported, runtime, capfd):
+    run, file = exported
+    infer, wide = runtime(file), random_image(50, 90).permute(1, 2, 0).numpy()
+    for images in (np.stack([PIXELS, PIXELS[::-1], PIXELS[:, ::-1]]), wide[None].copy()):
+        boxes, scores, classes, indices = infer(images)
+        for index, wanted in enumerate(run.detect_batch(images)):
+            own = indices == index
+            np.testing.assert_allclose(scores[own], wanted.scores, atol=5e-5, rtol=0)
+            apart = np.abs(wanted.boxes[:, None] - boxes[own]).max(axis=2) + (wanted.classes[:, None] != classes[own])
+            assert apart.min(axis=1).max() < 0.01  # equal scores may come in either order
+    assert capfd.readouterr() == ("", "")
+
+
+def test_the_file_is_standard_and_holds_a_shared_encoder_once(exported):
+    onnx.checker.check_model(model := onnx.load(exported[1]), full_check=True)
+    assert sum(node.op_type == "MaxPool" for node in model.graph.node) == 1
