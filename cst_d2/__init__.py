@@ -49,14 +49,16 @@ def load(
     network: str | None = None,
     threshold: float | None = None,
     device: "str | torch.device | None" = None,
+    tile: int | None = None,
 ) -> "Trained":
     """The detector in a run's folder. Call it on an image, or on a list of images.
 
     By default it is the run's best network, at the threshold with the best F1 in validation, on a GPU if there is one.
+    `tile` fixes the side of a large image's tiles, in its own pixels; 0 sees every image whole.
     """
     from cst_d2.inference.run import load_run  # PyTorch takes seconds to import, and may be absent
 
-    return load_run(_path(run), network, threshold, device)
+    return load_run(_path(run), network, threshold, device, tile)
 
 
 def predict(
@@ -80,14 +82,19 @@ def predict(
 
 
 def evaluate(
-    run: str | Path, data: str | Path, *, split: str | None = None, images: str | Path | None = None
+    run: str | Path,
+    data: str | Path,
+    *,
+    split: str | None = None,
+    images: str | Path | None = None,
+    tile: int | None = None,
 ) -> dict[str, dict[str, Any]]:
     """The figures of `cst-d2 eval --json`, by network. The one that `predict` uses has `default`."""
     from cst_d2.evaluation.rescore import score_run
     from cst_d2.utils.console import logging_to_console
 
     with logging_to_console():
-        return score_run(_path(run), _path(data), split, _path(images) if images else None)
+        return score_run(_path(run), _path(data), split, _path(images) if images else None, tile)
 
 
 def score(

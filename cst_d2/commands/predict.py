@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from cst_d2.commands.options import Run, need_detectron2
+from cst_d2.commands.options import Run, Tile, need_detectron2
 from cst_d2.inference.writers import WRITERS
 
 Labels = Enum("Labels", {name: name for name in WRITERS})  # type: ignore[misc]
@@ -22,6 +22,7 @@ def command(
     threshold: Annotated[float | None, Option(help="By default the one with the best F1 in validation.")] = None,
     pictures: Annotated[bool, Option(help="Draw the boxes on copies of the images and videos.")] = True,
     fps: Annotated[float | None, Option(help="Frames to look at in each second of video; by default all.")] = None,
+    tile: Tile = None,
 ) -> None:
     """Detect objects in images and videos."""
     need_detectron2()
@@ -29,4 +30,4 @@ def command(
     from cst_d2.inference.run import load_run
 
     names = [choice.value for choice in formats or ()]
-    predict_files(load_run(run, network, threshold), inputs, out, names, pictures, fps)
+    predict_files(load_run(run, network, threshold, tile=tile), inputs, out, names, pictures, fps)

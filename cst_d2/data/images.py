@@ -41,7 +41,9 @@ _RAW_SUFFIXES = {".arw", ".cr2", ".cr3", ".dng", ".nef", ".orf", ".pef", ".raf",
 UNSUPPORTED_SUFFIXES = _RAW_SUFFIXES | {
     ".czi", ".dcm", ".dicom", ".exr", ".fits", ".hdr", ".jxl", ".lif", ".lsm", ".nd2", ".ndpi", ".psd", ".svg", ".svs",
 }  # fmt: skip
-VIDEO_SUFFIXES = {".mp4", ".mov", ".avi", ".mkv", ".webm", ".m4v", ".mpg", ".mpeg", ".wmv", ".mts"}
+VIDEO_SUFFIXES = {
+    ".mp4", ".mov", ".avi", ".mkv", ".webm", ".m4v", ".mpg", ".mpeg", ".wmv", ".mts", ".m2ts", ".3gp", ".flv", ".ogv",
+}  # fmt: skip
 
 # From EXIF orientation to the steps that make an image upright: swap the axes, mirror x, mirror y.
 TURNS = {

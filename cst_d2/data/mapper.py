@@ -13,7 +13,7 @@ from detectron2.structures import Boxes, Instances
 from cst_d2.data.images import read_image, resize, scaled_size
 from cst_d2.data.transforms.affine import RandomAffine
 from cst_d2.data.transforms.augment import StrongAugmentation
-from cst_d2.data.transforms.warp import Warp
+from cst_d2.data.transforms.warp import Warp, clipped
 from cst_d2.structures.dataset import Sample, as_arrays
 from cst_d2.utils.errors import UserError
 
@@ -116,8 +116,10 @@ class WeakStrongMapper:
         labels.gt_classes = torch.from_numpy(classes)
         if self.mask_side:
             labels.gt_masks, labels.gt_frames = self._bitmaps(sample), torch.from_numpy(frames).float()
-        labels.gt_boxes.clip((height, width))
-        return self.affine(image, labels[labels.gt_boxes.nonempty(1e-5)], rng)
+        labels = clipped(labels)[labels.gt_boxes.nonempty(1e-5)]
+        if not labels.gt_ignore.any():  # only a tile has objects that are mostly cut off
+            labels.remove("gt_ignore")
+        return self.affine(image, labels, rng)
 
     def _bitmaps(self, sample: Sample) -> torch.Tensor:
         """Each mask under its own box, and small, so that hundreds in a large image take little memory."""

@@ -24,6 +24,7 @@ from cst_d2.checkpoint.weights import initialize
 from cst_d2.config.schedule import burn_in_steps
 from cst_d2.data.loader import Batch, MicroBatches, load_steps
 from cst_d2.data.splits import TrainingData
+from cst_d2.data.tiles import TiledData
 from cst_d2.data.view_cache import CachedBatches
 from cst_d2.engine.evaluation import EvaluationHook
 from cst_d2.engine.hooks import CheckpointHook, CouplingHook, LossHook, ProgressHook, StopHook, WriterHook
@@ -64,7 +65,8 @@ class CycleTrainer(TrainerBase):
         super().__init__()
         if data is None:
             cfg, data, test_sets = load_run_data(cfg)
-        self.cfg, self.data, self.test_sets = cfg, data, list(test_sets)
+        self._tiled = TiledData(cfg, data)
+        self.cfg, self.data, self.test_sets = cfg, self._tiled.data, list(test_sets)
         self.folder, self.device = RunFolder(Path(cfg.OUTPUT_DIR)), torch.device(cfg.MODEL.DEVICE)
         self.step, self.max_iter = 0, cfg.SOLVER.MAX_ITER
         self.data_seconds = 0.0  # spent waiting for micro-batches
@@ -164,10 +166,11 @@ class CycleTrainer(TrainerBase):
             if main:
                 stack.enter_context(locked(self.folder.path, "training"))
                 self.run_checkpointer.settle(self.step, final=self.finished)
-                record_start(self.folder, self.cfg, self.data, self.test_sets, resumed=self.step > 0)
+                record_start(self.folder, self.cfg, self._tiled.given, self.test_sets, resumed=self.step > 0)
                 stack.enter_context(logging_to_file(self.folder.log))
             comm.synchronize()
             self._log_plan()
+            stack.enter_context(self._tiled.written())
             self._loop()
             return self._conclude() if main else {}
 
@@ -249,7 +252,7 @@ class CycleTrainer(TrainerBase):
         save_evidence(self.folder, self.cfg, self.model, evaluation, checked, unlabeled, self.data.classes)
 
     def _log_plan(self) -> None:
-        data, dtype = self.data, str(self.student_optimizer.dtype or "float32").removeprefix("torch.")
+        data, dtype = self._tiled.given, str(self.student_optimizer.dtype or "float32").removeprefix("torch.")
         further = f", {len(data.model_labeled):,} model-labelled" * bool(data.model_labeled)
         images = f"{len(data.labeled):,} labelled{further} and {len(data.unlabeled):,} unlabelled images"
         steps = f"{self.max_iter:,} steps, {burn_in_steps(self.cfg):,} of them on labelled images alone"

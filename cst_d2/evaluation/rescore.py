@@ -18,9 +18,11 @@ from cst_d2.structures.detections import Detections
 logger = logging.getLogger(__name__)
 
 
-def score_run(folder: Path, data: Path, split: str | None = None, images: Path | None = None) -> Results:
+def score_run(
+    folder: Path, data: Path, split: str | None = None, images: Path | None = None, tile: int | None = None
+) -> Results:
     """The figures of each network, or of an ensemble and its members, at the thresholds that validation chose."""
-    run = load_run(folder)
+    run = load_run(folder, tile=tile)
     dataset = read_named_split(data, split, ("val", "test"), images)
     parts = run.members.values() if isinstance(run, TrainedEnsemble) else [run]
     warn_of_seen_images([part.folder for part in parts], dataset)

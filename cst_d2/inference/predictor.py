@@ -3,6 +3,7 @@
 import logging
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -17,14 +18,13 @@ from cst_d2.ensemble.fusion import fuse
 from cst_d2.inference.batches import batched, read_batches
 from cst_d2.inference.encoding import Encoder
 from cst_d2.inference.limits import Crowding
+from cst_d2.inference.tiles import Found, Scaled, detect_large
 from cst_d2.modeling.detector import Detector, Features
 from cst_d2.modeling.sharing import SharedStem
 from cst_d2.structures.detections import Detections
 
 logger = logging.getLogger(__name__)
 FUSED, SUPERVISED = "fused", "supervised"
-Scaled = tuple[torch.Tensor, tuple[int, int]]  # a (3, h, w) input, and the height and width to scale its boxes to
-Found = dict[str, Detections]  # in one image, by network
 _BATCH_PIXELS = {"cpu": 0, "cuda": 8_000_000}  # in one call of a detector; a CPU gains nothing from batches
 
 
@@ -66,7 +66,9 @@ class Predictor:
 
     def detect(self, images: Sequence[np.ndarray], network: str | None = None) -> list[Found]:
         """For (H, W, 3) RGB `images`. Validation, `eval`, `predict` and `load` all come through here."""
-        return self.detect_scaled([prepare_image(self._cfg, image) for image in images], network)
+        detect = partial(self.detect_scaled, network=network)
+        wholes = detect([prepare_image(self._cfg, image) for image in images])
+        return [detect_large(self._cfg, image, whole, detect) for image, whole in zip(images, wholes, strict=True)]
 
     def detect_scaled(self, inputs: Sequence[Scaled], network: str | None = None) -> list[Found]:
         """For `inputs` at the size that the detectors are to see. Those of one size run in batches, without padding."""

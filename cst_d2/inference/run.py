@@ -20,6 +20,7 @@ from cst_d2.ensemble.ensemble import Ensemble
 from cst_d2.inference.batches import Item, area, batched, read_batches
 from cst_d2.inference.limits import crowded_score
 from cst_d2.inference.predictor import FUSED, Predictor, as_instances
+from cst_d2.inference.tiles import set_tiles
 from cst_d2.modeling.detector import Detector
 from cst_d2.structures.dataset import Sample
 from cst_d2.structures.detections import Detections
@@ -103,13 +104,19 @@ class TrainedRun(Trained):
     """The checkpoint that the run's results.json describes; by default, the network that is marked there."""
 
     def __init__(
-        self, folder: str | Path, network: str | None = None, threshold: float | None = None, device: Device = None
+        self,
+        folder: str | Path,
+        network: str | None = None,
+        threshold: float | None = None,
+        device: Device = None,
+        tile: int | None = None,
     ) -> None:
         self.folder = RunFolder(Path(folder))
         if not self.folder.config.is_file():
             raise UserError(f"{folder} is not a run's folder: it has no {self.folder.config.name}.")
         self.folder.require_known_format()
         self.cfg = cfg = load_config(self.folder.config, [] if device is None else ["MODEL.DEVICE", str(device)])
+        set_tiles(cfg, self.folder, tile)
         weights = read_weights(str(self.folder.result_checkpoint(cfg.TEST.RESULT)))
         if weights.classes is None:
             raise UserError(f"{weights.source} was not written by cst_d2.")
@@ -161,11 +168,13 @@ class TrainedRun(Trained):
 class TrainedEnsemble(Trained):
     """The fusion of the members of the best round."""
 
-    def __init__(self, folder: str | Path, threshold: float | None = None, device: Device = None) -> None:
+    def __init__(
+        self, folder: str | Path, threshold: float | None = None, device: Device = None, tile: int | None = None
+    ) -> None:
         self.folder = RunFolder(Path(folder))
         summary = read_rounds(self.folder)
         folders = _member_folders(self.folder, summary)
-        self.members = {name: cast(TrainedRun, load_member(path, device)) for name, path in folders.items()}
+        self.members = {name: cast(TrainedRun, load_member(path, device, tile)) for name, path in folders.items()}
         self.ensemble = Ensemble(**summary["fusion"])
         self.classes, self.networks, self.network = summary["classes"], [FUSED], FUSED
         self.threshold = summary["rounds"][summary["result"]]["threshold"] if threshold is None else threshold
@@ -185,25 +194,29 @@ def _member_folders(folder: RunFolder, summary: dict[str, Any]) -> dict[str, Pat
     return {member["name"]: folder.member(summary["result"], member["name"]) for member in summary["members"]}
 
 
-def load_member(folder: Path, device: Device = None) -> Trained:
+def load_member(folder: Path, device: Device = None, tile: int | None = None) -> Trained:
     """A run as the input of an ensemble: without a threshold, and with its two teachers fused if it has two."""
-    run = load_run(folder, threshold=0, device=device)
+    run = load_run(folder, threshold=0, device=device, tile=tile)
     run.network = FUSED if FUSED in run.networks else "teacher1"
     return run
 
 
 def load_run(
-    folder: str | Path, network: str | None = None, threshold: float | None = None, device: Device = None
+    folder: str | Path,
+    network: str | None = None,
+    threshold: float | None = None,
+    device: Device = None,
+    tile: int | None = None,
 ) -> Trained:
     """The run's default network. For the folder of `cst-d2 rounds` that is the ensemble, unless a member is named."""
     if threshold is not None and not 0 <= threshold <= 1:
         raise UserError(f"The threshold must be between 0 and 1, not {threshold}.")
     if not (run := RunFolder(Path(folder))).rounds.exists():
-        return TrainedRun(folder, network, threshold, device)
+        return TrainedRun(folder, network, threshold, device, tile)
     if network is None or network == FUSED:
-        return TrainedEnsemble(folder, threshold, device)
+        return TrainedEnsemble(folder, threshold, device, tile)
     if network not in (members := _member_folders(run, read_rounds(run))):
         raise UserError(f"{folder} has no network {network}. It has {', '.join(members)} and {FUSED}.")
-    member = cast(TrainedRun, load_member(members[network], device))
+    member = cast(TrainedRun, load_member(members[network], device, tile))
     member.choose(member.network, threshold)
     return member

@@ -12,6 +12,9 @@ from detectron2.config import CfgNode
 
 from cst_d2.config.files import choose_device, load_config
 from cst_d2.config.models import MODELS, PRESET_NAMES
+from cst_d2.data.selection import Selection
+from cst_d2.data.tile_sizes import labeled_sides
+from cst_d2.data.tiles import as_trained
 from cst_d2.engine.jobs import train
 from cst_d2.engine.launch import launch
 from cst_d2.planning.budget import as_duration, fit_to_budget
@@ -19,7 +22,8 @@ from cst_d2.planning.models import apply_overrides, model_config
 from cst_d2.planning.plan import METHODS, describe_plan, is_dense, plan_run, small_object_side
 from cst_d2.planning.request import Request, record_start, require_same_request
 from cst_d2.planning.start import choose_start
-from cst_d2.planning.timing import measure_speed
+from cst_d2.planning.timing import Speed, measure_speed
+from cst_d2.structures.tiles import windows
 from cst_d2.utils.dotted import as_pairs
 from cst_d2.utils.errors import UserError
 from cst_d2.utils.files import load_json
@@ -75,6 +79,16 @@ def _launch(cfg: CfgNode, folder: RunFolder, processes: int) -> None:
     launch(partial(train, cfg, resume=True), cfg.MODEL.DEVICE, processes)
 
 
+def _speed(cfg: CfgNode, selection: Selection) -> Speed:
+    """On a usual labelled image or tile. A validation image costs as much as all its tiles."""
+    samples, val = as_trained(cfg, selection.labeled.samples), selection.val.samples
+    by_objects = sorted((each for each in samples if each.objects), key=lambda sample: len(sample.objects))
+    speed = measure_speed(cfg, by_objects[len(by_objects) // 2])
+    sides = zip(val, labeled_sides(cfg, val), strict=True)
+    tiles = max(1, sum(len(windows(each.width, each.height, side)) for each, side in sides)) / max(1, len(val))
+    return replace(speed, **{key: tiles * getattr(speed, key) for key in ("encode_test", "detect", "test_megabytes")})
+
+
 def start_run(request: Request, out: Path, processes: int = 1, overrides: Sequence[Any] = ()) -> None:
     """Select the images, plan the settings and train. The caller has made sure that `out` holds no run."""
     folder = RunFolder(out.resolve())
@@ -94,8 +108,7 @@ def start_run(request: Request, out: Path, processes: int = 1, overrides: Sequen
 
     duration = "a few steps"
     if request.minutes is not None or cfg.SOLVER.MAX_ITER > _UNTIMED_STEPS:
-        by_objects = sorted((each for each in selection.labeled.samples if each.objects), key=lambda s: len(s.objects))
-        speed = measure_speed(cfg, by_objects[len(by_objects) // 2])
+        speed = _speed(cfg, selection)
         if request.minutes is not None:
             selection = fit_to_budget(
                 cfg, selection, speed, 60 * request.minutes - (time.monotonic() - began), processes, as_pairs(given)

@@ -13,12 +13,14 @@ from cst_d2.config.files import override_config
 from cst_d2.config.models import preset_file
 from cst_d2.config.schedule import burn_in_steps
 from cst_d2.data.selection import Selection
+from cst_d2.data.tile_sizes import labeled_sides, long_side, object_sizes, usual_object_sizes
+from cst_d2.data.tiles import as_trained
 from cst_d2.data.view_cache import views_by
 from cst_d2.inference.limits import make_room
 from cst_d2.modeling.build import DETECTOR_REGISTRY
 from cst_d2.modeling.meta_arch.dense import DenseDetector
 from cst_d2.planning.models import apply_overrides, model_config
-from cst_d2.structures.dataset import as_arrays
+from cst_d2.structures.dataset import Sample, as_arrays
 from cst_d2.utils.dotted import as_pairs
 from cst_d2.utils.hardware import usable_cores
 
@@ -50,17 +52,20 @@ _Settle = Callable[[dict[str, Any]], None]
 _EVALUATIONS = 4  # in a short run
 _FEWEST_STEPS = 400  # however large the images
 _BURN_IN = 1 / 3  # of the steps
+_TILES_FROM = 2  # the usual image is cut up if it is this many times as long as the largest input, at the scale needed
+_LARGE_OBJECT = 0.5  # of a tile's side: what all but the largest fiftieth of the objects may span
 
 
-def _relative_sizes(selection: Selection) -> np.ndarray:
-    """Width and height of every labelled box, as parts of its image's long side: (N, 2)."""
-    boxes = [as_arrays(s.objects)[0] / max(s.width, s.height) for s in selection.labeled.samples]
+def _box_sides(samples: Sequence[Sample], units: Sequence[int]) -> np.ndarray:
+    """Width and height of every labelled box, in its image's unit: (N, 2)."""
+    boxes = [as_arrays(sample.objects)[0] / unit for sample, unit in zip(samples, units, strict=True)]
     return np.concatenate([each[:, 2:] - each[:, :2] for each in boxes])
 
 
 def small_object_side(cfg: CfgNode, selection: Selection) -> float:
-    """The tenth percentile of √area, at the size at which the network sees the images."""
-    return float(np.quantile(np.sqrt(_relative_sizes(selection).prod(axis=1)), 0.1)) * cfg.INPUT.MAX_SIZE_TEST
+    """The tenth percentile of √area, at the size at which the network sees the images or their tiles."""
+    sizes = _box_sides(selection.labeled.samples, labeled_sides(cfg, selection.labeled.samples))
+    return float(np.quantile(np.sqrt(sizes.prod(axis=1)), 0.1)) * cfg.INPUT.MAX_SIZE_TEST
 
 
 def default_preset() -> str:
@@ -78,14 +83,16 @@ def plan_run(
 ) -> CfgNode:
     """The preset, then what follows from the data and the device. `overrides` win, and the rest follows from them."""
     cfg = model_config(model, preset_name)
-    preset, samples = PRESETS[preset_file(model, preset_name)], selection.labeled.samples
+    preset = PRESETS[preset_file(model, preset_name)]
 
     def settle(settings: dict[str, Any]) -> None:
         override_config(cfg, [*as_pairs(settings), *overrides])
 
     apply_overrides(cfg, [*as_pairs(METHODS[method]), *overrides])
-    pixels = _plan_image_size(cfg, selection, preset, overrides, settle)
-    make_room(cfg, max(len(sample.objects) for sample in samples + selection.val.samples))
+    _plan_image_size(cfg, selection, preset, overrides, settle)
+    samples = as_trained(cfg, selection.labeled.samples)
+    pixels = cfg.INPUT.MAX_SIZE_TEST**2 * _aspect(samples)  # of a usual image or tile
+    make_room(cfg, max(len(sample.objects) for sample in samples + as_trained(cfg, selection.val.samples)))
     settle({"MODEL.ROI_HEADS.NUM_CLASSES": len(selection.labeled.classes)} | _anchors(cfg, selection))
     cached = cfg.INPUT.CACHE.MEGABYTES > 0
     (_plan_mosaics if cached else _plan_batch)(cfg, pixels, processes, settle)
@@ -100,30 +107,50 @@ def plan_run(
     return cfg
 
 
+def _aspect(samples: Sequence[Sample]) -> float:
+    return float(np.mean([min(sample.width, sample.height) / long_side(sample) for sample in samples]))
+
+
 def _plan_image_size(
     cfg: CfgNode, selection: Selection, preset: Preset, overrides: Sequence[Any], settle: _Settle
-) -> float:
-    """Large enough for the small objects, within the preset's range. Returns the pixels of a usual image."""
+) -> None:
+    """Large enough for the small objects, within the preset's range. Where that falls far short, tiles are planned."""
     samples = selection.labeled.samples
-    native = float(np.median([max(sample.width, sample.height) for sample in samples]))
-    needed = cfg.INPUT.MAX_SIZE_TEST * preset.object_side / small_object_side(cfg, selection)
-    side = 32 * round(float(np.clip(min(needed, preset.enlargement * native), *preset.long_side)) / 32)
-    aspect = float(np.mean([min(s.width, s.height) / max(s.width, s.height) for s in samples]))
     asked = {
         "INPUT.MAX_SIZE_TRAIN": cfg.INPUT.MAX_SIZE_TRAIN,
-        "INPUT.MIN_SIZE_TRAIN": math.ceil(max(cfg.INPUT.MIN_SIZE_TRAIN) / aspect),
-        "INPUT.MIN_SIZE_TEST": math.ceil(cfg.INPUT.MIN_SIZE_TEST / aspect),
+        "INPUT.MIN_SIZE_TRAIN": math.ceil(max(cfg.INPUT.MIN_SIZE_TRAIN) / _aspect(samples)),
+        "INPUT.MIN_SIZE_TEST": math.ceil(cfg.INPUT.MIN_SIZE_TEST / _aspect(samples)),
+        "INPUT.MAX_SIZE_TEST": cfg.INPUT.MAX_SIZE_TEST,
     }
-    settle({"INPUT.MAX_SIZE_TEST": max((asked[key] for key in asked if key in overrides), default=side)})
+    given = max((asked[key] for key in asked if key in overrides), default=0)
+    native = round(float(np.median([long_side(sample) for sample in samples])))
+    learned = _tile_size(samples, native, preset, given) if cfg.INPUT.TILES.SIZE < 0 else cfg.INPUT.TILES.SIZE
+    settle({"INPUT.TILES.LEARNED": min(learned or native, native)})
+    learned = cfg.INPUT.TILES.LEARNED
+    settle({"INPUT.TILES.OBJECT_SIZES": usual_object_sizes(samples, learned)})
+
+    needed = cfg.INPUT.MAX_SIZE_TEST * preset.object_side / small_object_side(cfg, selection)
+    side = 32 * round(float(np.clip(min(needed, preset.enlargement * learned), *preset.long_side)) / 32)
+    settle({"INPUT.MAX_SIZE_TEST": given or side})
     side = cfg.INPUT.MAX_SIZE_TEST
     settle({"INPUT.MIN_SIZE_TEST": side, "INPUT.MIN_SIZE_TRAIN": (side,), "INPUT.MAX_SIZE_TRAIN": side})
-    return side**2 * aspect
+
+
+def _tile_size(samples: Sequence[Sample], native: int, preset: Preset, given: int) -> int:
+    """In the files' pixels, or 0 for whole images. `native` is their usual long side, and `given` the user's size."""
+    most = given or preset.long_side[1]
+    small = float(np.quantile(np.concatenate([object_sizes(sample) for sample in samples]), 0.1))
+    fitting = float(np.quantile(_box_sides(samples, [1] * len(samples)).max(axis=1), 0.98)) / _LARGE_OBJECT
+    widest = max(most / min(preset.object_side / small, preset.enlargement), fitting)  # for the largest input
+    if native <= most or native < _TILES_FROM * widest:
+        return 0
+    return round(widest if given else max(widest / 2, fitting))  # a smaller input trains faster
 
 
 def _anchors(cfg: CfgNode, selection: Selection) -> dict[str, Any]:
     """The finest level gets the small objects, and each further level twice the size."""
     finest = round(float(np.clip(small_object_side(cfg, selection), 8, 32)))
-    sizes = _relative_sizes(selection)
+    sizes = _box_sides(selection.labeled.samples, [1] * len(selection.labeled.samples))
     flat, usual, tall = np.quantile(sizes[:, 1] / sizes[:, 0], [0.05, 0.5, 0.95]).clip(1 / 8, 8).tolist()
     ratios = [round(ratio, 2) for ratio in (min(flat, usual / 1.5), usual, max(tall, usual * 1.5))]
     return {
@@ -177,6 +204,13 @@ def plan_schedule(cfg: CfgNode, steps: int, overrides: Sequence[Any]) -> None:
     override_config(cfg, [*as_pairs(settings), *overrides])
 
 
+def _describe_tiles(cfg: CfgNode, samples: Sequence[Sample]) -> str:
+    sides = zip(samples, labeled_sides(cfg, samples), strict=True)
+    if not (cut := [side for sample, side in sides if side < long_side(sample)]):
+        return ""
+    return f"{len(cut):,} of the {len(samples):,} labelled images are cut into tiles of {np.median(cut):.0f} pixels"
+
+
 def describe_plan(cfg: CfgNode, selection: Selection, duration: str) -> str:
     solver, anchors, cached = cfg.SOLVER, cfg.MODEL.ANCHOR_GENERATOR, cfg.INPUT.CACHE.MEGABYTES > 0
     cycle_steps = solver.MAX_ITER - burn_in_steps(cfg)
@@ -184,6 +218,7 @@ def describe_plan(cfg: CfgNode, selection: Selection, duration: str) -> str:
     rows = {
         "classes": ", ".join(selection.labeled.classes),
         "image size": f"{cfg.INPUT.MAX_SIZE_TEST} pixels on the long side",
+        "tiles": _describe_tiles(cfg, selection.labeled.samples),
         "anchors": f"sizes {anchors.SIZES}, aspect ratios {anchors.ASPECT_RATIOS[0]}" * (not is_dense(cfg)),
         "batch": f"{solver.IMG_PER_BATCH_LABEL} labelled{unlabeled} {'mosaics' if cached else 'images'}",
         "learning rate": f"{solver.BASE_LR:g} ({solver.OPTIMIZER})",
