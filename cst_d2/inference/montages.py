@@ -28,7 +28,7 @@ def _borders(image: np.ndarray, least: int) -> range:
 
 
 def _is_border(image: np.ndarray, column: int) -> bool | None:
-    """Whether the texture along `column` is unrelated to that on its left, unlike nearby. None if both are blank.
+    """Whether the texture along `column` is unrelated to that on its left, unlike nearby. None if it cannot be told.
 
     A step in brightness is not enough: a stitched scan has those too, and objects that lie across them.
     """
@@ -39,4 +39,6 @@ def _is_border(image: np.ndarray, column: int) -> bool | None:
         return None
     mismatches = np.abs(np.diff(slopes, axis=1)).mean(axis=0) / strengths.clip(min=_BLANK)
     usual = np.median(mismatches[strengths >= _BLANK])
-    return bool(mismatches[_BESIDE] > max(_UNRELATED, usual / _RELATED))
+    if mismatches[_BESIDE] < max(_UNRELATED, usual / _RELATED):
+        return False
+    return True if np.median(np.abs(band[:, _BESIDE + 1] - band[:, _BESIDE])) > 1 else None  # not a few objects' edges
