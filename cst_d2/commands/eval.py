@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Option
 
-from cst_d2.commands.options import DATA_HELP, AsJson, Images, Run, ScoredSplit, Tile, need_detectron2
+from cst_d2.commands.options import DATA_HELP, AsJson, Images, Run, ScoredSplit, Tile, importing_detectron2
 
 
 def command(
@@ -18,9 +18,9 @@ def command(
     tile: Tile = None,
 ) -> None:
     """Score what a run predicts on labelled data, for each of its networks."""
-    need_detectron2()
-    from cst_d2.evaluation.rescore import score_run
-    from cst_d2.evaluation.scores import format_results
+    with importing_detectron2():
+        from cst_d2.evaluation.rescore import score_run
+        from cst_d2.evaluation.scores import format_results
 
     results = score_run(run, data, split, images, tile)
     print(json.dumps(results, indent=2) if as_json else format_results(results))

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from typer import Option
 
-from cst_d2.commands.options import Run, need_detectron2
+from cst_d2.commands.options import Run, importing_detectron2
 
 
 def command(
@@ -16,7 +16,7 @@ def command(
     batch: Annotated[bool, Option("--batch", help="For onnx: take several images of one size at once.")] = False,
 ) -> None:
     """Write a network in a form that works without this package."""
-    need_detectron2()
-    from cst_d2.export.run import export_run, load_for_export
+    with importing_detectron2():
+        from cst_d2.export.run import export_run, load_for_export
 
     print(*export_run(load_for_export(run, network, kind), kind, out, batch=batch), sep="\n")

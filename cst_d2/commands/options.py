@@ -1,5 +1,8 @@
 """Arguments that several commands take."""
 
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
@@ -7,6 +10,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from cst_d2.utils.errors import UserError
+from cst_d2.utils.hardware import collector_paused
 
 DATA_HELP = "Labels: a COCO, Label Studio or CVAT file, a YOLO data.yaml, or a data set's folder."
 Run = Annotated[Path, Argument(metavar="RUN", help="A run's folder.")]
@@ -25,3 +29,12 @@ SEED = Option(min=0, help="Decides the starting weights, the data order and any 
 def need_detectron2() -> None:
     if find_spec("detectron2") is None:
         raise UserError("This needs Detectron2: run `cst-d2 setup DIR` once, then use DIR/bin/cst-d2.")
+
+
+@contextmanager
+def importing_detectron2() -> Iterator[None]:
+    """For a command's imports: searching their objects for cycles, also at exit, would take seconds."""
+    need_detectron2()
+    with collector_paused():
+        yield
+        gc.freeze()

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from cst_d2.commands.options import Run, Tile, need_detectron2
+from cst_d2.commands.options import Run, Tile, importing_detectron2
 from cst_d2.inference.writers import WRITERS
 
 Labels = Enum("Labels", {name: name for name in WRITERS})  # type: ignore[misc]
@@ -25,9 +25,9 @@ def command(
     tile: Tile = None,
 ) -> None:
     """Detect objects in images and videos."""
-    need_detectron2()
-    from cst_d2.inference.predict import predict_files
-    from cst_d2.inference.run import load_run
+    with importing_detectron2():
+        from cst_d2.inference.predict import predict_files
+        from cst_d2.inference.run import load_run
 
     names = [choice.value for choice in formats or ()]
     predict_files(load_run(run, network, threshold, tile=tile), inputs, out, names, pictures, fps)

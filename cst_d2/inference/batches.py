@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -43,15 +44,19 @@ def area(image: np.ndarray) -> int:
     return image.shape[0] * image.shape[1]
 
 
-def read_batches(files: Sequence[str | Path]) -> Iterator[dict[int, np.ndarray]]:
-    """(H, W, 3) RGB images by their positions in `files`, in order. An unreadable file is named in the log."""
+def read_batches(files: Sequence[str | Path], at_least: int | None = None) -> Iterator[dict[int, np.ndarray]]:
+    """(H, W, 3) RGB images by their positions in `files`, in order. An unreadable file is named in the log.
+
+    `at_least` is as for `read_image`.
+    """
+    read = partial(read_image, at_least=at_least)
     sizes = ((position, _pixel_count(file)) for position, file in enumerate(files))
     pending: dict[int, Future[np.ndarray]] = {}
     with warnings.catch_warnings(), ThreadPoolExecutor(min(8, usable_cores())) as pool:  # threads can mix up filters
         for batch in batched(sizes, lambda each: each[1]):
             if pending and batch[0][1] > _MOST_PIXELS:  # too large to be read ahead
                 yield _collected(pending)
-            ready, pending = pending, {position: pool.submit(read_image, files[position]) for position, _ in batch}
+            ready, pending = pending, {position: pool.submit(read, files[position]) for position, _ in batch}
             if ready:
                 yield _collected(ready)
         yield _collected(pending)

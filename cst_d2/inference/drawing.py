@@ -48,7 +48,11 @@ def _installed_fonts() -> Iterator[str]:
 _font = lru_cache(maxsize=32)(ImageFont.truetype)
 
 
-def _one_line(caption: str) -> str:
+def font_for(text: str, size: int) -> ImageFont.FreeTypeFont:
+    return _font(_font_file(frozenset(text).union(string.digits)), size)
+
+
+def one_line(caption: str) -> str:
     text = "".join(letter if letter.isprintable() else " " for letter in caption)
     return text if len(text) <= _LONGEST else f"{text[: _LONGEST - 11]}…{text[-10:]}"  # a score is at the end
 
@@ -72,12 +76,12 @@ def draw(
             pixels[window][inside] = 0.6 * pixels[window][inside] + 0.4 * np.array(class_colour(category))
         picture = Image.fromarray(pixels)
     pen, text_size = ImageDraw.Draw(picture), text_size or max(11, max(picture.size) // 50)
-    boxes = list(zip(found.boxes * scale, map(class_colour, found.classes), map(_one_line, captions), strict=True))
+    boxes = list(zip(found.boxes * scale, map(class_colour, found.classes), map(one_line, captions), strict=True))
     for box, colour, _ in reversed(boxes):
         pen.rectangle(box.tolist(), outline=colour, width=max(2, text_size // 8))
     for box, colour, caption in reversed(boxes):
         if caption:
-            font = _font(_font_file(frozenset(caption).union(string.digits)), text_size)
+            font = font_for(caption, text_size)
             width, height = pen.textlength(caption, font=font) + 4, text_size + 3
             left, top = max(0, min(box[0], picture.width - width)), max(0, box[1] - height)
             pen.rectangle((left, top, left + width, top + height), fill=colour)

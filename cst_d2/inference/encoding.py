@@ -16,17 +16,17 @@ class Encoder:
 
     def __init__(self, device: torch.device, *, amp: bool) -> None:
         dtype = reduced_dtype(device) if amp else None
-        self._kernels: AbstractContextManager[object]
+        self.kernels: AbstractContextManager[object]
         if device.type == "cpu" and torch.backends.mkldnn.is_available():
-            self._kernels = OneDnnKernels(dtype or torch.float32)
+            self.kernels = OneDnnKernels(dtype or torch.float32)
         else:
-            self._kernels = torch.autocast(device.type, dtype, enabled=dtype is not None)
+            self.kernels = torch.autocast(device.type, dtype, enabled=dtype is not None)
 
     def __call__(self, detector: Detector, images: Sequence[Tensor]) -> Features:
         """As `detector.stem(images)`."""
 
         def encode() -> Features:
-            with self._kernels:
+            with self.kernels:
                 stem = detector.run_stem(images)
             return Features({name: each.float() for name, each in stem.maps.items()}, stem.image_sizes)
 

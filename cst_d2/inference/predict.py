@@ -56,8 +56,7 @@ def predict_files(
         raise UserError(f"The format must be one of {', '.join(WRITERS)}, not {unknown[0]}.")
     if fps is not None and not fps > 0:
         raise UserError(f"--fps must be above 0, not {fps:g}.")
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise UserError(f"{out} is not empty, and may hold corrected labels. Choose another --out.")
+    require_empty(out)
     if own := [path for path in inputs if is_own_output(path)]:
         logger.warning("Left out: %d inputs that an earlier `cst-d2 predict` wrote, such as %s.", len(own), own[0])
     images, videos = find_media([path for path in inputs if path not in own])
@@ -89,6 +88,11 @@ def predict_files(
     source = f"{run.network}, scores from {run.threshold:.2f}"
     logger.info("%s boxes in %s (%s) are in %s.%s", f"{job.boxes:,}", done, source, out, unread)
     return out
+
+
+def require_empty(out: Path) -> None:
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise UserError(f"{out} is not empty, and may hold corrected labels. Choose another --out.")
 
 
 def is_own_output(path: Path) -> bool:

@@ -26,6 +26,7 @@ from cst_d2.structures.dataset import Sample
 from cst_d2.structures.detections import Detections
 from cst_d2.utils.console import progress_bar
 from cst_d2.utils.errors import UserError
+from cst_d2.utils.hardware import collector_paused
 from cst_d2.utils.run_folder import RunFolder, marked_network, read_rounds
 
 logger = logging.getLogger(__name__)
@@ -201,6 +202,7 @@ def load_member(folder: Path, device: Device = None, tile: int | None = None) ->
     return run
 
 
+@collector_paused()  # a model may import timm
 def load_run(
     folder: str | Path,
     network: str | None = None,

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw
 
-from cst_d2.inference.drawing import _font, _font_file, _one_line, draw
+from cst_d2.inference.drawing import draw, font_for, one_line
 from cst_d2.inference.prediction import Prediction, Write
 
 _CELL, _GAP, _TEXT, _PER_SHEET = 320, 8, 14, 48
@@ -26,7 +26,7 @@ def contact_sheets(out: Path, classes: list[str]) -> Iterator[Write]:
         ]
         name = image.name.name if len(image.name.name) <= 32 else f"{image.name.name[:15]}…{image.name.name[-16:]}"
         written += 1
-        cells.append((draw(image.pixels, image.found, captions, long_side=_CELL), _one_line(f"{written}  {name}")))
+        cells.append((draw(image.pixels, image.found, captions, long_side=_CELL), one_line(f"{written}  {name}")))
         if len(cells) == _PER_SHEET:
             save()
 
@@ -46,6 +46,6 @@ def _sheet(cells: list[tuple[Image.Image, str]]) -> Image.Image:
     sheet = Image.new("RGB", (columns * width + _GAP, math.ceil(len(cells) / columns) * height + _GAP), "white")
     for position, (picture, caption) in enumerate(cells):
         left, top = position % columns * width + _GAP, position // columns * height + _GAP
-        ImageDraw.Draw(sheet).text((left, top), caption, "black", _font(_font_file(frozenset(caption)), _TEXT))
+        ImageDraw.Draw(sheet).text((left, top), caption, "black", font_for(caption, _TEXT))
         sheet.paste(picture, (left, top + _TEXT + _GAP // 2))
     return sheet

@@ -55,7 +55,7 @@ def test_files_come_in_order_without_the_broken_ones_and_a_huge_one_is_not_read_
         Image.new("L", (80, 70) if number == 18 else (4, 4), number).save(file)
     files[3].write_text("broken")
     read = batches.read_image
-    monkeypatch.setattr(batches, "read_image", lambda file: opened.append(file) or read(file))
+    monkeypatch.setattr(batches, "read_image", lambda file, at_least: opened.append(file) or read(file))
     seen = []
     for images in read_batches(files):
         seen += [image[0, 0, 0] for image in images.values()]
