@@ -14,6 +14,8 @@ import torch
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _ENABLED = ContextVar("compiling", default=False)
+# Of one function. A pyramid alone has PyTorch's limit of 8: with and without gradients, for odd and even sides.
+_MOST_VERSIONS = 32
 
 
 @contextmanager
@@ -28,7 +30,11 @@ def compiling(enabled: bool) -> Iterator[None]:
 
 def compilable(function: _Function) -> _Function:
     """Marks a function to be compiled, for any image size, at its first call within `compiling`."""
-    compiled = cache(lambda: torch.compile(function, dynamic=True))
+
+    @cache
+    def compiled() -> Callable[..., Any]:
+        torch.compiler.config.recompile_limit = max(torch.compiler.config.recompile_limit, _MOST_VERSIONS)
+        return torch.compile(function, dynamic=True)
 
     @wraps(function)
     def call(*arguments: Any) -> Any:
