@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import cv2
 import numpy as np
@@ -12,9 +13,12 @@ from cst_d2.structures.detections import Detections
 from cst_d2.structures.tiles import windows
 
 _NOISE = 0.25  # a score that is no evidence
-_FEWEST, _MANY, _MOST = 4, 12, 32  # probes; four cost as much as one tile
+_FEWEST, _USUAL, _MANY, _MOST = 2, 4, 12, 32  # probes; four cost as much as one tile
+_COMPARED = 3  # tiles of each of two sides
 _ENOUGH = 0.7  # new evidence: about one sure object
 _PROMISING = 0.06  # new evidence for each probe
+_BLANK = 0.04  # evidence in the whole image: less than one box with a score of 0.4
+_CUT = 0.4  # the weight of a box that a window's edge cuts, since it may be a part of something large
 _CELL = 32  # pixels in which a probe's contrast is measured
 
 
@@ -36,14 +40,20 @@ class ScaleSearch:
             # Sides in between are tried only if the objects in the whole image look too small.
             is_tried = at == len(sides) - 1 or self._relative_size() < 1 - 0.6 * sides[at] / sides[0]
             if is_tried and (probes := self._showing_more(sides[at])) is not None:
+                while at < len(sides) - 1 and not self._is_coarser_better(probes, *sides[at : at + 2]):
+                    at += 1
                 while at > 1 and self._is_coarser_better(probes, *sides[at - 1 : at + 1]):
                     at -= 1
                 return sides[at]
-        return sides[0]
+        return sides[-1] if self._known.sum() < _BLANK else sides[0]  # probes can miss the few objects of a scene
 
     def is_better(self, tiled: Detections, side: int) -> bool:
         """Whether the joined detections of all tiles of this `side` are more evidence than those of the whole."""
-        return self._evidence(tiled, side).sum() >= self._evidence(self.whole, max(self.image.shape[:2])).sum()
+        return self._evidence(tiled, side).sum() >= self._known.sum()
+
+    @cached_property
+    def _known(self) -> np.ndarray:
+        return self._evidence(self.whole, max(self.image.shape[:2]))
 
     def _log_sizes(self, found: Detections, side: int) -> np.ndarray:
         """(N,) in a tile of this `side`; 0 is the median in training."""
@@ -65,47 +75,41 @@ class ScaleSearch:
         """The windows of the best probes, if tiles of this `side` seem to show objects that the whole image does not.
 
         The whole image is kept after few probes if it has sure objects of the usual size, and after more if they are
-        small or unsure. If it shows next to nothing, probes cannot speak for it: the objects may be few.
+        small or unsure.
         """
-        places, known = self._places(side // 2), self._evidence(self.whole, long := max(self.image.shape[:2]))
-        for_size = min(_MANY, _FEWEST / max(self._relative_size(), 0.1) ** 3)
-        for_doubt = 0.5 * long / side / max(known.sum(), 1e-9)
-        is_blank = for_doubt > len(places)
-        fewest = min(len(places), _MANY if is_blank else round(max(_FEWEST, for_size, for_doubt)))
+        places, known, shrunk = self._places(side // 2), self._known.sum(), max(self.image.shape[:2]) / side
+        for_size = min(_MANY if shrunk > 3 else _USUAL, _USUAL / max(self._relative_size(), 0.1) ** 3)
+        for_doubt = 0.5 * shrunk / known if known >= _BLANK else _MANY
+        fewest = min(len(places), round(max(_FEWEST, for_size, for_doubt)))
         gains: list[float] = []
-        while sum(gains) < min(_ENOUGH, 0.2 + known.sum()) + 0.05 * math.sqrt(len(gains)):
+        while sum(gains) < min(_ENOUGH, 0.2 + known) + 0.05 * math.sqrt(len(gains)):
             if len(gains) >= fewest and (len(gains) >= min(_MOST, len(places)) or np.mean(gains) < _PROMISING):
-                if is_blank:
-                    break
                 return None
             probes = places[len(gains) :][: max(2, len(gains) // 2)]
-            gains += [self._gain(*each, side, known) for each in zip(self.look(probes, side), probes, strict=True)]
-        return places[np.argsort(gains)[::-1][:_FEWEST]]
+            gains += [self._gain(*each, side) for each in zip(self.look(probes, side), probes, strict=True)]
+        return places[np.argsort(gains)[::-1][:_COMPARED]]
 
-    def _gain(self, found: Detections, window: np.ndarray, side: int, known: np.ndarray) -> float:
-        """The evidence in a probe, less the `known` evidence of the whole's boxes that its own repeat or lie in."""
-        repeats = box_iou(found.boxes, self.whole.boxes.clip(window[[0, 1, 0, 1]], window[[2, 3, 2, 3]])) > 0.4
+    def _gain(self, found: Detections, probe: np.ndarray, side: int) -> float:
+        """The evidence in a probe, less that of the whole image's boxes which its own repeat or lie in."""
+        repeats = box_iou(found.boxes, self.whole.boxes.clip(probe[[0, 1, 0, 1]], probe[[2, 3, 2, 3]])) > 0.4
         inside = intersections(found.boxes, self.whole.boxes) > 0.8 * areas(found.boxes)[:, None]
-        new = self._evidence(found, side) - ((repeats | inside) * known).max(axis=1, initial=0)
-        is_cut = (np.abs(found.boxes - window) < 0.01 * side).any(axis=1)
-        return float(new.clip(min=0) @ np.where(is_cut, 0.5, 1))
+        new = self._evidence(found, side) - ((repeats | inside) * self._known).max(axis=1, initial=0)
+        return float(new.clip(min=0) @ _weights(found, probe, probe))
 
     def _is_coarser_better(self, places: np.ndarray, coarser: int, finer: int) -> bool:
-        """Whether the `coarser` side has clearly more evidence, within the `finer` one's probes around `places`."""
+        """Whether the `coarser` side has clearly more evidence, within a tile of the `finer` around each place."""
         size = np.array(self.image.shape[1::-1])
 
-        def probes(side: int) -> np.ndarray:
-            probe = np.minimum(side // 2, size)
-            corners = ((places[:, :2] + places[:, 2:] - probe) // 2).clip(0, size - probe)
-            return np.hstack([corners, corners + probe])
+        def tiles(side: int) -> np.ndarray:
+            tile = np.minimum(side, size)
+            corners = ((places[:, :2] + places[:, 2:] - tile) // 2).clip(0, size - tile)
+            return np.hstack([corners, corners + tile])
 
         def evidence(side: int) -> float:
-            return sum(
-                self._evidence(found, side) @ (intersections(found.boxes, window[None])[:, 0] / areas(found.boxes))
-                for found, window in zip(self.look(probes(side), side), probes(finer), strict=True)
-            )
+            each = zip(self.look(tiles(side), side), tiles(side), tiles(finer), strict=True)
+            return sum(self._evidence(found, side) @ _weights(found, tile, within) for found, tile, within in each)
 
-        return evidence(coarser) > 1.3 * evidence(finer)
+        return evidence(coarser) > 1.2 * evidence(finer)
 
     def _places(self, side: int) -> np.ndarray:
         """(N, 4) windows that cover the image, in a seeded random order in which those with more contrast lead."""
@@ -119,3 +123,9 @@ class ScaleSearch:
 
 def _confidence(found: Detections) -> np.ndarray:
     return ((found.scores - _NOISE).clip(min=0) / (1 - _NOISE)) ** 2
+
+
+def _weights(found: Detections, window: np.ndarray, part: np.ndarray) -> np.ndarray:
+    """(N,) for the detections in a `window`: the share of each that lies in a `part` of it, and less if it is cut."""
+    is_cut = (np.abs(found.boxes - window) < 0.02 * (window[2:] - window[:2]).max()).any(axis=1)
+    return intersections(found.boxes, part[None])[:, 0] / areas(found.boxes) * np.where(is_cut, _CUT, 1)
