@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-OVERLAP = 0.25  # of a tile's side, at least
+OVERLAP = 0.2  # of a tile's side, at least
 LEAST_TILES = 1.5  # an image is seen whole unless its long side is over this many tiles long
 
 

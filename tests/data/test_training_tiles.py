@@ -59,7 +59,7 @@ def test_the_labels_of_tiles_lie_on_their_objects_and_those_mostly_cut_off_are_i
     labels = [Annotation(box, 0, mask=Polygons.of([np.take(box, [0, 1, 2, 1, 0, 3])])) for box in boxes]
     cfg = tiny_config(f"{TILED} MODEL.MASK_ON True MODEL.DETECTOR CascadeRCNN", "OUTPUT_DIR", tmp_path)
     tiled = TiledData(cfg, TrainingData(["a"], [Sample(str(tmp_path / "x.png"), 2048, 128, tuple(labels))], []))
-    assert [len(tile.objects) for tile in tiled.data.labeled] == [2, 1, 1, 1, 0, 0, 0, 0]  # of 21 tiles
+    assert [len(tile.objects) for tile in tiled.data.labeled] == [2, 1, 1, 1, 0, 0, 0, 0]  # of 20 tiles
     with tiled.written():
         views = [WeakStrongMapper.from_config(cfg).read(each, np.random.default_rng(0)) for each in tiled.data.labeled]
     assert not (tmp_path / ".tiles").exists()

@@ -82,7 +82,7 @@ def test_a_close_up_with_more_pixels_is_seen_whole_after_a_few_probes():
 def test_a_wide_scene_with_more_pixels_gets_larger_tiles():
     boxes = 4 * np.array(scattered(256, 256, seed=1))
     found, cost = detect_in(drawn(boxes, 1024, 1024))
-    assert found == boxes.tolist() and cost < 40  # of 441 tiles at the learned size
+    assert found == boxes.tolist() and cost < 40  # of 400 tiles at the learned size
 
 
 def test_a_part_that_one_tile_takes_for_an_object_is_outvoted_and_scores_are_means():
