@@ -26,10 +26,10 @@ def _with_amp(run: Path, amp: bool, copy: Path) -> Path:
 
 
 def _ours(run: Path, scratch: Path, network: str = "teacher1", amp: bool = True) -> Loop:
-    import cst_d2
     from cst_d2.inference.predict import predict_files
+    from cst_d2.inference.run import load_run
 
-    detector = cst_d2.load(_with_amp(run, amp, Path(tempfile.mkdtemp(dir=scratch))), network, device="cpu")
+    detector = load_run(_with_amp(run, amp, Path(tempfile.mkdtemp(dir=scratch))), network, device="cpu", tile=0)
     return lambda folder: predict_files(detector, [folder], Path(tempfile.mkdtemp(dir=scratch)), pictures=False)
 
 
@@ -41,12 +41,12 @@ def _plain(run: Path, scratch: Path) -> Loop:
     from detectron2.modeling import detector_postprocess
     from PIL import Image
 
-    import cst_d2
+    from cst_d2.inference.run import TrainedRun
     from cst_d2.modeling.build import build_detector
 
-    trained = cst_d2.load(run, device="cpu")
-    cfg, model = trained.cfg, build_detector(trained.cfg, fast=False).eval()  # type: ignore[attr-defined]
-    model.load_state_dict(trained.teachers[0].state_dict())  # type: ignore[attr-defined]
+    trained = TrainedRun(run, device="cpu")
+    cfg, model = trained.cfg, build_detector(trained.cfg, fast=False).eval()
+    model.load_state_dict(trained.teachers[0].state_dict())
     resizing = ResizeShortestEdge(cfg.INPUT.MIN_SIZE_TEST, cfg.INPUT.MAX_SIZE_TEST)
 
     @torch.no_grad()
@@ -75,12 +75,12 @@ def timed(name: str, run: str, folder: str) -> None:
 
 
 def _pair(ours: str, peer: str, inputs: Inputs) -> tuple[Job, Job]:
-    folder = inputs.images(4)
+    folder = inputs.images(8)
     return call(timed, ours, inputs.run, folder), call(timed, peer, inputs.run, folder)
 
 
 def _one(inputs: Inputs) -> tuple[Job, Job]:
-    ours = command("predict", inputs.run, inputs.photos[0], "--out", inputs.scratch / "out")
+    ours = command("predict", inputs.run, inputs.photos[0], "--tile", 0, "--out", inputs.scratch / "out")
     return ours, [sys.executable, "-c", "import detectron2.modeling, timm"]
 
 
@@ -92,20 +92,20 @@ def _video(inputs: Inputs) -> tuple[Job, None]:
     with writing_video(clip := inputs.scratch / "clip.mp4", 25) as write:
         for number in range(5 * inputs.scale):
             write(Image.open(inputs.photos[number // 10]).convert("RGB").resize((1280, 720)), number / 25)
-    return command("predict", inputs.run, clip, "--out", inputs.scratch / "out"), None
+    return command("predict", inputs.run, clip, "--tile", 0, "--out", inputs.scratch / "out"), None
 
 
 _PLAIN = "Decoding and the eager fp32 model"
 ROWS = [
-    Row("predict", partial(_pair, "amp", "plain"), _PLAIN, 0.4, size="4 images, with bf16 if there is any"),
-    Row("predict-fp32", partial(_pair, "fp32", "plain"), _PLAIN, 0.7, size="4 images"),
-    Row("predict-fused", partial(_pair, "fused", "amp"), "One teacher", 1.25, size="4 images"),
+    Row("predict", partial(_pair, "amp", "plain"), _PLAIN, 0.4, size="8 images, with bf16 if there is any"),
+    Row("predict-fp32", partial(_pair, "fp32", "plain"), _PLAIN, 0.7, size="8 images"),
+    Row("predict-fused", partial(_pair, "fused", "amp"), "One teacher", 1.25, size="8 images"),
     Row("predict-one", _one, "Importing Detectron2 and timm", grows=False),
     Row("predict-video", _video, size="5 frames of 1280×720"),
 ]
 
 
-def alternate(run: Path, photos: Path, names: list[str], turns: int = 6, count: int = 4) -> None:
+def alternate(run: Path, photos: Path, names: list[str], turns: int = 3, count: int = 8) -> None:
     files, seconds = sorted(photos.rglob("*.jpg"))[::7], dict.fromkeys(names, 0.0)
     with tempfile.TemporaryDirectory() as scratch:
         loops = {name: _LOOPS[name](run, Path(scratch)) for name in names}

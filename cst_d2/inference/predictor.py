@@ -20,12 +20,13 @@ from cst_d2.inference.encoding import Encoder
 from cst_d2.inference.limits import Crowding
 from cst_d2.inference.tiles import Found, Scaled, detect_large
 from cst_d2.modeling.detector import Detector, Features
+from cst_d2.modeling.meta_arch.dense import DenseDetector
 from cst_d2.modeling.sharing import SharedStem
 from cst_d2.structures.detections import Detections
 
 logger = logging.getLogger(__name__)
 FUSED, SUPERVISED = "fused", "supervised"
-_BATCH_PIXELS = {"cpu": 0, "cuda": 8_000_000}  # in one call of a detector; a CPU gains nothing from batches
+_BATCH_PIXELS = {"cpu": 600_000, "cuda": 8_000_000}  # in one call of a detector
 
 
 def prepare_image(cfg: CfgNode, image: np.ndarray) -> Scaled:
@@ -52,9 +53,12 @@ class Predictor:
         networks |= {FUSED: list(teachers) * (len(teachers) > 1), SUPERVISED: list(controls)}
         self.networks = {name: detectors for name, detectors in networks.items() if detectors}
         self._cfg, self._stem = cfg, SharedStem([*teachers, *controls])
-        self._encoder = Encoder(teachers[0].device, amp=cfg.TEST.AMP)
+        first = teachers[0]
+        self._encoder = Encoder(first.device, amp=cfg.TEST.AMP)
         self._crowding, self._warned = Crowding.of(cfg), False
-        self._batch_pixels = 0 if teachers[0].stem_cache else _BATCH_PIXELS[teachers[0].device.type]
+        # The cache is for single images. On a CPU, a head on regions would round by an image's place in the batch.
+        singly = first.stem_cache or (first.device.type == "cpu" and not isinstance(first, DenseDetector))
+        self._batch_pixels = 0 if singly else _BATCH_PIXELS[first.device.type]
 
     def __call__(self, image: np.ndarray, network: str | None = None) -> Found:
         return self.detect([image], network)[0]

@@ -26,7 +26,7 @@ from cst_d2.structures.dataset import Sample
 from cst_d2.structures.detections import Detections
 from cst_d2.utils.console import progress_bar
 from cst_d2.utils.errors import UserError
-from cst_d2.utils.hardware import collector_paused
+from cst_d2.utils.hardware import collector_paused, keep_freed_memory
 from cst_d2.utils.run_folder import RunFolder, marked_network, read_rounds
 
 logger = logging.getLogger(__name__)
@@ -127,6 +127,7 @@ class TrainedRun(Trained):
         cfg.TEST.CROWDED_SCORE = crowded_score(cfg, [own for name, own in self._validation.items() if name != FUSED])
         detectors = load_teachers(cfg, replace(weights, networks=weights.networks + weights.controls))
         self.teachers, self.controls = detectors[: len(weights.networks)], detectors[len(weights.networks) :]
+        keep_freed_memory(huge=False)
         self.predictor = Predictor(cfg, self.teachers, self.controls)
         self.networks = list(self.predictor.networks)
         self.choose(network or marked_network(results) or "teacher1", threshold)

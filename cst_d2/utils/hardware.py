@@ -14,12 +14,15 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def keep_freed_memory() -> None:
-    """Have glibc reuse large blocks. By default it hands each back, and every page of the next tensor faults anew."""
+def keep_freed_memory(*, huge: bool = True) -> None:
+    """Have glibc reuse large blocks. By default it hands each back, and every page of the next tensor faults anew.
+
+    Unless `huge`, blocks over 32 MB still go back, as does free memory beyond 256 MB.
+    """
     if platform.libc_ver()[0] == "glibc":
-        m_trim_threshold, m_mmap_max = -1, -4
-        ctypes.CDLL(None).mallopt(m_mmap_max, 0)
-        ctypes.CDLL(None).mallopt(m_trim_threshold, 2**31 - 1)
+        m_trim_threshold, m_mmap_threshold, m_mmap_max = -1, -3, -4
+        ctypes.CDLL(None).mallopt(*((m_mmap_max, 0) if huge else (m_mmap_threshold, 2**25)))
+        ctypes.CDLL(None).mallopt(m_trim_threshold, 2**31 - 1 if huge else 2**28)
 
 
 @contextmanager

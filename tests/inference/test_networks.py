@@ -8,7 +8,7 @@ from PIL import Image
 from untrained_runs import CROWDED, PIXELS, write_run
 
 import cst_d2
-from cst_d2.inference import batches, predictor
+from cst_d2.inference import batches
 from cst_d2.inference.batches import batched, read_batches
 from cst_d2.inference.run import load_member
 
@@ -31,9 +31,9 @@ def test_the_controls_in_a_checkpoint_are_the_network_supervised(controls, twin,
 
 
 @pytest.mark.parametrize("settings", [CROWDED["gfl"], DETECTORS["htc"]], ids=["crowded", "masks"])
-def test_an_image_has_the_same_detections_in_a_batch_as_alone(settings, tmp_path, monkeypatch):
-    monkeypatch.setitem(predictor._BATCH_PIXELS, "cpu", 10**6)
+def test_an_image_has_the_same_detections_in_a_batch_as_alone(settings, tmp_path):
     run = cst_d2.load(write_run(tmp_path / "run", settings), "teacher1", threshold=0)
+    run.predictor._batch_pixels = 10**6  # as on a GPU
     images = [PIXELS, random_image(50, 90).permute(1, 2, 0).contiguous().numpy(), PIXELS[::-1].copy()]
     for together, alone in zip(run.detect_batch(images), map(run.detect, images), strict=True):
         assert len(alone)

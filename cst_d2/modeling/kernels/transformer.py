@@ -32,7 +32,7 @@ def _attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
 
 
 class OneDnnKernels(TorchFunctionMode):
-    """Within this block, without gradients, linear layers and attention compute in `dtype`.
+    """Within this block, without gradients, linear layers, attention and convolutions compute in `dtype`.
 
     Each weight is converted to oneDNN's layout when it is first met, and must not change afterwards.
     """
@@ -44,6 +44,8 @@ class OneDnnKernels(TorchFunctionMode):
     def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is F.linear and not kwargs:
             return self._linear(*args)
+        if function is F.conv2d and not kwargs and args[1].shape[1] > 3:  # one on pixels gains nothing from bf16
+            args = [each.to(self._dtype) if isinstance(each, Tensor) else each for each in args]
         if function is F.scaled_dot_product_attention:
             options = (*args[3:], *(kwargs or {}).values())
             if args[0].dim() == 4 and not any(isinstance(option, Tensor) or option for option in options):
