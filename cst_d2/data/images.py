@@ -204,14 +204,24 @@ def _pixels(image: Image.Image) -> np.ndarray:
     orientation = 1 if isinstance(image, TiffImageFile) else _orientation(image)  # Pillow turns a TIFF as it decodes
     if image.mode.startswith(("I", "F")):
         return _upright(_stretched(np.asarray(image)), orientation)
+    on_white = image.has_transparency_data and len(set(image.convert("RGBA").getchannel("A").getextrema())) > 1
+    image.load()  # which gives a TIFF its upright size
+    if (rows := max(1, 4 * _STRIP // image.width)) >= image.height:
+        return _upright(_rgb(image, on_white), orientation)
+    pixels = np.empty((image.height, image.width, 3), np.uint8)  # converted whole, it would be held up to five times
+    for top in range(0, image.height, rows):
+        pixels[top : top + rows] = _rgb(image.crop((0, top, image.width, min(top + rows, image.height))), on_white)
+    return _upright(pixels, orientation)
+
+
+def _rgb(image: Image.Image, on_white: bool) -> np.ndarray:
     if image.has_transparency_data:
         image = image.convert("RGBA")
-        least, most = image.getchannel("A").getextrema()
-        if least != most:
-            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
+    if on_white:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
     if image.mode == "L":  # faster than Pillow's conversion
-        return _upright(cv2.cvtColor(np.asarray(image), cv2.COLOR_GRAY2RGB), orientation)
-    return _upright(np.asarray(image if image.mode == "RGB" else image.convert("RGB")), orientation)
+        return cv2.cvtColor(np.asarray(image), cv2.COLOR_GRAY2RGB)
+    return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
 
 
 def _is_deep_png(image: Image.Image) -> bool:

@@ -128,4 +128,4 @@ def _confidence(found: Detections) -> np.ndarray:
 def _weights(found: Detections, window: np.ndarray, part: np.ndarray) -> np.ndarray:
     """(N,) for the detections in a `window`: the share of each that lies in a `part` of it, and less if it is cut."""
     is_cut = (np.abs(found.boxes - window) < 0.02 * (window[2:] - window[:2]).max()).any(axis=1)
-    return intersections(found.boxes, part[None])[:, 0] / areas(found.boxes) * np.where(is_cut, _CUT, 1)
+    return intersections(found.boxes, part[None])[:, 0] / areas(found.boxes).clip(min=1e-6) * np.where(is_cut, _CUT, 1)

@@ -1,10 +1,11 @@
 """Detects in a large image tile by tile, at the scale that the model learned."""
 
+import logging
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 import torch
@@ -23,6 +24,7 @@ from cst_d2.structures.tiles import LEAST_TILES, windows
 from cst_d2.utils.files import load_json
 from cst_d2.utils.run_folder import RunFolder
 
+logger = logging.getLogger(__name__)
 Scaled = tuple[torch.Tensor, tuple[int, int]]  # a (3, h, w) input, and the height and width to scale its boxes to
 Found = dict[str, Detections]  # in one image, by network
 _Detect = Callable[[list[Scaled]], list[Found]]
@@ -51,11 +53,17 @@ def detect_large(cfg: CfgNode, image: np.ndarray, whole: Found, detect: _Detect)
         search = ScaleSearch(image, whole[network], tiles.OBJECT_SIZES, partial(look, network))
         if (side := search.choose(sides)) == max(height, width):
             return whole[network]
+        _mention_tiles()
         joined = join_tiles(look(network, windows(width, height, side), side), width, height, side)
         joined = with_large_objects(joined, whole[network], side)
         return joined if tiles.SIZE > 0 or search.is_better(joined, side) else whole[network]
 
     return {network: result(network) for network in whole}
+
+
+@cache
+def _mention_tiles() -> None:
+    logger.info("Images whose objects would be lost by shrinking are searched in tiles, which takes longer.")
 
 
 def _detect_in_photos(cfg: CfgNode, image: np.ndarray, photos: np.ndarray, detect: _Detect) -> Found:

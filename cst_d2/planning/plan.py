@@ -126,7 +126,7 @@ def _plan_image_size(
     native = round(float(np.median([long_side(sample) for sample in samples])))
     learned = _tile_size(samples, native, preset, given) if cfg.INPUT.TILES.SIZE < 0 else cfg.INPUT.TILES.SIZE
     settle({"INPUT.TILES.LEARNED": min(learned or native, native)})
-    learned = cfg.INPUT.TILES.LEARNED
+    learned = cfg.INPUT.TILES.LEARNED or native
     settle({"INPUT.TILES.OBJECT_SIZES": usual_object_sizes(samples, learned)})
 
     needed = cfg.INPUT.MAX_SIZE_TEST * preset.object_side / small_object_side(cfg, selection)

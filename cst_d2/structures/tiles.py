@@ -1,6 +1,7 @@
 """The geometry of tiles. A tile's side is in the image's own pixels, and the network sees it at its usual size."""
 
 import math
+from functools import cache
 
 import numpy as np
 
@@ -21,6 +22,7 @@ def windows(width: int, height: int, side: int, overlap: float = OVERLAP) -> np.
     return np.array([[x1, y1, x2, y2] for y1, y2 in rows for x1, x2 in columns])
 
 
+@cache
 def candidate_sides(long_side: int, learned: int) -> list[int]:
     """The sides that an image may be seen at: its own `long_side`, then about half each time, down to `learned`."""
     if not learned or long_side <= LEAST_TILES * learned:

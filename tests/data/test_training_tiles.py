@@ -15,7 +15,7 @@ from cst_d2.data.readers import read_labels
 from cst_d2.data.selection import Selection
 from cst_d2.data.splits import TrainingData
 from cst_d2.data.tile_sizes import labeled_sides, unlabeled_sides
-from cst_d2.data.tiles import TiledData, as_trained
+from cst_d2.data.tiles import TiledData, as_trained, fullest_tile
 from cst_d2.planning.plan import plan_run
 from cst_d2.structures.dataset import Annotation, Dataset, Sample
 from cst_d2.structures.masks import Polygons
@@ -65,6 +65,8 @@ def test_the_labels_of_tiles_lie_on_their_objects_and_those_mostly_cut_off_are_i
     assert not (tmp_path / ".tiles").exists()
     assert views[0][1].gt_boxes.tensor.tolist() == [[5, 5, 15, 15], [62, 30, 64, 40]]
     assert views[0][1].gt_ignore.tolist() == [False, True] and not views[1][1].has("gt_ignore")
+    audited, pixels = fullest_tile(cfg, tiled.given.labeled[0], image)
+    assert [label.crowd for label in audited.annotations] == [False, True] and pixels.shape == (64, 64, 3)
     for pixels, own in views[:3]:
         x1, y1, x2, y2 = own.gt_boxes.tensor[0].int().tolist()
         shown = cv2.resize(pixels[y1:y2, x1:x2, 0], own.gt_masks.shape[1:]) > 127
@@ -117,3 +119,13 @@ def test_a_run_on_large_images_trains_on_tiles_and_is_scored_on_whole_images(sha
     assert results["AP50"] > 10 + cst_d2.evaluate(run, data["val"], tile=0)["teacher1"]["AP50"]
     assert json.loads((run / "split.json").read_text())["labeled"] == [str(root / "0.png"), str(root / "1.png")]
     assert "Cutting 3 large images" in (run / "log.txt").read_text() and not (run / ".tiles").exists()
+
+
+@pytest.mark.parametrize(("mode", "suffix"), [("RGBA", ".png"), ("P", ".png"), ("L", ".tif")])
+def test_a_large_image_that_is_converted_in_strips_has_the_same_pixels(mode, suffix, tmp_path, monkeypatch):
+    noise, exif = np.random.default_rng(0).integers(256, size=(37, 20, 4), dtype=np.uint8), Image.Exif()
+    exif[0x0112] = 6  # turned by a quarter
+    Image.fromarray(noise).convert(mode).save(file := tmp_path / f"x{suffix}", exif=exif)
+    whole = read_image(file)
+    monkeypatch.setattr("cst_d2.data.images._STRIP", 30)
+    assert whole.shape == (20, 37, 3) and (read_image(file) == whole).all()

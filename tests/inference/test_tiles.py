@@ -73,6 +73,10 @@ def test_a_lone_object_in_a_large_image_is_found(corner):
     assert detect_in(drawn([box], 640, 520))[0] == [box]
 
 
+def test_an_empty_image_gives_nothing():
+    assert detect_in(drawn([], 200, 150))[0] == []
+
+
 def test_a_close_up_with_more_pixels_is_seen_whole_after_a_few_probes():
     boxes = 4 * np.array(scattered(64, 64, seed=0))
     found, cost = detect_in(drawn(boxes, 256, 256))
