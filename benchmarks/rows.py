@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from tiny import CST_D2
+
 Job = list[str]
 """A command line. If the last line that it prints is `seconds: 1.5`, that time counts in place of the whole."""
 
@@ -38,6 +40,7 @@ class Row:
     peer: str = ""  # in words
     target: float | None = None  # the most that our time may be, as a share of the peer's, at the larger size
     grows: bool = True  # unless it has no input to multiply
+    size: str = ""  # the smaller input, in words
 
 
 class Cost(NamedTuple):
@@ -48,12 +51,13 @@ class Cost(NamedTuple):
 
 def command(*words: object) -> Job:
     """`cst-d2` with these arguments."""
-    return [sys.executable, "-c", "from cst_d2.commands.app import main; main()", *map(str, words)]
+    return [*CST_D2, *map(str, words)]
 
 
 def call(function: Callable[..., object], *arguments: object) -> Job:
     """A function of a module in this folder, with its arguments as strings. The module's imports are timed too."""
-    start = f"import sys; sys.path.insert(0, {str(Path(__file__).parent)!r}); import {function.__module__} as module"
+    file = Path(function.__code__.co_filename)
+    start = f"import sys; sys.path.insert(0, {str(file.parent)!r}); import {file.stem} as module"
     return [sys.executable, "-c", f"{start}; module.{function.__name__}(*sys.argv[1:])", *map(str, arguments)]
 
 

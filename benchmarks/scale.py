@@ -5,7 +5,6 @@ The network is tiny and the images are links to a few files, so that what grows 
 """
 
 import argparse
-import json
 import os
 import re
 import shutil
@@ -17,15 +16,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
+from coco_like import write_labels, write_results
 from detectron2.data.datasets.builtin_meta import COCO_CATEGORIES
 from detectron2.utils import comm
-from tiny import CST_D2, descendants, train_net
+from file_rows import stretched
+from rows import call, command, measure
+from tiny import descendants, train_net
 
 from cst_d2.config.files import load_config
-from cst_d2.data.images import read_header
 from cst_d2.data.readers import find_images
-from cst_d2.data.splits import load_training_data
+from cst_d2.data.splits import load_test_sets, load_training_data
 from cst_d2.engine.launch import launch
 from cst_d2.utils.digests import digest
 from cst_d2.utils.resources import CONFIGS
@@ -34,42 +34,18 @@ IMAGES, USABLE, BOXES, UNLABELED, VAL = 118_287, 117_266, 860_001, 123_403, 5_00
 LOG_LINES = 18_000  # of the longest config
 _TWO_STEPS: list[object] = ["SOLVER.MAX_ITER", 2, "SEMISUPNET.BURN_UP_STEP", 1, "DATALOADER.NUM_WORKERS", 0]
 _CATEGORIES = [{"id": each["id"], "name": each["name"]} for each in COCO_CATEGORIES if each["isthing"]]
-_OUTLINE = np.stack([np.cos(angles := np.arange(24) * np.pi / 12), np.sin(angles)], axis=1) / 2 + 0.5
 
 
 def generate(root: Path, files: list[Path], share: float) -> None:
     """COCO's layout under `root`, with outlines as long as COCO's, and two models' predictions for train2017."""
-    rng, sizes = np.random.default_rng(0), [read_header(file)[:2] for file in files]
     (root / "coco" / "annotations").mkdir(parents=True)
-    parts = [("train2017", IMAGES, USABLE, BOXES), ("val2017", VAL, VAL, 7 * VAL), ("unlabeled2017", UNLABELED, 0, 0)]
+    parts = [("train2017", IMAGES, BOXES, USABLE), ("val2017", VAL, 7 * VAL, VAL), ("unlabeled2017", UNLABELED, 0, 0)]
     for name, *counts in parts:
-        count, usable, boxes = (round(number * share) for number in counts)
-        (root / "coco" / name).mkdir()
-        images = []
-        for number in range(count):
-            file, (width, height) = files[number % len(files)], sizes[number % len(files)]
-            images.append({"id": number, "file_name": f"{number:012}{file.suffix}", "width": width, "height": height})
-            (root / "coco" / name / f"{number:012}{file.suffix}").symlink_to(file)
-        owners = np.concatenate([np.arange(usable), rng.integers(max(usable, 1), size=boxes - usable)])
-        fractions = np.c_[rng.uniform(0, 0.6, (boxes, 2)), rng.uniform(0.1, 0.4, (boxes, 2))]
-        corners = fractions * np.tile(np.array(sizes)[owners % len(files)], 2)
-        classes = rng.choice([each["id"] for each in _CATEGORIES], boxes)
-        kind = "instances" if boxes else "image_info"
-        with (root / "coco" / "annotations" / f"{kind}_{name}.json").open("w") as out:
-            out.write(json.dumps({"info": {}, "categories": _CATEGORIES, "images": images})[:-1] + ', "annotations": [')
-            for number, (owner, category, box) in enumerate(
-                zip(owners.tolist(), classes.tolist(), corners, strict=True)
-            ):
-                entry = {"id": number, "image_id": owner, "category_id": category, "bbox": box.round(2).tolist()}
-                outline = (box[:2] + box[2:] * _OUTLINE).round(2).ravel().tolist()
-                entry |= {"area": round(box[2] * box[3], 2), "iscrowd": 0, "segmentation": [outline]}
-                out.write("," * bool(number) + json.dumps(entry))
-            out.write("]}")
-        for model in "ab" if name == "train2017" else "":
-            moved, scores = (corners + rng.normal(0, 0.5, corners.shape)).round(2), rng.uniform(0.05, 1, boxes).round(3)
-            rows = zip(owners.tolist(), classes.tolist(), moved.tolist(), scores.tolist(), strict=True)
-            keys = "image_id", "category_id", "bbox", "score"
-            (root / f"{model}.json").write_text(json.dumps([dict(zip(keys, row, strict=True)) for row in rows]))
+        count, boxes, usable = (round(number * share) for number in counts)
+        labels = root / "coco" / "annotations" / f"{'instances' if boxes else 'image_info'}_{name}.json"
+        objects = write_labels(labels, root / "coco" / name, files, count, boxes, usable, _CATEGORIES)
+        for model in (0, 1) if name == "train2017" else ():
+            write_results(root / f"{model}.json", objects, 1, model)
 
 
 def _megabytes(process: int, file: str, *keys: str) -> float:
@@ -78,25 +54,24 @@ def _megabytes(process: int, file: str, *keys: str) -> float:
 
 
 def cost(*words: object) -> str:
-    """Of one command of cst-d2. Its peak is polled: the system's own count would start at this process's."""
-    start, peak = time.perf_counter(), 0.0
-    with tempfile.TemporaryFile("w+") as log:
-        job = subprocess.Popen([*CST_D2, *map(str, words)], stdout=log, stderr=log)
-        while job.poll() is None:
-            peak = max(peak, _megabytes(job.pid, "status", "VmHWM"))
-            time.sleep(0.05)
-        if job.returncode:
-            log.seek(0)
-            raise SystemExit(log.read()[-2000:])
-    return f"{time.perf_counter() - start:.0f} s, {peak:,.0f} MB"
+    seconds, cpu_seconds, megabytes = measure(command(*words))
+    return f"{seconds:.0f} s, {cpu_seconds:.0f} s of CPU, {megabytes:,.0f} MB"
+
+
+def hold_labels() -> None:
+    """Prints by how much the data of the paper's run on all of COCO makes a training process grow."""
+    cfg, before = load_config(CONFIGS / "coco" / "cst_100pct.yaml"), _megabytes(os.getpid(), "status", "VmRSS")
+    held = load_training_data(cfg), load_test_sets(cfg)
+    now, peak = (_megabytes(os.getpid(), "status", key) - before for key in ("VmRSS", "VmHWM"))
+    print(f"{len(held[0].labeled):,} labelled images hold {now:,.0f} MB, and {peak:,.0f} MB while they are read")
 
 
 def training(root: Path, steps: int) -> tuple[str, dict[int, str]]:
     """The cost of coming to the first step, and then at some steps the memory of the job and of its largest worker."""
     settings: list[object] = ["SEMISUPNET.BURN_UP_STEP", 0, "DATALOADER.NUM_WORKERS", 2, "SOLVER.LOG_PERIOD", 1]
-    command = train_net("coco/cst_100pct.yaml", root / "long", [], [*settings, "SOLVER.CHECKPOINT_PERIOD", 500])
+    words = train_net("coco/cst_100pct.yaml", root / "long", [], [*settings, "SOLVER.CHECKPOINT_PERIOD", 500])
     start, first, memory = time.perf_counter(), "", {}
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as job:
+    with subprocess.Popen(words, stderr=subprocess.PIPE, text=True) as job:
         assert job.stderr
         for line in job.stderr:
             if not (logged := re.search(r" (\d+)/\d+: loss", line)) or (step := int(logged[1])) > steps:
@@ -119,15 +94,7 @@ def training(root: Path, steps: int) -> tuple[str, dict[int, str]]:
 
 def report(root: Path, short: Path, share: float) -> str:
     """Of a short real run, with its log stretched to the longest schedule and the full list of labelled images."""
-    run = shutil.copytree(short, root / "stretched")
-    lines = [json.loads(line) for line in (run / "metrics.json").read_text().splitlines()]
-    training, scores = ([line for line in lines if key in line][-1] for key in ("loss/labeled", "teacher1/AP"))
-    stretched = (
-        each | {"iteration": 20 * number}
-        for number in range(1, round(LOG_LINES * share) + 1)
-        for each in [training, scores][: 1 + (number % 250 == 0)]
-    )
-    (run / "metrics.json").write_text("".join(json.dumps(line) + "\n" for line in stretched))
+    run = stretched(short, root / "stretched", round(LOG_LINES * share))
     shutil.copy(root / "long" / "split.json", run)
     return f"{cost('report', run)}; a page of {(run / 'report.html').stat().st_size / 1e6:.1f} MB"
 
@@ -163,12 +130,13 @@ def main(arguments: Sequence[str] | None = None) -> None:
             os.environ["DETECTRON2_DATASETS"] = str(root)
             labels = root / "coco" / "annotations" / "instances_train2017.json"
             say("the label file", f"{labels.stat().st_size / 1e6:,.0f} MB")
+            say("the labels", subprocess.check_output(call(hold_labels), text=True).strip())
             first, memory = training(root, args.steps if share == args.share else 2)
             say("to the first step", first)
             for step, figure in memory.items() if share == args.share else ():
                 say(f"after step {step:,}", figure)
             say("check", cost("check", labels))
-            say("fuse", cost("fuse", root / "a.json", root / "b.json", "--out", root / "fused.json"))
+            say("fuse", cost("fuse", root / "0.json", root / "1.json", "--out", root / "fused.json"))
             say("score", cost("score", root / "fused.json", "--data", labels))
             if not short.exists():
                 subprocess.run(
