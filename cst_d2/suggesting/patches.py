@@ -13,10 +13,11 @@ from cst_d2.config.defaults import default_device
 from cst_d2.config.files import read_config_file
 from cst_d2.config.models import DEFAULT_MODEL, preset_file
 from cst_d2.data.images import resize
-from cst_d2.modeling.precision import reduced_dtype
+from cst_d2.inference.encoding import Encoder
 from cst_d2.utils.resources import CONFIGS
 
-_PATCHES = 324  # of an image, whatever its size and shape
+_GRID = 18  # an image of any size and shape has about the square of this in patches
+SIDE = 14 * _GRID  # in pixels, of a square one
 
 
 class Patches(NamedTuple):
@@ -31,8 +32,8 @@ class PatchEncoder:
         model = read_config_file(CONFIGS / "custom" / f"{preset_file(DEFAULT_MODEL, 'small')}.yaml")["MODEL"]
         self._mean, self._std = torch.tensor([model["PIXEL_MEAN"], model["PIXEL_STD"]])
         self._device = torch.device(default_device())
-        self._dtype = reduced_dtype(self._device) or torch.float32
-        self._vit = create_pretrained(model["WEIGHTS"], dynamic_img_size=True).eval().to(self._device, self._dtype)
+        self._kernels = Encoder(self._device, amp=True).kernels
+        self._vit = create_pretrained(model["WEIGHTS"], dynamic_img_size=True).eval().to(self._device)
         self._vit.blocks[-1].attn.qkv.register_forward_hook(self._keep_attention)
 
     def _keep_attention(self, _layer: Any, _inputs: Any, qkv: Tensor) -> None:
@@ -41,11 +42,13 @@ class PatchEncoder:
         logits = (keys[self._vit.num_prefix_tokens :] * queries[0]).sum(dim=2) / math.sqrt(keys.shape[2])
         self._attention = logits.softmax(dim=0).mean(dim=1)
 
-    @torch.inference_mode()
+    @torch.no_grad()
     def __call__(self, image: np.ndarray) -> Patches:
         vit, aspect = self._vit, np.clip(image.shape[0] / image.shape[1], 1 / 16, 16)
-        grid = round(math.sqrt(_PATCHES * aspect)), round(math.sqrt(_PATCHES / aspect))
+        grid = round(_GRID * math.sqrt(aspect)), round(_GRID / math.sqrt(aspect))
         pixels = torch.tensor(resize(image, *(side * vit.patch_embed.patch_size[0] for side in grid)))
-        batch = ((pixels - self._mean) / self._std).permute(2, 0, 1)[None].to(self._device, self._dtype)
-        features = F.normalize(vit.forward_features(batch)[0, vit.num_prefix_tokens :].float(), dim=1).half()
+        batch = ((pixels - self._mean) / self._std).permute(2, 0, 1)[None].to(self._device)
+        with self._kernels:
+            tokens = vit.forward_features(batch)[0, vit.num_prefix_tokens :]
+        features = F.normalize(tokens.float(), dim=1).half()
         return Patches(features.unflatten(0, grid).cpu().numpy(), self._attention.view(grid).cpu().numpy())

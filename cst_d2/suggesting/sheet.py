@@ -3,36 +3,37 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
 
+import numpy as np
 from PIL import Image, ImageDraw
 
 from cst_d2.inference.drawing import draw, font_for, one_line
 from cst_d2.inference.prediction import Prediction, Write
 
-_CELL, _GAP, _TEXT, _PER_SHEET = 320, 8, 14, 48
+FIRST_SHEET = "contact_sheet.jpg"
+_CELL, _GAP, _TEXT = 320, 8, 14  # pixels
+_COLUMNS, _PER_SHEET = 6, 48
 
 
 @contextmanager
 def contact_sheets(out: Path, classes: list[str]) -> Iterator[Write]:
-    """A writer of contact_sheet.jpg, contact_sheet_2.jpg and so on: each image with its rank, name and boxes."""
+    """A writer of each image with its rank, name and boxes. Further sheets are contact_sheet_2.jpg and so on."""
     cells: list[tuple[Image.Image, str]] = []
-    written = 0
+    ranks, sheets = count(1), count(1)
 
     def write(image: Prediction) -> None:
-        nonlocal written
-        captions = [
-            classes[each] * (each not in image.found.classes[:at]) for at, each in enumerate(image.found.classes)
-        ]
+        named = np.unique(image.found.classes, return_index=True)[1]  # more captions would hide the picture
+        captions = [classes[each] * (at in named) for at, each in enumerate(image.found.classes)]
         name = image.name.name if len(image.name.name) <= 32 else f"{image.name.name[:15]}…{image.name.name[-16:]}"
-        written += 1
-        cells.append((draw(image.pixels, image.found, captions, long_side=_CELL), one_line(f"{written}  {name}")))
+        cells.append((draw(image.pixels, image.found, captions, long_side=_CELL), one_line(f"{next(ranks)}  {name}")))
         if len(cells) == _PER_SHEET:
             save()
 
     def save() -> None:
-        number = math.ceil(written / _PER_SHEET)
-        _sheet(cells).save(out / f"contact_sheet{f'_{number}' * (number > 1)}.jpg", quality=90)
+        number = next(sheets)
+        _sheet(cells).save(out / (f"contact_sheet_{number}.jpg" if number > 1 else FIRST_SHEET), quality=90)
         cells.clear()
 
     yield write
@@ -41,7 +42,7 @@ def contact_sheets(out: Path, classes: list[str]) -> Iterator[Write]:
 
 
 def _sheet(cells: list[tuple[Image.Image, str]]) -> Image.Image:
-    columns = min(6, math.ceil(math.sqrt(len(cells))))
+    columns = min(_COLUMNS, math.ceil(math.sqrt(len(cells))))
     width, height = _CELL + _GAP, max(picture.height for picture, _ in cells) + _TEXT + 2 * _GAP
     sheet = Image.new("RGB", (columns * width + _GAP, math.ceil(len(cells) / columns) * height + _GAP), "white")
     for position, (picture, caption) in enumerate(cells):

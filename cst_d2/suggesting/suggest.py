@@ -3,24 +3,26 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
+from itertools import islice
 from pathlib import Path, PurePosixPath
 
 import numpy as np
 
 from cst_d2.data.history import History, read_history
-from cst_d2.data.identity import Identity, find_copies
+from cst_d2.data.identity import Identity
 from cst_d2.data.images import read_image
 from cst_d2.data.readers.paths import OUTPUT_MARKER
 from cst_d2.inference.batches import read_batches
-from cst_d2.inference.prediction import Prediction, with_folder
+from cst_d2.inference.predict import require_empty
+from cst_d2.inference.prediction import Prediction
 from cst_d2.inference.run import Trained, load_run
 from cst_d2.inference.writers import WRITERS
 from cst_d2.structures.detections import Detections
 from cst_d2.suggesting.doubt import Doubt
-from cst_d2.suggesting.patches import PatchEncoder, Patches
-from cst_d2.suggesting.pool import draw_candidates, list_pool
+from cst_d2.suggesting.patches import SIDE, PatchEncoder, Patches
+from cst_d2.suggesting.pool import Pool, distinct, draw_pool, list_pool
 from cst_d2.suggesting.ranking import rank
-from cst_d2.suggesting.sheet import contact_sheets
+from cst_d2.suggesting.sheet import FIRST_SHEET, contact_sheets
 from cst_d2.suggesting.vocabulary import describe
 from cst_d2.utils.console import progress_bar
 from cst_d2.utils.errors import UserError
@@ -36,52 +38,50 @@ def suggest_files(
 
     At most `candidates` images are compared. Returns the chosen files among the inputs, best first.
     """
-    most = max(2000, 5 * count) if candidates is None else candidates
-    if not 1 <= count <= most:
-        raise UserError(f"--count must be at least 1, and no more than --candidates, not {count}.")
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise UserError(f"{out} is not empty, and may hold corrected labels. Choose another --out.")
-    trained = load_run(run) if run else None
-    history, names = read_history(trained.folder) if trained else History(), list_pool(inputs)
-    images, met = draw_candidates(list(names), most, history)
-    if not images:
-        raise UserError(f"No image of {', '.join(map(str, inputs))} is left to suggest.")
-    labeled = {each.checksum or each.file: each for each in (*met, *history.labeled) if Path(each.file).is_file()}
-    chosen: list[Identity] = []
-    for image in _ranked(images, list(labeled.values()), trained):
-        chosen += [image] * (not find_copies(chosen, [image]))
-        if len(chosen) == count:
-            break
-    else:
-        logger.warning("Only %d distinct images are left to suggest.", len(chosen))
-    files = [Path(image.file) for image in chosen]
+    if count < 1:
+        raise UserError(f"--count must be at least 1, not {count}.")
+    if (most := max(2000, 5 * count) if candidates is None else candidates) < count:
+        raise UserError(f"--candidates must be at least --count, which is {count}, not {most}.")
+    require_empty(out)
+    trained, names = load_run(run) if run else None, list_pool(inputs)
+    pool = draw_pool(list(names), most, read_history(trained.folder) if trained else History())
+    if not pool.candidates:
+        raise UserError(f"No image of {', '.join(map(str, inputs[:3]))}{', …' * (len(inputs) > 3)} can be suggested.")
+    out.mkdir(parents=True, exist_ok=True)  # if that fails, then before the long part
+    files = [Path(image.file) for image in islice(distinct(_ranked(pool, trained), pool.candidates), count)]
+    if len(files) < count:
+        logger.warning("Only %d distinct images are left to suggest.", len(files))
+    require_empty(out)
     _write({file: names[file] for file in files}, out, trained)
     return files
 
 
-def _ranked(images: list[Identity], labeled: list[Identity], run: Trained | None) -> Iterator[Identity]:
+def _ranked(pool: Pool, run: Trained | None) -> Iterator[Identity]:
     keep_freed_memory()
-    encoder, doubt, both = PatchEncoder(), run and Doubt(run), images + labeled
+    images = pool.candidates + pool.labeled + pool.held_out
+    encoder, doubt = PatchEncoder(), Doubt(run) if run else None
     positions, doubts = [], []
 
     def encoded() -> Iterator[Patches]:
+        logger.info("Looking at %s images.", f"{len(images):,}")
         with progress_bar() as bar:
-            task = bar.add_task("comparing", total=len(both), status="")
-            for batch in read_batches([image.file for image in both]):
+            task = bar.add_task("encoding", total=len(images), status="")
+            for batch in read_batches([image.file for image in images], at_least=None if run else SIDE):
                 for position, pixels in batch.items():
                     positions.append(position)
-                    if doubt:
-                        doubts.append(doubt(pixels))
+                    doubts.extend([doubt(pixels)] if doubt else [])
                     yield encoder(pixels)
                     bar.advance(task)
 
-    contents = describe(encoded())
+    contents, read = describe(encoded()), np.array(positions)
     of_run = (np.stack(doubts), doubt.weakness) if doubt else ()
-    return (both[positions[at]] for at in rank(contents, np.array(positions) >= len(images), *of_run))
+    for amounts in (contents.amounts, *of_run[:1]):  # a held-out image has taught nothing, but keeps its likes away
+        amounts[read >= len(images) - len(pool.held_out)] = 0
+    return (images[read[at]] for at in rank(contents, read >= len(pool.candidates), *of_run))
 
 
 def _write(names: dict[Path, PurePosixPath], out: Path, run: Trained | None) -> None:
-    with_folder(out / OUTPUT_MARKER).touch()
+    (out / OUTPUT_MARKER).touch()
     with ExitStack() as stack:
         formats = WRITERS["label-studio"], WRITERS["cvat"], contact_sheets
         writers = [stack.enter_context(each(out, run.classes if run else [])) for each in formats]
@@ -91,4 +91,4 @@ def _write(names: dict[Path, PurePosixPath], out: Path, run: Trained | None) -> 
             image.place(out)
             for write in writers:
                 write(image)
-    logger.info("%d images are in %s, for Label Studio and CVAT. See %s.", len(names), out, out / "contact_sheet.jpg")
+    logger.info("%d images are in %s, for Label Studio and CVAT. See %s.", len(names), out, out / FIRST_SHEET)
