@@ -54,6 +54,10 @@ def kept(file: Path, make: Callable[[], Kept]) -> Kept:
     return pickle.loads(file.read_bytes())
 
 
+def converted(features: Features, dtype: torch.dtype) -> Features:
+    return Features({name: each.to(dtype) for name, each in features.maps.items()}, features.image_sizes)
+
+
 def shuffled(samples: list[Sample], seed: int) -> list[Sample]:
     return [samples[at] for at in np.random.default_rng(seed).permutation(len(samples))]
 
@@ -122,6 +126,7 @@ class Experiment:
         settings = [
             *("SEED", seed, "SOLVER.MAX_ITER", self.steps, "INPUT.MAX_SIZE_TEST", self.side),
             *("INPUT.CACHE.VIEWS_PER_STEP", 0.25, "DATALOADER.NUM_WORKERS", 0, "OUTPUT_DIR", self.out / "unused"),
+            *("INPUT.TILES.SIZE", 0),
         ]
         cfg = plan_run(Selection(labeled, none, none), "small", "supervised", 1, settings, DEFAULT_MODEL)
         trainer = CycleTrainer(cfg, TrainingData(labeled.classes, samples, []))
@@ -133,9 +138,8 @@ class Experiment:
         def detect_one(file: str) -> Detections:
             def stem(encode: Callable[[], Features], _: Tensor) -> Features:  # encoded once for all runs
                 if file not in self._stems:
-                    with trainer.student_optimizer.autocast():
-                        self._stems[file] = encode()
-                return replace(self._stems[file], maps={k: v.float() for k, v in self._stems[file].maps.items()})
+                    self._stems[file] = converted(encode(), torch.bfloat16)
+                return converted(self._stems[file], torch.float32)
 
             teacher.stem_cache = stem
             return predictor(read_image(file))["teacher1"]

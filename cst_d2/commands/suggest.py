@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from cst_d2.commands.options import AsJson, need_detectron2
+from cst_d2.commands.options import AsJson, importing_detectron2
 
 _RUN_HELP = "The latest run. Its images are left out, its doubts count, and its boxes are the start for labelling."
 _CANDIDATES_HELP = "Of a larger pool, compare a random sample of this size. By default 2,000, or five times --count."
@@ -21,8 +21,8 @@ def command(
     as_json: AsJson = False,
 ) -> None:
     """Choose the next images to label, and write them for Label Studio and CVAT."""
-    need_detectron2()
-    from cst_d2.suggesting.suggest import suggest_files
+    with importing_detectron2():
+        from cst_d2.suggesting.suggest import suggest_files
 
     files = [str(file) for file in suggest_files(inputs, count, out, run, candidates)]
     print(json.dumps({"images": files}, indent=2) if as_json else "\n".join(files))

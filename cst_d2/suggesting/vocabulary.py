@@ -15,6 +15,7 @@ _IMAGES, _POINTS = 500, 20_000  # the words are learned from so many patches of 
 _WORDS, _AXES, _ITERATIONS = 384, 64, 6
 _WIDTH = 0.1  # a patch of one word counts for another by exp((their cosine - 1) / _WIDTH)
 _MOST_ATTENTION = 4  # times the mean. A ViT parks much of its attention on a few patches of background
+_LEAST_COSINE = 0.3  # of a patch and its word. A plain background is never salient, and so has no word
 _USUAL = 2  # the amount of a word in a usual image that shows it
 _CELLS, _LAYOUT_AXES = 4, 16
 
@@ -30,7 +31,8 @@ def describe(images: Iterable[Patches]) -> Contents:
     rest = iter(images)
     vocabulary = _Vocabulary(first := list(islice(rest, _IMAGES)))
     amounts, layouts = map(np.stack, zip(*map(vocabulary.describe, chain(first, rest)), strict=True))
-    amounts *= _USUAL / (np.einsum("nk,nk->k", amounts, amounts) / amounts.sum(axis=0) @ vocabulary.weights)
+    usual = np.einsum("nk,nk->k", amounts, amounts) / (amounts.sum(axis=0) + 1e-6)
+    amounts *= _USUAL / (usual @ vocabulary.weights + 1e-6)
     layouts -= layouts.mean(axis=0)  # which takes away the background of a fixed camera
     return Contents(amounts, vocabulary.weights, _unit(layouts))
 
@@ -64,15 +66,19 @@ class _Vocabulary:
             self._words = _unit(sums)
         self._kinship = np.exp((self._words @ self._words.T - 1) / _WIDTH)
         mass = self._count(points)
-        weights = mass / np.sqrt(self._kinship @ mass)  # so a kind of object is worth the square root of its frequency
-        self.weights = weights / weights.sum()
+        weights = mass / np.sqrt(
+            self._kinship @ mass + 1e-6
+        )  # so a kind of object is worth the square root of its frequency
+        self.weights = weights / (weights.sum() + 1e-6)
 
     def _project(self, features: np.ndarray) -> np.ndarray:
         return (features.astype(np.float32) - self._mean) @ self._axes
 
     def _count(self, points: np.ndarray) -> np.ndarray:
-        nearest = (points.reshape(-1, points.shape[-1]) @ self._words.T).argmax(axis=1)
-        return np.bincount(nearest, minlength=_WORDS).astype(np.float32)
+        cosines = _unit(points.reshape(-1, points.shape[-1])) @ self._words.T
+        return np.bincount(cosines.argmax(axis=1)[cosines.max(axis=1) > _LEAST_COSINE], minlength=_WORDS).astype(
+            np.float32
+        )
 
     def describe(self, image: Patches) -> tuple[np.ndarray, np.ndarray]:
         points = self._project(image.features)

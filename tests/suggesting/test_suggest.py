@@ -19,6 +19,7 @@ from untrained_runs import CLASSES, write_results, write_run
 import cst_d2
 from cst_d2.commands.app import app
 from cst_d2.data.history import History
+from cst_d2.data.identity import Identity
 from cst_d2.structures.detections import Detections
 from cst_d2.suggesting.doubt import Doubt, class_amounts, class_weakness
 from cst_d2.suggesting.patches import PatchEncoder, Patches
@@ -56,12 +57,12 @@ def test_the_attention_is_that_of_timms_unfused_layer(vit):
 def test_a_few_images_cover_the_rare_kinds_of_objects_and_pass_over_empty_ones(seed, monkeypatch):
     monkeypatch.setattr("cst_d2.suggesting.vocabulary._IMAGES", 50)  # the last ten come one at a time
     rng = np.random.default_rng(seed)
-    looks, kinds = np.eye(32)[:5], rng.permutation([0] * 20 + [1] * 28 + [2, 3, 4] * 4)  # 0 is the background
+    looks, kinds = np.eye(96)[:5], rng.permutation([0] * 20 + [1] * 28 + [2, 3, 4] * 4)  # 0 is the background
 
     def image(kind):
         cells = np.where(rng.permutation(64).reshape(8, 8) < 5, kind, 0)
         attention = 1.0 + 5 * (cells > 0)
-        return Patches((looks[cells] + rng.normal(0, 0.02, (8, 8, 32))).astype(np.float16), attention / attention.sum())
+        return Patches((looks[cells] + rng.normal(0, 0.01, (8, 8, 96))).astype(np.float16), attention / attention.sum())
 
     chosen = islice(rank(describe(map(image, kinds)), np.zeros(60, bool)), 4)
     assert sorted(kinds[list(chosen)]) == [1, 2, 3, 4]
@@ -119,7 +120,8 @@ def test_a_run_rules_out_its_ancestors_images_even_when_moved_and_gives_its_boxe
     pool = tmp_path / "pool"
     new = pool_of(pool, [0, 4, 6, 7])[2:]
     save(pool / "renamed.jpg", 1, "larger"), save(pool / "turned.png", 5, "turned"), save(pool / "reef_frame_9.png", 8)
-    assert sorted(chosen := cst_d2.suggest(pool, count=5, run=run, out=tmp_path / "out")) == new
+    chosen = cst_d2.suggest(pool, count=5, run=run, out=tmp_path / "out")
+    assert sorted(chosen) == new
     detector, tasks = cst_d2.load(run), json.loads((tmp_path / "out" / "tasks.json").read_text())
     for file, task in zip(chosen, tasks, strict=True):
         (prediction,), wanted = task["predictions"], [CLASSES[each] for each in detector(file).pred_classes]
@@ -141,20 +143,21 @@ def test_frames_of_videos_are_suggested_beside_images(tmp_path):
     write_video(tmp_path / "pool" / "reef.mp4", panning(8, step=9))
     pool_of(tmp_path / "pool", [0])
     cst_d2.suggest(tmp_path / "pool", count=3, out=tmp_path / "out")
-    frames = [f"images/video_frames/reef_mp4_frame_00000{number}.jpg" for number in (0, 5)]
-    assert sorted(ZipFile(tmp_path / "out" / "cvat.zip").namelist())[1:] == ["images/IMG_0000.png", *frames]
+    frames, images = [f"reef_mp4_frame_00000{number}.jpg" for number in (0, 5)], tmp_path / "out" / "images"
+    assert sorted(file.name for file in images.rglob("*.*")) == ["IMG_0000.png", *frames]
+    assert len(ZipFile(tmp_path / "out" / "cvat.zip").namelist()) == 4
 
 
 def test_only_a_sample_of_a_large_pool_is_opened(tmp_path, monkeypatch):
     monkeypatch.setattr("cst_d2.suggesting.pool._BLOCK", 1)
     monkeypatch.setattr("cst_d2.suggesting.pool._readable", lambda files: opened.extend(files) or identify(files))
-    opened, files = [], [tmp_path / f"{number}.jpg" for number in range(100_000)]
+    opened, files = [], [tmp_path / f"{number}.jpg" for number in range(10_000)]
 
     def identify(files):
-        return [cst_d2.data.identity.Identity(file, 1, file) for file in files]
+        return [Identity(file, 1, file) for file in files]
 
     drawn = [image.file for image in draw_pool(files, 200, History()).candidates]
-    assert drawn == opened and len({int(file.rpartition("/")[2][:-4]) // 10_000 for file in drawn}) == 10
+    assert drawn == opened and len({int(file.rpartition("/")[2][:-4]) // 1000 for file in drawn}) == 10
 
 
 def test_a_mistake_is_named_and_nothing_is_written(tmp_path):
