@@ -50,15 +50,23 @@ def load(
     threshold: float | None = None,
     device: "str | torch.device | None" = None,
     tile: int | None = None,
+    *,
+    corners: bool = False,
 ) -> "Trained":
     """The detector in a run's folder. Call it on an image, or on a list of images.
 
     By default it is the run's best network, at the threshold with the best F1 in validation, on a GPU if there is one.
     `tile` fixes the side of a large image's tiles, in its own pixels; 0 sees every image whole.
+    With `corners`, SAM 2 corrects the boxes of the classes where that helps.
     """
     from cst_d2.inference.run import load_run  # PyTorch takes seconds to import, and may be absent
 
-    return load_run(_path(run), network, threshold, device, tile)
+    detector = load_run(_path(run), network, threshold, device, tile)
+    if not corners:
+        return detector
+    from cst_d2.inference.snapping import Snapped
+
+    return Snapped(detector)
 
 
 def predict(
@@ -88,13 +96,14 @@ def evaluate(
     split: str | None = None,
     images: str | Path | None = None,
     tile: int | None = None,
+    corners: bool = False,
 ) -> dict[str, dict[str, Any]]:
     """The figures of `cst-d2 eval --json`, by network. The one that `predict` uses has `default`."""
     from cst_d2.evaluation.rescore import score_run
     from cst_d2.utils.console import logging_to_console
 
     with logging_to_console():
-        return score_run(_path(run), _path(data), split, _path(images) if images else None, tile)
+        return score_run(_path(run), _path(data), split, _path(images) if images else None, tile, corners)
 
 
 def score(

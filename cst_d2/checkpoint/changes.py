@@ -21,7 +21,15 @@ NO_EFFECT = (
 )
 """Runs that differ only in these are the same experiment."""
 
-_FIXED = ("MODEL.", "SEED", "INPUT.FORMAT", "INPUT.TILES.", "SEMISUPNET.PAIRS", "SOLVER.OPTIMIZER")
+_FIXED = (
+    "MODEL.",
+    "SEED",
+    "INPUT.FORMAT",
+    "INPUT.TILES.",
+    "SEMISUPNET.PAIRS",
+    "SEMISUPNET.CONTROL",
+    "SOLVER.OPTIMIZER",
+)
 # Parts of the names of MODEL keys that leave the network as it is.
 _CAPS, _LOSSES = ("TOPK", "THRESH"), ("BATCH_SIZE", "FRACTION", "LOSS", "GAMMA", "BETA")
 

@@ -47,7 +47,7 @@ class Checkpointer:
         """`settings` describe the network, for a later run that starts from a checkpoint."""
         self._settings = settings
         self._folder, self._model, self._optimizer, self._classes = folder, model, optimizer, classes
-        self.best: Best | None = None
+        self.best: dict[str, Best] = {}  # of the `teachers` and of the `controls`
         self.hook_states: dict[str, Any] = {}  # saved and resumed with the rest
         self._seen = self._listing()  # before any is read
         self._damaged: list[Path] = []
@@ -100,14 +100,34 @@ class Checkpointer:
         if final and periodic:
             periodic[-1].replace(self._folder.previous)
 
-    def save_if_best(self, step: int, ap: float, settings: dict[str, str]) -> bool:
-        """Save the teachers alone, unless another step has had a higher AP. Says whether it did."""
-        if self.best and ap < self.best.ap and step != self.best.step:  # a resumed run may score that step again
-            return False
-        self.best = Best(ap, step, settings)
-        teachers = self._model.teachers.state_dict(prefix="teachers.")
-        self._write(self._folder.best, step, {"model": teachers, "AP": ap, "scored_with": settings})
-        return True
+    def save_if_best(self, scored: dict[str, Best]) -> set[str]:
+        """Save the `teachers`, and any `controls`, unless another step has had a higher AP. Returns those it saved.
+
+        Each of the two keeps its own best step, so that the control has the same choice as the teachers.
+        """
+        better = {
+            part: new
+            for part, new in scored.items()  # a resumed run may score a step again
+            if not (old := self.best.get(part)) or new.ap >= old.ap or new.step == old.step
+        }
+        if better:
+            state = self._model.teachers.state_dict(prefix="teachers.")
+            self._model.controls.state_dict(destination=state, prefix="controls.")
+            if stale := tuple(scored.keys() - better.keys()):
+                frozen = {each.data_ptr() for each in self._model.students[0].frozen_tensors()}
+                old_state = read_file(self._folder.best)["model"]
+                state.update(
+                    {
+                        key: old_state[key]
+                        for key, now in state.items()
+                        if key.startswith(stale) and now.data_ptr() not in frozen
+                    }
+                )
+            self.best |= better
+            (ap, step, settings), control = self.best["teachers"], self.best.get("controls")
+            further = {"control": {"AP": control.ap, "step": control.step}} if control else {}
+            self._write(self._folder.best, step, {"model": state, "AP": ap, "scored_with": settings} | further)
+        return set(better)
 
     def _sound(self, paths: Iterable[Path]) -> list[tuple[Path, dict[str, Any]]]:
         """The first of `paths` that can be read, if any, with its content."""
@@ -131,7 +151,10 @@ class Checkpointer:
         if folder.best.exists() and not found:
             raise UserError(f"{folder.path} has only {folder.best.name}, from which a run cannot be resumed.")
         for _, best in self._sound([folder.best]):
-            self.best = Best(best["AP"], best["step"], best.get("scored_with"))
+            parts = {"teachers": best, "controls": best.get("control")}
+            self.best = {
+                part: Best(own["AP"], own["step"], best.get("scored_with")) for part, own in parts.items() if own
+            }
         if not found:
             return None
         path, content = max(found, key=lambda pair: pair[1].get("step", -1))

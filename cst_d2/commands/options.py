@@ -15,6 +15,9 @@ from cst_d2.utils.hardware import collector_paused
 DATA_HELP = "Labels: a COCO, Label Studio or CVAT file, a YOLO data.yaml, or a data set's folder."
 Run = Annotated[Path, Argument(metavar="RUN", help="A run's folder.")]
 Images = Annotated[Path | None, Option(help="The images' folder, if it is not in a usual place.")]
+Corners = Annotated[
+    bool, Option("--corners", help="Move boxes towards their SAM 2 masks, for the classes where that helps.")
+]
 AsJson = Annotated[bool, Option("--json", help="Print JSON alone.")]
 KeyValues = Annotated[list[str] | None, Argument(metavar="[KEY VALUE]...", help="Config keys to set.")]
 Processes = Annotated[int, Option(min=1, help="With MODEL.DEVICE cpu, as many CPU processes.")]

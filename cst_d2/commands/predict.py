@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from cst_d2.commands.options import Run, Tile, importing_detectron2
+from cst_d2.commands.options import Corners, Run, Tile, importing_detectron2
 from cst_d2.inference.writers import WRITERS
 
 Labels = Enum("Labels", {name: name for name in WRITERS})  # type: ignore[misc]
@@ -23,11 +23,12 @@ def command(
     pictures: Annotated[bool, Option(help="Draw the boxes on copies of the images and videos.")] = True,
     fps: Annotated[float | None, Option(help="Frames to look at in each second of video; by default all.")] = None,
     tile: Tile = None,
+    corners: Corners = False,
 ) -> None:
     """Detect objects in images and videos."""
     with importing_detectron2():
+        from cst_d2 import load
         from cst_d2.inference.predict import predict_files
-        from cst_d2.inference.run import load_run
 
     names = [choice.value for choice in formats or ()]
-    predict_files(load_run(run, network, threshold, tile=tile), inputs, out, names, pictures, fps)
+    predict_files(load(run, network, threshold, tile=tile, corners=corners), inputs, out, names, pictures, fps)

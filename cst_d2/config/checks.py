@@ -41,7 +41,7 @@ _RANGES = {  # the keys for each least and most value
     (0, 2**31): ("SEED",),
     (0, 1): (
         *("SEMISUPNET.BBOX_THRESHOLD", "SEMISUPNET.UNSURE_THRESHOLD", "SEMISUPNET.EMA_KEEP_RATE", "INPUT.BLEND_PROB"),
-        *("INPUT.CACHE.TURN_PROB", "TEST.FUSION_IOU", "TEST.CROWDED_SCORE"),
+        *("INPUT.CACHE.TURN_PROB", "TEST.FUSION_IOU", "TEST.CROWDED_SCORE", "SEMISUPNET.FULL_SCORE"),
     ),
     (0, None): (
         *("SEMISUPNET.CLASS_QUOTA", "SEMISUPNET.BURN_UP_STEP", "SEMISUPNET.UNSUP_LOSS_WEIGHT", "SOLVER.MAX_ITER"),
@@ -81,6 +81,9 @@ def refuse_idle_settings(cfg: CfgNode) -> None:
     for key in _WITHOUT_EFFECT:
         if _value(cfg, key) != _value(stock, key):
             raise UserError(f"{key} has no effect in this trainer. Leave it at {_value(stock, key)!r}.")
+    semi, cached = cfg.SEMISUPNET, cfg.INPUT.CACHE.MEGABYTES > 0
+    if cached and semi.CLASS_QUOTA:
+        raise UserError("SEMISUPNET.CLASS_QUOTA does not work on cached views. Set it, or INPUT.CACHE.MEGABYTES, to 0.")
     for key, own in _FASTER_RCNN_PARTS.items():
         if cfg.MODEL.DETECTOR in ("CascadeRCNN", "GFL", "TOOD", "LightGFL") and _value(cfg, key) != own:
             raise UserError(f"{key} has no effect on {cfg.MODEL.DETECTOR}, only on FasterRCNN. Leave it at {own}.")
@@ -111,11 +114,13 @@ def check_config(cfg: CfgNode) -> None:
             if value(key):
                 raise UserError(f"{key} does not work on cached views. Turn it off, or set INPUT.CACHE.MEGABYTES 0.")
     semi = cfg.SEMISUPNET
+    if semi.CORNERS.SIZE < 64 or semi.CORNERS.SIZE % 32:
+        raise UserError(f"SEMISUPNET.CORNERS.SIZE must be a multiple of 32, and at least 64, not {semi.CORNERS.SIZE}.")
     if semi.PAIRS == 1 and semi.DCR.ENABLED and semi.DCR.PARTNER != "own_student":
         raise UserError("DCR compares two pairs. With SEMISUPNET.PAIRS 1, set SEMISUPNET.DCR.ENABLED False.")
     if cfg.SOLVER.IMS_PER_BATCH != get_cfg().SOLVER.IMS_PER_BATCH:
         raise UserError("SOLVER.IMS_PER_BATCH has no effect. Set SOLVER.IMG_PER_BATCH_LABEL and _UNLABEL instead.")
-    for key in ("INPUT.MIN_SIZE_TRAIN", "INPUT.ZOOM"):
+    for key in ("INPUT.MIN_SIZE_TRAIN", "INPUT.ZOOM", "SEMISUPNET.VOTE_ZOOMS"):
         if not (value(key) and all(isinstance(number, int | float) and number > 0 for number in value(key))):
             raise UserError(f"{key} must list numbers above 0, not {value(key)}.")
     if len(cfg.INPUT.ZOOM) != 2 or cfg.INPUT.ZOOM[0] > cfg.INPUT.ZOOM[1]:

@@ -33,3 +33,8 @@ def epochs_to_steps(cfg: CfgNode, labeled_images: int) -> None:
         solver.WARMUP_ITERS = min(solver.WARMUP_ITERS, solver.MAX_ITER // 2)
         periods = solver.CHECKPOINT_PERIOD, cfg.TEST.EVAL_PERIOD
         solver.CHECKPOINT_PERIOD, cfg.TEST.EVAL_PERIOD = (min(period, epoch) for period in periods)
+
+
+def has_control(cfg: CfgNode) -> bool:
+    """Whether the run also trains the network `supervised`."""
+    return cfg.SEMISUPNET.CONTROL and cfg.SEMISUPNET.UNSUP_LOSS_WEIGHT > 0

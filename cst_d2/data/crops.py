@@ -1,7 +1,7 @@
 """From a sample to a square crop of a fixed size, which is what the cache of encoded views holds."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -9,11 +9,26 @@ from detectron2.config import CfgNode
 from detectron2.structures import Boxes, Instances
 
 from cst_d2.data.images import resize
-from cst_d2.data.mapper import Views, WeakStrongMapper, to_tensor
+from cst_d2.data.mapper import WeakStrongMapper, to_tensor
 from cst_d2.data.transforms.warp import clipped
 from cst_d2.structures.dataset import Sample
 
 _STRETCH = 0.15  # the logarithm of the most that one side is stretched, and the other shrunk
+
+
+@dataclass(frozen=True)
+class Crop:
+    pixels: torch.Tensor  # (3, side, side), strongly augmented
+    matrix: np.ndarray  # (2, 3), from x and y as fractions of `image` to the crop's pixels
+    labels: Instances  # of the sample, in the crop
+    image: np.ndarray | None  # the whole (H, W, 3) RGB image, if it is for the teachers to label
+
+    def place(self, fractions: np.ndarray, **fields: torch.Tensor) -> Instances:
+        """Labels in the crop, from (N, 4) corners as fractions of the image."""
+        corners = np.sort(fractions.reshape(-1, 2, 2) @ self.matrix[:, :2].T + self.matrix[:, 2], axis=1)
+        boxes = Boxes(torch.from_numpy(corners.reshape(-1, 4)))
+        labels = clipped(Instances(tuple(self.pixels.shape[1:]), gt_boxes=boxes, **fields))
+        return labels[labels.gt_boxes.nonempty()]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,34 +46,43 @@ class CropMapper:
         cache = cfg.INPUT.CACHE
         return cls(base=WeakStrongMapper.from_config(cfg), side=cache.VIEW_SIZE, turn_prob=cache.TURN_PROB, fill=fill)
 
-    def __call__(self, sample: Sample, rng: np.random.Generator) -> Views:
-        """The weak and the strong view differ in colour alone. The crop holds the centre of a random object."""
-        image, labels = self.base.read(sample, rng)
-        size = np.array(labels.image_size[::-1])
-        corners = labels.gt_boxes.tensor.numpy().reshape(-1, 2, 2) / size  # as fractions of the image
+    def labeled(self, sample: Sample, rng: np.random.Generator) -> Crop:
+        """The crop holds the centre of a random object."""
+        return self._crop(*self.base.read(sample, rng), [False, False], rng)
+
+    def unlabeled(self, sample: Sample, rng: np.random.Generator) -> Crop:
+        """With the image as it is, since the teachers mirror it themselves."""
+        image, labels = replace(self.base, flip="none").read(sample, rng)
+        flips = [self.base.flip in (axis, "both") and rng.random() < 0.5 for axis in ("horizontal", "vertical")]
+        return replace(self._crop(image, labels, flips, rng), image=image)
+
+    def _crop(self, image: np.ndarray, labels: Instances, flips: list[bool], rng: np.random.Generator) -> Crop:
+        """`flips` says whether to mirror x, and y."""
+        size, matrix, transposed = np.array(labels.image_size[::-1]), np.eye(2, 3), False
+        fractions = labels.gt_boxes.tensor.numpy() / np.tile(size, 2)
         if rng.random() < self.turn_prob:
-            if rng.random() < 0.5:
-                image, corners[..., 1] = image[::-1], 1 - corners[:, ::-1, 1]
-            if rng.random() < 0.5:
-                image, corners, size = image.swapaxes(0, 1), corners[..., ::-1], size[::-1]
+            flips, transposed = [flips[0], flips[1] != (rng.random() < 0.5)], rng.random() < 0.5
+        for axis in np.flatnonzero(flips):
+            image, matrix[axis] = np.flip(image, 1 - axis), (0, 0, 1) - matrix[axis]
+        if transposed:
+            image, matrix, size = image.swapaxes(0, 1), matrix[::-1], size[::-1]
         least, most = map(math.log, self.base.zoom)
         zoom, stretch = rng.uniform(least, most), rng.uniform(-_STRETCH, _STRETCH)
         size = np.maximum(1, size * np.exp([zoom + stretch, zoom - stretch])).round().astype(int)
         image = resize(np.ascontiguousarray(image), int(size[1]), int(size[0]), exact=False)
-        corners = corners * size
+        matrix = matrix * size[:, None]
 
-        centre = corners[rng.integers(len(corners))].mean(axis=0) if len(corners) else rng.random(2) * size
+        if len(fractions):
+            centre = matrix @ (*fractions[rng.integers(len(fractions))].reshape(2, 2).mean(axis=0), 1)
+        else:
+            centre = rng.random(2) * size
         spare = self.side - size  # negative where the image is cropped
         low, high = np.maximum(np.minimum(spare, 0), -centre), np.minimum(np.maximum(spare, 0), self.side - centre)
         left, top = shift = rng.uniform(low, high).round().astype(int)
-        window = image[max(0, -top) : self.side - top, max(0, -left) : self.side - left]
-
-        def padded(pixels: np.ndarray) -> torch.Tensor:
-            canvas = np.full((self.side, self.side, 3), self.fill, dtype=np.uint8)
-            canvas[max(0, top) :, max(0, left) :][: pixels.shape[0], : pixels.shape[1]] = pixels
-            return to_tensor(canvas, self.base.image_format)
-
-        boxes = Boxes(torch.from_numpy((corners + shift).reshape(-1, 4)))
-        labels = clipped(Instances((self.side, self.side), **labels.get_fields() | {"gt_boxes": boxes}))
-        labels = labels[labels.gt_boxes.nonempty()]
-        return Views(padded(window), padded(self.base.strong(np.ascontiguousarray(window), rng)), labels, labels)
+        matrix[:, 2] += shift
+        window = np.ascontiguousarray(image[max(0, -top) : self.side - top, max(0, -left) : self.side - left])
+        canvas = np.full((self.side, self.side, 3), self.fill, dtype=np.uint8)
+        canvas[max(0, top) :, max(0, left) :][: window.shape[0], : window.shape[1]] = self.base.strong(window, rng)
+        crop = Crop(to_tensor(canvas, self.base.image_format), matrix, labels, None)
+        fields = {name: value for name, value in labels.get_fields().items() if name != "gt_boxes"}
+        return replace(crop, labels=crop.place(fractions, **fields))

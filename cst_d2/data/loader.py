@@ -9,6 +9,7 @@ import logging
 import math
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -18,10 +19,9 @@ from detectron2.structures import Boxes, Instances
 from torch.utils.data import Dataset
 
 from cst_d2.config.schedule import burn_in_steps
-from cst_d2.data.mapper import Views, WeakStrongMapper
+from cst_d2.data.mapper import WeakStrongMapper
 from cst_d2.data.splits import TrainingData
 from cst_d2.data.transforms.mixing import Mix, MixUpCopyPaste
-from cst_d2.data.transforms.mosaic import Mosaic
 from cst_d2.data.transforms.warp import Warp
 from cst_d2.data.workers import loading, objects_frozen
 from cst_d2.structures.dataset import MAY_VANISH, Sample
@@ -31,7 +31,8 @@ from cst_d2.utils.errors import UserError
 logger = logging.getLogger(__name__)
 Images = list[torch.Tensor] | Features
 """(3, H, W) 8-bit images, or what the frozen part has made of them on the device."""
-_Mapper = Callable[[Sample, np.random.Generator], Views]
+_Mapped = TypeVar("_Mapped")
+_Mapper = Callable[[Sample, np.random.Generator], _Mapped]
 LABELED, UNLABELED, _MODEL, MIXING = range(4)  # independent random streams
 
 
@@ -45,7 +46,7 @@ class Batch:
     strong: Images = field(default_factory=list)
     warps: list[Warp] = field(default_factory=list)  # from each weak view to its strong one, if they differ
     mixes: list[Mix] = field(default_factory=list)  # what each strong view was then made of, if of more
-    mosaics: list[Mosaic] = field(default_factory=list)  # or which tiles it consists of
+    pseudo_labels: list[list[Instances]] = field(default_factory=list)  # by teacher, on `strong`; in place of `weak`
     labeled_share: float = 1.0  # this micro-batch's part of the update
     unlabeled_share: float = 1.0
     progress: float = 1.0  # the share of the run's steps that are done
@@ -63,12 +64,13 @@ class Batch:
             for views in (self.labeled, self.weak, self.strong)
         )
         mixes = [replace(old, patches=move(old.patches), pasted=moved_fields(old.pasted)) for old in self.mixes]
-        return replace(self, labeled=labeled, targets=targets, weak=weak, strong=strong, mixes=mixes)
+        pseudo = [list(map(moved_fields, own)) for own in self.pseudo_labels]
+        return replace(
+            self, labeled=labeled, targets=targets, weak=weak, strong=strong, mixes=mixes, pseudo_labels=pseudo
+        )
 
     def strong_labels(self, labels: list[Instances], *, loose: bool) -> list[Instances]:
         """For the strong views, from a teacher's labels of the weak ones."""
-        if self.mosaics:
-            return [mosaic.labels(labels) for mosaic in self.mosaics]
         if self.warps:
             labels = [warp.instances(image) for warp, image in zip(self.warps, labels, strict=True)]
         return [mix.labels(labels, loose=loose) for mix in self.mixes] or labels
@@ -98,7 +100,7 @@ class Stream:
             self._epoch = epoch, np.random.default_rng([*self._seed, 0, epoch]).permutation(len(self._samples))
         return int(self._epoch[1][offset])
 
-    def views(self, step: int, part: int, parts: int, mapper: _Mapper) -> list[Views]:
+    def views(self, step: int, part: int, parts: int, mapper: _Mapper[_Mapped]) -> list[_Mapped]:
         # Images of like shape share a micro-batch, so that little of it is padding.
         indices = [self._index(step * self.batch + slot) for slot in range(self.batch)]
         indices.sort(key=self._aspect.__getitem__)
@@ -107,7 +109,7 @@ class Stream:
             for slot in np.array_split(np.arange(self.batch), parts)[part].tolist()
         ]
 
-    def _read(self, first: int, mapper: _Mapper, rng: np.random.Generator) -> Views:
+    def _read(self, first: int, mapper: _Mapper[_Mapped], rng: np.random.Generator) -> _Mapped:
         for offset in range(len(self._samples)):
             index = (first + offset) % len(self._samples)
             try:

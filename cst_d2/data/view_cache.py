@@ -9,7 +9,8 @@ import math
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -19,9 +20,8 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from cst_d2.config.schedule import burn_in_steps
-from cst_d2.data.crops import CropMapper
+from cst_d2.data.crops import Crop, CropMapper
 from cst_d2.data.loader import LABELED, MIXING, UNLABELED, Batch, Stream, count_micro_batches, model_seed
-from cst_d2.data.mapper import Views
 from cst_d2.data.splits import TrainingData
 from cst_d2.data.transforms.mosaic import Maps, Mosaic, join
 from cst_d2.data.workers import loading, objects_frozen
@@ -30,6 +30,8 @@ from cst_d2.structures.features import Features
 from cst_d2.utils.errors import UserError
 
 Encode = Callable[[list[Tensor]], Features]
+Label = Callable[[int, np.ndarray, int], Tensor]  # see `VotingHook.label`
+_SHOWN = 0.5  # the least share of a full target that a pseudo-label needs for a tile to be cut around it
 _RARE = 0.2  # an image is repeated if one of its classes is in a smaller share of the images
 
 
@@ -48,10 +50,10 @@ def repeat_rare(samples: list[Sample]) -> list[Sample]:
 
 
 class _Crops(Dataset):
-    def __init__(self, stream: Stream, mapper: CropMapper) -> None:
+    def __init__(self, stream: Stream, mapper: Callable[[Sample, np.random.Generator], Crop]) -> None:
         self._stream, self._mapper = stream, mapper
 
-    def __getitem__(self, number: int) -> Views | UserError:
+    def __getitem__(self, number: int) -> Crop | UserError:
         try:
             return self._stream.views(number, 0, 1, self._mapper)[0]
         except UserError as error:
@@ -60,50 +62,58 @@ class _Crops(Dataset):
 
 @dataclass
 class _Encoded:
-    strong: Maps
-    weak: Maps  # empty for a labelled view
-    labels: Instances
+    maps: Maps
+    labels: list[Instances]  # the true ones, or those of each teacher
+    weights: np.ndarray  # with which a tile is made to show each of the first of those
+
+    @cached_property
+    def chance(self) -> float:
+        return self.weights.sum() / math.sqrt(max(1, np.count_nonzero(self.weights)))
 
 
 @dataclass
 class _Cache:
     """The newest `capacity` views of one stream."""
 
-    crops: Iterator[Views | UserError]
-    encode: Callable[[Views], _Encoded]
+    crops: Iterator[Crop | UserError]
+    encode: Callable[[Crop, int], _Encoded]
     capacity: int
     made: int  # the number of the view that `crops` gives next
     views: list[_Encoded]
 
     def advance(self, made: int) -> None:
         while self.made < made:
-            self.made += 1
             if isinstance(crop := next(self.crops), UserError):
                 raise crop
             del self.views[: max(0, len(self.views) + 1 - self.capacity)]
-            self.views.append(self.encode(crop))
+            self.views.append(self.encode(crop, self.made))
+            self.made += 1
 
 
 class CachedBatches:
     """`encode` runs the frozen part on (3, H, W) images, and `dtype` is the one that the trained part computes in."""
 
-    def __init__(self, cfg: CfgNode, data: TrainingData, encode: Encode, dtype: torch.dtype, processes: int) -> None:
-        self._cfg, self._encode, self._dtype = cfg, encode, dtype
+    def __init__(
+        self, cfg: CfgNode, data: TrainingData, encode: Encode, label: Label, dtype: torch.dtype, processes: int
+    ) -> None:
+        self._cfg, self._encode, self._label, self._dtype = cfg, encode, label, dtype
         self._side, self._burn_in = cfg.INPUT.CACHE.VIEW_SIZE, burn_in_steps(cfg)
         self._per_step = count_micro_batches(cfg, processes)
         labeled, mapper = repeat_rare(data.with_labels(cfg.DATALOADER.LABELED_SHARE)), CropMapper.from_config(cfg)
-        self._crops = {LABELED: _Crops(Stream(labeled, 1, (cfg.SEED, LABELED)), mapper)}
+        self._crops = {LABELED: _Crops(Stream(labeled, 1, (cfg.SEED, LABELED)), mapper.labeled)}
         if self._burn_in < cfg.SOLVER.MAX_ITER:
-            self._crops[UNLABELED] = _Crops(Stream(data.unlabeled, 1, (cfg.SEED, UNLABELED)), mapper)
-        counts = np.bincount([label.category for sample in labeled for label in sample.objects])
+            self._crops[UNLABELED] = _Crops(Stream(data.unlabeled, 1, (cfg.SEED, UNLABELED)), mapper.unlabeled)
+        counts = np.bincount(
+            [label.category for sample in labeled for label in sample.objects],
+            minlength=cfg.MODEL.ROI_HEADS.NUM_CLASSES,
+        )
         self._class_weights = 1 / counts.clip(min=1)
 
         example = self._maps(torch.zeros(3, self._side, self._side, dtype=torch.uint8))
         if any(each.dim() != 3 or self._side % len(each) or len(each) != each.shape[1] for each in example.values()):
             raise UserError("INPUT.CACHE needs a backbone whose frozen part gives feature maps. Set its MEGABYTES 0.")
         self._stride = self._side // min(map(len, example.values()))
-        # The streams get equal shares of the memory, in which an unlabelled view takes two places.
-        share = 1e6 * cfg.INPUT.CACHE.MEGABYTES / self._per_step / len(self._crops)
+        share = 1e6 * cfg.INPUT.CACHE.MEGABYTES / self._per_step / len(self._crops)  # of one cache
         self._places = int(share / sum(each.nbytes for each in example.values()))
         if self._places < 2:
             raise UserError(f"INPUT.CACHE.MEGABYTES {cfg.INPUT.CACHE.MEGABYTES} has no room for a view. Raise it.")
@@ -114,17 +124,30 @@ class CachedBatches:
         maps = self._encode([image]).maps
         return {name: each[0].movedim(0, -1).to(stored).contiguous() for name, each in maps.items()}
 
+    def _targets(self, crop: Crop, rows: Tensor) -> Instances:
+        """One teacher's `rows` of an image's pseudo-labels, as targets in its crop."""
+        least, full, scores = self._cfg.SEMISUPNET.BBOX_THRESHOLD, self._cfg.SEMISUPNET.FULL_SCORE, rows[:, 5]
+        shares = ((scores - least) / max(full - least, 1e-6)).clamp(0, 1)
+        fields = {"gt_classes": rows[:, 6].long(), "gt_weights": rows[:, 7], "gt_ignore": scores <= least}
+        return crop.place(rows[:, 1:5].numpy(), scores=scores, gt_shares=shares, **fields)
+
     def _made_by(self, stream: int, step: int) -> int:
         """How many views each cache of `stream` has been given when `step` is drawn."""
         return math.ceil(views_by(self._cfg, step - self._burn_in * (stream == UNLABELED)) / self._per_step)
 
     def _open(self, stack: ExitStack, stream: int, number: int, start: int) -> _Cache:
-        def encode(crop: Views) -> _Encoded:
-            weak = self._maps(crop.weak) if stream == UNLABELED else {}
-            labels = copy.deepcopy(crop.strong_labels)  # each tensor from a loader worker holds a file open
-            return _Encoded(self._maps(crop.strong), weak, labels)
+        capacity = self._places
 
-        capacity = self._places // (2 if stream == UNLABELED else 1)
+        def encode(crop: Crop, made: int) -> _Encoded:
+            if crop.image is None:
+                labels = [copy.deepcopy(crop.labels)]  # each tensor from a loader worker holds a file open
+                weights = self._class_weights[labels[0].gt_classes.numpy()]
+            else:
+                rows = self._label(made * self._per_step + number, crop.image, (made - capacity) * self._per_step)
+                labels = [self._targets(crop, rows[rows[:, 0] == each]) for each in range(self._cfg.SEMISUPNET.PAIRS)]
+                weights = self._class_weights[labels[0].gt_classes.numpy()] * (labels[0].gt_shares >= _SHOWN).numpy()
+            return _Encoded(self._maps(crop.pixels), labels, weights)
+
         first, end = max(0, self._made_by(stream, start) - capacity), self._made_by(stream, self._cfg.SOLVER.MAX_ITER)
         keys = range(first * self._per_step + number, end * self._per_step, self._per_step)
         return _Cache(stack.enter_context(loading(self._crops[stream], self._cfg, keys)), encode, capacity, first, [])
@@ -141,52 +164,43 @@ class CachedBatches:
             return caches[stream, number].views
 
         def batch(step: int, number: int) -> Batch:
-            rng = np.random.default_rng([self._cfg.SEED, MIXING, step, number])
-            made = self._labeled(views(LABELED, step, number), number, rng)
+            rng, solver = np.random.default_rng([self._cfg.SEED, MIXING, step, number]), self._cfg.SOLVER
+
+            def draw(stream: int, total: int) -> tuple[Features, list[list[Instances]], float]:
+                own, count = views(stream, step, number), len(range(number, total, self._per_step))
+                mosaics = self._mosaics(own, count, rng, recent=stream == UNLABELED)
+                by_teacher = zip(*(view.labels for view in own), strict=True)
+                labels = [[mosaic.labels(by_view) for mosaic in mosaics] for by_view in by_teacher]
+                return join(mosaics, [view.maps for view in own], self._dtype), labels, count / total
+
+            features, (truth,), share = draw(LABELED, solver.IMG_PER_BATCH_LABEL)
+            seed = model_seed(self._cfg.SEED, step, number)
+            made = Batch(features, truth, labeled_share=share, progress=step / solver.MAX_ITER, seed=seed)
             if step >= self._burn_in:
-                made = self._with_unlabeled(made, views(UNLABELED, step, number), number, rng)
-            return replace(
-                made, progress=step / self._cfg.SOLVER.MAX_ITER, seed=model_seed(self._cfg.SEED, step, number)
-            )
+                made.strong, made.pseudo_labels, made.unlabeled_share = draw(UNLABELED, solver.IMG_PER_BATCH_UNLABEL)
+            return made
 
         with objects_frozen(), ExitStack() as stack:
             for step in range(start, self._cfg.SOLVER.MAX_ITER):
                 yield (batch(step, number) for number in numbers)
 
-    def _count(self, total: int, number: int) -> int:
-        return len(range(number, total, self._per_step))
+    def _mosaics(self, views: list[_Encoded], count: int, rng: np.random.Generator, *, recent: bool) -> list[Mosaic]:
+        """Each tile shows an object, and each class is drawn about as often as any other.
 
-    def _anywhere(self, rng: np.random.Generator) -> list[float]:
-        return (self._side * rng.random(2)).tolist() * 2
-
-    def _labeled(self, views: list[_Encoded], number: int, rng: np.random.Generator) -> Batch:
-        """Each tile shows an object. Each class is drawn about as often as any other."""
-        weights = [self._class_weights[view.labels.gt_classes.numpy()] for view in views]
-        chances = np.array([own.sum() / math.sqrt(len(own)) if len(own) else 0.0 for own in weights])
+        With `recent`, a view's chance grows with its number: late views have better labels, and less time to be used.
+        """
+        chances = np.array([view.chance for view in views])
         chances[chances == 0] = np.median(chances[chances > 0]) if chances.any() else 1  # background views
+        if recent:
+            chances *= np.arange(1, len(views) + 1)
         chances /= chances.sum()
 
         def pick() -> tuple[int, list[float]]:
             index = int(rng.choice(len(views), p=chances))
-            if not len(own := weights[index]):
-                return index, self._anywhere(rng)
-            return index, views[index].labels.gt_boxes.tensor[rng.choice(len(own), p=own / own.sum())].tolist()
+            if not (view := views[index]).chance:
+                return index, (self._side * rng.random(2)).tolist() * 2
+            return index, view.labels[0].gt_boxes.tensor[
+                rng.choice(len(view.weights), p=view.weights / view.weights.sum())
+            ].tolist()
 
-        total = self._cfg.SOLVER.IMG_PER_BATCH_LABEL
-        mosaics = [Mosaic.draw(self._side, self._stride, pick, rng) for _ in range(self._count(total, number))]
-        features, labels = join(mosaics, [view.strong for view in views], self._dtype), [view.labels for view in views]
-        return Batch(features, [mosaic.labels(labels) for mosaic in mosaics], labeled_share=len(mosaics) / total)
-
-    def _with_unlabeled(self, batch: Batch, views: list[_Encoded], number: int, rng: np.random.Generator) -> Batch:
-        """The teachers label whole weak views, and the students learn on mosaics of their strong views."""
-        total = self._cfg.SOLVER.IMG_PER_BATCH_UNLABEL
-        drawn = [views[index] for index in rng.integers(len(views), size=self._count(total, number))]
-
-        def pick() -> tuple[int, list[float]]:
-            return int(rng.integers(len(drawn))), self._anywhere(rng)
-
-        mosaics = [Mosaic.draw(self._side, self._stride, pick, rng) for _ in drawn]
-        whole = [Mosaic.whole(self._side, index) for index in range(len(drawn))]
-        weak = join(whole, [view.weak for view in drawn], self._dtype)
-        strong = join(mosaics, [view.strong for view in drawn], self._dtype)
-        return replace(batch, weak=weak, strong=strong, mosaics=mosaics, unlabeled_share=len(drawn) / total)
+        return [Mosaic.draw(self._side, self._stride, pick, rng) for _ in range(count)]

@@ -2,6 +2,7 @@
 
 import logging
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from detectron2.config import CfgNode
@@ -66,7 +67,11 @@ def evaluate_weights(cfg: CfgNode, build_evaluator: EvaluatorBuilder = CycleTrai
         require_scorable(each, weights.classes or test_sets[0].classes)
     cfg = fit_config(cfg, test_sets[0].classes, masks=weights.has_masks)
     with explaining_failures(cfg):
-        evaluations = evaluate_each(cfg, load_teachers(cfg, weights), test_sets, build_evaluator)
+        detectors, pairs = (
+            load_teachers(cfg, replace(weights, networks=weights.networks + weights.controls)),
+            len(weights.networks),
+        )
+        evaluations = evaluate_each(cfg, detectors[:pairs], test_sets, build_evaluator, detectors[pairs:])
     for done in evaluations:
         logger.info("%s on %s:\n%s", weights.source, done.dataset.name, format_results(done.results))
     if evaluations:

@@ -40,8 +40,8 @@ class LossMeter:
         steps, self.steps, self._pseudo = self.steps, 0, 0.0
 
         means = {name: total / steps for name, total in zip(names, values, strict=False)}
-        students = len({name.partition("/")[0] for name in names})
-        for branch in ("labeled", "unlabeled"):
+        students = len({name.partition("/")[0] for name in names if name.startswith("student")})
+        for branch in ("labeled", "unlabeled", "control"):
             if terms := [means[name] for name in names if name.split("/")[1] == branch]:
                 means[f"loss/{branch}"] = sum(terms) / students
         if len(values) > len(names):

@@ -33,6 +33,7 @@ from cst_d2.engine.optimizer import StudentOptimizer, build_optimizer
 from cst_d2.engine.runs import explaining_failures, load_run_data, record_start, refuse_overwriting
 from cst_d2.engine.stopping import StopRequest
 from cst_d2.engine.trackers import TRACKERS
+from cst_d2.engine.voting import VotingHook
 from cst_d2.engine.writers import LogWriter, MetricsWriter, TensorBoardWriter
 from cst_d2.evaluation.diagnostics import Audit
 from cst_d2.evaluation.evaluate import Evaluation, Evaluators
@@ -43,6 +44,7 @@ from cst_d2.report.evidence import save_evidence
 from cst_d2.report.record import Record
 from cst_d2.report.verdict import judge
 from cst_d2.semisup.cycle import CycleSelfTraining
+from cst_d2.semisup.votes import Voter
 from cst_d2.structures.dataset import Dataset
 from cst_d2.structures.features import Features
 from cst_d2.utils.console import logging_to_console, logging_to_file
@@ -78,7 +80,7 @@ class CycleTrainer(TrainerBase):
         with explaining_failures(cfg):
             self.model: CycleSelfTraining = build_model(cfg).train()
             self.student_optimizer = StudentOptimizer(
-                cfg, self.model.students, lambda: self.build_optimizer(cfg, self.model)
+                cfg, list(self.model.trained), lambda: self.build_optimizer(cfg, self.model)
             )
         self.optimizer, self.scheduler = self.student_optimizer.optimizer, self.student_optimizer.scheduler
         self.run_checkpointer = Checkpointer(
@@ -86,7 +88,9 @@ class CycleTrainer(TrainerBase):
         )
         self.losses = LossMeter(data.classes)
         self._writer_hook = WriterHook()
-        self.register_hooks([*self.build_hooks(), self._writer_hook, StopHook()])
+        self._voting = VotingHook(Voter(cfg, self.model, data.labeled))
+        voting = cfg.INPUT.CACHE.MEGABYTES and burn_in_steps(cfg) < self.max_iter
+        self.register_hooks([self._voting if voting else None, *self.build_hooks(), self._writer_hook, StopHook()])
 
     def build_hooks(self) -> list[HookBase]:
         """In the order in which they run. The trainer adds those for the writers and for signals."""
@@ -105,8 +109,11 @@ class CycleTrainer(TrainerBase):
 
     @classmethod
     def build_optimizer(cls, cfg: CfgNode, model: CycleSelfTraining) -> torch.optim.Optimizer:
-        """One optimiser for `model.students`. The trainer applies the schedule and the gradient clipping."""
-        return build_optimizer(cfg, model.students)
+        """One optimiser for `model.trained`: the students, and those of the control.
+
+        The trainer applies the schedule and the gradient clipping.
+        """
+        return build_optimizer(cfg, model.trained)
 
     def build_train_loader(self, cfg: CfgNode) -> Iterable[Iterable[Batch]]:
         """For each step from `self.start_iter` on, this process's micro-batches. Called when training starts."""
@@ -116,7 +123,8 @@ class CycleTrainer(TrainerBase):
         if not (self.model.stem.is_shared() and self.model.students[0].frozen_modules()):
             raise UserError("INPUT.CACHE.MEGABYTES needs a frozen part that all networks share. Set it to 0.")
         dtype = self.student_optimizer.dtype or torch.float32
-        return CachedBatches(cfg, self.data, self._encode, dtype, processes).steps(self.start_iter, rank, processes)
+        batches = CachedBatches(cfg, self.data, self._encode, self._voting.label, dtype, processes)
+        return batches.steps(self.start_iter, rank, processes)
 
     def _encode(self, images: list[torch.Tensor]) -> Features:
         with self.student_optimizer.autocast():
@@ -151,7 +159,7 @@ class CycleTrainer(TrainerBase):
             logger.info("Resuming after step %d.", self.step)
         elif cfg.MODEL.WEIGHTS:
             initialize(cfg, self.model.students, read_weights(cfg.MODEL.WEIGHTS), classes)
-            self.model.update_teachers(0)
+            self.model.copy_students()
         self.model.stem.keep_outputs(cfg.TEST.CACHE_MEGABYTES)
         self._loaded = True
 

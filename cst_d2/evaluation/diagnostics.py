@@ -1,7 +1,6 @@
 """The paper's Figures 1 and 5: how tightly teachers and students are coupled, and how good the pseudo-labels are."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,28 +8,15 @@ import torch
 from detectron2.config import CfgNode
 from torch import Tensor, nn
 
-from cst_d2.data.images import read_image
+from cst_d2.data.samples import readable, spread
 from cst_d2.evaluation.matching import IN_CROWD, match_objects
 from cst_d2.inference.predictor import prepare_image
 from cst_d2.semisup.cycle import CycleSelfTraining
 from cst_d2.structures.dataset import Sample
 from cst_d2.structures.detections import Detections
-from cst_d2.utils.errors import UserError
 
 _PROBED = 8  # unlabelled images
 _GROUPS = 10  # of pseudo-labels, by consistency
-
-
-def spread(samples: Sequence[Sample], count: int) -> list[Sample]:
-    """At most `count`, evenly spaced, and so the same in every run on these images."""
-    return [samples[at] for at in np.linspace(0, len(samples) - 1, min(count, len(samples))).round().astype(int)]
-
-
-def readable(samples: Sequence[Sample]) -> Iterator[tuple[Sample, np.ndarray]]:
-    """Each sample whose image can be read, with its (H, W, 3) RGB pixels."""
-    for sample in samples:
-        with suppress(UserError):  # training and evaluation name such a file
-            yield sample, read_image(sample.file)
 
 
 def pseudo_label(cfg: CfgNode, model: CycleSelfTraining, image: np.ndarray) -> tuple[Detections, np.ndarray]:

@@ -12,6 +12,7 @@ from cst_d2.data.readers import read_named_split
 from cst_d2.evaluation.scores import Results, at_threshold, require_scorable, score
 from cst_d2.inference.predictor import FUSED
 from cst_d2.inference.run import TrainedEnsemble, TrainedRun, load_run
+from cst_d2.inference.snapping import Snapped
 from cst_d2.structures.dataset import Dataset
 from cst_d2.structures.detections import Detections
 
@@ -19,9 +20,17 @@ logger = logging.getLogger(__name__)
 
 
 def score_run(
-    folder: Path, data: Path, split: str | None = None, images: Path | None = None, tile: int | None = None
+    folder: Path,
+    data: Path,
+    split: str | None = None,
+    images: Path | None = None,
+    tile: int | None = None,
+    corners: bool = False,
 ) -> Results:
-    """The figures of each network, or of an ensemble and its members, at the thresholds that validation chose."""
+    """The figures of each network, or of an ensemble and its members, at the thresholds that validation chose.
+
+    With `corners`, also those of the default network after SAM 2 has corrected its boxes.
+    """
     run = load_run(folder, tile=tile)
     dataset = read_named_split(data, split, ("val", "test"), images)
     parts = run.members.values() if isinstance(run, TrainedEnsemble) else [run]
@@ -29,14 +38,18 @@ def score_run(
     log_problems(dataset)
     dataset = _known_classes(align_classes(dataset, run.classes), run.classes)
     require_scorable(dataset, run.classes)
+    snapped = Snapped(run) if corners else None
     if isinstance(run, TrainedEnsemble):
-        results = _score_ensemble(run, dataset)
+        results, own = _score_ensemble(run, dataset)
     else:
         run = cast(TrainedRun, run)
+        found = run.detect_by_network(dataset.samples)
         results = {
-            name: _score_network(dataset, found, run.threshold_of(name)) | {"step": run.step}
-            for name, found in run.detect_by_network(dataset.samples).items()
+            name: _score_network(dataset, found[name], run.threshold_of(name)) | {"step": run.step} for name in found
         }
+        own = found[run.network]
+    if snapped:
+        results[snapped.network] = _score_network(dataset, snapped.snap_all(own, dataset.samples), run.threshold)
     results[run.network]["default"] = True
     return results
 
@@ -45,14 +58,15 @@ def _score_network(dataset: Dataset, found: list[Detections], threshold: float) 
     return at_threshold(score(dataset, found), dataset, [each.above(threshold) for each in found], threshold)
 
 
-def _score_ensemble(run: TrainedEnsemble, dataset: Dataset) -> Results:
+def _score_ensemble(run: TrainedEnsemble, dataset: Dataset) -> tuple[Results, list[Detections]]:
+    """The figures, and the fused detections before the threshold."""
     found = {name: member.detect_all(dataset.samples) for name, member in run.members.items()}
     images = list(zip(*found.values(), strict=True))
     fused, kept = ([run.fuse(image, threshold) for image in images] for threshold in (0, run.threshold))
     return {
         name: _score_network(dataset, found[name], member.threshold_of(member.network))
         for name, member in run.members.items()
-    } | {FUSED: at_threshold(score(dataset, fused), dataset, kept, run.threshold)}
+    } | {FUSED: at_threshold(score(dataset, fused), dataset, kept, run.threshold)}, fused
 
 
 def _known_classes(dataset: Dataset, classes: list[str]) -> Dataset:

@@ -6,7 +6,9 @@ from typing import Any
 from detectron2.config import CfgNode
 
 from cst_d2.evaluation.evaluate import Evaluation
+from cst_d2.evaluation.gain import gain_over_control
 from cst_d2.evaluation.scores import Results
+from cst_d2.inference.predictor import SUPERVISED
 from cst_d2.utils.files import write_json
 from cst_d2.utils.run_folder import RunFolder, short_name
 
@@ -22,6 +24,8 @@ def save_results(folder: RunFolder, evaluations: Sequence[Evaluation], step: int
     for file, evaluation in [*own, (folder.results, evaluations[0])]:
         results = {network: figures | {"step": step} for network, figures in evaluation.results.items()}
         results[default]["default"] = True
+        if SUPERVISED in results:
+            results[SUPERVISED]["gain"] = gain_over_control(evaluation)
         file.parent.mkdir(parents=True, exist_ok=True)
         write_json(file, results)
 

@@ -10,7 +10,7 @@ import torch
 from detectron2.config import CfgNode
 from detectron2.structures import Boxes, Instances
 
-from cst_d2.config.schedule import burn_in_steps
+from cst_d2.config.schedule import burn_in_steps, has_control, uses_unlabeled
 from cst_d2.data.images import read_image, scaled_size
 from cst_d2.data.view_cache import views_by
 from cst_d2.modeling.build import build_detector
@@ -23,6 +23,8 @@ from cst_d2.utils.hardware import keep_freed_memory
 _MEASURING = 0.25  # seconds for each figure, after one call that warms up
 _UNMEASURED = 1.25  # the optimiser, the EMA, augmentation and the log, as a factor on a step's time
 _AROUND = 12.0  # seconds for building the networks, the checkpoints and the report
+_SAM_COST = 2.2  # of SAM 2 on an image, in encodings of as many pixels by the default model's frozen part
+_FITTED = 30  # labelled images on which SAM 2 is tried
 _AUDITED = 100  # validation images on which a semi-supervised run also checks its pseudo-labels
 
 
@@ -37,6 +39,7 @@ class Speed:
     encode_test: float  # the frozen part, at the test size and in fp32
     detect: float  # one teacher there
     test_megabytes: float  # of the frozen part's output there
+    encode_whole: float  # the frozen part at the test size, but in training's precision
 
     def kept_images(self, cfg: CfgNode) -> int:
         """How many validation images are encoded only once."""
@@ -49,7 +52,16 @@ class Speed:
         audits = (count - burn_in_steps(cfg) // period) * (burn_in_steps(cfg) < total)
         seen = count * images + audits * min(images, _AUDITED)
         encoded = seen - (seen - images) * min(1, self.kept_images(cfg) / max(images, 1))
-        return encoded * self.encode_test + seen * (self.read + cfg.SEMISUPNET.PAIRS * self.detect)
+        return encoded * self.encode_test + seen * (
+            self.read + (1 + has_control(cfg)) * cfg.SEMISUPNET.PAIRS * self.detect
+        )
+
+    def _voting_seconds(self, cfg: CfgNode, images: int) -> float:
+        """For the pseudo-labels of so many cached views. SAM 2 is counted although it may turn out to be of no use."""
+        semi = cfg.SEMISUPNET
+        votes = sum(zoom**2.5 for zoom in semi.VOTE_ZOOMS) * (self.encode_whole + semi.PAIRS * self.detect)
+        sam = _SAM_COST * self.encode * (semi.CORNERS.SIZE / cfg.INPUT.CACHE.VIEW_SIZE) ** 2 * bool(semi.CORNERS.MODEL)
+        return images * votes + (images + _FITTED * (images > 0)) * sam
 
     def seconds(self, cfg: CfgNode, validation_images: int, processes: int) -> float:
         solver = cfg.SOLVER
@@ -57,12 +69,18 @@ class Speed:
         labeled, unlabeled = steps * solver.IMG_PER_BATCH_LABEL, cycle_steps * solver.IMG_PER_BATCH_UNLABEL
         if cfg.INPUT.CACHE.MEGABYTES:
             new = views_by(cfg, cycle_steps) * (cycle_steps > 0)
-            read, encoded = views_by(cfg, steps) + new, views_by(cfg, steps) + 2 * new
+            read = encoded = views_by(cfg, steps) + new
+            labeling = self._voting_seconds(cfg, new)
         else:
             read, labeled = labeled + unlabeled, labeled * (1 + cfg.INPUT.WEAK_LABELED_VIEW)
-            encoded = labeled + 2 * unlabeled
-        heads = cfg.SEMISUPNET.PAIRS * ((labeled + unlabeled) * self.learn + unlabeled * self.label)
-        training = _UNMEASURED * heads + encoded * self.encode + read * self.read / (1 + cfg.DATALOADER.NUM_WORKERS)
+            encoded, labeling = labeled + 2 * unlabeled, _UNMEASURED * cfg.SEMISUPNET.PAIRS * unlabeled * self.label
+        learned = labeled * (1 + has_control(cfg) * cycle_steps / steps) + unlabeled
+        training = (
+            _UNMEASURED * cfg.SEMISUPNET.PAIRS * learned * self.learn
+            + labeling
+            + encoded * self.encode
+            + read * self.read / (1 + cfg.DATALOADER.NUM_WORKERS)
+        )
         return _AROUND + (training + self.scoring_seconds(cfg, validation_images)) / processes
 
 
@@ -106,6 +124,7 @@ def measure_speed(cfg: CfgNode, sample: Sample) -> Speed:
 
     with torch.autocast(device.type, dtype, enabled=dtype is not None, cache_enabled=False), torch.no_grad():
         encode = _time(lambda: detector.stem([image]), device)
+        encode_whole = _time(lambda: detector.stem([test_image]), device) if cached and uses_unlabeled(cfg) else 0.0
         stem = detector.stem([image])
         stem.maps = {
             name: each.to(dtype or each.dtype).expand(count, *each.shape[1:]) for name, each in stem.maps.items()
@@ -122,4 +141,4 @@ def measure_speed(cfg: CfgNode, sample: Sample) -> Speed:
     with suppress(UserError):  # training names such a file, and goes on without it
         read_image(sample.file)
     read = time.perf_counter() - start
-    return Speed(read, encode, _time(learn, device) / count, label, encode_test, detect, megabytes)
+    return Speed(read, encode, _time(learn, device) / count, label, encode_test, detect, megabytes, encode_whole)

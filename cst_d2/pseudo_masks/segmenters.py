@@ -1,11 +1,13 @@
 """Class-agnostic segmenters: an image and boxes in, one mask inside each box out."""
 
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import cv2
 import numpy as np
 import torch
 
+from cst_d2.config.defaults import default_device
 from cst_d2.data.images import resize
 from cst_d2.modeling.precision import reduced_dtype
 from cst_d2.structures.masks import Runs
@@ -14,6 +16,7 @@ from cst_d2.utils.hardware import keep_freed_memory
 
 DEFAULT_MODEL = "facebook/sam2.1-hiera-tiny"
 ELLIPSE = "ellipse"
+_REACH = 0.25  # of a prompt's width and height, by which the box of its mask may pass it
 Segmenter = Callable[[np.ndarray, np.ndarray], Iterator[Runs]]
 """From an (H, W, 3) RGB image and (N, 4) XYXY boxes to N masks."""
 
@@ -49,16 +52,20 @@ def ellipses(image: np.ndarray, boxes: np.ndarray) -> Iterator[Runs]:
 class Sam2:
     """Masks from SAM 2, prompted with each box. Where it finds nothing, the mask is the ellipse in the box."""
 
-    def __init__(self, model: str) -> None:
+    def __init__(self, model: str, side: int = 0, device: str | None = None) -> None:
+        """It sees every image as a square of `side` pixels; by default of as many as it was trained on."""
         try:
             import transformers
         except ImportError as error:
-            raise UserError('Masks from SAM 2 need transformers: pip install "cst_d2[masks]".') from error
+            raise UserError('SAM 2 needs transformers: pip install "cst_d2[train]".') from error
         transformers.logging.set_verbosity_error()  # the published files also hold the layers for video
         transformers.logging.disable_progress_bar()
         try:
+            config: Any = transformers.Sam2Config.from_pretrained(model)
+            self._side = config.prompt_encoder_config.image_size = side or config.prompt_encoder_config.image_size
+            config.vision_config.backbone_feature_sizes = [[self._side // stride] * 2 for stride in (4, 8, 16)]
             network, report = transformers.Sam2Model.from_pretrained(
-                model, use_safetensors=True, output_loading_info=True
+                model, config=config, use_safetensors=True, output_loading_info=True
             )
         except Exception as error:  # transformers and the hub client share no base class
             raise UserError(
@@ -67,25 +74,37 @@ class Sam2:
             ) from error
         if report["missing_keys"]:
             raise UserError(f"{model} is not a SAM 2 model: it lacks {min(report['missing_keys'])}.")
-        self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        self._device = torch.device(device or default_device())
         if self._device.type == "cpu":
             keep_freed_memory()
         self._network = network.float().to(self._device).eval()
-        self._side: int = network.config.prompt_encoder_config.image_size
 
     def __call__(self, image: np.ndarray, boxes: np.ndarray) -> Iterator[Runs]:
         height, width = image.shape[:2]
+        for box, logits in zip(boxes, self._logits(image, boxes), strict=True):
+            rows, columns = _inside(box, height, width)
+            y, x = np.divide(logits.shape, (height, width))
+            move = np.array([[x, 0, (columns[0] + 0.5) * x - 0.5], [0, y, (rows[0] + 0.5) * y - 0.5]])
+            flags, size = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP, (len(columns), len(rows))
+            part = cv2.warpAffine(logits, move, size, flags=flags, borderMode=cv2.BORDER_REPLICATE) > 0
+            yield _encoded(part if part.any() else _ellipse(rows, columns), rows, columns, image)
+
+    def mask_boxes(self, image: np.ndarray, boxes: np.ndarray) -> np.ndarray:
+        """(N, 4): the box of each prompt's mask, as far as that lies near the prompt. An empty mask's has no area."""
+        scale, found = self._side / np.array(image.shape[1::-1] * 2), []
+        for box, logits in zip(boxes * scale, self._logits(image, boxes), strict=True):
+            reach = _REACH * (box[2:] - box[:2]) + 2
+            rows, columns = _inside(np.concatenate([box[:2] - reach, box[2:] + reach]), self._side, self._side)
+            near = cv2.resize(logits, (self._side, self._side))[np.ix_(rows, columns)] > 0
+            x, y, width, height = cv2.boundingRect(near.astype(np.uint8))
+            found.append(np.add([x, y, x + width, y + height], [columns[0], rows[0]] * 2))
+        return np.reshape(found, (-1, 4)) / scale
+
+    def _logits(self, image: np.ndarray, boxes: np.ndarray) -> Iterator[np.ndarray]:
         features = self._encode(image)
         at_once = 1 if self._device.type == "cpu" else 16  # more would not fit a processor's cache
         for start in range(0, len(boxes), at_once):
-            some = boxes[start : start + at_once]
-            for box, logits in zip(some, self._decode(features, some / ([width, height] * 2)), strict=True):
-                rows, columns = _inside(box, height, width)
-                y, x = np.divide(logits.shape, (height, width))
-                move = np.array([[x, 0, (columns[0] + 0.5) * x - 0.5], [0, y, (rows[0] + 0.5) * y - 0.5]])
-                flags, size = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP, (len(columns), len(rows))
-                part = cv2.warpAffine(logits, move, size, flags=flags, borderMode=cv2.BORDER_REPLICATE) > 0
-                yield _encoded(part if part.any() else _ellipse(rows, columns), rows, columns, image)
+            yield from self._decode(features, boxes[start : start + at_once] / (image.shape[1::-1] * 2))
 
     @torch.inference_mode()
     def _encode(self, image: np.ndarray) -> list[torch.Tensor]:
@@ -99,5 +118,6 @@ class Sam2:
     def _decode(self, features: list[torch.Tensor], fractions: np.ndarray) -> np.ndarray:
         """From (N, 4) XYXY boxes, as fractions of the image's sides, to (N, S, S) mask logits over the whole image."""
         prompts = torch.from_numpy(fractions * self._side)[None].float().to(self._device)
-        output = self._network(image_embeddings=features, input_boxes=prompts, multimask_output=False)
+        with torch.autocast(self._device.type, enabled=False):
+            output = self._network(image_embeddings=features, input_boxes=prompts, multimask_output=False)
         return output.pred_masks[0, :, 0].cpu().numpy()

@@ -13,7 +13,8 @@ import numpy as np
 from detectron2.config import CfgNode
 from PIL import Image
 
-from cst_d2.evaluation.diagnostics import Audit, pseudo_label, readable, spread
+from cst_d2.data.samples import readable, spread
+from cst_d2.evaluation.diagnostics import Audit, pseudo_label
 from cst_d2.evaluation.evaluate import Evaluation
 from cst_d2.evaluation.matching import FALSE_ALARM, IN_CROWD, match_objects
 from cst_d2.evaluation.results import default_network

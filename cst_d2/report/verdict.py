@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
+from cst_d2.inference.predictor import SUPERVISED
 from cst_d2.report.record import Record
 from cst_d2.utils.run_folder import RunFolder
 
@@ -61,6 +62,22 @@ def _judge_classes(run: Record) -> tuple[list[str], list[str]]:
     return sentences, weak
 
 
+def _judge_unlabeled(run: Record) -> list[str]:
+    if not (gain := run.results.get(SUPERVISED, {}).get("gain")):
+        return []
+    with_them, without = (run.results[name]["AP"] for name in (gain["network"], SUPERVISED))
+    change = f"added {gain['AP']:.1f}" if gain["AP"] >= 0 else f"cost {-gain['AP']:.1f}"
+    sentences = [f"The unlabelled images {change} AP: {with_them:.1f} with them, and {without:.1f} without."]
+    if not gain["interval"]:
+        sentences.append("There are too few validation images to say how sure that is.")
+    else:
+        low, high = gain["interval"]
+        chance = ", so the difference may be chance" * (low <= 0 <= high)
+        sentences.append(f"The 95% interval over the validation images is {low:+.1f} to {high:+.1f}{chance}.")
+    sentences += ["So the network that was trained without them is the default."] * (run.network == SUPERVISED)
+    return [" ".join(sentences)]
+
+
 def judge(run: Record, *, shared: bool = False) -> Verdict:
     """A verdict that may be `shared` calls the folder RUN, unless it lies in the current one, to show no full path."""
     place, here = run.path.resolve(), Path.cwd()
@@ -70,7 +87,7 @@ def judge(run: Record, *, shared: bool = False) -> Verdict:
     resume = f"cst-d2 train --out {folder} --resume"
     predict = f"cst-d2 predict {folder} IMAGES --out predictions"
     findings, weak = _judge_classes(run)
-    steps = []
+    findings, steps = _judge_unlabeled(run) + findings, []
     scores = run.curves.get(f"{run.network}/AP")
     if run.steps < run.max_steps:
         findings.append(f"The run has taken {run.steps:,} of its {run.max_steps:,} steps.")

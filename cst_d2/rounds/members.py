@@ -75,7 +75,7 @@ class MemberPlan:
     def _config(self, overrides: dict[str, Any]) -> CfgNode:
         member, labeled = self.settings.members[self.name], self.selection.labeled
         if not member.config:
-            pairs = as_pairs(overrides)
+            pairs = as_pairs({"SEMISUPNET.CONTROL": False} | overrides)  # the ensemble takes the teachers alone
             return plan_run(self.selection, member.preset, member.method, self.processes, pairs, member.model)
         cfg = load_config(member.config)
         make_room(cfg, max(len(sample.objects) for sample in labeled.samples + self.selection.val.samples))

@@ -13,6 +13,8 @@ from cst_d2.ensemble.prediction_files import read_predictions, write_predictions
 from cst_d2.evaluation.scores import format_results
 from cst_d2.inference.predictor import FUSED
 from cst_d2.inference.run import load_member
+from cst_d2.pseudo_masks.corners import Corners
+from cst_d2.pseudo_masks.segmenters import Sam2
 from cst_d2.report import write_report
 from cst_d2.rounds.analysis import ByMember, against_threshold, fuse_all, score_round
 from cst_d2.rounds.data import fingerprint, model_labeled, read_images, with_masks
@@ -133,10 +135,34 @@ class _Pipeline:
         logger.info("\nRound %d:\n%s\n", number, scores or "It has no scores: it was trained on the validation images.")
         if "unlabeled" not in shown:
             return None
-        pseudo = model_labeled(self._images.unlabeled, _read(out / "pseudo_labels.json", shown["unlabeled"]))
+        labels = out / "pseudo_labels.json"
+        if self._settings.corners and number < self._settings.rounds:
+            labels = self._snap(number, labels, shown)
+        pseudo = model_labeled(self._images.unlabeled, _read(labels, shown["unlabeled"]))
         if not pseudo.samples:
             logger.warning("No fused box scores %.2f, so this round gives no pseudo-labels.", record["threshold"])
         return pseudo
+
+    def _snap(self, number: int, labels: Path, shown: dict[str, Listing]) -> Path:
+        """The file of the pseudo-labels after SAM 2 has moved them, as far as it helps the ensemble in validation."""
+        pool, val, model = shown["unlabeled"], Listing.of(self._images.val), self._settings.mask_model
+        scored = number if "val" in shown else 0  # later rounds may have trained on the validation images
+        files = [self._folder.member(scored, "predictions") / name / "val.json" for name in self._plans]
+        ensemble = replace(self._ensemble, threshold=self._rounds[scored]["threshold"])
+
+        def work(out: Path) -> None:
+            fused = fuse_all(ensemble, {name: _read(file, val) for name, file in zip(self._plans, files, strict=True)})
+            by_file = {sample.file: found for sample, found in zip(val.dataset.samples, fused, strict=True)}
+            sam, classes = Sam2(model), val.dataset.classes
+            corners = Corners.fit(
+                val.dataset.samples, lambda sample, _: by_file[sample.file], len(classes), sam.mask_boxes
+            )
+            logger.info("%s", corners.describe(classes))
+            snapped = corners.snap_all(_read(labels, pool), pool.dataset.samples, sam.mask_boxes)
+            write_predictions(out / labels.name, "labels", pool, snapped)
+
+        inputs = [model, asdict(ensemble), list(map(file_digest, [labels, *files])), fingerprint(self._images.val)]
+        return self._stages.run(f"round{number}/ensemble.corners", inputs, work) / labels.name
 
     @property
     def result(self) -> int | None:

@@ -70,6 +70,7 @@ class Settings:
     rounds: int = 3  # of pseudo-labelling, after round 0
     seed: int = 0
     mask_model: str = DEFAULT_MODEL
+    corners: bool = False  # move the pseudo-boxes towards that model's masks, for the classes where that helps
     data: Data = field(default_factory=Data)
     members: dict[str, Member] = field(default_factory=dict)
     settings: dict[str, Any] = field(default_factory=dict)  # for every member

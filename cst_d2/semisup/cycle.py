@@ -11,7 +11,7 @@ from detectron2.modeling import META_ARCH_REGISTRY, detector_postprocess
 from detectron2.structures import Instances
 from torch import Tensor, nn
 
-from cst_d2.config.schedule import burn_in_steps
+from cst_d2.config.schedule import burn_in_steps, has_control
 from cst_d2.data.loader import Batch, Images
 from cst_d2.modeling.build import build_detector
 from cst_d2.modeling.detector import Detector, Targets
@@ -28,9 +28,17 @@ class Outcome:
     pseudo_labels: list[list[Instances]] = field(default_factory=list)  # by teacher, then by image
 
 
+def _copy(student: Detector) -> Detector:
+    """It holds the student's own frozen tensors."""
+    return copy.deepcopy(student, {id(each): each for each in student.frozen_tensors()})
+
+
 def _make_teacher(student: Detector) -> Detector:
-    """A copy that takes no gradients, and holds the student's own frozen tensors."""
-    return copy.deepcopy(student, {id(each): each for each in student.frozen_tensors()}).requires_grad_(False).eval()
+    return _copy(student).requires_grad_(False).eval()
+
+
+def _gradients(network: Detector) -> list[Tensor]:
+    return [each.grad for each in network.parameters() if each.grad is not None]
 
 
 def _share_after_loading(model: "CycleSelfTraining", _: Any) -> None:
@@ -47,6 +55,7 @@ class CycleSelfTraining(nn.Module):
         *,
         students: list[Detector],
         labeler: PseudoLabeler,
+        control: bool = False,
         cycle: bool = True,
         unlabeled_weight: float = 4.0,
         separate_means: bool = False,
@@ -60,7 +69,10 @@ class CycleSelfTraining(nn.Module):
         teachers = [_make_teacher(student) for student in students]
         self.students: Any = nn.ModuleList(students)
         self.teachers: Any = nn.ModuleList(teachers)
-        self.stem = SharedStem([*students, *teachers])
+        # The control: the same pairs once more, which never see an unlabelled image.
+        self.control_students: Any = nn.ModuleList(_copy(student) for student in students if control)
+        self.controls: Any = nn.ModuleList(map(_make_teacher, self.control_students))
+        self.stem = SharedStem([*students, *teachers, *self.control_students, *self.controls])
         self.register_load_state_dict_post_hook(_share_after_loading)
         self.labeler = labeler
         self.quota = labeler.quota  # a module, so that checkpoints hold its counts
@@ -79,6 +91,7 @@ class CycleSelfTraining(nn.Module):
         return {
             "students": [build_detector(cfg, seed=2 * cfg.SEED + index) for index in range(semi.PAIRS)],
             "labeler": PseudoLabeler.from_config(cfg),
+            "control": has_control(cfg),
             "cycle": semi.CYCLE,
             "unlabeled_weight": semi.UNSUP_LOSS_WEIGHT,
             "separate_means": semi.NORMALIZER == "separate",
@@ -92,7 +105,13 @@ class CycleSelfTraining(nn.Module):
     def train(self, mode: bool = True) -> "CycleSelfTraining":
         super().train(mode)
         self.teachers.eval()
+        self.controls.eval()
         return self
+
+    @property
+    def trained(self) -> nn.ModuleList:
+        """The networks that the optimiser steps."""
+        return nn.ModuleList([*self.students, *self.control_students])
 
     def _apply(self, *args: Any, **kwargs: Any) -> "CycleSelfTraining":
         super()._apply(*args, **kwargs)  # `to(device)` copies a shared buffer once for each network
@@ -116,14 +135,19 @@ class CycleSelfTraining(nn.Module):
         labeled, truth = self.stem.view(batch.labeled), Targets(batch.targets, progress=batch.progress)
         for number, student in enumerate(self.students, start=1):
             learn(f"student{number}/labeled", student.losses(labeled(student), truth), batch.labeled_share)
-            if finished and not batch.weak:
-                finished(student)
-        del labeled, truth
-        if not batch.weak:  # burn-in
+            if not batch.strong:
+                if self.control_students:  # until the burn-in ends it is the same network, with the same gradient
+                    torch._foreach_copy_(_gradients(self.control_students[number - 1]), _gradients(student))
+                if finished:
+                    finished(student)
+        if not batch.strong:  # burn-in
             return outcome
+        for number, control in enumerate(self.control_students, start=1):
+            learn(f"control{number}/control", control.losses(labeled(control), truth), batch.labeled_share)
+        del labeled, truth
 
         # Lines 4-7: every teacher labels the weak view, and each of its boxes gets a consistency.
-        outcome.pseudo_labels = self.label(batch.weak)
+        outcome.pseudo_labels = batch.pseudo_labels or self.label(batch.weak)
         if self.quota:
             self.quota.observe(outcome.pseudo_labels)
 
@@ -144,6 +168,13 @@ class CycleSelfTraining(nn.Module):
         """The pseudo-labels of each teacher for each image."""
         return self.labeler(self.stem.view(images), list(self.teachers), list(self.students))
 
+    def copy_students(self) -> None:
+        """Start the teachers and the control from the students' present weights."""
+        for control, student in zip(self.control_students, self.students, strict=False):
+            control.set_frozen_tensors(student.frozen_tensors())
+            update_ema(control, student, 0)
+        self.update_teachers(0)
+
     def update_teachers(self, steps_done: int) -> None:
         """Line 17, the EMA. A teacher follows its student during the burn-in too, so it is never untrained."""
         since_burn_in = steps_done - self.burn_in
@@ -155,7 +186,7 @@ class CycleSelfTraining(nn.Module):
             decay = min(self.ema_decay, max(0.0, 1 - 10 / max(steps_done, 1)))
         else:
             decay = self.ema_decay if since_burn_in > 0 else 0.0
-        for teacher, student in zip(self.teachers, self.students, strict=True):
+        for teacher, student in zip([*self.teachers, *self.controls], self.trained, strict=True):
             teacher.set_frozen_tensors(student.frozen_tensors())
             update_ema(teacher, student, decay)
 

@@ -36,16 +36,20 @@ class PseudoLabeler:
             quota=quota if semi.CLASS_QUOTA else None,
         )
 
+    def pairs(self, teachers: Sequence[Detector], students: Sequence[Detector]) -> list[tuple[Detector, Detector]]:
+        """Each teacher, and the network that DCR compares it with."""
+        partners = {"other_teacher": teachers[::-1], "own_student": students, "other_student": students[::-1]}
+        return list(zip(teachers, partners[self.partner], strict=True))
+
     @torch.no_grad()
     def __call__(self, weak: View, teachers: Sequence[Detector], students: Sequence[Detector]) -> list[list[Instances]]:
         """For each teacher and image: `gt_boxes`, `gt_classes`, `scores`, the consistency as `gt_weights`, and
         `gt_ignore` on the boxes that score too low to be labels.
         """
         features = cache(weak)  # a network that detects and is also a DCR partner runs its backbone once
-        partners = {"other_teacher": teachers[::-1], "own_student": students, "other_student": students[::-1]}
         floor = min(self.threshold, self.unsure_threshold)
         found = [teacher.detect(features(teacher), floor) for teacher in teachers]
-        pairs = list(zip(teachers, partners[self.partner], strict=True))
+        pairs = self.pairs(teachers, students)
 
         @cache
         def opinions(network: Detector) -> dict[int, Tensor]:

@@ -26,6 +26,7 @@ class RunFolder:
         self.metrics = path / "metrics.json"
         self.results = path / "results.json"
         self.evidence = path / "evidence.json"
+        self.corners = path / "corners.json"  # from the first use of --corners
         self.report = path / "report.html"
         self.log = path / "log.txt"
         self.rounds = path / "rounds.json"  # only from `cst-d2 rounds`: its members, and the scores of its rounds

@@ -47,8 +47,17 @@ class Encoder:
         return Features({"pixels": batch, "coarse": F.avg_pool2d(batch, 16)}, [batch.shape[2:]])
 
 
+def label(number, image, oldest):
+    """Both teachers find the block. The second gives it a lower score, and half the weight."""
+    rows, columns = (image.max(axis=2) > 127).nonzero()
+    box = np.divide([columns.min(), rows.min(), columns.max() + 1, rows.max() + 1], image.shape[1::-1] * 2)
+    category = image.max(axis=(0, 1)).argmax()
+    return torch.tensor([[0, *box, 0.9, category, 1], [1, *box, 0.3, category, 0.5]]).float()
+
+
 def batches(data, settings="", start=0, encoder=None, rank=0, processes=1):
-    cached = CachedBatches(tiny_config(f"{SETTINGS} {settings}"), data, encoder or Encoder(), torch.float32, processes)
+    cfg = tiny_config(f"{SETTINGS} {settings}")
+    cached = CachedBatches(cfg, data, encoder or Encoder(), label, torch.float32, processes)
     return [list(step) for step in cached.steps(start, rank, processes)]
 
 
@@ -66,10 +75,10 @@ def test_a_crop_has_its_size_and_its_boxes_lie_on_the_objects(size, tmp_path):
     sample = marked(tmp_path, "a", (2, 4, 18, 14), 1, size)
     mapper, shapes = CropMapper.from_config(tiny_config(SETTINGS)), set()
     for seed in range(40):
-        views = mapper(sample, np.random.default_rng(seed))
-        assert views.weak.shape == (3, 64, 64) and len(views.strong_labels) == 1
-        assert_labels_cover_the_blocks(views.strong, views.strong_labels)
-        x1, y1, x2, y2 = views.strong_labels.gt_boxes.tensor[0].tolist()
+        crop = mapper.labeled(sample, np.random.default_rng(seed))
+        assert crop.pixels.shape == (3, 64, 64) and len(crop.labels) == 1
+        assert_labels_cover_the_blocks(crop.pixels, crop.labels)
+        x1, y1, x2, y2 = crop.labels.gt_boxes.tensor[0].tolist()
         shapes.add(x2 - x1 > y2 - y1)
     assert shapes == {True, False}  # some were turned
 
@@ -82,16 +91,13 @@ def test_the_labels_of_a_mosaic_lie_on_its_objects_at_every_stride(data):
             assert_labels_cover_the_blocks(image, labels)
 
 
-def test_a_teachers_boxes_on_the_weak_views_land_on_the_objects_of_the_strong_mosaics(data):
-    def seen(image):
-        rows, columns = (image.amax(dim=0) > 127).nonzero().T
-        boxes = [[columns.min(), rows.min(), columns.max() + 1, rows.max() + 1]] if len(rows) else []
-        return instances(boxes, [image.amax(dim=(1, 2)).argmax()] * len(boxes), (64, 64))
-
-    for (batch,) in batches(data)[2:]:
-        labels = batch.strong_labels([seen(image) for image in batch.weak.maps["pixels"]], loose=True)
-        for image, own in zip(batch.strong.maps["pixels"], labels, strict=True):
-            assert_labels_cover_the_blocks(image, own)
+def test_the_teachers_boxes_in_whole_images_land_on_the_objects_of_the_mosaics(data):
+    settings = "INPUT.RANDOM_FLIP both SEMISUPNET.BBOX_THRESHOLD 0.2 SEMISUPNET.FULL_SCORE 0.6"
+    for (batch,) in batches(data, settings)[2:]:
+        for image, first, second in zip(batch.strong.maps["pixels"], *batch.pseudo_labels, strict=True):
+            assert_labels_cover_the_blocks(image, first)
+            assert (first.gt_shares == 1).all() and (second.gt_weights == 0.5).all()
+            assert second.gt_shares.tolist() == pytest.approx([(0.3 - 0.2) / (0.6 - 0.2)] * len(first))
 
 
 def test_an_object_that_its_tile_mostly_cuts_off_is_ignored():
@@ -102,14 +108,14 @@ def test_an_object_that_its_tile_mostly_cuts_off_is_ignored():
 
 
 def same(first, second):
-    pairs = [(first.labeled, second.labeled), (first.strong, second.strong)][: 1 + bool(first.weak)]
+    pairs = [(first.labeled, second.labeled), (first.strong, second.strong)][: 1 + bool(first.strong)]
     return all(torch.equal(one.maps["pixels"], other.maps["pixels"]) for one, other in pairs)
 
 
 def test_a_resumed_run_gets_the_same_batches_from_no_more_views_than_fit(data):
     whole, late = batches(data), batches(data, start=39, encoder=(encoder := Encoder()))
     assert same(whole[-1][0], late[0][0]) and not same(whole[-2][0], late[0][0])
-    assert 30 < encoder.calls <= 1 + 1e6 / (2 * 3 * (64**2 + 4**2))  # of the 236 that the whole run encodes
+    assert 30 < encoder.calls <= 1 + 1e6 / (2 * 3 * (64**2 + 4**2))  # of the 156 that the whole run encodes
 
 
 def test_views_are_reused_and_renewed(data):
@@ -125,7 +131,7 @@ def test_the_number_of_processes_and_workers_changes_no_batch(data):
 
 def test_kept_views_from_a_loader_worker_hold_no_file_open(data):
     cfg = tiny_config(f"{SETTINGS} SEMISUPNET.UNSUP_LOSS_WEIGHT 0 DATALOADER.NUM_WORKERS 1")
-    steps = CachedBatches(cfg, data, Encoder(), torch.float32, 1).steps(0)
+    steps = CachedBatches(cfg, data, Encoder(), label, torch.float32, 1).steps(0)
     open_files = [len(os.listdir("/dev/fd")) for step in steps for _ in step]  # noqa: PTH208
     assert max(open_files) < open_files[0] + 20  # with 40 views in the cache
 

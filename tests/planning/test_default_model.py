@@ -26,6 +26,7 @@ from cst_d2.utils.errors import UserError
 
 TINY = {"MODEL.BACKBONE.BODY": TINY_ENCODER, "MODEL.WEIGHTS": "", "MODEL.FPN.OUT_CHANNELS": 16}
 TINY |= {"INPUT.MAX_SIZE_TEST": 64, "SOLVER.AMP.ENABLED": False, "DATALOADER.NUM_WORKERS": 0}
+TINY |= {"SEMISUPNET.CORNERS.MODEL": "", "SEMISUPNET.VOTE_ZOOMS": (1.0, 0.75)}
 
 
 @pytest.fixture(scope="module")
@@ -100,12 +101,12 @@ def test_onnx_finds_what_load_finds_at_any_size(run, data, tmp_path, monkeypatch
 
 
 def test_a_checkpoint_holds_one_encoder_in_half_precision_and_loses_nothing(run, data, tmp_path):
-    settings = {"SOLVER.MAX_ITER": 1, "SOLVER.BASE_LR": 0, "DATALOADER.NUM_WORKERS": 0}
+    settings = {"SOLVER.MAX_ITER": 1, "SOLVER.BASE_LR": 0, "DATALOADER.NUM_WORKERS": 0, "SEMISUPNET.CORNERS.MODEL": ""}
     state = read_file(
         cst_d2.train(**data, labeled_count=6, init=run, out=tmp_path, settings=settings) / "model_final.pth"
     )
     weights = [value for key, value in state["model"].items() if key.endswith("blocks_0.attn.qkv.weight")]
-    assert len(weights) == 4 and {(each.dtype, each.data_ptr()) for each in weights} == {
+    assert len(weights) == 8 and {(each.dtype, each.data_ptr()) for each in weights} == {
         (torch.half, weights[0].data_ptr())
     }
     assert results(tmp_path)["teacher1"]["AP"] == pytest.approx(results(run)["teacher1"]["AP"], abs=0.5)
@@ -131,7 +132,7 @@ def test_without_learning_a_run_from_init_detects_as_its_source_does(source, dat
 
 
 def test_minutes_set_the_length_and_bound_the_validation(data, tmp_path, monkeypatch, caplog):
-    speed, planned = Speed(0, 0.1, 0.02, 0.01, encode_test=1.0, detect=0.01, test_megabytes=1), []
+    speed, planned = Speed(0, 0.1, 0.02, 0.01, encode_test=1.0, detect=0.01, test_megabytes=1, encode_whole=0.2), []
     monkeypatch.setattr("cst_d2.planning.own_data.measure_speed", lambda *_: speed)
     monkeypatch.setattr("cst_d2.planning.own_data.time.monotonic", lambda: 0)
     monkeypatch.setattr("cst_d2.planning.own_data._launch", lambda cfg, *_: planned.append(cfg))

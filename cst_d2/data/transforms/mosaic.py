@@ -58,10 +58,6 @@ class Mosaic:
                 tiles.append(Tile(source, corner, (left * stride, top * stride, right * stride, bottom * stride)))
         return cls(side, tiles)
 
-    @classmethod
-    def whole(cls, side: int, source: int) -> "Mosaic":
-        return cls(side, [Tile(source, (0, 0), (0, 0, side, side))])
-
     def labels(self, by_view: Sequence[Instances]) -> Instances:
         """The labels of the tiles' views, moved into the mosaic. Boxes that a tile mostly cuts off get `gt_ignore`."""
         parts = []

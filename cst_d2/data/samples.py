@@ -1,0 +1,22 @@
+"""Picks a few samples, and reads their images."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+import numpy as np
+
+from cst_d2.data.images import read_image
+from cst_d2.structures.dataset import Sample
+from cst_d2.utils.errors import UserError
+
+
+def spread(samples: Sequence[Sample], count: int) -> list[Sample]:
+    """At most `count`, evenly spaced, and so the same in every run on these images."""
+    return [samples[at] for at in np.linspace(0, len(samples) - 1, min(count, len(samples))).round().astype(int)]
+
+
+def readable(samples: Sequence[Sample]) -> Iterator[tuple[Sample, np.ndarray]]:
+    """Each sample whose image can be read, with its (H, W, 3) RGB pixels."""
+    for sample in samples:
+        with suppress(UserError):  # training and evaluation name such a file
+            yield sample, read_image(sample.file)
