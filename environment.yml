@@ -2,7 +2,7 @@
 # `./run` builds this, or environment-cuda.yml for an NVIDIA driver or CONDA_OVERRIDE_CUDA, and adds the project with pip.
 # With your own conda:
 #     conda env create -f environment.yml    # or environment-cuda.yml
-#     conda activate cst_d2 && pip install -e ".[train,masks]"
+#     conda activate cst_d2 && pip install -e ".[train]"
 name: cst_d2
 channels:
   - conda-forge

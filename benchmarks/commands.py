@@ -10,11 +10,12 @@ import tempfile
 from pathlib import Path
 
 import file_rows
+import predict_rows
 import run_rows
 from rows import Cost, Inputs, Row, command, measure
 from tabulate import tabulate
 
-ROWS = {row.name: row for module in (file_rows, run_rows) for row in module.ROWS}
+ROWS = {row.name: row for module in (file_rows, predict_rows, run_rows) for row in module.ROWS}
 _MOST_GROWTH = 11
 _HEADINGS = "Row", "Smaller input", "Seconds", "Peak MB", "Growth of each", "Peer", "Its seconds", "Ratio", "Target"
 

@@ -112,7 +112,7 @@ def train(args: argparse.Namespace) -> None:
 def memory(args: argparse.Namespace) -> None:
     """The photo is repeated, after being enlarged `zoom` times, which saves tiles but no pixels."""
     args.out.mkdir(parents=True, exist_ok=True)
-    photo, image = Image.open(args.photo), Image.new("RGB", (20_000, 8_000))
+    photo, image = Image.open(args.photo).convert("RGB"), Image.new("RGB", (20_000, 8_000))
     photo = photo.resize((args.zoom * photo.width, args.zoom * photo.height))
     for x in range(-_MARGIN, image.width, photo.width):
         for y in range(-_MARGIN, image.height, photo.height):
@@ -120,7 +120,7 @@ def memory(args: argparse.Namespace) -> None:
     image.save(file := args.out / "large.jpg")
     del image
     command = [Path(sys.executable).with_name("cst-d2"), "predict", args.run, file, "--out", args.out / "predicted"]
-    subprocess.run(command, check=True)
+    subprocess.run(list(map(str, command)), check=True)
     used = resource.getrusage(resource.RUSAGE_CHILDREN)
     print(f"Peak memory {used.ru_maxrss * 1024 / 1e9:.2f} GB, {used.ru_utime + used.ru_stime:.0f} CPU seconds")
 

@@ -122,13 +122,15 @@ def score(
         return score_file(_path(predictions), _path(data), split, _path(images) if images else None, threshold)
 
 
-def export_model(run: str | Path, *, out: str | Path, format: str = "onnx", network: str | None = None) -> list[Path]:
+def export_model(
+    run: str | Path, *, out: str | Path, format: str = "onnx", network: str | None = None, batch: bool = False
+) -> list[Path]:
     """Export as `cst-d2 export` does, and return the files. `format` is onnx or detectron2."""
     from cst_d2.export.run import export_run, load_for_export
     from cst_d2.utils.console import logging_to_console
 
     with logging_to_console():
-        return export_run(load_for_export(_path(run), network), format, _path(out))
+        return export_run(load_for_export(_path(run), network, format), format, _path(out), batch=batch)
 
 
 def suggest(
@@ -145,7 +147,7 @@ def suggest(
     from cst_d2.utils.console import logging_to_console
 
     with logging_to_console():
-        return suggest_files(as_paths(images), count, Path(out), Path(run) if run else None, candidates)
+        return suggest_files(as_paths(images), count, _path(out), _path(run) if run else None, candidates)
 
 
 def add_cst_config(cfg: "CfgNode") -> None:

@@ -3,7 +3,7 @@ import re
 
 import pytest
 from detectron2.config import get_cfg
-from helpers import BASE, NARROW, ROOT, metrics
+from helpers import BASE, NARROW, ROOT, TINY_ENCODER, metrics
 
 from cst_d2.config.defaults import add_cst_config
 from cst_d2.config.files import dump_config, load_config
@@ -90,13 +90,25 @@ def test_an_ablation_changes_its_one_thing(name, changed):
 
 
 @pytest.mark.parametrize("percent", BURN_IN)
-def test_cst_plus_changes_the_papers_row_only_towards_the_default_recipe(percent):
+def test_cst_plus_is_the_default_recipe_on_the_papers_split(percent):
     changed = differences(f"coco/cst_plus_{percent}pct", f"coco/cst_{percent}pct")
     assert changed.pop("OUTPUT_DIR") == f"output/coco/cst_plus_{percent}pct"
-    assert len(changed) == 13 and changed.items() <= dict(flatten(paper("custom/base"))).items()
+    assert not [key for key in changed if key.startswith(("DATASETS.TRAIN_", "DATASETS.TEST", "DATALOADER."))]
+    scaled = differences(f"coco/cst_plus_{percent}pct", "custom/vit_large")
+    assert [key for key in scaled if key.startswith(("MODEL.", "SEMISUPNET."))] == ["SEMISUPNET.BURN_UP_STEP"]
 
 
-@pytest.mark.parametrize("name", [*PAPER, "coco/cst_plus_1pct"])
+def test_cst_plus_trains(shapes, tmp_path):
+    tiny = f"""MODEL.BACKBONE.BODY {TINY_ENCODER} MODEL.DEVICE cpu DATALOADER.NUM_WORKERS 0 MODEL.FPN.OUT_CHANNELS 16
+        INPUT.MIN_SIZE_TRAIN (64,) INPUT.MIN_SIZE_TEST 64 INPUT.CACHE.VIEW_SIZE 64 INPUT.CACHE.FIRST_VIEWS 2
+        INPUT.CACHE.VIEWS_PER_STEP 1 SOLVER.IMG_PER_BATCH_LABEL 2 SOLVER.IMG_PER_BATCH_UNLABEL 2 SOLVER.MAX_ITER 2
+        SEMISUPNET.BURN_UP_STEP 1 SOLVER.LOG_PERIOD 1 DATASETS.TEST () DATALOADER.SUP_PERCENT 50""".split()
+    unset = ["MODEL.WEIGHTS", "", "SEMISUPNET.CORNERS.MODEL", "", "DATALOADER.RANDOM_DATA_SEED_PATH", ""]
+    train(paper("coco/cst_plus_1pct", *tiny, *unset, "OUTPUT_DIR", tmp_path))
+    assert {"loss/unlabeled", "loss/control"} <= metrics(tmp_path)[1].keys()
+
+
+@pytest.mark.parametrize("name", PAPER)
 def test_every_paper_config_takes_a_burn_in_step_and_a_cycle_step(name, shapes, tmp_path):
     schedule = ["SOLVER.MAX_ITER", 2, "SEMISUPNET.BURN_UP_STEP", 1, "SOLVER.LOG_PERIOD", 1, "DATASETS.TEST", "()"]
     split = ["DATALOADER.SUP_PERCENT", 50, "DATALOADER.RANDOM_DATA_SEED_PATH", ""]

@@ -96,7 +96,7 @@ def test_outside_a_checkout_pip_gets_the_wheel_and_never_the_name(installed, pip
     (*options, wheel), (with_extra,) = pip_calls
     assert "--force-reinstall" in options
     assert wheel.endswith("/cst_d2-1.2-py3-none-any.whl")
-    assert with_extra == f"{wheel}[train,masks]"
+    assert with_extra == f"{wheel}[train]"
 
 
 @pytest.mark.parametrize("file", ["env", "env/notes.txt", "env/conda-meta/history"])

@@ -1,4 +1,4 @@
-# Not a row of the paper, and NOT YET MEASURED on COCO.
+# Not a row of the paper, and NOT MEASURED on COCO.
 _BASE_: cst_plus_1pct.yaml
 DATASETS:
   CROSS_DATASET: True
@@ -7,7 +7,7 @@ DATASETS:
 DATALOADER:
   SUP_PERCENT: 100.0
 SOLVER:
-  MAX_ITER: 360000
+  MAX_ITER: 180000
 SEMISUPNET:
-  BURN_UP_STEP: 90000
+  BURN_UP_STEP: 60000
 OUTPUT_DIR: output/coco/cst_plus_100pct

@@ -1,24 +1,29 @@
-# Not a row of the paper, and NOT YET MEASURED on COCO: what the default recipe of `cst-d2 train` does with unlabelled
-# images (docs/training.md), on the paper's network, optimiser and schedule.
-_BASE_: cst_1pct.yaml
+# Not a row of the paper, and NOT MEASURED on COCO: the default detector and recipe of `cst-d2 train` (docs/training.md)
+# on the paper's split, for eight GPUs. Its encoder was pretrained on far more images than the paper's ResNet.
+_BASE_: ../custom/vit_large.yaml
+DATASETS:
+  CROSS_DATASET: False
+  TRAIN: [coco_2017_train]
+  TEST: [coco_2017_val]
+DATALOADER:
+  SUP_PERCENT: 1.0
+  FILTER_EMPTY_ANNOTATIONS: True  # as the published splits assume
 INPUT:
-  ZOOM: (0.67, 1.5)
-  BLEND_PROB: 0.5
-  PASTED_OBJECTS: 6
-  STRONG:
-    BLUR_SIGMA: (0.1, 1.0)
-    ERASINGS: []
-MODEL:
-  ROI_HEADS:
-    FOCAL_GAMMA: 0.0
+  MIN_SIZE_TRAIN: (896,)
+  MAX_SIZE_TRAIN: 896
+  MIN_SIZE_TEST: 896
+  MAX_SIZE_TEST: 896
+  CACHE:
+    MEGABYTES: 64000
+    FIRST_VIEWS: 1024
+    VIEWS_PER_STEP: 16.0
 SOLVER:
-  CLIP_GRADIENTS:
-    ENABLED: True
-    CLIP_VALUE: 10.0
+  IMG_PER_BATCH_LABEL: 64
+  IMG_PER_BATCH_UNLABEL: 64
+  MAX_ITER: 60000
 SEMISUPNET:
-  AVERAGE_IN_BURN_IN: True
-  BBOX_THRESHOLD: 0.5
-  CLASS_QUOTA: 0.7
-  UNSURE_THRESHOLD: 0.1
-  UNSUP_LOSS_WEIGHT: 1.0
+  BURN_UP_STEP: 20000
+TEST:
+  RESULT: last  # the validation set is the test set here, and so must choose nothing
+  CACHE_MEGABYTES: 0
 OUTPUT_DIR: output/coco/cst_plus_1pct

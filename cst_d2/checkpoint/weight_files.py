@@ -61,6 +61,11 @@ class Weights:
     timm_config: dict[str, Any] | None = None  # for timm's weights: their `architecture`, and pixel `mean` and `std`
     settings: dict[str, Any] | None = None  # of the network, by dotted key, if the checkpoint has them
     controls: list[State] = field(default_factory=list)  # the detectors of the network `supervised`
+    control_wins: bool = False  # in validation
+
+    @property
+    def best_networks(self) -> list[State]:
+        return self.controls if self.control_wins else self.networks
 
     @property
     def has_masks(self) -> bool:
@@ -134,7 +139,10 @@ def read_weights(source: str) -> Weights:
             for kind in ("teachers", "controls")
         )
         classes, step = content["classes"], content["step"]
-        return Weights(source, teachers, classes, step, settings=content.get("settings"), controls=controls)
+        wins = "control" in content and content["control"]["AP"] > content["AP"]
+        return Weights(
+            source, teachers, classes, step, settings=content.get("settings"), controls=controls, control_wins=wins
+        )
     if "conv1_w" in state:
         state = convert_c2_detectron_names(state)[0]
         state.pop("stem.conv1.bias", None)  # in MSRA's files; Detectron2's ResNet has none and passes over it too

@@ -128,7 +128,7 @@ def initialize(cfg: CfgNode, students: Sequence[Detector], weights: Weights, cla
     detail = {key.replace(BACKBONE, f"{DETAIL}model."): value for key, value in detail.items()}
     new: list[str] = []
     for index, student in enumerate(students):
-        state, own = weights.networks[index % len(weights.networks)], student.state_dict()
+        state, own = weights.best_networks[index % len(weights.networks)], student.state_dict()
         if weights.timm_config:
             state = _from_timm(state, own, cfg.MODEL.BACKBONE.BODY)
         if weights.is_backbone:

@@ -62,7 +62,7 @@ class CropMapper:
         fractions = labels.gt_boxes.tensor.numpy() / np.tile(size, 2)
         if rng.random() < self.turn_prob:
             flips, transposed = [flips[0], flips[1] != (rng.random() < 0.5)], rng.random() < 0.5
-        for axis in np.flatnonzero(flips):
+        for axis in np.flatnonzero(flips).tolist():
             image, matrix[axis] = np.flip(image, 1 - axis), (0, 0, 1) - matrix[axis]
         if transposed:
             image, matrix, size = image.swapaxes(0, 1), matrix[::-1], size[::-1]

@@ -112,7 +112,9 @@ def moments(files: Sequence[str], levels: np.ndarray) -> list[dict[int, float]]:
     Any other image is among them if it shows a frame of that video, sampled or not, whatever its name or size.
     `levels` are the files' (N, 256) thumbnails, with mean 0 and length 1.
     """
-    root, sampled, others = f"{frames_folder()}{os.sep}", defaultdict(list), []
+    root = f"{frames_folder()}{os.sep}"
+    sampled: dict[Path, list[int]] = defaultdict(list)
+    others: list[int] = []
     for at, file in enumerate(files):
         (sampled[Path(file).parent] if file.startswith(root) else others).append(at)
     videos: dict[Path, dict[int, float]] = {}

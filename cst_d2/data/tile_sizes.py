@@ -87,12 +87,12 @@ def _contrasts(images: Sequence[tuple[Sample, list[int]]]) -> np.ndarray:
     for sample, sides in (images[at] for at in rng.permutation(len(images))[:_MEASURED]):
         with suppress(UserError):  # training names such a file
             grey = cv2.cvtColor(read_image(sample.file), cv2.COLOR_RGB2GRAY)
-            places = (rng.permutation(windows(*grey.shape[::-1], side))[:_WINDOWS] for side in sides)
+            places = (rng.permutation(windows(grey.shape[1], grey.shape[0], side))[:_WINDOWS] for side in sides)
             rows.append([np.mean([_contrast(grey[y1:y2, x1:x2]) for x1, y1, x2, y2 in each]) for each in places])
-    return np.log(np.median(list(zip(*rows, strict=False)) or [[0]], axis=1) + 1e-3)
+    return np.log(np.median(list(zip(*rows, strict=False)) or [(0,)], axis=1) + 1e-3)
 
 
 def _contrast(tile: np.ndarray) -> float:
     """Over a few pixels, once the grey `tile` is shrunk. It rises as more of a scene is squeezed into one tile."""
-    pixels = resize(tile, *scaled_size(*tile.shape, _MEASURED_SIDE, _MEASURED_SIDE)).astype(np.float32)
+    pixels = resize(tile, *scaled_size(tile.shape[0], tile.shape[1], _MEASURED_SIDE, _MEASURED_SIDE)).astype(np.float32)
     return float(np.abs(cv2.GaussianBlur(pixels, (0, 0), 1) - cv2.GaussianBlur(pixels, (0, 0), 2)).mean())

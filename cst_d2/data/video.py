@@ -30,10 +30,10 @@ class Frame:
         swap, mirror_x, mirror_y = self.video.turn
         width, height = (side, side) if side else self.video.stored_size
         colours = ("dst_color_trc", "dst_color_primaries") if self.decoded.color_trc in _HDR_CURVES else ()
-        pixels = self.video.converters[bool(side)].reformat(
+        converted = self.video.converters[bool(side)].reformat(
             self.decoded, width, height, "rgb24", interpolation="AREA", **dict.fromkeys(colours, _BT709)
         )
-        pixels = cv2.transpose(pixels.to_ndarray()) if swap else pixels.to_ndarray()
+        pixels = cv2.transpose(converted.to_ndarray()) if swap else converted.to_ndarray()
         if mirror_x or mirror_y:
             pixels = cv2.flip(pixels, -1 if mirror_x and mirror_y else int(mirror_x))
         return np.ascontiguousarray(pixels)

@@ -68,7 +68,7 @@ class _Encoded:
 
     @cached_property
     def chance(self) -> float:
-        return self.weights.sum() / math.sqrt(max(1, np.count_nonzero(self.weights)))
+        return self.weights.sum() / math.sqrt(np.count_nonzero(self.weights) or 1)
 
 
 @dataclass

@@ -14,7 +14,7 @@ from cst_d2.data.samples import spread
 from cst_d2.evaluation.diagnostics import Audit, audit
 from cst_d2.evaluation.evaluate import Evaluation, evaluate_each
 from cst_d2.evaluation.results import as_scalars, default_network, save_results
-from cst_d2.inference.predictor import SUPERVISED
+from cst_d2.utils.run_folder import SUPERVISED
 
 logger = logging.getLogger(__name__)
 _AUDITED = 100  # validation images on which the pseudo-labels are checked

@@ -13,13 +13,14 @@ from detectron2.engine import HookBase
 from detectron2.utils import comm
 from detectron2.utils.events import EventWriter
 
-from cst_d2.config.schedule import burn_in_steps, phase_at
+from cst_d2.config.schedule import burn_in_steps, has_control, phase_at
 from cst_d2.engine.writers import ScalarWriter
 from cst_d2.evaluation.diagnostics import coupling
 from cst_d2.utils.console import progress_bar
 from cst_d2.utils.errors import Stopped, UserError
 
 logger = logging.getLogger(__name__)
+_VOTE = 0.3  # what each view of the teachers' vote adds to a step, as a share of one in the burn-in
 _DROUGHT = 200  # steps without a pseudo-label before the first warning
 
 
@@ -67,6 +68,7 @@ class ProgressHook(HookBase):
         steps = solver.MAX_ITER - step
         if step <= burn_in:  # an image costs a student three times what it costs a teacher
             dearer = 4 * solver.IMG_PER_BATCH_UNLABEL / (3 * views * solver.IMG_PER_BATCH_LABEL)
+            dearer += has_control(cfg) + _VOTE * len(cfg.SEMISUPNET.VOTE_ZOOMS) * bool(cfg.INPUT.CACHE.MEGABYTES)
             steps += (solver.MAX_ITER - burn_in) * dearer
         return round(steps * sum(self._seconds) / len(self._seconds))
 

@@ -38,6 +38,7 @@ from cst_d2.engine.writers import LogWriter, MetricsWriter, TensorBoardWriter
 from cst_d2.evaluation.diagnostics import Audit
 from cst_d2.evaluation.evaluate import Evaluation, Evaluators
 from cst_d2.evaluation.scores import Results, format_results
+from cst_d2.inference.encoding import Encoder
 from cst_d2.modeling.compiling import compiling
 from cst_d2.report import write_report
 from cst_d2.report.evidence import save_evidence
@@ -88,7 +89,8 @@ class CycleTrainer(TrainerBase):
         )
         self.losses = LossMeter(data.classes)
         self._writer_hook = WriterHook()
-        self._voting = VotingHook(Voter(cfg, self.model, data.labeled))
+        self._encoder = Encoder(self.device, amp=cfg.SOLVER.AMP.ENABLED)
+        self._voting = VotingHook(Voter(cfg, self.model, data.labeled, self._encode))
         voting = cfg.INPUT.CACHE.MEGABYTES and burn_in_steps(cfg) < self.max_iter
         self.register_hooks([self._voting if voting else None, *self.build_hooks(), self._writer_hook, StopHook()])
 
@@ -127,7 +129,7 @@ class CycleTrainer(TrainerBase):
         return batches.steps(self.start_iter, rank, processes)
 
     def _encode(self, images: list[torch.Tensor]) -> Features:
-        with self.student_optimizer.autocast():
+        with torch.autocast(self.device.type, enabled=False), self._encoder.kernels:
             return self.model.students[0].run_stem([image.to(self.device, non_blocking=True) for image in images])
 
     def register_hooks(self, hooks: Sequence[HookBase | None]) -> None:

@@ -13,6 +13,7 @@ from cst_d2.config.schedule import burn_in_steps
 from cst_d2.pseudo_masks.corners import Corners
 from cst_d2.pseudo_masks.segmenters import Sam2
 from cst_d2.semisup.votes import Voter
+from cst_d2.utils.errors import UserError
 
 logger = logging.getLogger(__name__)
 _MARGIN_PERIOD = 40  # steps
@@ -32,7 +33,10 @@ class VotingHook(HookBase):
         cfg, voter = self.trainer.cfg, self._voter
         model, side = cfg.SEMISUPNET.CORNERS.MODEL, cfg.SEMISUPNET.CORNERS.SIZE
         if model and not self.trainer.finished and (not voter.corners or any(voter.corners.weights)):
-            voter.mask_boxes = Sam2(model, side, cfg.MODEL.DEVICE).mask_boxes  # now, so that a failure comes early
+            try:  # now, so that a failure comes early
+                voter.mask_boxes = Sam2(model, side, cfg.MODEL.DEVICE).mask_boxes
+            except UserError as error:
+                raise UserError(f'{error} To train without it, add SEMISUPNET.CORNERS.MODEL "".') from error
 
     def before_step(self) -> None:
         trainer, voter = self.trainer, self._voter

@@ -10,11 +10,11 @@ from cst_d2.data.classes import align_classes
 from cst_d2.data.history import warn_of_seen_images
 from cst_d2.data.readers import read_named_split
 from cst_d2.evaluation.scores import Results, at_threshold, require_scorable, score
-from cst_d2.inference.predictor import FUSED
 from cst_d2.inference.run import TrainedEnsemble, TrainedRun, load_run
 from cst_d2.inference.snapping import Snapped
 from cst_d2.structures.dataset import Dataset
 from cst_d2.structures.detections import Detections
+from cst_d2.utils.run_folder import FUSED
 
 logger = logging.getLogger(__name__)
 

@@ -29,7 +29,8 @@ def to_onnx(detectors: Sequence[Detector], cfg: CfgNode, *, batch: bool = False)
     image = torch.zeros(48, 64, 3, dtype=torch.uint8)
     inputs = {"images": torch.stack([image] * 2), _POSITION: torch.tensor(0)} if batch else {"image": image}
     axes = {next(iter(inputs)): dict(enumerate(["batch"] * batch + ["height", "width"]))}
-    buffer, module, shapes = io.BytesIO(), _Graph(detectors, cfg).eval(), []
+    buffer, module = io.BytesIO(), _Graph(detectors, cfg).eval()
+    shapes: list[list[int]] = []
     # The exporter turns its log on before it traces, and on a failure would print the whole graph there.
     module.register_forward_pre_hook(lambda *_: torch._C._jit_set_onnx_log_enabled(False))
     module.register_forward_hook(lambda *call: shapes.extend(list(map(int, each.shape[1:])) for each in call[2]))

@@ -1,4 +1,4 @@
-"""Runs the frozen part of detectors for inference, where most of the time goes."""
+"""Runs the frozen part of detectors for inference and for cached views, where most of the time goes."""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager

@@ -23,9 +23,9 @@ from cst_d2.modeling.detector import Detector, Features
 from cst_d2.modeling.meta_arch.dense import DenseDetector
 from cst_d2.modeling.sharing import SharedStem
 from cst_d2.structures.detections import Detections
+from cst_d2.utils.run_folder import FUSED, SUPERVISED
 
 logger = logging.getLogger(__name__)
-FUSED, SUPERVISED = "fused", "supervised"
 _BATCH_PIXELS = {"cpu": 600_000, "cuda": 8_000_000}  # in one call of a detector
 
 
@@ -77,7 +77,8 @@ class Predictor:
     def detect_scaled(self, inputs: Sequence[Scaled], network: str | None = None) -> list[Found]:
         """For `inputs` at the size that the detectors are to see. Those of one size run in batches, without padding."""
         networks = {network: self.networks[network]} if network else self.networks
-        by_size, found = defaultdict(list), {}
+        by_size = defaultdict(list)
+        found: dict[int, Found] = {}
         for position, (image, _) in enumerate(inputs):
             by_size[image.shape[1:]].append(position)
         for positions in by_size.values():
@@ -104,8 +105,10 @@ class Predictor:
                 result.grids = own
         for result, size in zip(results, sizes, strict=True):
             result = detector_postprocess(result, *size).to("cpu")
-            arrays = (each.numpy() for each in (result.pred_boxes.tensor, result.scores, result.pred_classes))
-            found.append(Detections(*arrays, result.grids.numpy() if detector.has_masks else None))
+            boxes, scores, classes = (
+                each.numpy() for each in (result.pred_boxes.tensor, result.scores, result.pred_classes)
+            )
+            found.append(Detections(boxes, scores, classes, result.grids.numpy() if detector.has_masks else None))
         return found
 
     def _detect_with_room(self, detector: Detector, features: Features) -> list[Instances]:

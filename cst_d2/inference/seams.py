@@ -86,9 +86,9 @@ def _pairs(found: Sequence[Detections], tiles: np.ndarray) -> Iterator[tuple[flo
     for one, window in enumerate(tiles):
         for other in one + 1 + np.flatnonzero(intersections(window[None], tiles[one + 1 :])[0]):
             low, high = np.maximum(window, tiles[other])[[0, 1, 0, 1]], np.minimum(window, tiles[other])[[2, 3, 2, 3]]
-            ours, theirs = (found[each].boxes.clip(low, high) for each in (one, other))
+            ours, theirs = (found[int(each)].boxes.clip(low, high) for each in (one, other))
             rows, columns = np.flatnonzero(areas(ours)), np.flatnonzero(areas(theirs))
-            iou, a, b = box_iou(ours[rows], theirs[columns]), found[one][rows], found[other][columns]
+            iou, a, b = box_iou(ours[rows], theirs[columns]), found[int(one)][rows], found[int(other)][columns]
             row, column = np.nonzero((iou >= _SAME_IOU) & (a.classes[:, None] == b.classes))
             sureness = iou[row, column] ** 2 * a.scores[row] * b.scores[column]
             positions = starts[one] + rows[row], starts[other] + columns[column]

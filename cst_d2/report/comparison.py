@@ -7,7 +7,7 @@ from cst_d2.report.charts import chart
 from cst_d2.report.figures import accuracy_chart, coupling_charts
 from cst_d2.report.record import Record
 
-_NETWORKS = ("teacher1", "teacher2", "fused")
+_NETWORKS = ("teacher1", "teacher2", "fused", "supervised")
 _CURVES = {
     "teacher1/AP": "AP of teacher1",
     "loss/labeled": "Loss on labelled images",

@@ -11,7 +11,6 @@ from cst_d2.data.snapshot import write_coco
 from cst_d2.ensemble.joining import place
 from cst_d2.ensemble.prediction_files import read_predictions, write_predictions
 from cst_d2.evaluation.scores import format_results
-from cst_d2.inference.predictor import FUSED
 from cst_d2.inference.run import load_member
 from cst_d2.pseudo_masks.corners import Corners
 from cst_d2.pseudo_masks.segmenters import Sam2
@@ -28,7 +27,7 @@ from cst_d2.utils.digests import file_digest
 from cst_d2.utils.errors import UserError
 from cst_d2.utils.files import load_json, write_json
 from cst_d2.utils.locking import locked, visible
-from cst_d2.utils.run_folder import FORMAT_VERSION, RunFolder, read_rounds
+from cst_d2.utils.run_folder import FORMAT_VERSION, FUSED, RunFolder, read_rounds
 
 logger = logging.getLogger(__name__)
 

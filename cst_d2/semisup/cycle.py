@@ -70,8 +70,9 @@ class CycleSelfTraining(nn.Module):
         self.students: Any = nn.ModuleList(students)
         self.teachers: Any = nn.ModuleList(teachers)
         # The control: the same pairs once more, which never see an unlabelled image.
-        self.control_students: Any = nn.ModuleList(_copy(student) for student in students if control)
-        self.controls: Any = nn.ModuleList(map(_make_teacher, self.control_students))
+        copies = [_copy(student) for student in students if control]
+        self.control_students: Any = nn.ModuleList(copies)
+        self.controls: Any = nn.ModuleList(map(_make_teacher, copies))
         self.stem = SharedStem([*students, *teachers, *self.control_students, *self.controls])
         self.register_load_state_dict_post_hook(_share_after_loading)
         self.labeler = labeler
@@ -109,7 +110,7 @@ class CycleSelfTraining(nn.Module):
         return self
 
     @property
-    def trained(self) -> nn.ModuleList:
+    def trained(self) -> Any:
         """The networks that the optimiser steps."""
         return nn.ModuleList([*self.students, *self.control_students])
 

@@ -12,6 +12,7 @@ from detectron2.structures import Boxes
 from cst_d2.data.images import resize, scaled_size
 from cst_d2.data.mapper import to_tensor
 from cst_d2.data.samples import readable
+from cst_d2.data.view_cache import Encode
 from cst_d2.ensemble.fusion import fuse
 from cst_d2.modeling.detector import Detector, Features
 from cst_d2.pseudo_masks.corners import Corners, MaskBoxes
@@ -46,8 +47,8 @@ class _View:
 class Voter:
     """Labels whole images with the model's present teachers, which must share one frozen part."""
 
-    def __init__(self, cfg: CfgNode, model: CycleSelfTraining, labeled: Sequence[Sample]) -> None:
-        self._cfg, self._model, self._labeled = cfg, model, labeled
+    def __init__(self, cfg: CfgNode, model: CycleSelfTraining, labeled: Sequence[Sample], encode: Encode) -> None:
+        self._cfg, self._model, self._labeled, self._encode = cfg, model, labeled, encode
         self._classes: int = cfg.MODEL.ROI_HEADS.NUM_CLASSES
         self.margins = np.zeros((self._classes, 4))
         self.corners: Corners | None = None
@@ -64,8 +65,7 @@ class Voter:
         transposed = number % 4 == 3 and inputs.CACHE.TURN_PROB > 0
         pixels = pixels[:, ::-1] if mirrored else pixels
         tensor = to_tensor(np.ascontiguousarray(pixels.swapaxes(0, 1) if transposed else pixels), inputs.FORMAT)
-        stem = self._model.teachers[0].run_stem([tensor.to(self._cfg.MODEL.DEVICE)])
-        return _View(stem, mirrored, transposed, (image.shape[1], image.shape[0]))
+        return _View(self._encode([tensor]), mirrored, transposed, (image.shape[1], image.shape[0]))
 
     @cached_property
     def _labeled_views(self) -> dict[Sample, _View]:
@@ -101,10 +101,12 @@ class Voter:
         labeler, size = self._model.labeler, np.array(image.shape[1::-1] * 2)
         views = [self._view(image, number) for number in range(len(self._cfg.SEMISUPNET.VOTE_ZOOMS))]
         features = cache(lambda network, number: network.features(views[number].stem))
-        rows = []
+        rows, least = [], min(labeler.threshold, labeler.unsure_threshold)
         for index, pair in enumerate(labeler.pairs(list(self._model.teachers), list(self._model.students))):
-            votes = [view.detect(pair[0], features(pair[0], at), _VOTING_SCORE) for at, view in enumerate(views)]
-            voted = fuse(votes, iou=_SAME_OBJECT).above(min(labeler.threshold, labeler.unsure_threshold))
+            votes = [
+                view.detect(pair[0], features(pair[0], at), min(_VOTING_SCORE, least)) for at, view in enumerate(views)
+            ]
+            voted = fuse(votes, iou=_SAME_OBJECT).above(least)
             weights = np.ones(len(voted))
             if labeler.consistency and len(voted):
                 pixels = torch.from_numpy(voted.boxes / size * (views[0].stem.image_sizes[0][::-1] * 2))

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from cst_d2.inference.predictor import FUSED
 from cst_d2.inference.run import Trained, TrainedRun
 from cst_d2.structures.detections import Detections
+from cst_d2.utils.run_folder import FUSED
 
 
 def class_amounts(found: Detections, threshold: float, classes: int) -> np.ndarray:

@@ -131,10 +131,10 @@ def build_environment(prefix: Path) -> None:
             raise UserError(f"Detectron2 could not be installed from conda-forge into {prefix}: {error}") from error
         print("Installing cst_d2 and its Python dependencies ...", file=sys.stderr)
         if wheel is None:
-            _pip_install(prefix, "--editable", f"{ROOT}[train,masks,dev]")
+            _pip_install(prefix, "--editable", f"{ROOT}[train,dev]")
         else:
             _pip_install(prefix, "--force-reinstall", "--no-deps", str(wheel))  # other code may have the same version
-            _pip_install(prefix, f"{wheel}[train,masks]")
+            _pip_install(prefix, f"{wheel}[train]")
     _compile(prefix)
     (prefix / UNFINISHED).unlink()
 

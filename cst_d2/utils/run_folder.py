@@ -9,6 +9,7 @@ from cst_d2.utils.errors import UserError
 from cst_d2.utils.files import load_json
 
 FORMAT_VERSION = 1  # of checkpoints and of run folders
+FUSED, SUPERVISED = "fused", "supervised"  # the networks beside teacher1 and teacher2
 
 
 class RunFolder:

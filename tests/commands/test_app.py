@@ -230,11 +230,10 @@ def test_a_rotated_photo_gets_the_boxes_of_the_upright_one(run, data, tmp_path):
 
 def test_the_demo_ends_with_scores_and_a_picture(tmp_path, monkeypatch):
     monkeypatch.setattr("cst_d2.planning.demo._IMAGES", {"labeled": 4, "unlabeled": 2, "val": 2})
-    monkeypatch.setattr(
-        "cst_d2.planning.demo._SETTINGS", ["SOLVER.MAX_ITER", 2, "INPUT.MAX_SIZE_TEST", 64, "MODEL.WEIGHTS", ""]
-    )
+    settings = ["SOLVER.MAX_ITER", 2, "INPUT.MAX_SIZE_TEST", 64, "MODEL.WEIGHTS", "", "INPUT.CACHE.FIRST_VIEWS", 1]
+    monkeypatch.setattr("cst_d2.planning.demo._SETTINGS", [*settings, "SEMISUPNET.CORNERS.MODEL", ""])
     assert cli("demo", "--out", tmp_path) is None
-    assert list(read(tmp_path / "results.json")) == ["teacher1", "teacher2", "fused"]
+    assert list(read(tmp_path / "results.json")) == ["teacher1", "teacher2", "fused", "supervised"]
     assert np.asarray(Image.open(tmp_path / "detections.png")).any()
 
 

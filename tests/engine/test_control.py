@@ -8,7 +8,7 @@ import torch
 from helpers import TINY_ENCODER
 
 import cst_d2
-from cst_d2.checkpoint.weight_files import read_file
+from cst_d2.checkpoint.weight_files import read_file, read_weights
 from cst_d2.data.demo import write_shapes
 from cst_d2.engine import evaluation
 from cst_d2.evaluation.evaluate import Evaluation
@@ -41,8 +41,8 @@ def test_the_control_is_the_network_of_a_supervised_run(data, tmp_path, monkeypa
         for method in ("cst", "supervised")
     ]
     both, alone = (read_file(run / "model_final.pth")["model"] for run in runs)
-    assert torch.allclose(head(both, "controls.0"), head(alone, "teachers.0"), atol=1e-5)
-    assert not torch.allclose(head(both, "controls.0"), head(both, "teachers.0"), atol=1e-4)
+    assert torch.equal(head(both, "controls.0"), head(alone, "teachers.0"))
+    assert not torch.equal(head(both, "controls.0"), head(both, "teachers.0"))
     assert "supervised" not in json.loads((runs[1] / "results.json").read_text())
 
 
@@ -72,6 +72,9 @@ def test_the_control_keeps_its_own_best_step_and_is_the_default_if_it_wins(
     assert torch.equal(head(best["model"], "controls.1"), states[1]["controls"])
     assert results["supervised"]["gain"] == {"network": "fused", "AP": 50 - control_ap, "interval": None}
     assert results[default]["default"] and cst_d2.load(run).network == default
+    start = read_weights(str(run / "model_best.pth")).best_networks[1]
+    kind = "controls" if default == "supervised" else "teachers"
+    assert torch.equal(start["class_logits.weight"], best["model"][f"{kind}.1.class_logits.weight"])
     verdict = "added 20.0 AP" if default == "fused" else "trained without them is the default"
     assert all(verdict in (run / name).read_text() for name in ("log.txt", "report.html"))
 

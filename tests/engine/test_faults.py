@@ -24,6 +24,7 @@ from cst_d2.engine.optimizer import StudentOptimizer
 from cst_d2.engine.stopping import StopRequest
 from cst_d2.inference.run import TrainedRun
 from cst_d2.report import write_report
+from cst_d2.structures.dataset import Sample
 from cst_d2.utils.console import logging_to_console
 from cst_d2.utils.errors import Stopped, UserError
 
@@ -204,8 +205,8 @@ def test_a_run_that_has_lost_an_image_resumes_with_its_own_split(root):
 
 
 def test_one_missing_image_of_thousands_keeps_its_place_in_the_split(shapes, monkeypatch, caplog):
-    records = [{"file_name": str(shapes / "coco/train2017/0001.png"), "width": 64, "height": 64}] * 2000
-    monkeypatch.setattr("cst_d2.data.catalog._records", lambda *_: [*records, records[0] | {"file_name": "lost.png"}])
+    samples = [Sample(str(shapes / "coco/train2017/0001.png"), 64, 64)] * 2000
+    monkeypatch.setattr("cst_d2.data.catalog._samples", lambda *_: [*samples, Sample("lost.png", 64, 64)])
     assert len(load_dataset("coco_2017_train").samples) == 2001 and "lost.png" in caplog.text
 
 

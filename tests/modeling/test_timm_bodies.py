@@ -80,7 +80,7 @@ def test_a_vit_exported_to_onnx_scores_an_image_of_another_size_alike(monkeypatc
     detector, image = build_detector(cfg, fast=False), random_image(96, 160)
     detector.eval().requires_grad_(False).class_logits.weight.mul_(50)
     (found,) = detector.detect(detector.features(detector.stem([image])))
-    session = onnxruntime.InferenceSession(to_onnx(detector, cfg).SerializeToString())
+    session = onnxruntime.InferenceSession(to_onnx([detector], cfg).SerializeToString())
     _, scores, _ = session.run(None, {"image": image.permute(1, 2, 0).contiguous().numpy()})
     assert len(set(scores)) == 5
     torch.testing.assert_close(torch.tensor(scores), found.scores, rtol=1e-3, atol=0)

@@ -3,6 +3,7 @@
 import json
 import logging
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import onnxruntime
@@ -127,14 +128,14 @@ def test_without_learning_a_run_from_init_detects_as_its_source_does(source, dat
     ]
     larger.write_text(json.dumps(coco))
     second = cst_d2.train(labeled=larger, val=data["val"], init=init, out=tmp_path / "second", settings=settings)
-    before, after = (cst_d2.load(each, threshold=0)(tmp_path / "more" / "0001.png") for each in (first, second))
+    before, after = (cst_d2.load(each, threshold=0, tile=0)(tmp_path / "more" / "0001.png") for each in (first, second))
     assert len(before) and torch.equal(before.pred_boxes.tensor, after.pred_boxes.tensor)
 
 
 def test_minutes_set_the_length_and_bound_the_validation(data, tmp_path, monkeypatch, caplog):
     speed, planned = Speed(0, 0.1, 0.02, 0.01, encode_test=1.0, detect=0.01, test_megabytes=1, encode_whole=0.2), []
     monkeypatch.setattr("cst_d2.planning.own_data.measure_speed", lambda *_: speed)
-    monkeypatch.setattr("cst_d2.planning.own_data.time.monotonic", lambda: 0)
+    monkeypatch.setattr("cst_d2.planning.own_data.time", SimpleNamespace(monotonic=lambda: 0))
     monkeypatch.setattr("cst_d2.planning.own_data._launch", lambda cfg, *_: planned.append(cfg))
     val, images = write_shapes(tmp_path / "many", 50, 5, size=32), []
     for minutes in (3, 30):

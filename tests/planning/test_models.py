@@ -117,7 +117,7 @@ def test_an_egg_config_trains_by_epochs_alone_or_in_the_cycle(outlined, tmp_path
 def test_from_training_to_an_export_that_finds_the_same(model, more, outlined, tmp_path):
     request = Request(labeled=outlined, model=model, preset="small", labeled_count=4)
     train_on_files(request, tmp_path / "run", overrides=[*NARROW, *SHORT, *more.split(), "SOLVER.BASE_LR", 0.02])
-    run = TrainedRun(tmp_path / "run", "teacher1", threshold=0)
+    run = TrainedRun(tmp_path / "run", "teacher1", threshold=0, tile=0)
     assert ("mask_AP" in run.folder.results.read_text()) == (model == "htc")
     with pytest.raises(UserError, match="Stock Detectron2 cannot build"):
         export_run(run, "detectron2", tmp_path / "stock")

@@ -30,8 +30,8 @@ def config_in(folder, **content):
 def test_it_is_fine_tuned_on_every_model_labelled_image(tmp_path, monkeypatch):
     labeled, _ = write_shapes(tmp_path / "labeled", 4, 0, size=64), write_shapes(tmp_path / "pool", 9, 1, size=64)
     data = {"LABELED": str(labeled), "UNLABELED": str(tmp_path / "pool"), "HOLD_OUT": 0.25}
-    seen, crop = [], CropMapper.__call__
-    monkeypatch.setattr(CropMapper, "__call__", lambda self, one, rng: seen.append(one) or crop(self, one, rng))
+    seen, crop = [], CropMapper.labeled
+    monkeypatch.setattr(CropMapper, "labeled", lambda self, one, rng: seen.append(one) or crop(self, one, rng))
     settings = load_settings(config_in(tmp_path, DATA=data, ROUNDS=1), [*TINY.split(), "MODEL.WEIGHTS", ""], "small")
     run_rounds(settings, run := tmp_path / "run")
     assert {Path(sample.file) for sample in seen if sample.objects} >= set((tmp_path / "pool").glob("*.png"))

@@ -3,7 +3,9 @@
 import json
 import shutil
 from dataclasses import replace
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import yaml
 from helpers import GUESSING, NARROW, ROOT, same_tensors
@@ -15,6 +17,7 @@ from cst_d2.commands.app import app
 from cst_d2.config.schedule import epochs_to_steps, uses_unlabeled
 from cst_d2.data.demo import write_shapes
 from cst_d2.ensemble.ensemble import EGGS
+from cst_d2.pseudo_masks.corners import Corners
 from cst_d2.rounds import members, pipeline, stages
 from cst_d2.rounds.data import read_images
 from cst_d2.rounds.members import MemberPlan
@@ -175,6 +178,19 @@ def test_a_stage_is_redone_if_and_only_if_its_inputs_changed(copy, worked):
     worked.clear()
     run_rounds(settings_in(copy, "ROUNDS", "0", "MEMBERS.gfl.SETTINGS.TEST.FUSION_IOU", "0.1"), run)
     assert worked == ["round0/gfl", "round0/predictions/gfl", "round0/ensemble"]  # though its weights are the same
+
+
+def test_with_corners_the_members_learn_from_the_moved_boxes(copy, worked, monkeypatch):
+    segmenter = SimpleNamespace(mask_boxes=lambda _, boxes: boxes + np.tile(boxes[:, 2:] - boxes[:, :2], 2) / 16)
+    monkeypatch.setattr("cst_d2.rounds.pipeline.Sam2", lambda _: segmenter)
+    monkeypatch.setattr(Corners, "fit", lambda *given: Corners([[0] * 4] * given[2], [0.5] * given[2]))
+    run_rounds(settings_in(copy, "CORNERS", "True"), run := copy / "run")
+    assert worked == ["round0/ensemble.corners", *STAGES[6:]]
+    plain, moved = (
+        np.array([each["bbox"] for each in read(run / "round0" / name / "pseudo_labels.json")["annotations"]])
+        for name in ("ensemble", "ensemble.corners")
+    )
+    assert moved[:, :2] == pytest.approx(plain[:, :2] + plain[:, 2:] / 32, abs=0.01)
 
 
 def test_a_later_round_that_is_worse_is_not_the_result(copy, worked):

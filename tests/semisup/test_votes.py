@@ -23,6 +23,9 @@ class Teacher:
     def __init__(self, classes, least_side=0):
         self.classes, self.least_side, self.seen = classes, least_side, []
 
+    def features(self, stem):
+        return stem
+
     def detect(self, features, _):
         rows, columns = (features.maps["image"][0] > 127).nonzero().T
         boxes = Boxes(torch.tensor([[columns.min(), rows.min(), columns.max() + 1, rows.max() + 1]]))
@@ -37,10 +40,10 @@ class Teacher:
 
 def vote(settings="", corners=None):
     cfg, teachers = tiny_config(f"{SETTINGS} {settings}"), [Teacher([0, 1.0, 0]), Teacher([0, 0.5, 0.5], 100)]
-    stem = SimpleNamespace(view=lambda images: lambda _: Features({"image": images[0]}, [images[0].shape[1:]]))
-    model = SimpleNamespace(teachers=teachers, students=teachers, stem=stem, labeler=PseudoLabeler.from_config(cfg))
-    voter, image = Voter(cfg, model, lambda _, boxes: boxes + 4), np.zeros((200, 400, 3), np.uint8)
-    voter.corners, image[40:120, 80:160] = corners, 255
+    model = SimpleNamespace(teachers=teachers, students=teachers, labeler=PseudoLabeler.from_config(cfg))
+    voter = Voter(cfg, model, [], lambda images: Features({"image": images[0]}, [tuple(images[0].shape[1:])]))
+    image = np.zeros((200, 400, 3), np.uint8)
+    voter.corners, voter.mask_boxes, image[40:120, 80:160] = corners, lambda _, boxes: boxes + 4, 255
     return voter(image), teachers[0].seen
 
 

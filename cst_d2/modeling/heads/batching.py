@@ -47,7 +47,7 @@ class PaddedTargets:
 
     @classmethod
     def of(cls, targets: Targets) -> "PaddedTargets":
-        if cls not in targets.memo:
+        if cls.__name__ not in targets.memo:
             images = targets.instances
             boxes = pad_stack([image.gt_boxes.tensor for image in images], least=1)
             ones, no = boxes.new_ones(boxes.shape[1]), boxes.new_zeros(boxes.shape[1], dtype=torch.bool)
@@ -57,5 +57,5 @@ class PaddedTargets:
 
             classes = pad_stack([image.gt_classes for image in images], least=1)
             optional = field("gt_weights", ones), field("gt_ignore", no, True), field("gt_loose", no)
-            targets.memo[cls] = cls(boxes, classes, *optional, list(map(len, images)))
-        return targets.memo[cls]
+            targets.memo[cls.__name__] = cls(boxes, classes, *optional, list(map(len, images)))
+        return targets.memo[cls.__name__]
