@@ -26,6 +26,13 @@ SETS = {  # the folder, and how many images keep their labels
     "blood8": ("blood_cells", 8),
 }
 _CHOOSING = 100  # validation images that choose the checkpoint, at most
+_NO_CONTROL = ("SEMISUPNET.CONTROL", False)
+_COLUMNS = {
+    "control1": "Control 1",
+    "teacher1": "Teacher 1",
+    "supervised": "Controls, fused",
+    "fused": "Teachers, fused",
+}
 
 
 @dataclass(frozen=True)
@@ -33,16 +40,21 @@ class Row:
     method: str
     model: str | None = None
     minutes: float | None = None
-    settings: str = ""
+    settings: tuple[object, ...] = ()
     all_labels: bool = False
 
 
 ROWS = {
+    "default": Row("cst"),
+    "all_labels": Row("supervised", all_labels=True),
     "supervised": Row("supervised"),
     "two_minutes": Row("supervised", minutes=2),
-    "cst": Row("cst"),
-    "two_networks": Row("supervised", settings="SEMISUPNET.PAIRS 2"),  # the control for the fusion of `cst`
-    "all_labels": Row("supervised", all_labels=True),
+    # The default without one ingredient. Their control would be the default's, and so it is not trained again.
+    "no_corners": Row("cst", settings=("SEMISUPNET.CORNERS.MODEL", "", *_NO_CONTROL)),
+    "no_votes": Row("cst", settings=("SEMISUPNET.VOTE_ZOOMS", (1.0,), *_NO_CONTROL)),
+    "cycle_only": Row("cst", settings=("SEMISUPNET.DCR.ENABLED", False, *_NO_CONTROL)),
+    "dcr_only": Row("cst", settings=("SEMISUPNET.CYCLE", False, *_NO_CONTROL)),
+    "neither": Row("ut", settings=_NO_CONTROL),
     "faster_rcnn": Row("cst", "faster_rcnn"),
 }
 
@@ -52,7 +64,8 @@ def run_one(data: Path, out: Path, name: str, row_name: str, seed: int) -> None:
     import cst_d2
     from cst_d2.data.readers import list_splits, read_labels
     from cst_d2.data.snapshot import write_coco
-    from cst_d2.evaluation.rescore import score_run
+    from cst_d2.evaluation.scores import score
+    from cst_d2.inference.run import TrainedRun
 
     row, (folder, count) = ROWS[row_name], SETS[name]
     labels, run = data / folder / "data.yaml", out / name / row_name / f"seed{seed}"
@@ -62,7 +75,7 @@ def run_one(data: Path, out: Path, name: str, row_name: str, seed: int) -> None:
     )
     run.parent.mkdir(parents=True, exist_ok=True)
     write_coco(replace(val, samples=val.samples[::2][:_CHOOSING]), choosing := run.with_suffix(".val.json"))
-    write_coco(test, scored := run.with_suffix(".test.json"))
+    write_coco(test, run.with_suffix(".test.json"))  # for `cst-d2 eval --corners`
 
     resumed, start = run.exists(), time.process_time()
     cst_d2.train(
@@ -76,11 +89,15 @@ def run_one(data: Path, out: Path, name: str, row_name: str, seed: int) -> None:
         labeled_count=None if row.all_labels else count,
         seed=seed,
         resume=True,
-        settings=f"DATALOADER.NUM_WORKERS 0 {row.settings}".split(),
+        settings=("DATALOADER.NUM_WORKERS", 0, *row.settings),
     )
     minutes = None if resumed else (time.process_time() - start) / 60
-    figures = {network: scores["AP"] for network, scores in score_run(run, scored).items()}
-    write_json(run / "accuracy.json", figures | {"minutes": minutes})
+    trained = TrainedRun(run)
+    if trained.controls:  # to compare one network with one
+        trained.predictor.networks["control1"] = trained.controls[:1]
+        trained.networks.append("control1")
+    figures = {network: score(test, found)["AP"] for network, found in trained.detect_by_network(test.samples).items()}
+    write_json(run / "accuracy.json", figures | {"default": trained.network, "minutes": minutes})
 
 
 def table(out: Path) -> Iterator[str]:
@@ -89,12 +106,12 @@ def table(out: Path) -> Iterator[str]:
         listed = ", ".join(f"{value:.1f}" for value in values)
         return f"**{mean(values):.1f}** ({listed})" if len(values) > 1 else listed or "–"
 
-    yield "| Data | Row | Teacher 1 | Fused | Minutes |"
-    yield "|---" * 5 + "|"
+    yield f"| Data | Row | {' | '.join(_COLUMNS.values())} | Minutes |"
+    yield "|---" * 7 + "|"
     for name in SETS:
         for row in ROWS:
             if runs := [json.loads(file.read_text()) for file in sorted((out / name / row).glob("*/accuracy.json"))]:
-                yield f"| {name} | {row} | {' | '.join(cell(runs, key) for key in ('teacher1', 'fused', 'minutes'))} |"
+                yield f"| {name} | {row} | {' | '.join(cell(runs, key) for key in (*_COLUMNS, 'minutes'))} |"
 
 
 def main() -> None:

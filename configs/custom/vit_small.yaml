@@ -45,11 +45,8 @@ SEMISUPNET:
   CORNERS:
     MODEL: facebook/sam2.1-hiera-tiny
   REGRESS_PSEUDO_BOXES: True
-  UNSURE_THRESHOLD: 0.2
-  BBOX_THRESHOLD: 0.25
-  FULL_SCORE: 0.6
-  CLASS_QUOTA: 0.0
-  UNSUP_LOSS_WEIGHT: 1.0
+  UNSURE_THRESHOLD: 0.15
+  BBOX_THRESHOLD: 0.2  # votes score low, and so it is mostly the quota that decides
 TEST:
   AMP: True
   FUSION_IOU: 0.75  # at 0.6, weak neighbours join a box and pull its mean score down

@@ -41,7 +41,7 @@ _RANGES = {  # the keys for each least and most value
     (0, 2**31): ("SEED",),
     (0, 1): (
         *("SEMISUPNET.BBOX_THRESHOLD", "SEMISUPNET.UNSURE_THRESHOLD", "SEMISUPNET.EMA_KEEP_RATE", "INPUT.BLEND_PROB"),
-        *("INPUT.CACHE.TURN_PROB", "TEST.FUSION_IOU", "TEST.CROWDED_SCORE", "SEMISUPNET.FULL_SCORE"),
+        *("INPUT.CACHE.TURN_PROB", "TEST.FUSION_IOU", "TEST.CROWDED_SCORE"),
     ),
     (0, None): (
         *("SEMISUPNET.CLASS_QUOTA", "SEMISUPNET.BURN_UP_STEP", "SEMISUPNET.UNSUP_LOSS_WEIGHT", "SOLVER.MAX_ITER"),
@@ -81,9 +81,6 @@ def refuse_idle_settings(cfg: CfgNode) -> None:
     for key in _WITHOUT_EFFECT:
         if _value(cfg, key) != _value(stock, key):
             raise UserError(f"{key} has no effect in this trainer. Leave it at {_value(stock, key)!r}.")
-    semi, cached = cfg.SEMISUPNET, cfg.INPUT.CACHE.MEGABYTES > 0
-    if cached and semi.CLASS_QUOTA:
-        raise UserError("SEMISUPNET.CLASS_QUOTA does not work on cached views. Set it, or INPUT.CACHE.MEGABYTES, to 0.")
     for key, own in _FASTER_RCNN_PARTS.items():
         if cfg.MODEL.DETECTOR in ("CascadeRCNN", "GFL", "TOOD", "LightGFL") and _value(cfg, key) != own:
             raise UserError(f"{key} has no effect on {cfg.MODEL.DETECTOR}, only on FasterRCNN. Leave it at {own}.")

@@ -48,7 +48,6 @@ def add_cst_config(cfg: CfgNode) -> None:
     semi.UNSURE_THRESHOLD = 1.0  # a box between this score and τ is trained neither as object nor as background
     semi.CLASS_QUOTA = 0.0  # above 0: the most pseudo-labels of a class, as a share of its boxes per labelled image
     semi.REGRESS_PSEUDO_BOXES = False
-    semi.FULL_SCORE = 0.0  # above τ: a pseudo-label's target grows with its score, from 0 at τ to all of it here
     semi.CONTROL = False  # also train the network `supervised`: the same pairs, without the unlabelled images
     semi.VOTE_ZOOMS = (1.0,)  # with INPUT.CACHE: one for each view of an image in which a teacher votes
     semi.CORNERS = CfgNode()  # with INPUT.CACHE, and for `predict --corners`

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import cached_property
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -30,9 +30,15 @@ from cst_d2.structures.features import Features
 from cst_d2.utils.errors import UserError
 
 Encode = Callable[[list[Tensor]], Features]
-Label = Callable[[int, np.ndarray, int], Tensor]  # see `VotingHook.label`
-_SHOWN = 0.5  # the least share of a full target that a pseudo-label needs for a tile to be cut around it
 _RARE = 0.2  # an image is repeated if one of its classes is in a smaller share of the images
+
+
+class Teachers(Protocol):
+    """See `VotingHook`."""
+
+    def label(self, number: int, image: np.ndarray, oldest: int) -> Tensor: ...
+
+    def thresholds(self) -> Tensor: ...
 
 
 def views_by(cfg: CfgNode, step: int) -> int:
@@ -47,6 +53,11 @@ def repeat_rare(samples: list[Sample]) -> list[Sample]:
     rarest = (min(map(images.__getitem__, categories), default=len(samples)) for categories in shown)
     factors = (max(1, round(math.sqrt(_RARE * len(samples) / count))) for count in rarest)
     return [sample for sample, factor in zip(samples, factors, strict=True) for _ in range(factor)]
+
+
+def _targets(crop: Crop, rows: Tensor) -> Instances:
+    """One teacher's `rows` of an image's pseudo-labels, as targets in its crop."""
+    return crop.place(rows[:, 1:5].numpy(), scores=rows[:, 5], gt_classes=rows[:, 6].long(), gt_weights=rows[:, 7])
 
 
 class _Crops(Dataset):
@@ -64,11 +75,8 @@ class _Crops(Dataset):
 class _Encoded:
     maps: Maps
     labels: list[Instances]  # the true ones, or those of each teacher
-    weights: np.ndarray  # with which a tile is made to show each of the first of those
-
-    @cached_property
-    def chance(self) -> float:
-        return self.weights.sum() / math.sqrt(np.count_nonzero(self.weights) or 1)
+    classes: np.ndarray  # of the first of those
+    scores: np.ndarray  # 1 for a true label
 
 
 @dataclass
@@ -94,9 +102,9 @@ class CachedBatches:
     """`encode` runs the frozen part on (3, H, W) images, and `dtype` is the one that the trained part computes in."""
 
     def __init__(
-        self, cfg: CfgNode, data: TrainingData, encode: Encode, label: Label, dtype: torch.dtype, processes: int
+        self, cfg: CfgNode, data: TrainingData, encode: Encode, teachers: Teachers, dtype: torch.dtype, processes: int
     ) -> None:
-        self._cfg, self._encode, self._label, self._dtype = cfg, encode, label, dtype
+        self._cfg, self._encode, self._teachers, self._dtype = cfg, encode, teachers, dtype
         self._side, self._burn_in = cfg.INPUT.CACHE.VIEW_SIZE, burn_in_steps(cfg)
         self._per_step = count_micro_batches(cfg, processes)
         labeled, mapper = repeat_rare(data.with_labels(cfg.DATALOADER.LABELED_SHARE)), CropMapper.from_config(cfg)
@@ -124,13 +132,6 @@ class CachedBatches:
         maps = self._encode([image]).maps
         return {name: each[0].movedim(0, -1).to(stored).contiguous() for name, each in maps.items()}
 
-    def _targets(self, crop: Crop, rows: Tensor) -> Instances:
-        """One teacher's `rows` of an image's pseudo-labels, as targets in its crop."""
-        least, full, scores = self._cfg.SEMISUPNET.BBOX_THRESHOLD, self._cfg.SEMISUPNET.FULL_SCORE, rows[:, 5]
-        shares = ((scores - least) / max(full - least, 1e-6)).clamp(0, 1)
-        fields = {"gt_classes": rows[:, 6].long(), "gt_weights": rows[:, 7], "gt_ignore": scores <= least}
-        return crop.place(rows[:, 1:5].numpy(), scores=scores, gt_shares=shares, **fields)
-
     def _made_by(self, stream: int, step: int) -> int:
         """How many views each cache of `stream` has been given when `step` is drawn."""
         return math.ceil(views_by(self._cfg, step - self._burn_in * (stream == UNLABELED)) / self._per_step)
@@ -141,12 +142,13 @@ class CachedBatches:
         def encode(crop: Crop, made: int) -> _Encoded:
             if crop.image is None:
                 labels = [copy.deepcopy(crop.labels)]  # each tensor from a loader worker holds a file open
-                weights = self._class_weights[labels[0].gt_classes.numpy()]
+                scores = np.ones(len(labels[0]))
             else:
-                rows = self._label(made * self._per_step + number, crop.image, (made - capacity) * self._per_step)
-                labels = [self._targets(crop, rows[rows[:, 0] == each]) for each in range(self._cfg.SEMISUPNET.PAIRS)]
-                weights = self._class_weights[labels[0].gt_classes.numpy()] * (labels[0].gt_shares >= _SHOWN).numpy()
-            return _Encoded(self._maps(crop.pixels), labels, weights)
+                oldest = (made - capacity) * self._per_step
+                rows = self._teachers.label(made * self._per_step + number, crop.image, oldest)
+                labels = [_targets(crop, rows[rows[:, 0] == each]) for each in range(self._cfg.SEMISUPNET.PAIRS)]
+                scores = labels[0].scores.numpy()
+            return _Encoded(self._maps(crop.pixels), labels, labels[0].gt_classes.numpy(), scores)
 
         first, end = max(0, self._made_by(stream, start) - capacity), self._made_by(stream, self._cfg.SOLVER.MAX_ITER)
         keys = range(first * self._per_step + number, end * self._per_step, self._per_step)
@@ -168,9 +170,13 @@ class CachedBatches:
 
             def draw(stream: int, total: int) -> tuple[Features, list[list[Instances]], float]:
                 own, count = views(stream, step, number), len(range(number, total, self._per_step))
-                mosaics = self._mosaics(own, count, rng, recent=stream == UNLABELED)
+                needed = self._teachers.thresholds() if stream == UNLABELED else None
+                mosaics = self._mosaics(own, count, rng, None if needed is None else needed[0].numpy())
                 by_teacher = zip(*(view.labels for view in own), strict=True)
                 labels = [[mosaic.labels(by_view) for mosaic in mosaics] for by_view in by_teacher]
+                for by_class, images in zip(needed, labels, strict=True) if needed is not None else ():
+                    for image in images:
+                        image.gt_ignore = image.gt_ignore | (image.scores < by_class[image.gt_classes])
                 return join(mosaics, [view.maps for view in own], self._dtype), labels, count / total
 
             features, (truth,), share = draw(LABELED, solver.IMG_PER_BATCH_LABEL)
@@ -184,23 +190,26 @@ class CachedBatches:
             for step in range(start, self._cfg.SOLVER.MAX_ITER):
                 yield (batch(step, number) for number in numbers)
 
-    def _mosaics(self, views: list[_Encoded], count: int, rng: np.random.Generator, *, recent: bool) -> list[Mosaic]:
+    def _mosaics(
+        self, views: list[_Encoded], count: int, rng: np.random.Generator, needed: np.ndarray | None
+    ) -> list[Mosaic]:
         """Each tile shows an object, and each class is drawn about as often as any other.
 
-        With `recent`, a view's chance grows with its number: late views have better labels, and less time to be used.
+        For unlabelled views, `needed` is the score of an object, by class. Their chance grows with their number: late
+        views have better labels, and less time to be used.
         """
-        chances = np.array([view.chance for view in views])
+        least = np.zeros(len(self._class_weights)) if needed is None else needed
+        weights = [self._class_weights[view.classes] * (view.scores >= least[view.classes]) for view in views]
+        chances = np.array([own.sum() / math.sqrt(np.count_nonzero(own) or 1) for own in weights])
         chances[chances == 0] = np.median(chances[chances > 0]) if chances.any() else 1  # background views
-        if recent:
+        if needed is not None:
             chances *= np.arange(1, len(views) + 1)
         chances /= chances.sum()
 
         def pick() -> tuple[int, list[float]]:
             index = int(rng.choice(len(views), p=chances))
-            if not (view := views[index]).chance:
+            if not (own := weights[index]).any():
                 return index, (self._side * rng.random(2)).tolist() * 2
-            return index, view.labels[0].gt_boxes.tensor[
-                rng.choice(len(view.weights), p=view.weights / view.weights.sum())
-            ].tolist()
+            return index, views[index].labels[0].gt_boxes.tensor[rng.choice(len(own), p=own / own.sum())].tolist()
 
         return [Mosaic.draw(self._side, self._stride, pick, rng) for _ in range(count)]

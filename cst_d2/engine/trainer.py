@@ -125,7 +125,7 @@ class CycleTrainer(TrainerBase):
         if not (self.model.stem.is_shared() and self.model.students[0].frozen_modules()):
             raise UserError("INPUT.CACHE.MEGABYTES needs a frozen part that all networks share. Set it to 0.")
         dtype = self.student_optimizer.dtype or torch.float32
-        batches = CachedBatches(cfg, self.data, self._encode, self._voting.label, dtype, processes)
+        batches = CachedBatches(cfg, self.data, self._encode, self._voting, dtype, processes)
         return batches.steps(self.start_iter, rank, processes)
 
     def _encode(self, images: list[torch.Tensor]) -> Features:

@@ -5,7 +5,9 @@ from dataclasses import asdict
 from typing import Any
 
 import numpy as np
+import torch
 from detectron2.engine import HookBase
+from detectron2.structures import Instances
 from detectron2.utils import comm
 from torch import Tensor
 
@@ -53,9 +55,20 @@ class VotingHook(HookBase):
         """What `Voter` gives for the image of the view `number`. The views before `oldest` are in no cache any more."""
         if number not in self._labels:
             with self.trainer.student_optimizer.autocast():
-                self._labels[number] = self._new[number] = self._voter(image)
+                self._labels[number] = self._new[number] = rows = self._voter(image)
+            if quota := self.trainer.model.quota:
+                by_teacher = (rows[rows[:, 0] == each].to(self.trainer.device) for each in range(len(quota.counts)))
+                quota.observe(
+                    [[Instances((1, 1), scores=own[:, 5], gt_classes=own[:, 6].long())] for own in by_teacher]
+                )
         self._labels = {each: rows for each, rows in self._labels.items() if each >= oldest}
         return self._labels[number]
+
+    def thresholds(self) -> Tensor:
+        """(teachers, K): the scores that pseudo-labels need at present."""
+        cfg, quota = self.trainer.cfg, self.trainer.model.quota
+        own = quota.thresholds().cpu() if quota else torch.zeros(cfg.SEMISUPNET.PAIRS, len(self.trainer.data.classes))
+        return own.clamp(min=cfg.SEMISUPNET.BBOX_THRESHOLD)
 
     def after_step(self) -> None:
         if self.trainer.self_training:

@@ -28,7 +28,6 @@ class Targets:
 
     # `gt_boxes` and `gt_classes`; optionally `gt_weights`, `gt_ignore` on what is neither object nor background, and
     # `gt_loose` on objects whose boxes are not to be regressed.
-    # `gt_shares`, from 0 to 1, scale the targets of a dense detector's positive cells.
     # With masks, `gt_masks` and `gt_frames`, which `mask_targets` explains; the bitmap is empty if an object has none.
     instances: list[Instances]
     regress: bool = True

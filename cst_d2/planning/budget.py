@@ -1,6 +1,7 @@
 """Fits a run to `--minutes`, and says how long a plan will take."""
 
 import logging
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -16,6 +17,7 @@ logger = logging.getLogger(__name__)
 _SCORING_SHARE = 0.2  # of the budget, at most
 _FEWEST_VALIDATION_IMAGES = 30
 _FEWEST_STEPS = 40
+_FEWEST_CYCLE_RUN = 600  # steps; before that the default detector is still learning its labelled images fast
 
 
 def fit_to_budget(
@@ -32,6 +34,21 @@ def fit_to_budget(
         cfg, cfg.SOLVER.MAX_ITER if "SOLVER.MAX_ITER" in overrides else _steps_within(seconds, duration), overrides
     )
     return selection
+
+
+def too_short_for_unlabeled(
+    cfg: CfgNode, selection: Selection, speed: Speed, seconds: float, processes: int, overrides: Sequence[Any]
+) -> bool:
+    """Whether the time is better spent on labelled images alone, which give five times the steps. If so, it says so."""
+    plan_schedule(trial := cfg.clone(), _FEWEST_CYCLE_RUN, overrides)
+    needed = speed.seconds(trial, min(len(selection.val.samples), _FEWEST_VALIDATION_IMAGES), processes)
+    if short := cfg.INPUT.CACHE.MEGABYTES > 0 and needed > seconds:
+        logger.warning(
+            "So short a run does better on the labelled images alone. To learn from the unlabelled ones too, leave out "
+            "--minutes or give it at least %d.",
+            math.ceil(needed / 60) + 1,
+        )
+    return short
 
 
 def _thin_validation(selection: Selection, cfg: CfgNode, speed: Speed, seconds: float) -> Selection:

@@ -17,7 +17,7 @@ from cst_d2.data.tile_sizes import labeled_sides
 from cst_d2.data.tiles import as_trained
 from cst_d2.engine.jobs import train
 from cst_d2.engine.launch import launch
-from cst_d2.planning.budget import as_duration, fit_to_budget
+from cst_d2.planning.budget import as_duration, fit_to_budget, too_short_for_unlabeled
 from cst_d2.planning.models import apply_overrides, model_config
 from cst_d2.planning.plan import METHODS, describe_plan, is_dense, plan_run, small_object_side
 from cst_d2.planning.request import Request, record_start, require_same_request
@@ -110,9 +110,12 @@ def start_run(request: Request, out: Path, processes: int = 1, overrides: Sequen
     if request.minutes is not None or cfg.SOLVER.MAX_ITER > _UNTIMED_STEPS:
         speed = _speed(cfg, selection)
         if request.minutes is not None:
-            selection = fit_to_budget(
-                cfg, selection, speed, 60 * request.minutes - (time.monotonic() - began), processes, as_pairs(given)
-            )
+            seconds = 60 * request.minutes - (time.monotonic() - began)
+            budget = speed, seconds, processes, as_pairs(given)
+            if not request.method and method == "cst" and too_short_for_unlabeled(cfg, selection, *budget):
+                method = "supervised"
+                cfg = plan_run(selection, start.preset, method, processes, as_pairs(given), start.model)
+            selection = fit_to_budget(cfg, selection, *budget)
         duration = as_duration(speed.seconds(cfg, len(selection.val.samples), processes)) + " on this machine"
     plan = describe_plan(cfg, selection, duration)
     logger.info("Model %s, method %s, preset %s:\n%s\n", start.model, method, start.preset, plan)

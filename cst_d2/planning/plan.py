@@ -51,9 +51,13 @@ METHODS: dict[str, dict[str, Any]] = {
 _Settle = Callable[[dict[str, Any]], None]
 _EVALUATIONS = 4  # in a short run
 _FEWEST_STEPS = 400  # however large the images
-_BURN_IN = 1 / 3  # of the steps
 _TILES_FROM = 2  # the usual image is cut up if it is this many times as long as the largest input, at the scale needed
 _LARGE_OBJECT = 0.5  # of a tile's side: what all but the largest fiftieth of the objects may span
+
+
+def _burn_in(cfg: CfgNode) -> float:
+    """As a share of the steps. A cached view keeps its first labels, and so those must be good."""
+    return 1 / 2 if cfg.INPUT.CACHE.MEGABYTES else 1 / 3
 
 
 def _box_sides(samples: Sequence[Sample], units: Sequence[int]) -> np.ndarray:
@@ -100,7 +104,7 @@ def plan_run(
     settle({"DATALOADER.NUM_WORKERS": min(4, usable_cores() // processes // (4 if on_cpu else 1))})
 
     # Its epochs of the labelled images or 2 of the unlabelled, whichever is longer.
-    unlabeled_epoch = len(selection.unlabeled.samples) / cfg.SOLVER.IMG_PER_BATCH_UNLABEL / (1 - _BURN_IN)
+    unlabeled_epoch = len(selection.unlabeled.samples) / cfg.SOLVER.IMG_PER_BATCH_UNLABEL / (1 - _burn_in(cfg))
     labeled_epoch = len(samples) / cfg.SOLVER.IMG_PER_BATCH_LABEL
     steps = float(np.clip(max(preset.epochs * labeled_epoch, 2 * unlabeled_epoch), *preset.steps))
     plan_schedule(cfg, 20 * round(max(_FEWEST_STEPS, min(steps, preset.pixel_steps / pixels)) / 20), overrides)
@@ -193,7 +197,7 @@ def plan_schedule(cfg: CfgNode, steps: int, overrides: Sequence[Any]) -> None:
     period = min(math.ceil(total / _EVALUATIONS), 2000)
     settings = {
         "SOLVER.WARMUP_ITERS": min(total // 20, 1000),
-        "SEMISUPNET.BURN_UP_STEP": int(_BURN_IN * total),
+        "SEMISUPNET.BURN_UP_STEP": int(_burn_in(cfg) * total),
         "SEMISUPNET.EMA_KEEP_RATE": round(1 - 10 / max(total, 20), 5),  # it spans a tenth of the run
         "SOLVER.CHECKPOINT_PERIOD": math.ceil(period / 2),
         "SOLVER.PROBE_PERIOD": math.ceil(period / 4),

@@ -149,7 +149,7 @@ class CycleSelfTraining(nn.Module):
 
         # Lines 4-7: every teacher labels the weak view, and each of its boxes gets a consistency.
         outcome.pseudo_labels = batch.pseudo_labels or self.label(batch.weak)
-        if self.quota:
+        if self.quota and not batch.pseudo_labels:  # those of cached views were counted when they were made
             self.quota.observe(outcome.pseudo_labels)
 
         # Lines 11-15: on the strong view, S1 learns from T2 and S2 from T1.

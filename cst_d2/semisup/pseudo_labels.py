@@ -12,7 +12,9 @@ from torch import Tensor
 from cst_d2.modeling.detector import Detector
 from cst_d2.modeling.sharing import View
 from cst_d2.semisup.dcr import js_consistency, l1_consistency
-from cst_d2.semisup.quota import ClassQuota
+from cst_d2.semisup.quota import DECAY, ClassQuota
+
+_COUNTED_VIEWS = 128  # the quota remembers at least so many; with a cache, a step labels few new ones
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,7 +28,9 @@ class PseudoLabeler:
     @classmethod
     def from_config(cls, cfg: CfgNode) -> "PseudoLabeler":
         semi, dcr = cfg.SEMISUPNET, cfg.SEMISUPNET.DCR
-        quota = ClassQuota(share=semi.CLASS_QUOTA, teachers=semi.PAIRS, classes=cfg.MODEL.ROI_HEADS.NUM_CLASSES)
+        cached, classes = cfg.INPUT.CACHE, cfg.MODEL.ROI_HEADS.NUM_CLASSES
+        decay = max(DECAY, 1 - cached.VIEWS_PER_STEP / _COUNTED_VIEWS) if cached.MEGABYTES else DECAY
+        quota = ClassQuota(share=semi.CLASS_QUOTA, teachers=semi.PAIRS, classes=classes, decay=decay)
         measure = l1_consistency if dcr.MEASURE == "l1" else partial(js_consistency, power=dcr.JS_POWER)
         return cls(
             threshold=semi.BBOX_THRESHOLD,

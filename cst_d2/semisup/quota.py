@@ -8,7 +8,7 @@ from torch import Tensor, distributed, nn
 from cst_d2.structures.dataset import Sample
 
 _BINS = 100
-_DECAY = 0.98  # of the score counts, at each step
+DECAY = 0.98
 
 
 class ClassQuota(nn.Module):
@@ -19,9 +19,10 @@ class ClassQuota(nn.Module):
     images: Tensor  # that those counts are from
     _new: Tensor
 
-    def __init__(self, *, share: float, teachers: int, classes: int) -> None:
+    def __init__(self, *, share: float, teachers: int, classes: int, decay: float = DECAY) -> None:
+        """The counts of recent scores shrink by `decay` at each step."""
         super().__init__()
-        self.share = share
+        self.share, self._decay = share, decay
         self.register_buffer("allowed", torch.zeros(classes))
         self.register_buffer("counts", torch.zeros(teachers, classes, _BINS))
         self.register_buffer("images", torch.zeros(()))
@@ -49,6 +50,6 @@ class ClassQuota(nn.Module):
         """Adds the scores that all processes observed in this step to the decayed counts."""
         if comm.get_world_size() > 1:
             distributed.all_reduce(self._new)
-        self.counts.mul_(_DECAY).add_(self._new[:-1].view_as(self.counts))
-        self.images.mul_(_DECAY).add_(self._new[-1])
+        self.counts.mul_(self._decay).add_(self._new[:-1].view_as(self.counts))
+        self.images.mul_(self._decay).add_(self._new[-1])
         self._new.zero_()

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -55,9 +56,12 @@ def label(number, image, oldest):
     return torch.tensor([[0, *box, 0.9, category, 1], [1, *box, 0.3, category, 0.5]]).float()
 
 
+TEACHERS = SimpleNamespace(label=label, thresholds=lambda: torch.tensor([[0.2] * 3, [0.2, 0.4, 0.2]]))
+
+
 def batches(data, settings="", start=0, encoder=None, rank=0, processes=1):
     cfg = tiny_config(f"{SETTINGS} {settings}")
-    cached = CachedBatches(cfg, data, encoder or Encoder(), label, torch.float32, processes)
+    cached = CachedBatches(cfg, data, encoder or Encoder(), TEACHERS, torch.float32, processes)
     return [list(step) for step in cached.steps(start, rank, processes)]
 
 
@@ -92,12 +96,11 @@ def test_the_labels_of_a_mosaic_lie_on_its_objects_at_every_stride(data):
 
 
 def test_the_teachers_boxes_in_whole_images_land_on_the_objects_of_the_mosaics(data):
-    settings = "INPUT.RANDOM_FLIP both SEMISUPNET.BBOX_THRESHOLD 0.2 SEMISUPNET.FULL_SCORE 0.6"
-    for (batch,) in batches(data, settings)[2:]:
+    for (batch,) in batches(data, "INPUT.RANDOM_FLIP both")[2:]:
         for image, first, second in zip(batch.strong.maps["pixels"], *batch.pseudo_labels, strict=True):
             assert_labels_cover_the_blocks(image, first)
-            assert (first.gt_shares == 1).all() and (second.gt_weights == 0.5).all()
-            assert second.gt_shares.tolist() == pytest.approx([(0.3 - 0.2) / (0.6 - 0.2)] * len(first))
+            assert (second.gt_weights == 0.5).all()
+            assert torch.equal(second.gt_ignore, first.gt_ignore | (first.gt_classes == 1))  # 0.3 is under its 0.4
 
 
 def test_an_object_that_its_tile_mostly_cuts_off_is_ignored():
@@ -131,7 +134,7 @@ def test_the_number_of_processes_and_workers_changes_no_batch(data):
 
 def test_kept_views_from_a_loader_worker_hold_no_file_open(data):
     cfg = tiny_config(f"{SETTINGS} SEMISUPNET.UNSUP_LOSS_WEIGHT 0 DATALOADER.NUM_WORKERS 1")
-    steps = CachedBatches(cfg, data, Encoder(), label, torch.float32, 1).steps(0)
+    steps = CachedBatches(cfg, data, Encoder(), TEACHERS, torch.float32, 1).steps(0)
     open_files = [len(os.listdir("/dev/fd")) for step in steps for _ in step]  # noqa: PTH208
     assert max(open_files) < open_files[0] + 20  # with 40 views in the cache
 

@@ -149,6 +149,17 @@ def test_minutes_set_the_length_and_bound_the_validation(data, tmp_path, monkeyp
     assert images[0] < images[1] == 50
 
 
+@pytest.mark.parametrize(("minutes", "method", "pairs"), [(3, None, 1), (3, "cst", 2), (30, None, 2)])
+def test_too_few_minutes_go_to_the_labelled_images_unless_a_method_is_named(
+    minutes, method, pairs, data, tmp_path, monkeypatch
+):
+    speed, planned = Speed(0, 0.1, 0.02, 0.01, encode_test=0.1, detect=0.01, test_megabytes=1, encode_whole=0.2), []
+    monkeypatch.setattr("cst_d2.planning.own_data.measure_speed", lambda *_: speed)
+    monkeypatch.setattr("cst_d2.planning.own_data._launch", lambda cfg, *_: planned.append(cfg.SEMISUPNET))
+    cst_d2.train(**data, labeled_count=4, minutes=minutes, method=method, out=tmp_path, settings=TINY)
+    assert (pairs, pairs - 1) == (planned[0].PAIRS, planned[0].UNSUP_LOSS_WEIGHT)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

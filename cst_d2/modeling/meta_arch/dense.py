@@ -176,8 +176,6 @@ class DenseDetector(Detector):
                 assigned = self.assign(cells, image, usable, labels, targets.progress)
                 rows = assigned.positive.nonzero()[:, 0]
                 cell, matched, quality = usable[rows], assigned.matched[rows], assigned.quality[rows]
-            if labels.has("gt_shares"):
-                quality = quality * labels.gt_shares[matched]
             weights = labels.gt_weights[matched] if labels.has("gt_weights") else torch.ones_like(quality)
             counted[image, cell] = weights
             own = (
