@@ -1,5 +1,6 @@
 """What a config may hold."""
 
+import logging
 import re
 from functools import partial, reduce
 from typing import Any
@@ -81,6 +82,10 @@ def refuse_idle_settings(cfg: CfgNode) -> None:
     for key in _WITHOUT_EFFECT:
         if _value(cfg, key) != _value(stock, key):
             raise UserError(f"{key} has no effect in this trainer. Leave it at {_value(stock, key)!r}.")
+    if not cfg.INPUT.CACHE.MEGABYTES and (len(cfg.SEMISUPNET.VOTE_ZOOMS) > 1 or cfg.SEMISUPNET.CORNERS.MODEL):
+        logging.getLogger(__name__).warning(
+            "Without INPUT.CACHE, pseudo-labels get no votes and no corners, and so they are worse."
+        )
     for key, own in _FASTER_RCNN_PARTS.items():
         if cfg.MODEL.DETECTOR in ("CascadeRCNN", "GFL", "TOOD", "LightGFL") and _value(cfg, key) != own:
             raise UserError(f"{key} has no effect on {cfg.MODEL.DETECTOR}, only on FasterRCNN. Leave it at {own}.")

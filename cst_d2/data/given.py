@@ -66,9 +66,7 @@ def read_given(labeled: Paths, unlabeled: Paths, val: str | Path | None, images:
                 given.unused |= dict.fromkeys(map(str, files), f"images are in the {name} split")
                 used |= files
     if val:
-        given.val, untouched = _usable("Validation", select_split(identify(val).read(images), None, ("val", "test")))
-        if untouched:
-            logger.warning("%d images of %s are model-labelled and unchanged. %s", len(untouched), val, AGREEMENT)
+        given.val = _reported("Validation", read_truth(val, None, images))
     for path in as_paths(unlabeled):
         logger.info("Checking the unlabelled images in %s ...", path)
         given.unlabeled.append(pool := read_unlabeled(path))
@@ -77,13 +75,26 @@ def read_given(labeled: Paths, unlabeled: Paths, val: str | Path | None, images:
     return given
 
 
+def read_truth(path: Path, split: str | None, images: Path | None) -> Dataset:
+    """Labels to score against: the `split`, or else val or test. It warns of those that nobody has reviewed."""
+    dataset, untouched = _with_untouched(select_split(identify(path).read(images), split, ("val", "test")))
+    if untouched:
+        logger.warning("%d images of %s are model-labelled and unchanged. %s", len(untouched), path, AGREEMENT)
+    return dataset
+
+
 def _usable(role: str, labels: Labels) -> tuple[Dataset, set[str]]:
+    dataset, untouched = _with_untouched(labels)
+    return _reported(role, dataset), untouched
+
+
+def _with_untouched(labels: Labels) -> tuple[Dataset, set[str]]:
     """The data set, and the files of its images whose labels are as a model wrote them."""
     dataset, untouched = with_images(labels, decode=True), untouched_images(labels)
     if UNREVIEWED in dataset.classes:  # CVAT's other formats list our tag as a class, and drop it from the images
         dataset = align_classes(dataset, [name for name in dataset.classes if name != UNREVIEWED])
         untouched |= {s.file for s in dataset.samples if s.annotations and is_sealed(s.annotations, dataset.classes)}
-    return _reported(role, dataset), untouched
+    return dataset, untouched
 
 
 def _reported(role: str, dataset: Dataset) -> Dataset:

@@ -13,6 +13,7 @@ from cst_d2.checkpoint.weight_files import read_file
 from cst_d2.data.samples import spread
 from cst_d2.evaluation.diagnostics import Audit, audit
 from cst_d2.evaluation.evaluate import Evaluation, evaluate_each
+from cst_d2.evaluation.gain import counterpart
 from cst_d2.evaluation.results import as_scalars, default_network, save_results
 from cst_d2.utils.run_folder import SUPERVISED
 
@@ -86,7 +87,8 @@ class EvaluationHook(HookBase):
     def _save_if_best(self, evaluations: list[Evaluation], step: int, control_step: int) -> set[str]:
         results = dict(evaluations[0].results)
         control = results.pop(SUPERVISED, None)
-        scored = {"teachers": Best(results[default_network(self.trainer.cfg, results)]["AP"], step, self._settings)}
+        choosing = counterpart(results) if control else default_network(self.trainer.cfg, results)
+        scored = {"teachers": Best(results[choosing]["AP"], step, self._settings)}
         scored |= {"controls": Best(control["AP"], control_step, self._settings)} if control else {}
         return self.trainer.run_checkpointer.save_if_best(scored)
 

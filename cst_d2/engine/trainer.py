@@ -90,7 +90,7 @@ class CycleTrainer(TrainerBase):
         self.losses = LossMeter(data.classes)
         self._writer_hook = WriterHook()
         self._encoder = Encoder(self.device, amp=cfg.SOLVER.AMP.ENABLED)
-        self._voting = VotingHook(Voter(cfg, self.model, data.labeled, self._encode))
+        self._voting = VotingHook(Voter(cfg, self.model, self.data.labeled, self._encode))
         voting = cfg.INPUT.CACHE.MEGABYTES and burn_in_steps(cfg) < self.max_iter
         self.register_hooks([self._voting if voting else None, *self.build_hooks(), self._writer_hook, StopHook()])
 

@@ -38,7 +38,7 @@ class VotingHook(HookBase):
             try:  # now, so that a failure comes early
                 voter.mask_boxes = Sam2(model, side, cfg.MODEL.DEVICE).mask_boxes
             except UserError as error:
-                raise UserError(f'{error} To train without it, add SEMISUPNET.CORNERS.MODEL "".') from error
+                raise UserError(f'{error} To train without it, add --resume SEMISUPNET.CORNERS.MODEL "".') from error
 
     def before_step(self) -> None:
         trainer, voter = self.trainer, self._voter

@@ -1,5 +1,6 @@
 """What the unlabelled images added: the AP over the control's, and how far other validation images would move that."""
 
+from collections.abc import Container
 from typing import Any
 
 import numpy as np
@@ -11,13 +12,18 @@ from cst_d2.utils.run_folder import FUSED, SUPERVISED
 _GROUPS, _STUDENT_T = 12, 2.201  # the latter for 95%, at one degree of freedom fewer
 
 
+def counterpart(networks: Container[str]) -> str:
+    """What the control is compared with: a fusion with a fusion, or one network with one."""
+    return FUSED if FUSED in networks else "teacher1"
+
+
 def gain_over_control(evaluation: Evaluation) -> dict[str, Any]:
-    """`network` is what the control is compared with: a fusion with a fusion, or one network with one.
+    """`network` is the control's `counterpart`.
 
     The 95% `interval` is a jackknife's, which leaves out each twelfth of the images in turn. Neighbours by name are
     often alike, and so stay together. It is None if too few images show an object.
     """
-    network = FUSED if FUSED in evaluation.results else "teacher1"
+    network = counterpart(evaluation.results)
     gain = evaluation.results[network]["AP"] - evaluation.results[SUPERVISED]["AP"]
     samples, classes = evaluation.dataset.samples, evaluation.dataset.classes
     if sum(bool(sample.objects) for sample in samples) < _GROUPS:

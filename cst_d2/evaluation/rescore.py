@@ -7,8 +7,8 @@ from typing import Any, cast
 
 from cst_d2.data.check import log_problems
 from cst_d2.data.classes import align_classes
+from cst_d2.data.given import read_truth
 from cst_d2.data.history import warn_of_seen_images
-from cst_d2.data.readers import read_named_split
 from cst_d2.evaluation.scores import Results, at_threshold, require_scorable, score
 from cst_d2.inference.run import TrainedEnsemble, TrainedRun, load_run
 from cst_d2.inference.snapping import Snapped
@@ -32,7 +32,7 @@ def score_run(
     With `corners`, also those of the default network after SAM 2 has corrected its boxes.
     """
     run = load_run(folder, tile=tile)
-    dataset = read_named_split(data, split, ("val", "test"), images)
+    dataset = read_truth(data, split, images)
     parts = run.members.values() if isinstance(run, TrainedEnsemble) else [run]
     warn_of_seen_images([part.folder for part in parts], dataset)
     log_problems(dataset)

@@ -14,8 +14,9 @@ from zipfile import ZipFile
 
 import numpy as np
 
+from cst_d2.data.outputs import SLASH
 from cst_d2.data.readers.labels import class_name
-from cst_d2.data.readers.paths import SLASH, absolute
+from cst_d2.data.readers.paths import absolute
 from cst_d2.data.readers.review import UNREVIEWED, sealed
 from cst_d2.inference.prediction import Prediction, Write
 from cst_d2.structures.coco import MODEL_LABELLED

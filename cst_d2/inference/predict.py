@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from cst_d2.data.images import VIDEO_SUFFIXES
-from cst_d2.data.readers.paths import OUTPUT_MARKER, absolute, relative_names
+from cst_d2.data.outputs import OUTPUT_MARKER
+from cst_d2.data.readers.paths import absolute, relative_names
 from cst_d2.data.readers.unlabeled import find_media
 from cst_d2.data.video import Video, frame_name
 from cst_d2.inference.batches import area, batched, read_batches

@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from cst_d2.data.images import read_header
-from cst_d2.data.readers.paths import CONVERTED
+from cst_d2.data.outputs import CONVERTED
 from cst_d2.structures.detections import Detections
 
 

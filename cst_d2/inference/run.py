@@ -77,8 +77,9 @@ class Trained(ABC):
 def _pixels(image: ImageInput) -> np.ndarray:
     if not isinstance(image, ImageInput):
         raise UserError(f"An image must be a file, a Pillow image or a NumPy array, not a {type(image).__name__}.")
+    image = Path(image).expanduser() if isinstance(image, str | Path) else image
     pixels = image if isinstance(image, np.ndarray) else read_image(image)
-    if pixels.dtype != np.uint8 or pixels.shape[2:] != (3,):
+    if pixels.dtype != np.uint8 or pixels.shape[2:] != (3,) or not pixels.size:
         raise UserError(f"An image array must be (H, W, 3) 8-bit RGB, not {pixels.shape} {pixels.dtype}.")
     return np.ascontiguousarray(pixels)
 

@@ -7,13 +7,15 @@ from dataclasses import asdict
 from typing import cast
 
 import numpy as np
+from detectron2.config import CfgNode
 
 from cst_d2.data.catalog import load_dataset
-from cst_d2.inference.run import Trained, TrainedEnsemble, TrainedRun
+from cst_d2.inference.run import Trained, TrainedEnsemble, TrainedRun, load_run
 from cst_d2.pseudo_masks.corners import Corners
 from cst_d2.pseudo_masks.segmenters import DEFAULT_MODEL, Sam2
 from cst_d2.structures.dataset import Sample
 from cst_d2.structures.detections import Detections
+from cst_d2.utils.digests import digest
 from cst_d2.utils.errors import UserError
 from cst_d2.utils.files import load_json, write_json
 
@@ -31,23 +33,25 @@ class Snapped(Trained):
         cfg = members[0].cfg
         model, side = cfg.SEMISUPNET.CORNERS.MODEL or DEFAULT_MODEL, cfg.SEMISUPNET.CORNERS.SIZE
         self._sam = Sam2(model, side, cfg.MODEL.DEVICE)
-        key = f"{run.network} of step {', '.join(str(member.step) for member in members)}; {model} at {side}"
+        version = digest([(member.step, member.folder.read_results()) for member in members])[:12]
+        key = f"{run.network} {version}; {model} at {side}"
         if key not in (fitted := load_json(self.folder.corners)):
-            fitted[key] = asdict(self._fit(cfg.DATASETS.TEST))
+            fitted[key] = asdict(self._fit(cfg))
             with suppress(OSError):  # the folder may be another user's
                 write_json(self.folder.corners, fitted)
         self._corners = Corners(**fitted[key])
         logger.info("%s", self._corners.describe(self.classes))
 
-    def _fit(self, test_sets: Sequence[str]) -> Corners:
-        names = [*map(str, self.folder.data.glob("val.json")), *test_sets]
+    def _fit(self, cfg: CfgNode) -> Corners:
+        """With the run's own threshold and tiles, whatever this caller has asked for."""
+        names = [*map(str, self.folder.data.glob("val.json")), *cfg.DATASETS.TEST]
+        network = None if isinstance(self._run, TrainedEnsemble) else self._run.network
+        run = load_run(self.folder.path, network, device=cfg.MODEL.DEVICE)
         try:
             if not names:
                 raise UserError("It had none.")
             samples = load_dataset(names[0]).samples
-            return Corners.fit(
-                samples, lambda _, image: self._run.detect(image), len(self.classes), self._sam.mask_boxes
-            )
+            return Corners.fit(samples, lambda _, image: run.detect(image), len(self.classes), self._sam.mask_boxes)
         except UserError as error:
             raise UserError(
                 f"The first use of --corners needs the validation images of {self.folder.path}. {error}"

@@ -126,7 +126,8 @@ def _plan_image_size(
         "INPUT.MIN_SIZE_TEST": math.ceil(cfg.INPUT.MIN_SIZE_TEST / _aspect(samples)),
         "INPUT.MAX_SIZE_TEST": cfg.INPUT.MAX_SIZE_TEST,
     }
-    given = max((asked[key] for key in asked if key in overrides), default=0)
+    stated = [key for key in asked if key in overrides]
+    given = max((asked[key] for key in [key for key in stated if "MAX" in key] or stated), default=0)
     native = round(float(np.median([long_side(sample) for sample in samples])))
     learned = _tile_size(samples, native, preset, given) if cfg.INPUT.TILES.SIZE < 0 else cfg.INPUT.TILES.SIZE
     settle({"INPUT.TILES.LEARNED": min(learned or native, native)})

@@ -135,7 +135,7 @@ def _inherited(model: str, preset: str, stored: dict[str, Any], weights: Weights
             key for key in stored if key.startswith("MODEL.") and not key.endswith(_OWN) and key not in _OWN_KEYS
         )
         changed = [key for key in network if key in known and json.dumps(stored[key]) != json.dumps(known[key])]
-        planned = _SIZES if model == DEFAULT_MODEL else _SIZES + _ANCHORS
+        planned = (*_SIZES, "INPUT.TILES.SIZE", *(() if model == DEFAULT_MODEL else _ANCHORS))
         usable = (key for key in changed if model != DEFAULT_MODEL or not key.startswith(NOT_FROZEN_VIT))
         return {key: stored[key] for key in (*usable, *_PIXELS, *planned) if key in stored}
     if weights.classes is None:  # Detectron2's and Unbiased Teacher's detectors have the paper's anchors

@@ -51,6 +51,7 @@ def fitting_samples(samples: Sequence[Sample]) -> list[Sample]:
 def matched(found: Detections, sample: Sample) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """A few of the sample's boxes, with each class in turn; their classes; and the detected box nearest to each."""
     boxes, classes = as_arrays(sample.objects)
+    boxes = boxes.clip(0, (sample.width, sample.height) * 2)  # those of a tile may reach beyond it
     iou = np.column_stack([box_iou(boxes, found.boxes), np.zeros(len(boxes))])
     rows = np.flatnonzero(iou.max(axis=1) > LEAST_IOU)
     turn = np.tril(classes[rows, None] == classes[rows]).sum(axis=1)

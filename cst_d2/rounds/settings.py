@@ -16,7 +16,7 @@ from cst_d2.config.models import MODELS, preset_for
 from cst_d2.ensemble.ensemble import Ensemble
 from cst_d2.planning.models import apply_overrides, model_config
 from cst_d2.planning.plan import METHODS, default_preset
-from cst_d2.pseudo_masks.segmenters import DEFAULT_MODEL
+from cst_d2.pseudo_masks.segmenters import DEFAULT_MODEL, ELLIPSE
 from cst_d2.utils.dotted import as_pairs, flatten
 from cst_d2.utils.errors import UserError
 
@@ -152,6 +152,7 @@ def _complete(settings: Settings, folder: Path, preset: str) -> None:
             min(data.labeled_count, data.unlabeled_count) >= 0,
             "DATA.LABELED_COUNT and UNLABELED_COUNT cannot be negative",
         ),
+        (not settings.corners or settings.mask_model != ELLIPSE, "CORNERS needs a SAM 2 model as MASK_MODEL"),
         (0 < data.hold_out < 1, "DATA.HOLD_OUT must lie between 0 and 1"),
         (0 < tune.length <= 100, "FINE_TUNE.LENGTH must be above 0, and at most 100"),
         (0 <= tune.labeled_share <= 0.9, "FINE_TUNE.LABELED_SHARE must be between 0 and 0.9"),

@@ -41,6 +41,12 @@ def _gradients(network: Detector) -> list[Tensor]:
     return [each.grad for each in network.parameters() if each.grad is not None]
 
 
+def _are_twins(control: Detector, student: Detector) -> bool:
+    """They are until the student has seen an unlabelled image. A resumed run may return to the burn-in after that."""
+    pairs = zip(control.parameters(), student.parameters(), strict=True)
+    return torch.equal(*[pair for pair in pairs if pair[0].requires_grad][-1])
+
+
 def _share_after_loading(model: "CycleSelfTraining", _: Any) -> None:
     model.stem.share()
 
@@ -134,17 +140,18 @@ class CycleSelfTraining(nn.Module):
 
         # Lines 8-10: every student learns from the weak and the strong view of the labelled images.
         labeled, truth = self.stem.view(batch.labeled), Targets(batch.targets, progress=batch.progress)
+        twins = not batch.strong and any(map(_are_twins, self.control_students, self.students))
         for number, student in enumerate(self.students, start=1):
             learn(f"student{number}/labeled", student.losses(labeled(student), truth), batch.labeled_share)
             if not batch.strong:
-                if self.control_students:  # until the burn-in ends it is the same network, with the same gradient
+                if twins:  # and so they have the same gradient
                     torch._foreach_copy_(_gradients(self.control_students[number - 1]), _gradients(student))
                 if finished:
                     finished(student)
+        for number, control in enumerate(() if twins else self.control_students, start=1):
+            learn(f"control{number}/control", control.losses(labeled(control), truth), batch.labeled_share)
         if not batch.strong:  # burn-in
             return outcome
-        for number, control in enumerate(self.control_students, start=1):
-            learn(f"control{number}/control", control.losses(labeled(control), truth), batch.labeled_share)
         del labeled, truth
 
         # Lines 4-7: every teacher labels the weak view, and each of its boxes gets a consistency.

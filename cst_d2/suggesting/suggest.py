@@ -11,7 +11,7 @@ import numpy as np
 from cst_d2.data.history import History, read_history
 from cst_d2.data.identity import Identity
 from cst_d2.data.images import read_image
-from cst_d2.data.readers.paths import OUTPUT_MARKER
+from cst_d2.data.outputs import OUTPUT_MARKER
 from cst_d2.inference.batches import read_batches
 from cst_d2.inference.predict import require_empty
 from cst_d2.inference.prediction import Prediction

@@ -22,8 +22,8 @@ from label_files import (
 )
 
 from cst_d2.data.check import check_data, read_everything
+from cst_d2.data.outputs import OUTPUT_MARKER
 from cst_d2.data.readers import find_images, read_labels, read_unlabeled
-from cst_d2.data.readers.paths import OUTPUT_MARKER
 from cst_d2.utils.errors import UserError
 
 RECTANGLE = ("cat", "rectangle", [BOX[:2], BOX[2:]])

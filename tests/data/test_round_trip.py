@@ -17,9 +17,10 @@ from pictures import labeled, names, photos, save, scene, start
 from PIL import Image
 
 from cst_d2.data.images import read_image
+from cst_d2.data.outputs import OUTPUT_MARKER
 from cst_d2.data.readers import read_labels
-from cst_d2.data.readers.paths import OUTPUT_MARKER
 from cst_d2.data.selection import select_images
+from cst_d2.data.sources import sources
 from cst_d2.inference.prediction import Prediction
 from cst_d2.inference.writers import WRITERS
 from cst_d2.planning.request import Request
@@ -202,3 +203,22 @@ def test_a_run_with_more_labels_keeps_the_given_validation_set(tmp_path):
     assert Path(earlier.continued(Request(labeled=[old, "new.json"])).val) == val
     assert earlier.continued(Request(labeled="other.json")).val is None
     assert earlier.continued(Request(labeled=old, val="own.json")).val == "own.json"
+
+
+@pytest.mark.parametrize(
+    "placed", ["batch/images/cam1/frame_0002.jpg", "batch/converted/cam1/frame_0002.png", "cvat/cam1~~frame_0002.jpg"]
+)
+def test_an_image_that_was_sent_out_for_labelling_has_the_source_of_its_original(placed, tmp_path):
+    (tmp_path / "batch").mkdir()
+    (tmp_path / "batch" / OUTPUT_MARKER).touch()
+    pool = [f"pool/cam{camera}/frame_000{number}.jpg" for camera in (0, 1) for number in (1, 2)]
+    copy, other_video, _, own_video, _ = sources([str(tmp_path / each) for each in (placed, *pool)])
+    assert copy.scene == own_video.scene != other_video.scene
+
+
+def test_frames_of_one_folder_stay_one_video_over_several_batches(tmp_path):
+    for number in (1, 2):
+        (tmp_path / f"batch{number}").mkdir()
+        (tmp_path / f"batch{number}" / OUTPUT_MARKER).touch()
+    first, second = sources([str(tmp_path / f"batch{number}/images/frame_{number}.jpg") for number in (1, 2)])
+    assert first.scene and first == second

@@ -44,6 +44,12 @@ def test_tiles_are_planned_where_the_objects_need_them_whatever_the_number_of_pi
     assert planned(scene(5000, 4000, (0, 0, 64, 64)), overrides=["INPUT.TILES.SIZE", 800]).MAX_SIZE_TEST == 384
 
 
+def test_with_the_sizes_of_an_earlier_run_the_tiles_are_the_same():
+    first = planned(wide := scene(5000, 2000, (0, 0, 64, 64)))
+    sizes = [each for key in ("MIN_SIZE_TEST", "MAX_SIZE_TEST") for each in (f"INPUT.{key}", first[key])]
+    assert planned(wide, overrides=sizes).TILES.LEARNED == first.TILES.LEARNED
+
+
 def test_each_labelled_image_is_cut_by_the_size_of_its_own_objects():
     samples = [scene(1024, 900, (0, 0, side, side)) for side in (20, 40, 160)] + [scene(1024, 900), scene(190, 99)]
     assert labeled_sides(tiny_config(TILED), samples) == [128, 256, 1024, 128, 190]

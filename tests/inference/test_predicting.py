@@ -165,3 +165,10 @@ def test_yolo_output_has_the_splits_that_ultralytics_needs_but_no_validation_set
 def test_the_command_prints_the_packages_version():
     name, version = CliRunner().invoke(app, ["--version"]).stdout.split()
     assert name == "cst-d2" and f'version = "{version}"' in (ROOT / "pyproject.toml").read_text()
+
+
+def test_eval_warns_of_labels_that_are_as_a_model_wrote_them_also_in_a_copy(folder, detector, photos, tmp_path, caplog):
+    out = cst_d2.predict(detector, photos, out=tmp_path / "out")
+    (out / "copy.json").write_bytes((out / "predictions.json").read_bytes())
+    cst_d2.evaluate(folder, out / "copy.json")
+    assert "model-labelled and unchanged" in caplog.text

@@ -40,7 +40,9 @@ def val(tmp_path, monkeypatch):
             self.mask_boxes = lambda image, boxes: (own := truth[image.tobytes()])[box_iou(boxes, own).argmax(axis=1)]
 
     monkeypatch.setattr("cst_d2.inference.snapping.Sam2", Segmenter)
-    monkeypatch.setattr(TrainedRun, "detect_batch", lambda _, images: list(map(detect, images)))
+    monkeypatch.setattr(
+        TrainedRun, "detect_batch", lambda run, images: [detect(each).above(run.threshold) for each in images]
+    )
     monkeypatch.setattr(
         TrainedRun,
         "detect_by_network",
@@ -56,6 +58,7 @@ def test_eval_shows_the_gain_as_a_further_network(val, tmp_path):
 
 def test_once_fitted_it_needs_no_validation_images(val, tmp_path):
     image, truth = read_image(val.samples[0].file), as_arrays(val.samples[0].objects)[0]
+    assert not len(cst_d2.load(tmp_path / "run", threshold=0.95, corners=True)(image))  # which must not spoil the fit
     first = cst_d2.load(tmp_path / "run", corners=True)(image).pred_boxes.tensor
     assert box_iou(first.numpy(), truth).diagonal().min() > 0.9
     assert next(iter(json.loads((tmp_path / "run/corners.json").read_text()).values()))["weights"][0] == 0.75

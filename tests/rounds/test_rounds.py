@@ -184,7 +184,7 @@ def test_with_corners_the_members_learn_from_the_moved_boxes(copy, worked, monke
     segmenter = SimpleNamespace(mask_boxes=lambda _, boxes: boxes + np.tile(boxes[:, 2:] - boxes[:, :2], 2) / 16)
     monkeypatch.setattr("cst_d2.rounds.pipeline.Sam2", lambda _: segmenter)
     monkeypatch.setattr(Corners, "fit", lambda *given: Corners([[0] * 4] * given[2], [0.5] * given[2]))
-    run_rounds(settings_in(copy, "CORNERS", "True"), run := copy / "run")
+    run_rounds(replace(settings_in(copy), corners=True), run := copy / "run")
     assert worked == ["round0/ensemble.corners", *STAGES[6:]]
     plain, moved = (
         np.array([each["bbox"] for each in read(run / "round0" / name / "pseudo_labels.json")["annotations"]])
@@ -217,6 +217,7 @@ def test_trained_on_the_validation_images_a_round_has_no_scores(copy, caplog):
     ("words", "message"),
     [
         ("FUSION.IUO 0.5", "no setting named FUSION.IUO"),
+        ("CORNERS True", "needs a SAM 2 model"),
         ("ROUNDS two", "ROUNDS takes a value like 1"),
         ("MEMBERS.tood.WEIGHT 2", "no setting named MEMBERS.tood.WEIGHT"),
         ("DATA labels.json", "DATA takes further keys"),

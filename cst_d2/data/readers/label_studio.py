@@ -5,9 +5,10 @@ from typing import Any
 from urllib.parse import parse_qs, unquote, urlsplit
 
 from cst_d2.data.images import IMAGE_SUFFIXES
+from cst_d2.data.outputs import output_around
 from cst_d2.data.readers.finder import Finder
 from cst_d2.data.readers.labels import Files, Labels, Record, flag, looks_like, parsing, read_json, stated_size
-from cst_d2.data.readers.paths import descend, output_around
+from cst_d2.data.readers.paths import descend
 from cst_d2.data.readers.review import Reviewed
 from cst_d2.data.readers.shapes import Shape, as_objects, ellipse, enclosing, rotated_box
 

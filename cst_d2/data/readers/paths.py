@@ -8,14 +8,12 @@ from functools import cache, lru_cache
 from pathlib import Path
 
 from cst_d2.data.images import IMAGE_SUFFIXES, UNSUPPORTED_SUFFIXES, is_image
+from cst_d2.data.outputs import OUTPUT_MARKER
 from cst_d2.data.readers.split_names import mentioned_split
 from cst_d2.utils.errors import UserError
 
 logger = logging.getLogger(__name__)
-OUTPUT_MARKER = ".cst_d2_output"  # an empty file in each folder that `predict` writes
 PICTURES = "pictures"  # in such a folder: copies of the images with boxes drawn on them
-CONVERTED = "converted"  # in such a folder: copies of the images that a browser cannot show
-SLASH = "~~"  # stands for / in the image names that CVAT is given
 IMAGE_LIKE = IMAGE_SUFFIXES | UNSUPPORTED_SUFFIXES
 OWN_OUTPUT = "images in folders that cst-d2 wrote are left out unless the folder is named"
 UNSUPPORTED = "images of a kind that is not read are left out (convert them to PNG, JPEG or TIFF)"
@@ -79,11 +77,6 @@ def own_output(root: Path) -> Callable[[Path], bool]:
         return root in folder.parents and ((folder / OUTPUT_MARKER).exists() or inside(folder.parent))
 
     return inside
-
-
-def output_around(path: Path) -> Path | None:
-    """The folder that `predict` or `suggest` wrote, if `path` is one or lies in one."""
-    return next((each for each in (path, *path.parents) if os.path.exists(each / OUTPUT_MARKER)), None)  # noqa: PTH110
 
 
 def find_images(paths: Iterable[Path]) -> list[Path]:

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
+from cst_d2.data.outputs import output_around
 from cst_d2.data.readers.labels import Labels, Record, read_lines
-from cst_d2.data.readers.paths import output_around
 from cst_d2.structures.dataset import Annotation, as_arrays
 from cst_d2.utils.digests import digest, file_digest
 
@@ -44,7 +44,8 @@ def is_sealed(labels: Sequence[Annotation], classes: Sequence[str]) -> bool:
 
 
 def _line(out: Path, file: Path) -> str:
-    return digest([file.relative_to(out).as_posix(), file_digest(file)])[:32]
+    """A JSON file names its images itself, so a copy of it is the same labels."""
+    return digest([file.relative_to(out).as_posix() * (file.suffix != ".json"), file_digest(file)])[:32]
 
 
 def mark_model_labelled(out: Path, file: Path) -> None:
