@@ -94,7 +94,7 @@ def _as_originals(files: Sequence[str]) -> list[str]:
     in_output = cache(lambda folder: output_around(Path(folder)) is not None)
     parts = [os.path.split(file) for file in files]
     tails = {
-        at: re.split(f"/(?:images|{CONVERTED})/", file.replace(SLASH, "/"))[-1]
+        at: re.split(f"/(?:images|{CONVERTED})/", name if SLASH in name else file)[-1]
         for at, (file, (folder, name)) in enumerate(zip(files, parts, strict=True))
         if SLASH in name or in_output(folder)
     }
@@ -108,7 +108,7 @@ def _as_originals(files: Sequence[str]) -> list[str]:
             homes[kind][folder] = None
     originals = list(files)
     for at, tail in tails.items():
-        below, name = os.path.split(f"/{tail}")
+        below, name = os.path.split("/" + tail.replace(SLASH, "/").removeprefix(f"{CONVERTED}/"))
         fitting = (home for kind in kinds(name) for home in homes[kind] if home.endswith(below.rstrip("/")))
         originals[at] = f"{next(fitting, below)}/{name}"
     return originals

@@ -48,7 +48,8 @@ class ProgressHook(HookBase):
 
     def after_step(self) -> None:
         trainer, step, storage = self.trainer, self.trainer.step, self.trainer.storage
-        if step == burn_in_steps(trainer.cfg) + 1:  # steps get slower here
+        # Steps get slower after the burn-in, and the first of each phase also fills a cache.
+        if step - burn_in_steps(trainer.cfg) in (1, 2) or step == trainer.start_iter + 2:
             self._seconds.clear()
         self._seconds.append(time.monotonic() - self._began)
         left = self._seconds_left()
