@@ -18,6 +18,7 @@ from cst_d2.structures.mask_grids import under_box
 
 _LONGEST = 60  # letters in a caption
 _SIDES = (640, 1920, 8000)  # of a picture: the least, the usual most, and the most if the boxes are small
+_COVERED = 0.2  # the share of a picture that captions may hide
 _VISIBLE = 32  # pixels of the median box
 
 
@@ -98,7 +99,16 @@ def annotated(image: np.ndarray, found: Detections, classes: Sequence[str], *, s
         box = max(1.0, np.median(np.sqrt((found.boxes[:, 2:] - found.boxes[:, :2]).prod(axis=1)))) / own
         side = max(side, min(round(_VISIBLE / box), own, _SIDES[2]))
         text_size = min(side // 50, round(box * side / 3))
-    return draw(image, found, score_captions(found, classes), long_side=side, text_size=max(11, text_size))
+    captions, text_size = score_captions(found, classes), max(11, text_size)
+    if 0.7 * text_size**2 * sum(map(len, captions)) > _COVERED * side**2 * min(image.shape[:2]) / own:
+        captions = class_captions(found, classes)
+    return draw(image, found, captions, long_side=side, text_size=text_size)
+
+
+def class_captions(found: Detections, classes: Sequence[str]) -> list[str]:
+    """A name on the first box of each class alone, where more captions would hide the picture."""
+    named = np.unique(found.classes, return_index=True)[1]
+    return [classes[each] * (at in named) for at, each in enumerate(found.classes)]
 
 
 def score_captions(found: Detections, classes: Sequence[str]) -> list[str]:

@@ -6,10 +6,9 @@ from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 
-import numpy as np
 from PIL import Image, ImageDraw
 
-from cst_d2.inference.drawing import draw, font_for, one_line
+from cst_d2.inference.drawing import class_captions, draw, font_for, one_line
 from cst_d2.inference.prediction import Prediction, Write
 
 FIRST_SHEET = "contact_sheet.jpg"
@@ -24,8 +23,7 @@ def contact_sheets(out: Path, classes: list[str]) -> Iterator[Write]:
     ranks, sheets = count(1), count(1)
 
     def write(image: Prediction) -> None:
-        named = np.unique(image.found.classes, return_index=True)[1]  # more captions would hide the picture
-        captions = [classes[each] * (at in named) for at, each in enumerate(image.found.classes)]
+        captions = class_captions(image.found, classes)
         name = image.name.name if len(image.name.name) <= 32 else f"{image.name.name[:15]}…{image.name.name[-16:]}"
         cells.append((draw(image.pixels, image.found, captions, long_side=_CELL), one_line(f"{next(ranks)}  {name}")))
         if len(cells) == _PER_SHEET:
