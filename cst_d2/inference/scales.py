@@ -16,7 +16,7 @@ _NOISE = 0.25  # a score that is no evidence
 _FEWEST, _USUAL, _MANY, _MOST = 2, 4, 12, 32  # probes; four cost as much as one tile
 _COMPARED = 3  # tiles of each of two sides
 _ENOUGH = 0.7  # new evidence: about one sure object
-_PROMISING = 0.06  # new evidence for each probe
+_PROMISING = 0.03  # new evidence for each probe
 _BLANK = 0.04  # evidence in the whole image: less than one box with a score of 0.4
 _CUT = 0.4  # the weight of a box that a window's edge cuts, since it may be a part of something large
 _CELL = 32  # pixels in which a probe's contrast is measured
@@ -75,10 +75,10 @@ class ScaleSearch:
         """The windows of the best probes, if tiles of this `side` seem to show objects that the whole image does not.
 
         The whole image is kept after few probes if it has sure objects of the usual size, and after more if they are
-        small or unsure.
+        small or unsure. A much larger image always gets many: a wide scene may hold a few large objects too.
         """
         places, known, shrunk = self._places(side // 2), self._known.sum(), max(self.image.shape[:2]) / side
-        for_size = min(_MANY if shrunk > 3 else _USUAL, _USUAL / max(self._relative_size(), 0.1) ** 3)
+        for_size = _MANY if shrunk > 3 else min(_USUAL, _USUAL / max(self._relative_size(), 0.1) ** 3)
         for_doubt = 0.5 * shrunk / known if known >= _BLANK else _MANY
         fewest = min(len(places), round(max(_FEWEST, for_size, for_doubt)))
         gains: list[float] = []

@@ -103,6 +103,6 @@ def judge(run: Record, *, shared: bool = False) -> Verdict:
             improving and own
         )
     if weak and own:
-        advice = f"Label more images of {_listed(weak[:3])}. This detects objects, and gives you boxes to correct:"
-        return Verdict(findings, [*steps, (advice, predict)])
+        advice = f"Label more images of {_listed(weak[:3])}. This picks them, with boxes to correct:"
+        steps.append((advice, f"cst-d2 suggest IMAGES --run {folder} --count 20 --out label_next"))
     return Verdict(findings, [*steps, ("To detect objects in new images:", predict)])

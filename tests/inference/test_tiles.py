@@ -80,7 +80,7 @@ def test_an_empty_image_gives_nothing():
 def test_a_close_up_with_more_pixels_is_seen_whole_after_a_few_probes():
     boxes = 4 * np.array(scattered(64, 64, seed=0))
     found, cost = detect_in(drawn(boxes, 256, 256))
-    assert found == boxes.tolist() and cost <= 2.5
+    assert found == boxes.tolist() and cost <= 4.25  # the whole image, and 13 probes of a quarter
 
 
 def test_a_wide_scene_with_more_pixels_gets_larger_tiles():

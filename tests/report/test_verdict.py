@@ -36,7 +36,7 @@ def test_each_class_is_graded_by_its_counts_and_the_weakest_is_the_one_to_label(
         "The validation images show too few objects to judge dog.",
         "It had stopped improving: AP went from 30.0 at step 75 to 30.2 at the end.",
     ]
-    assert len(said.steps) == 1 and "cat, bee" in said.steps[0][0]
+    assert "cat, bee" in said.steps[0][0] and [each.split()[1] for _, each in said.steps] == ["suggest", "predict"]
 
 
 @pytest.mark.parametrize("name", ["run", "my run; rm x", "-run"])
