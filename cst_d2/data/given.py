@@ -66,7 +66,7 @@ def read_given(labeled: Paths, unlabeled: Paths, val: str | Path | None, images:
                 given.unused |= dict.fromkeys(map(str, files), f"images are in the {name} split")
                 used |= files
     if val:
-        given.val = _reported("Validation", read_truth(val, None, images))
+        given.val = _reported("Validation", read_truth(Path(val), None, images))
     for path in as_paths(unlabeled):
         logger.info("Checking the unlabelled images in %s ...", path)
         given.unlabeled.append(pool := read_unlabeled(path))
