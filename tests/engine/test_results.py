@@ -78,7 +78,10 @@ def test_the_time_left_does_not_follow_a_slow_evaluation(tmp_path, monkeypatch):
     clock = SimpleNamespace(now=0)
     monkeypatch.setattr("cst_d2.engine.hooks.time", SimpleNamespace(monotonic=lambda: clock.now))
     cfg = tiny_config("SOLVER.MAX_ITER 10 SEMISUPNET.UNSUP_LOSS_WEIGHT 0")
-    hook, trainer = ProgressHook(), SimpleNamespace(cfg=cfg, step=0, max_iter=10, data_seconds=0, log_due=True)
+    hook, trainer = (
+        ProgressHook(),
+        SimpleNamespace(start_iter=0, cfg=cfg, step=0, max_iter=10, data_seconds=0, log_due=True),
+    )
     hook.trainer, trainer.device = trainer, torch.device("cpu")
     with EventStorage() as trainer.storage, ExitStack() as trainer.cleanup:
         hook.before_train()
