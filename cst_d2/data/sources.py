@@ -4,12 +4,11 @@ import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from functools import cache, lru_cache
-from pathlib import Path
+from functools import lru_cache
 from typing import NamedTuple
 
 from cst_d2.data.images import VIDEO_SUFFIXES
-from cst_d2.data.outputs import CONVERTED, SLASH, output_around
+from cst_d2.data.outputs import as_originals
 
 _UPLOADED = re.compile(r"^(?!(?:19|20)\d{6})[0-9a-f]{8}(?:-|__)")  # Label Studio's prefix, but no date
 _EXPORTED = re.compile(r"(?:[_.-](?:jpe?g|png|bmp|tiff?|webp|heic))+$")  # Roboflow turns NAME.jpg into NAME_jpg
@@ -59,7 +58,7 @@ class Source(NamedTuple):
 
 def sources(files: Sequence[str]) -> list[Source]:
     """For each file, the keys that it shares with its siblings among `files`. A mere number makes no siblings."""
-    files = _as_originals(files)
+    files = as_originals(files)
     folders = [os.path.dirname(file) for file in files]  # noqa: PTH120
     stems = [_UPLOADED.sub("", os.path.splitext(os.path.basename(file))[0].lower()) for file in files]  # noqa: PTH119, PTH122
     copied = [_group(_AUGMENTED, stem) for stem in stems]
@@ -87,31 +86,6 @@ def sources(files: Sequence[str]) -> list[Source]:
         Source(name if name in originals else None, folder if scene in ambiguous else scene)
         for folder, name, scene in zip(folders, names, scenes, strict=True)
     ]
-
-
-def _as_originals(files: Sequence[str]) -> list[str]:
-    """The images that `suggest` or `predict` wrote, or CVAT exported, get the folders that they came from."""
-    in_output = cache(lambda folder: output_around(Path(folder)) is not None)
-    parts = [os.path.split(file) for file in files]
-    tails = {
-        at: re.split(f"/(?:images|{CONVERTED})/", name if SLASH in name else file)[-1]
-        for at, (file, (folder, name)) in enumerate(zip(files, parts, strict=True))
-        if SLASH in name or in_output(folder)
-    }
-
-    def kinds(name: str) -> tuple[str, str]:
-        return (stem := name.rpartition(".")[0]), re.sub(r"\d+", "0", stem)
-
-    homes: dict[str, dict[str, None]] = defaultdict(dict)  # the folders that hold a name, or one of its series
-    for at, (folder, name) in enumerate(parts if tails else ()):
-        for kind in kinds(name) if at not in tails else ():
-            homes[kind][folder] = None
-    originals = list(files)
-    for at, tail in tails.items():
-        below, name = os.path.split("/" + tail.replace(SLASH, "/").removeprefix(f"{CONVERTED}/"))
-        fitting = (home for kind in kinds(name) for home in homes[kind] if home.endswith(below.rstrip("/")))
-        originals[at] = f"{next(fitting, below)}/{name}"
-    return originals
 
 
 def _group(pattern: re.Pattern[str], text: str) -> str | None:

@@ -2,11 +2,9 @@
 
 import json
 import logging
-import math
 import os
 from itertools import product
 from pathlib import Path
-from statistics import median
 from typing import Any
 
 import torch
@@ -18,14 +16,14 @@ from cst_d2.checkpoint.weight_files import State
 from cst_d2.export.onnx_graph import to_onnx
 from cst_d2.inference.limits import Crowding
 from cst_d2.inference.run import Trained, TrainedRun, load_run
+from cst_d2.inference.tiles import trained_tile
 from cst_d2.modeling.build import build_detector
 from cst_d2.modeling.detector import Detector
 from cst_d2.modeling.heads.roi_heads import WeightedROIHeads
 from cst_d2.modeling.heads.rpn import SampledRPN
 from cst_d2.modeling.meta_arch.dense import DenseDetector
-from cst_d2.structures.tiles import LEAST_TILES
 from cst_d2.utils.errors import UserError
-from cst_d2.utils.files import load_json, replacing, write_json, write_text
+from cst_d2.utils.files import replacing, write_json, write_text
 
 FORMATS = ("detectron2", "onnx")
 _REPLACED_METHODS = {  # both formats have code of their own for these steps
@@ -64,7 +62,7 @@ def export_run(run: Trained, format: str, out: Path, *, batch: bool = False) -> 
     if os.path.lexists(out) and not (format == "detectron2" and out.is_dir() and not any(out.iterdir())):
         raise UserError(f"{out} already exists. Remove it, or export to another path.")
     _require_exportable(run.detectors[0], run.cfg, format)
-    if tile := _tile_side(run):
+    if tile := trained_tile(run.cfg, run.folder):
         logger.warning(
             "The run was trained on tiles of %d pixels, and an export shrinks whatever it is given to the size of one. "
             "Give it windows of that size, or use `cst-d2 predict`.",
@@ -72,14 +70,6 @@ def export_run(run: Trained, format: str, out: Path, *, batch: bool = False) -> 
         )
     states = [{name: tensor.cpu().contiguous() for name, tensor in each.state_dict().items()} for each in run.detectors]
     return _write_onnx(run, states, out, batch) if format == "onnx" else _write_detectron2(run, states[0], out)
-
-
-def _tile_side(run: TrainedRun) -> int:
-    """In the images' own pixels; 0 unless the run's usual labelled image was cut up."""
-    tiles, images = run.cfg.INPUT.TILES, load_json(run.folder.data / "labeled.json").get("images")
-    side = tiles.SIZE if tiles.SIZE >= 0 else tiles.LEARNED
-    usual = median(max(each["width"], each["height"]) for each in images) if images else math.inf
-    return side if usual > LEAST_TILES * side else 0
 
 
 def _require_exportable(teacher: Detector, cfg: CfgNode, format: str) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from cst_d2.data.images import VIDEO_SUFFIXES
-from cst_d2.data.outputs import OUTPUT_MARKER
+from cst_d2.data.outputs import OUTPUT_MARKER, PICTURES
 from cst_d2.data.readers.paths import absolute, relative_names
 from cst_d2.data.readers.unlabeled import find_media
 from cst_d2.data.video import Video, frame_name
@@ -24,7 +24,7 @@ from cst_d2.utils.console import progress_bar
 from cst_d2.utils.errors import UserError
 
 logger = logging.getLogger(__name__)
-_PICTURES, _VIDEOS = "pictures", "videos"
+_VIDEOS = "videos"
 _IMAGE_FORMATS, _VIDEO_FORMATS = ["coco"], ["csv", "counts"]  # the defaults; a data set of every frame would be huge
 
 
@@ -99,7 +99,7 @@ def require_empty(out: Path) -> None:
 def is_own_output(path: Path) -> bool:
     """An output folder, or any of its pictures: a shell's wildcard names them along with the user's images."""
     path = absolute(path)
-    folders = [path, *(folder.parent for folder in (path, *path.parents) if folder.name in (_PICTURES, _VIDEOS))]
+    folders = [path, *(folder.parent for folder in (path, *path.parents) if folder.name in (PICTURES, _VIDEOS))]
     return any((folder / OUTPUT_MARKER).exists() for folder in folders)
 
 
@@ -120,7 +120,7 @@ class _Job:
         self._write(image, formats)
         self.files += 1
         if self._pictures:
-            file = with_folder(self._out / _PICTURES / image.name.with_suffix(".jpg"))
+            file = with_folder(self._out / PICTURES / image.name.with_suffix(".jpg"))
             annotated(image.pixels, image.found, self._run.classes).save(file, quality=90)
 
     def video(

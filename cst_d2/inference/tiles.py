@@ -110,6 +110,14 @@ def set_tiles(cfg: CfgNode, folder: RunFolder, size: int | None) -> None:
         tiles.OBJECT_SIZES = usual_object_sizes(labeled, 0)
 
 
+def trained_tile(cfg: CfgNode, folder: RunFolder) -> int:
+    """The side of a run's tiles, in the images' own pixels; 0 if its usual labelled image was seen whole."""
+    if not (labeled := _stored_samples(folder, "labeled")):
+        return max(cfg.INPUT.TILES.SIZE, 0)
+    usual = round(float(np.median([long_side(sample) for sample in labeled])))
+    return side if (side := sides_for(cfg, usual)[-1]) < usual else 0
+
+
 def _stored_samples(folder: RunFolder, role: str) -> list[Sample]:
     """The sizes and boxes in a run's data folder, whose images may be long gone."""
     content = load_json(folder.data / f"{role}.json")

@@ -10,10 +10,11 @@ from helpers import detections, tiny_config
 from cst_d2.inference.montages import photo_windows
 from cst_d2.inference.predictor import prepare_image
 from cst_d2.inference.seams import join_tiles
-from cst_d2.inference.tiles import detect_large, set_tiles
+from cst_d2.inference.tiles import detect_large, set_tiles, trained_tile
 from cst_d2.structures.detections import Detections
 from cst_d2.structures.tiles import windows
 from cst_d2.utils.errors import UserError
+from cst_d2.utils.files import write_json
 from cst_d2.utils.run_folder import RunFolder
 
 SIZES = "INPUT.MAX_SIZE_TEST 64 INPUT.TILES.OBJECT_SIZES (0.1,0.16)"
@@ -138,3 +139,10 @@ def test_a_stored_run_gets_its_scale_from_its_labels_and_keeps_its_validation_im
     assert (cfg.INPUT.TILES.LEARNED, cfg.INPUT.TILES.OBJECT_SIZES) == (400, (0.2, 0.2))
     with pytest.raises(UserError, match="at least 32"):
         set_tiles(cfg, folder, 4)
+
+
+@pytest.mark.parametrize(("width", "tile"), [(1000, 128), (150, 0)])
+def test_a_run_was_trained_on_tiles_if_its_usual_image_needs_them(width, tile, tmp_path):
+    (folder := RunFolder(tmp_path)).data.mkdir()
+    write_json(folder.data / "labeled.json", {"images": [{"id": 1, "width": width, "height": 100}]})
+    assert trained_tile(tiny_config("INPUT.TILES.LEARNED 128"), folder) == tile

@@ -10,8 +10,8 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from cst_d2.data.images import HEIF_SUFFIXES, IMAGE_SUFFIXES
-from cst_d2.data.outputs import CONVERTED, SLASH, output_around
-from cst_d2.data.readers.paths import PICTURES, absolute, descend, each_once, folded, parts, suffix_of, walk
+from cst_d2.data.outputs import CONVERTED, PICTURES, SLASH, output_around
+from cst_d2.data.readers.paths import absolute, descend, each_once, folded, parts, suffix_of, walk
 from cst_d2.data.readers.split_names import innermost_split
 
 _UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}(-|__)(?=.)")  # what Label Studio puts before a name, on upload and on export

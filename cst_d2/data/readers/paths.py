@@ -13,7 +13,6 @@ from cst_d2.data.readers.split_names import mentioned_split
 from cst_d2.utils.errors import UserError
 
 logger = logging.getLogger(__name__)
-PICTURES = "pictures"  # in such a folder: copies of the images with boxes drawn on them
 IMAGE_LIKE = IMAGE_SUFFIXES | UNSUPPORTED_SUFFIXES
 OWN_OUTPUT = "images in folders that cst-d2 wrote are left out unless the folder is named"
 UNSUPPORTED = "images of a kind that is not read are left out (convert them to PNG, JPEG or TIFF)"
