@@ -16,9 +16,11 @@ from label_files import coco, text
 from pictures import labeled, names, photos, save, scene, start
 from PIL import Image
 
+from cst_d2.data.given import read_truth
 from cst_d2.data.images import read_image
 from cst_d2.data.outputs import OUTPUT_MARKER
 from cst_d2.data.readers import read_labels
+from cst_d2.data.readers.review import sealed
 from cst_d2.data.selection import select_images
 from cst_d2.data.sources import sources
 from cst_d2.inference.prediction import Prediction
@@ -222,3 +224,15 @@ def test_frames_of_one_folder_stay_one_video_over_several_batches(tmp_path):
         (tmp_path / f"batch{number}" / OUTPUT_MARKER).touch()
     first, second = sources([str(tmp_path / f"batch{number}/images/frame_{number}.jpg") for number in (1, 2)])
     assert first.scene and first == second
+
+
+def test_untouched_boxes_are_known_in_cvats_voc_export(tmp_path, caplog):
+    (box,) = sealed(np.array([[2.0, 3, 20, 30]]), ["cell"])
+    corners = "".join(f"<{key}>{at}</{key}>" for key, at in zip(("xmin", "ymin", "xmax", "ymax"), box, strict=True))
+    node = f"<object><name>cell</name><bndbox>{corners}</bndbox></object>"
+    (tmp_path / "a.xml").write_text(f"<annotation><filename>a.png</filename>{node}</annotation>")
+    (tmp_path / "labelmap.txt").write_text(
+        "# label:color_rgb:parts:actions\nbackground:::\ncell:::\nmodel-labelled:::\n"
+    )
+    Image.new("RGB", (40, 40)).save(tmp_path / "a.png")
+    assert read_truth(tmp_path, None, None).classes == ["cell"] and "model-labelled and unchanged" in caplog.text

@@ -4,8 +4,9 @@ import math
 from pathlib import Path
 from xml.etree.ElementTree import Element
 
-from cst_d2.data.readers.labels import Files, Labels, Record, flag, looks_like, read_xml, stated_size
+from cst_d2.data.readers.labels import Files, Labels, Record, flag, looks_like, read_lines, read_xml, stated_size
 from cst_d2.data.readers.paths import descend, walk
+from cst_d2.data.readers.review import UNREVIEWED
 from cst_d2.data.readers.shapes import Box, enclosing, rotated_box, stated_rotation
 from cst_d2.data.readers.sidecars import attach_images
 from cst_d2.structures.dataset import Annotation
@@ -31,6 +32,10 @@ def read(root: Path, images: Path | None) -> Labels:
     if not labels.records and not labels.errors:
         raise UserError(f"{root} has no Pascal VOC file: none of its XML files starts with <annotation>.")
     labels.reorder(sorted(labels.classes))
+    if (listed := root / "labelmap.txt").is_file() and any(
+        line.startswith(f"{UNREVIEWED}:") for line in read_lines(listed)
+    ):
+        labels.category(UNREVIEWED)  # as CVAT's COCO and YOLO exports list it, by which untouched boxes are looked for
     attach_images(labels, images)
     return labels
 
