@@ -52,6 +52,7 @@ ROWS = {
     # The default without one ingredient. Their control would be the default's, and so it is not trained again.
     "no_corners": Row("cst", settings=("SEMISUPNET.CORNERS.MODEL", "", *_NO_CONTROL)),
     "no_votes": Row("cst", settings=("SEMISUPNET.VOTE_ZOOMS", (1.0,), *_NO_CONTROL)),
+    "no_refiner": Row("cst", settings=("MODEL.DENSE.REFINE", False)),  # its control differs too
     "cycle_only": Row("cst", settings=("SEMISUPNET.DCR.ENABLED", False, *_NO_CONTROL)),
     "dcr_only": Row("cst", settings=("SEMISUPNET.CYCLE", False, *_NO_CONTROL)),
     "neither": Row("ut", settings=_NO_CONTROL),

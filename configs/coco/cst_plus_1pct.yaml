@@ -22,7 +22,7 @@ SOLVER:
   IMG_PER_BATCH_UNLABEL: 64
   MAX_ITER: 60000
 SEMISUPNET:
-  BURN_UP_STEP: 30000
+  BURN_UP_STEP: 24000
 TEST:
   RESULT: last  # the validation set is the test set here, and so must choose nothing
   CACHE_MEGABYTES: 0

@@ -15,6 +15,7 @@ MODEL:
     IN_FEATURES: [p3, p4, p5]
     NUM_CONVS: 2
     NMS_THRESH: 0.55
+    REFINE: True
   ROI_HEADS:
     SCORE_THRESH_TEST: 0.02
 INPUT:
@@ -24,10 +25,11 @@ INPUT:
   CACHE:
     MEGABYTES: 2600
     VIEW_SIZE: 384  # at most
+    UNLABELED_VIEWS: 2
     TURN_PROB: 0.5
   STRONG:
     JITTER: (0.3, 0.3, 0.4, 0.0)
-    JITTER_PROB: 1.0
+    JITTER_PROB: 0.5  # at 1, images as they are lie at the edge of what is learned, and boxes come out too large
     GRAY_PROB: 0.0
     BLUR_PROB: 0.0
 SOLVER:

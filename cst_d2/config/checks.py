@@ -52,6 +52,7 @@ _RANGES = {  # the keys for each least and most value
     ),
     (1, None): (
         *("SEMISUPNET.TEACHER_UPDATE_ITER", "MODEL.DENSE.NUM_CONVS", "MODEL.DENSE.TOPK_PER_LEVEL"),
+        "INPUT.CACHE.UNLABELED_VIEWS",
         *("SOLVER.IMG_PER_BATCH_LABEL", "SOLVER.IMG_PER_BATCH_UNLABEL", "SOLVER.IMG_PER_PASS", "SOLVER.LOG_PERIOD"),
         *("SOLVER.MAX_SKIPPED_STEPS", "INPUT.CACHE.FIRST_VIEWS", "INPUT.MAX_SIZE_TRAIN", "INPUT.MAX_SIZE_TEST"),
         "TEST.DETECTIONS_PER_IMAGE",
@@ -106,6 +107,8 @@ def check_config(cfg: CfgNode) -> None:
     plain = (pyramid.BODY, pyramid.NECK, pyramid.TRAIN_NORM_AFFINE) == ("resnet", "fpn", False)
     if not (plain or pyramid.NAME in ("build_pyramid", "build_frozen_vit")):
         raise UserError("MODEL.BACKBONE.BODY, NECK and TRAIN_NORM_AFFINE need MODEL.BACKBONE.NAME build_pyramid.")
+    if cfg.MODEL.DENSE.REFINE and (cfg.MODEL.DETECTOR, pyramid.NAME) != ("LightGFL", "build_frozen_vit"):
+        raise UserError("MODEL.DENSE.REFINE needs MODEL.DETECTOR LightGFL and MODEL.BACKBONE.NAME build_frozen_vit.")
     levels = list(cfg.MODEL.FPN.IN_FEATURES)
     if pyramid.NECK == "fpn" and levels and levels[-1] in ("res2", "res3", "res4"):
         raise UserError(f"MODEL.FPN.IN_FEATURES must end in res5, from which Detectron2 pools P6, but is {levels}.")

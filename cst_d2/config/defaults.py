@@ -31,6 +31,7 @@ def add_cst_config(cfg: CfgNode) -> None:
     dense.ATSS_SHARE = 0.33  # of the steps, before TOOD turns to its own assignment
     dense.TOPK_PER_LEVEL = 1000
     dense.NMS_THRESH = 0.6
+    dense.REFINE = False  # LightGFL on the frozen ViT: a second look at the sides of each box
     cfg.MODEL.PROPOSAL_GENERATOR.NAME = "SampledRPN"
     cfg.MODEL.ROI_HEADS.NAME = "WeightedROIHeads"
     cfg.MODEL.ROI_HEADS.FOCAL_GAMMA = 1.5  # 0 gives cross-entropy
@@ -82,6 +83,7 @@ def add_cst_config(cfg: CfgNode) -> None:
     cache.VIEW_SIZE = 384  # the side of a square view, in pixels
     cache.FIRST_VIEWS = 64
     cache.VIEWS_PER_STEP = 0.5  # new ones; when the cache is full, they replace the oldest
+    cache.UNLABELED_VIEWS = 1  # that each of those is for an unlabelled image; they share its pseudo-labels
     cache.TURN_PROB = 0.0  # that a view may also be turned by quarter turns
     tiles = cfg.INPUT.TILES = CfgNode()  # of large images; sizes are in the image's own pixels
     tiles.SIZE = -1  # a tile's side; 0 for no tiles; -1 chooses for each image, between LEARNED and the whole of it

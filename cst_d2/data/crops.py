@@ -38,23 +38,33 @@ class CropMapper:
     base: WeakStrongMapper
     side: int
     turn_prob: float
+    unlabeled_views: int
     fill: tuple[int, ...]  # RGB, which the network sees as 0
 
     @classmethod
     def from_config(cls, cfg: CfgNode) -> "CropMapper":
         fill = tuple(map(round, cfg.MODEL.PIXEL_MEAN))[:: -1 if cfg.INPUT.FORMAT == "BGR" else 1]
         cache = cfg.INPUT.CACHE
-        return cls(base=WeakStrongMapper.from_config(cfg), side=cache.VIEW_SIZE, turn_prob=cache.TURN_PROB, fill=fill)
+        return cls(
+            base=WeakStrongMapper.from_config(cfg),
+            side=cache.VIEW_SIZE,
+            turn_prob=cache.TURN_PROB,
+            unlabeled_views=cache.UNLABELED_VIEWS,
+            fill=fill,
+        )
 
-    def labeled(self, sample: Sample, rng: np.random.Generator) -> Crop:
-        """The crop holds the centre of a random object."""
-        return self._crop(*self.base.read(sample, rng), [False, False], rng)
+    def labeled(self, sample: Sample, rng: np.random.Generator) -> list[Crop]:
+        """One crop, which holds the centre of a random object."""
+        return [self._crop(*self.base.read(sample, rng), [False, False], rng)]
 
-    def unlabeled(self, sample: Sample, rng: np.random.Generator) -> Crop:
-        """With the image as it is, since the teachers mirror it themselves."""
+    def unlabeled(self, sample: Sample, rng: np.random.Generator) -> list[Crop]:
+        """Each with the image as it is, since the teachers mirror it themselves."""
         image, labels = replace(self.base, flip="none").read(sample, rng)
-        flips = [self.base.flip in (axis, "both") and rng.random() < 0.5 for axis in ("horizontal", "vertical")]
-        return replace(self._crop(image, labels, flips, rng), image=image)
+        crops = []
+        for _ in range(self.unlabeled_views):
+            flips = [self.base.flip in (axis, "both") and rng.random() < 0.5 for axis in ("horizontal", "vertical")]
+            crops.append(replace(self._crop(image, labels, flips, rng), image=image))
+        return crops
 
     def _crop(self, image: np.ndarray, labels: Instances, flips: list[bool], rng: np.random.Generator) -> Crop:
         """`flips` says whether to mirror x, and y."""

@@ -1,7 +1,8 @@
 """Training batches made of views that the frozen part has encoded once, and that are then used many times.
 
-Each micro-batch of a step draws on a cache of its own. The views in it are numbered, view n follows from the seed and
-n, and which numbers it holds follows from the step. So a resumed run encodes those views again, and goes on exactly.
+Each micro-batch of a step draws on a cache of its own. The images in it are numbered, the views of image n follow from
+the seed and n, and which numbers it holds follows from the step. So a resumed run encodes those views again, and goes
+on exactly.
 """
 
 import copy
@@ -42,7 +43,7 @@ class Teachers(Protocol):
 
 
 def views_by(cfg: CfgNode, step: int) -> int:
-    """How many views of a stream have been encoded by the time of its `step`-th step, counted from 0."""
+    """Of how many images of a stream views have been encoded by the time of its `step`-th step, counted from 0."""
     return cfg.INPUT.CACHE.FIRST_VIEWS + int(step * cfg.INPUT.CACHE.VIEWS_PER_STEP)
 
 
@@ -61,10 +62,10 @@ def _targets(crop: Crop, rows: Tensor) -> Instances:
 
 
 class _Crops(Dataset):
-    def __init__(self, stream: Stream, mapper: Callable[[Sample, np.random.Generator], Crop]) -> None:
+    def __init__(self, stream: Stream, mapper: Callable[[Sample, np.random.Generator], list[Crop]]) -> None:
         self._stream, self._mapper = stream, mapper
 
-    def __getitem__(self, number: int) -> Crop | UserError:
+    def __getitem__(self, number: int) -> list[Crop] | UserError:
         try:
             return self._stream.views(number, 0, 1, self._mapper)[0]
         except UserError as error:
@@ -81,20 +82,20 @@ class _Encoded:
 
 @dataclass
 class _Cache:
-    """The newest `capacity` views of one stream."""
+    """The views of the newest `capacity` images of one stream."""
 
-    crops: Iterator[Crop | UserError]
+    crops: Iterator[list[Crop] | UserError]
     encode: Callable[[Crop, int], _Encoded]
     capacity: int
-    made: int  # the number of the view that `crops` gives next
+    made: int  # the number of the image that `crops` gives next
     views: list[_Encoded]
 
     def advance(self, made: int) -> None:
         while self.made < made:
-            if isinstance(crop := next(self.crops), UserError):
-                raise crop
-            del self.views[: max(0, len(self.views) + 1 - self.capacity)]
-            self.views.append(self.encode(crop, self.made))
+            if isinstance(crops := next(self.crops), UserError):
+                raise crops
+            del self.views[: max(0, len(self.views) - (self.capacity - 1) * len(crops))]
+            self.views.extend(self.encode(crop, self.made) for crop in crops)
             self.made += 1
 
 
@@ -133,11 +134,11 @@ class CachedBatches:
         return {name: each[0].movedim(0, -1).to(stored).contiguous() for name, each in maps.items()}
 
     def _made_by(self, stream: int, step: int) -> int:
-        """How many views each cache of `stream` has been given when `step` is drawn."""
+        """How many images each cache of `stream` has been given when `step` is drawn."""
         return math.ceil(views_by(self._cfg, step - self._burn_in * (stream == UNLABELED)) / self._per_step)
 
     def _open(self, stack: ExitStack, stream: int, number: int, start: int) -> _Cache:
-        capacity = self._places
+        capacity = max(1, self._places // (self._cfg.INPUT.CACHE.UNLABELED_VIEWS if stream == UNLABELED else 1))
 
         def encode(crop: Crop, made: int) -> _Encoded:
             if crop.image is None:

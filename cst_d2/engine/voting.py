@@ -22,13 +22,13 @@ _MARGIN_PERIOD = 40  # steps
 
 
 class VotingHook(HookBase):
-    """An unlabelled view is labelled once, as it enters the cache. A resumed run has other teachers, and so it must
-    find the labels of the views that it encodes again.
+    """An unlabelled image is labelled once, as its views enter the cache. A resumed run has other teachers, and so
+    it must find the labels of the images that it encodes again.
     """
 
     def __init__(self, voter: Voter) -> None:
         self._voter = voter
-        self._labels: dict[int, Tensor] = {}  # by the view's number, of all processes
+        self._labels: dict[int, Tensor] = {}  # by the image's number, of all processes
         self._new: dict[int, Tensor] = {}  # of this process, in this step
 
     def before_train(self) -> None:
@@ -52,7 +52,7 @@ class VotingHook(HookBase):
                 logger.info("%s", corners.describe(trainer.data.classes))
 
     def label(self, number: int, image: np.ndarray, oldest: int) -> Tensor:
-        """What `Voter` gives for the image of the view `number`. The views before `oldest` are in no cache any more."""
+        """What `Voter` gives for the image `number` of the stream. Those before `oldest` are in no cache any more."""
         if number not in self._labels:
             with self.trainer.student_optimizer.autocast():
                 self._labels[number] = self._new[number] = rows = self._voter(image)

@@ -88,7 +88,7 @@ def _dense(model: DenseDetector, maps: Maps, extent: Tensor) -> Within:
         boxes, scores, classes = (torch.cat(part) for part in zip(*picked, strict=True))
         boxes, scores, classes = select((scores > model.score_floor) & larger_than(boxes, 0), boxes, scores, classes)
         kept = _grouped_nms(boxes, scores, classes, extent, model.nms_iou)[:detections]
-        return [model.merge_boxes(kept, boxes, scores, classes), scores[kept], classes[kept]]
+        return [clip(model.final_boxes(maps, kept, boxes, scores, classes), extent), scores[kept], classes[kept]]
 
     return within
 

@@ -44,6 +44,7 @@ class Detector(nn.Module, ABC):
     pixel_std: Tensor
     class_layers: tuple[str, ...] = ()  # prefixes of the keys whose rows stand for classes
     has_masks = False
+    refining = True  # False skips the second look at its boxes, if it takes one
     stem_cache: "Callable[[Callable[[], Features], Tensor], Features] | None" = None  # see `StemCache`
 
     def __init__(self, cfg: CfgNode) -> None:

@@ -57,7 +57,7 @@ _LARGE_OBJECT = 0.5  # of a tile's side: what all but the largest fiftieth of th
 
 def _burn_in(cfg: CfgNode) -> float:
     """As a share of the steps. A cached view keeps its first labels, and so those must be good."""
-    return 1 / 2 if cfg.INPUT.CACHE.MEGABYTES else 1 / 3
+    return 2 / 5 if cfg.INPUT.CACHE.MEGABYTES else 1 / 3
 
 
 def _box_sides(samples: Sequence[Sample], units: Sequence[int]) -> np.ndarray:
@@ -177,16 +177,20 @@ def _plan_batch(cfg: CfgNode, pixels: float, processes: int, settle: _Settle) ->
 
 
 def _plan_mosaics(cfg: CfgNode, pixels: float, processes: int, settle: _Settle) -> None:
-    """The preset's batch and cache are for one process. A view has about the area of an image, or the preset's."""
+    """The preset's batch and cache are for one process. A view has about the area of an image, or the preset's.
+
+    Smaller views are cheaper, and so more of them are made.
+    """
     solver, cache = cfg.SOLVER, cfg.INPUT.CACHE
+    side = min(cache.VIEW_SIZE, 32 * max(2, round(0.9 * math.sqrt(pixels) / 32)))
     settle(
         {
             "SOLVER.IMG_PER_BATCH_LABEL": solver.IMG_PER_BATCH_LABEL * processes,
             "SOLVER.IMG_PER_BATCH_UNLABEL": solver.IMG_PER_BATCH_UNLABEL * processes,
             "INPUT.CACHE.MEGABYTES": cache.MEGABYTES * processes,
             "INPUT.CACHE.FIRST_VIEWS": cache.FIRST_VIEWS * processes,
-            "INPUT.CACHE.VIEWS_PER_STEP": cache.VIEWS_PER_STEP * processes,
-            "INPUT.CACHE.VIEW_SIZE": min(cache.VIEW_SIZE, 32 * max(2, round(0.9 * math.sqrt(pixels) / 32))),
+            "INPUT.CACHE.VIEWS_PER_STEP": round(cache.VIEWS_PER_STEP * min(2, cache.VIEW_SIZE / side), 2) * processes,
+            "INPUT.CACHE.VIEW_SIZE": side,
         }
     )
 

@@ -69,7 +69,8 @@ class Speed:
         labeled, unlabeled = steps * solver.IMG_PER_BATCH_LABEL, cycle_steps * solver.IMG_PER_BATCH_UNLABEL
         if cfg.INPUT.CACHE.MEGABYTES:
             new = views_by(cfg, cycle_steps) * (cycle_steps > 0)
-            read = encoded = views_by(cfg, steps) + new
+            read = views_by(cfg, steps) + new
+            encoded = views_by(cfg, steps) + new * cfg.INPUT.CACHE.UNLABELED_VIEWS
             labeling = self._voting_seconds(cfg, new)
         else:
             read, labeled = labeled + unlabeled, labeled * (1 + cfg.INPUT.WEAK_LABELED_VIEW)

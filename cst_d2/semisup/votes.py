@@ -79,18 +79,24 @@ class Voter:
     def fit_margins(self) -> np.ndarray:
         """(K, 4): what teacher 1's boxes lack on the labelled images.
 
-        A detector's boxes are a little larger than those that it learns from. Uncorrected, that adds up as each
-        teacher learns from the last.
+        Uncorrected, that adds up as each teacher learns from the last.
         """
         rows = [matched(self._detect_labeled(sample), sample) for sample in self._labeled_views]
         truth, own, boxes = map(np.concatenate, zip(*rows, strict=True)) if rows else np.zeros((3, 0))
         return fit_margins(truth, boxes, own, self._classes)
 
     def fit_corners(self, mask_boxes: MaskBoxes) -> Corners:
+        """On unrefined boxes. Refined ones are far more exact on the labelled images than on any other."""
+
         def detect(sample: Sample, _: np.ndarray) -> Detections:
             return self._with_margins(self._detect_labeled(sample))
 
-        return Corners.fit(list(self._labeled_views), detect, self._classes, mask_boxes)
+        teacher = self._model.teachers[0]
+        teacher.refining = False
+        try:
+            return Corners.fit(list(self._labeled_views), detect, self._classes, mask_boxes)
+        finally:
+            teacher.refining = True
 
     def _with_margins(self, found: Detections) -> Detections:
         return replace(found, boxes=grown(found.boxes, self.margins[found.classes]))

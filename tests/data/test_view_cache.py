@@ -79,7 +79,7 @@ def test_a_crop_has_its_size_and_its_boxes_lie_on_the_objects(size, tmp_path):
     sample = marked(tmp_path, "a", (2, 4, 18, 14), 1, size)
     mapper, shapes = CropMapper.from_config(tiny_config(SETTINGS)), set()
     for seed in range(40):
-        crop = mapper.labeled(sample, np.random.default_rng(seed))
+        (crop,) = mapper.labeled(sample, np.random.default_rng(seed))
         assert crop.pixels.shape == (3, 64, 64) and len(crop.labels) == 1
         assert_labels_cover_the_blocks(crop.pixels, crop.labels)
         x1, y1, x2, y2 = crop.labels.gt_boxes.tensor[0].tolist()
@@ -124,6 +124,15 @@ def test_a_resumed_run_gets_the_same_batches_from_no_more_views_than_fit(data):
 def test_views_are_reused_and_renewed(data):
     batches(data, "INPUT.CACHE.VIEWS_PER_STEP 0.5 SEMISUPNET.UNSUP_LOSS_WEIGHT 0", encoder=(encoder := Encoder()))
     assert encoder.calls == 1 + 2 + 39 // 2  # one to learn their size, the first ones, and one every second step
+
+
+def test_the_views_of_an_unlabelled_image_share_its_labels_and_the_room_of_the_cache(data):
+    whole = batches(data, "INPUT.CACHE.UNLABELED_VIEWS 3", encoder=(every := Encoder()))
+    late = batches(data, "INPUT.CACHE.UNLABELED_VIEWS 3", start=39, encoder=(kept := Encoder()))
+    assert every.calls == 1 + (2 + 39 * 2) + 3 * (2 + 37 * 2) and kept.calls <= 1 + 1e6 / (2 * 3 * (64**2 + 4**2))
+    assert same(whole[-1][0], late[0][0])
+    for image, labels in zip(late[0][0].strong.maps["pixels"], late[0][0].pseudo_labels[0], strict=True):
+        assert_labels_cover_the_blocks(image, labels)
 
 
 def test_the_number_of_processes_and_workers_changes_no_batch(data):

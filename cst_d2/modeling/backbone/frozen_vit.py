@@ -63,6 +63,7 @@ class FrozenViTPyramid(Backbone):
 
     Each has `width` channels, and then one for each class: a linear probe of the tokens, to be added to the class
     logits. From few labels it learns the classes far better than the layers behind the projection do.
+    For a `BoxRefiner` it also gives `pixels`, `res2` and the projected `tokens`, of `fine_channels`.
     """
 
     def __init__(self, encoder: Any, detail: nn.Module, width: int, classes: int) -> None:
@@ -83,6 +84,7 @@ class FrozenViTPyramid(Backbone):
         self._out_feature_strides = {"p3": 8, "p4": 16, "p5": 32}
         self._out_features = list(self._out_feature_strides)
         self._out_feature_channels = dict.fromkeys(self._out_features, width + classes)
+        self.fine_channels = {"pixels": 3, "res2": 64, "tokens": 2 * width}
 
     @property
     def size_divisibility(self) -> int:
@@ -92,9 +94,9 @@ class FrozenViTPyramid(Backbone):
         return [self.bottom_up, self.detail]
 
     def forward_frozen(self, images: Tensor) -> dict[str, Tensor]:
-        """`tokens` at the stride 16, `res2` at 4 and `res3` at 8."""
+        """`tokens` at the stride 16, `res3` at 8, `res2` at 4, and the `pixels` themselves."""
         res2, res3 = self.detail(images)
-        return {"tokens": self.bottom_up.block_maps(images, _BLOCKS), "res2": res2, "res3": res3}
+        return {"tokens": self.bottom_up.block_maps(images, _BLOCKS), "res3": res3, "res2": res2, "pixels": images}
 
     def forward_trained(self, maps: dict[str, Tensor]) -> dict[str, Tensor]:
         weight = torch.cat([self.project.weight, _PROBE_GAIN * self.class_probe.weight])
@@ -110,7 +112,8 @@ class FrozenViTPyramid(Backbone):
         p3 = self.p3(detail + F.interpolate(p4, scale_factor=2.0) + F.pixel_shuffle(self.tokens_p3(tokens), 2))
         probes = F.interpolate(probe, scale_factor=2.0, mode="bilinear"), probe, F.avg_pool2d(probe, 2)
         levels = zip(self._out_features, (p3, p4, p5), probes, strict=True)
-        return {name: torch.cat([level, own.to(level.dtype)], dim=1) for name, level, own in levels}
+        pyramid = {name: torch.cat([level, own.to(level.dtype)], dim=1) for name, level, own in levels}
+        return pyramid | {"pixels": maps["pixels"], "res2": maps["res2"], "tokens": tokens}
 
     def forward(self, images: Tensor) -> dict[str, Tensor]:
         return self.forward_trained(self.forward_frozen(images))

@@ -124,18 +124,21 @@ class DenseDetector(Detector):
             first += level.shape[1]
         found = []
         by_image = (torch.cat(each, dim=1) for each in zip(*picked, strict=True))
-        for size, all_boxes, scores, cell, names in zip(features.image_sizes, cells.boxes, *by_image, strict=True):
-            boxes = clip_boxes(all_boxes[cell], size)
+        for image, (size, scores, cell, names) in enumerate(zip(features.image_sizes, *by_image, strict=True)):
+            boxes = clip_boxes(cells.boxes[image, cell], size)
             usable = (scores > (self.score_floor if min_score is None else min_score)) & Boxes(boxes).nonempty()
             rows = usable.nonzero()[:, 0]
             boxes, scores, names = boxes[rows], scores[rows], names[rows]
             kept = batched_nms(boxes, scores, names, self.nms_iou)[: self.most_detections]
-            merged = self.merge_boxes(kept, boxes, scores, names)
-            found.append(Instances(size, pred_boxes=Boxes(merged), scores=scores[kept], pred_classes=names[kept]))
+            maps = {name: each[image : image + 1] for name, each in features.maps.items()}
+            final = clip_boxes(self.final_boxes(maps, kept, boxes, scores, names), size)
+            found.append(Instances(size, pred_boxes=Boxes(final), scores=scores[kept], pred_classes=names[kept]))
         return found
 
-    def merge_boxes(self, kept: Tensor, boxes: Tensor, scores: Tensor, classes: Tensor) -> Tensor:
-        """The final (R, 4) corners of the candidates at the indices that NMS has `kept`. It must be traceable."""
+    def final_boxes(
+        self, maps: dict[str, Tensor], kept: Tensor, boxes: Tensor, scores: Tensor, classes: Tensor
+    ) -> Tensor:
+        """(R, 4): the corners of one image's candidates at the indices that NMS has `kept`. It must be traceable."""
         return boxes[kept]
 
     def _of_best_cells(self, features: Features, boxes: list[Boxes], values: Tensor) -> Tensor:

@@ -11,10 +11,12 @@ from cst_d2.modeling.backbone.frozen_vit import conv_block
 from cst_d2.modeling.detector import DETECTOR_REGISTRY, Features, Targets
 from cst_d2.modeling.heads.assigners import Assignment, assign_aligned, distances
 from cst_d2.modeling.heads.dense_losses import distribution_focal_loss, quality_focal_loss
+from cst_d2.modeling.heads.refiner import BoxRefiner
 from cst_d2.modeling.meta_arch.dense import PRIOR_BIAS, Cells, DenseDetector, boxes_from_distances, conv
 
 _BINS = 17  # a side lies 0 to 16 strides from its cell's centre
 _CANDIDATES = 10  # cells for each object
+_REFINED_SCORE = 0.1  # weaker detections are many, and not worth the time
 
 
 @DETECTOR_REGISTRY.register()
@@ -31,6 +33,7 @@ class LightGFL(DenseDetector):
         self.side_logits = conv(width, 4 * _BINS, 1)
         with torch.no_grad():  # boxes start three strides wide, not sixteen, so that small objects find cells
             self.side_logits.bias.copy_(-0.5 * torch.arange(_BINS).repeat(4))
+        self.refiner = BoxRefiner(self.backbone.fine_channels, width // 2) if cfg.MODEL.DENSE.REFINE else None
 
     def head(self, level: Tensor, scale: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         prior = level[:, self.width :].float() if self.channels > self.width else 0
@@ -41,6 +44,21 @@ class LightGFL(DenseDetector):
             sides = _expected(logits.permute(0, 2, 3, 1).reshape(count, height, width, 4, _BINS)).permute(0, 3, 1, 2)
         log_scores = F.logsigmoid(self.class_logits(vectors).float() + prior)
         return log_scores, boxes_from_distances(level, sides) + 0.5, vectors, logits
+
+    def run_heads(self, features: Features, boxes: int, masks: int) -> list[Tensor]:
+        refined = [self.refiner(features.maps, self.scales.new_ones(1, masks, 4))] if self.refiner else []
+        return super().run_heads(features, boxes, masks) + refined
+
+    def final_boxes(
+        self, maps: dict[str, Tensor], kept: Tensor, boxes: Tensor, scores: Tensor, classes: Tensor
+    ) -> Tensor:
+        merged = self.merge_boxes(kept, boxes, scores, classes)
+        if self.refiner is None or not self.refining:
+            return merged
+        # They are sorted by score. One box more, because some of onnxruntime's layers refuse an empty batch.
+        count = (scores[kept] > _REFINED_SCORE).sum()
+        refined = self.refiner.refine(maps, torch.cat([merged[:count], boxes.new_ones(1, 4)]))
+        return torch.cat([refined[:-1], merged[count:]])
 
     def merge_boxes(self, kept: Tensor, boxes: Tensor, scores: Tensor, classes: Tensor) -> Tensor:
         """Box voting: a kept box becomes the mean of itself and its weaker neighbours, weighted by score · IoU."""
@@ -71,6 +89,8 @@ class LightGFL(DenseDetector):
                 around_cell = (torch.cat([-each[:, :2], each[:, 2:]], dim=1) for each in (_expected(logits), sides))
                 losses["loss_box_reg"] = 2 * (weights * generalized_box_iou_loss(*around_cell)).sum()
             losses["loss_dfl"] = 0.4 * (weights * distribution_focal_loss(logits, sides).mean(dim=1)).sum()
+            if self.refiner is not None:
+                losses["loss_refine"] = self.refiner.loss(features.maps, targets.instances)
         return losses
 
 
