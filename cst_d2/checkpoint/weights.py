@@ -20,6 +20,7 @@ from cst_d2.utils.errors import UserError
 logger = logging.getLogger(__name__)
 # Older Detectron2 checkpoints store these, which follow from the config.
 _DERIVED = ("pixel_mean", "pixel_std", "proposal_generator.anchor_generator.")
+_OPTIONAL = (MASK_HEADS, "refiner.")  # a detector may start from one that lacks them, or the reverse
 _OTHER_HEADS = ("roi_heads.mask_head.", "roi_heads.keypoint_head.")
 
 
@@ -147,8 +148,8 @@ def initialize(cfg: CfgNode, students: Sequence[Detector], weights: Weights, cla
             }
             carried = {key: value for key, value in rows.items() if value is not None}
             state, new = state | carried, [key for key in new if key not in carried]
-            new += [key for key in own if key.startswith(MASK_HEADS) and key not in state and key not in new]
-            state = {key: value for key, value in state.items() if key in own or not key.startswith(MASK_HEADS)}
+            new += [key for key in own if key.startswith(_OPTIONAL) and key not in state and key not in new]
+            state = {key: value for key, value in state.items() if key in own or not key.startswith(_OPTIONAL)}
             wanted = [key for key in own if key not in new]
         _load(student, state, wanted, weights.source)
     share_frozen(students)
@@ -157,6 +158,4 @@ def initialize(cfg: CfgNode, students: Sequence[Detector], weights: Weights, cla
     if known and (added := [name for at, name in enumerate(classes) if at not in known]):
         logger.info("These classes are new to it: %s", _some(added))
     if new:
-        logger.info(
-            "It was trained on other classes or with other mask heads, so these layers start anew: %s", _some(new)
-        )
+        logger.info("It was trained on other classes or with other heads, so these layers start anew: %s", _some(new))

@@ -32,7 +32,7 @@ _HTC = _CASCADE_MASK | {"MODEL.ROI_BOX_CASCADE_HEAD.HYBRID": True}
 
 DEFAULT_MODEL = "frozen_vit"
 MODELS = {
-    DEFAULT_MODEL: Model(667_730, 112.35, presets=("small", "medium", "large"), prefix="vit_"),
+    DEFAULT_MODEL: Model(727_162, 113.51, presets=("small", "medium", "large"), prefix="vit_"),
     "faster_rcnn": Model(12_140_615, 44.85),
     "gfl": Model(11_413_011, 57.25, _GFL),
     "tood": Model(11_422_820, 54.93, _TOOD),

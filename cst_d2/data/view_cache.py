@@ -124,7 +124,7 @@ class CachedBatches:
         self._stride = self._side // min(map(len, example.values()))
         share = 1e6 * cfg.INPUT.CACHE.MEGABYTES / self._per_step / len(self._crops)  # of one cache
         self._places = int(share / sum(each.nbytes for each in example.values()))
-        if self._places < 2:
+        if self._places < max(2, cfg.INPUT.CACHE.UNLABELED_VIEWS):
             raise UserError(f"INPUT.CACHE.MEGABYTES {cfg.INPUT.CACHE.MEGABYTES} has no room for a view. Raise it.")
 
     def _maps(self, image: Tensor) -> Maps:
@@ -138,7 +138,7 @@ class CachedBatches:
         return math.ceil(views_by(self._cfg, step - self._burn_in * (stream == UNLABELED)) / self._per_step)
 
     def _open(self, stack: ExitStack, stream: int, number: int, start: int) -> _Cache:
-        capacity = max(1, self._places // (self._cfg.INPUT.CACHE.UNLABELED_VIEWS if stream == UNLABELED else 1))
+        capacity = self._places // (self._cfg.INPUT.CACHE.UNLABELED_VIEWS if stream == UNLABELED else 1)
 
         def encode(crop: Crop, made: int) -> _Encoded:
             if crop.image is None:

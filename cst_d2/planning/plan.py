@@ -182,15 +182,16 @@ def _plan_mosaics(cfg: CfgNode, pixels: float, processes: int, settle: _Settle) 
     Smaller views are cheaper, and so more of them are made.
     """
     solver, cache = cfg.SOLVER, cfg.INPUT.CACHE
-    side = min(cache.VIEW_SIZE, 32 * max(2, round(0.9 * math.sqrt(pixels) / 32)))
+    largest = cache.VIEW_SIZE
+    settle({"INPUT.CACHE.VIEW_SIZE": min(largest, 32 * max(2, round(0.9 * math.sqrt(pixels) / 32)))})
+    rate = round(cache.VIEWS_PER_STEP * min(2, largest / cache.VIEW_SIZE), 2)
     settle(
         {
             "SOLVER.IMG_PER_BATCH_LABEL": solver.IMG_PER_BATCH_LABEL * processes,
             "SOLVER.IMG_PER_BATCH_UNLABEL": solver.IMG_PER_BATCH_UNLABEL * processes,
             "INPUT.CACHE.MEGABYTES": cache.MEGABYTES * processes,
             "INPUT.CACHE.FIRST_VIEWS": cache.FIRST_VIEWS * processes,
-            "INPUT.CACHE.VIEWS_PER_STEP": round(cache.VIEWS_PER_STEP * min(2, cache.VIEW_SIZE / side), 2) * processes,
-            "INPUT.CACHE.VIEW_SIZE": side,
+            "INPUT.CACHE.VIEWS_PER_STEP": rate * processes,
         }
     )
 

@@ -12,6 +12,7 @@ from cst_d2.ensemble.fusion import fuse
 from cst_d2.export import onnx_fusion
 from cst_d2.export.run import export_run
 from cst_d2.inference.run import TrainedRun
+from cst_d2.modeling.meta_arch import light_gfl
 from cst_d2.structures.detections import Detections
 
 
@@ -47,7 +48,9 @@ def exported(tmp_path_factory):
     write_run(folder / "run", f"{DETECTORS['frozen_vit']} MODEL.ROI_HEADS.SCORE_THRESH_TEST 0.001")
     run = TrainedRun(folder / "run", "fused", 0)
     run.teachers[1].set_frozen_tensors(run.teachers[0].frozen_tensors())
-    return run, export_run(run, "onnx", folder / "model.onnx", batch=True)[0]
+    with pytest.MonkeyPatch.context() as patch:  # so that some boxes are refined, and some are not
+        patch.setattr(light_gfl, "_REFINED_SCORE", float(run.detect(PIXELS).scores[:10].mean()))
+        yield run, export_run(run, "onnx", folder / "model.onnx", batch=True)[0]
 
 
 @pytest.mark.parametrize("runtime", [in_onnxruntime, in_openvino])

@@ -5,7 +5,10 @@ import torch
 from helpers import TINY_VIT, instances, random_image, tiny_config
 from torch.nn import functional as F
 from torchvision.ops import roi_align
+from untrained_runs import CLASSES, write_run
 
+from cst_d2.checkpoint.weight_files import read_weights
+from cst_d2.checkpoint.weights import initialize
 from cst_d2.modeling.build import build_detector
 from cst_d2.modeling.heads.refiner import BoxRefiner, _windows
 from cst_d2.utils.errors import UserError
@@ -60,6 +63,16 @@ def test_only_the_stronger_detections_are_moved():
     boxes, rows = torch.tensor([[4.0, 4, 20, 20], [30, 30, 50, 50]]), torch.arange(2)
     final = detector.final_boxes(maps, rows, boxes, torch.tensor([0.5, 0.05]), rows)
     assert torch.isclose(final, boxes).all(dim=1).tolist() == [False, True]
+    detector.refining = False
+    assert torch.allclose(detector.final_boxes(maps, rows, boxes, torch.tensor([0.5, 0.05]), rows), boxes)
+
+
+@pytest.mark.parametrize("refine", [True, False])
+def test_a_detector_starts_from_one_with_or_without_it(refine, tmp_path):
+    source = write_run(tmp_path / "run", f"{TINY_VIT} MODEL.DENSE.REFINE {not refine}")
+    cfg, weights = tiny_config(f"{TINY_VIT} MODEL.DENSE.REFINE {refine}"), read_weights(str(source / "model_final.pth"))
+    initialize(cfg, [detector := build_detector(cfg, 7)], weights, CLASSES)
+    assert torch.equal(detector.side_logits.weight, weights.networks[0]["side_logits.weight"])
 
 
 def test_it_is_refused_on_another_detector():

@@ -17,6 +17,7 @@ _REACH = 0.8  # from the centre of a window to its sides, in widths or heights o
 _SAMPLES = {"pixels": 2 * _GRID, "res2": _GRID, "tokens": _GRID // 2}  # along each side, by the backbone's output
 _BOXES = 4  # that are learned from each image
 _JITTER = 0.09  # the standard deviation by which their sides are moved first, in widths or heights
+_AT_ONCE = 256  # boxes that are refined; each takes 0.3 MB
 _TRUST = 0.7  # the share of the way that a detected side is moved; the first look is evidence too
 
 
@@ -51,7 +52,7 @@ class BoxRefiner(nn.Module):
         self.join = conv_block(2 * width, width, kernel=1)
         self.blocks = nn.ModuleList(conv_block(width, width) for _ in range(3))
         self.profile = nn.Conv2d(2 * width, width, (1, 3), padding=(0, 1))
-        self.edge_logits = nn.Conv2d(width, 1, (1, 3), padding=(0, 1))
+        self.edge_logits = nn.Conv2d(width, 1, (1, 3), padding=(0, 1), bias=False)
         self.edge_prior = nn.Parameter(torch.zeros(_GRID // 2))
 
     def forward(self, maps: dict[str, Tensor], boxes: Tensor) -> Tensor:
@@ -81,7 +82,8 @@ class BoxRefiner(nn.Module):
 
     def refine(self, maps: dict[str, Tensor], boxes: Tensor) -> Tensor:
         """(R, 4) `boxes` of the one image in `maps`, moved. It is traceable."""
-        return boxes + _TRUST * self(maps, boxes[None])[0] * _outwards(boxes)
+        parts = [boxes] if torch.jit.is_tracing() else boxes.split(_AT_ONCE)
+        return boxes + _TRUST * torch.cat([self(maps, part[None])[0] for part in parts]) * _outwards(boxes)
 
     def loss(self, maps: dict[str, Tensor], images: Sequence[Instances]) -> Tensor:
         """The mean error of the sides, on a few of each image's labels that have been moved at random."""
@@ -92,7 +94,7 @@ class BoxRefiner(nn.Module):
             for flag in ("gt_ignore", "gt_loose"):
                 usable = usable * ~labels.get(flag) if labels.has(flag) else usable
             # One more box of no weight, for an image that has no other.
-            own, usable = torch.cat([own, own.new_tensor([[0, 0, 8, 8]])]), F.pad(usable, (0, 1))
+            own, usable = torch.cat([own, F.pad(own.new_full((1, 2), 8), (2, 0))]), F.pad(usable, (0, 1))
             drawn = torch.multinomial(torch.cat([usable[:-1].sign(), usable[-1:] + 1e-9]), _BOXES, replacement=True)
             boxes.append(own[drawn])
             weights.append(usable[drawn])

@@ -56,7 +56,7 @@ class LightGFL(DenseDetector):
         if self.refiner is None or not self.refining:
             return merged
         # They are sorted by score. One box more, because some of onnxruntime's layers refuse an empty batch.
-        count = (scores[kept] > _REFINED_SCORE).sum()
+        count = (scores[kept] > _REFINED_SCORE).nonzero().shape[0]
         refined = self.refiner.refine(maps, torch.cat([merged[:count], boxes.new_ones(1, 4)]))
         return torch.cat([refined[:-1], merged[count:]])
 
