@@ -31,6 +31,7 @@ from cst_d2.structures.features import Features
 from cst_d2.utils.errors import UserError
 
 Encode = Callable[[list[Tensor]], Features]
+_MOST_SPARED = 256  # unlabelled images at the end; a long run must not dwell on one cache
 _RARE = 0.2  # an image is repeated if one of its classes is in a smaller share of the images
 
 
@@ -45,6 +46,16 @@ class Teachers(Protocol):
 def views_by(cfg: CfgNode, step: int) -> int:
     """Of how many images of a stream views have been encoded by the time of its `step`-th step, counted from 0."""
     return cfg.INPUT.CACHE.FIRST_VIEWS + int(step * cfg.INPUT.CACHE.VIEWS_PER_STEP)
+
+
+def unlabeled_by(cfg: CfgNode, step: int) -> int:
+    """The same for the unlabelled images, by the run's `step`.
+
+    None is added in the last steps, whose learning rate is too small to be worth the labelling.
+    """
+    total, rate = cfg.SOLVER.MAX_ITER, cfg.INPUT.CACHE.VIEWS_PER_STEP
+    last = total - int(min(total / 4, _MOST_SPARED / (rate or 1)))
+    return views_by(cfg, max(0, min(step, last - 1) - burn_in_steps(cfg)))
 
 
 def repeat_rare(samples: list[Sample]) -> list[Sample]:
@@ -135,7 +146,7 @@ class CachedBatches:
 
     def _made_by(self, stream: int, step: int) -> int:
         """How many images each cache of `stream` has been given when `step` is drawn."""
-        return math.ceil(views_by(self._cfg, step - self._burn_in * (stream == UNLABELED)) / self._per_step)
+        return math.ceil((unlabeled_by if stream == UNLABELED else views_by)(self._cfg, step) / self._per_step)
 
     def _open(self, stack: ExitStack, stream: int, number: int, start: int) -> _Cache:
         capacity = self._places // (self._cfg.INPUT.CACHE.UNLABELED_VIEWS if stream == UNLABELED else 1)

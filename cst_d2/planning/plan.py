@@ -15,7 +15,7 @@ from cst_d2.config.schedule import burn_in_steps
 from cst_d2.data.selection import Selection
 from cst_d2.data.tile_sizes import labeled_sides, long_side, object_sizes, usual_object_sizes
 from cst_d2.data.tiles import as_trained
-from cst_d2.data.view_cache import views_by
+from cst_d2.data.view_cache import unlabeled_by, views_by
 from cst_d2.inference.limits import make_room
 from cst_d2.modeling.build import DETECTOR_REGISTRY
 from cst_d2.modeling.meta_arch.dense import DenseDetector
@@ -238,7 +238,7 @@ def describe_plan(cfg: CfgNode, selection: Selection, duration: str) -> str:
     }
     drawn = {
         "labelled": views_by(cfg, solver.MAX_ITER - 1) if cached else solver.MAX_ITER * solver.IMG_PER_BATCH_LABEL,
-        "unlabelled": views_by(cfg, cycle_steps - 1) if cached else cycle_steps * solver.IMG_PER_BATCH_UNLABEL,
+        "unlabelled": unlabeled_by(cfg, solver.MAX_ITER) if cached else cycle_steps * solver.IMG_PER_BATCH_UNLABEL,
     }
     for name, dataset in {"labelled": selection.labeled, "unlabelled": selection.unlabeled}.items():
         if drawn[name] < (count := len(dataset.samples)) and (cycle_steps or name == "labelled"):

@@ -12,7 +12,7 @@ from detectron2.structures import Boxes, Instances
 
 from cst_d2.config.schedule import burn_in_steps, has_control, uses_unlabeled
 from cst_d2.data.images import read_image, scaled_size
-from cst_d2.data.view_cache import views_by
+from cst_d2.data.view_cache import unlabeled_by, views_by
 from cst_d2.modeling.build import build_detector
 from cst_d2.modeling.detector import Targets
 from cst_d2.modeling.precision import reduced_dtype
@@ -68,7 +68,7 @@ class Speed:
         steps, cycle_steps = solver.MAX_ITER, solver.MAX_ITER - burn_in_steps(cfg)
         labeled, unlabeled = steps * solver.IMG_PER_BATCH_LABEL, cycle_steps * solver.IMG_PER_BATCH_UNLABEL
         if cfg.INPUT.CACHE.MEGABYTES:
-            new = views_by(cfg, cycle_steps) * (cycle_steps > 0)
+            new = unlabeled_by(cfg, steps) * (cycle_steps > 0)
             read = views_by(cfg, steps) + new
             encoded = views_by(cfg, steps) + new * cfg.INPUT.CACHE.UNLABELED_VIEWS
             labeling = self._voting_seconds(cfg, new)

@@ -118,7 +118,7 @@ def same(first, second):
 def test_a_resumed_run_gets_the_same_batches_from_no_more_views_than_fit(data):
     whole, late = batches(data), batches(data, start=39, encoder=(encoder := Encoder()))
     assert same(whole[-1][0], late[0][0]) and not same(whole[-2][0], late[0][0])
-    assert 30 < encoder.calls <= 1 + 1e6 / (2 * 3 * (64**2 + 4**2))  # of the 156 that the whole run encodes
+    assert 30 < encoder.calls <= 1 + 1e6 / (2 * 3 * (64**2 + 4**2))  # of the 136 that the whole run encodes
 
 
 def test_views_are_reused_and_renewed(data):
@@ -129,7 +129,8 @@ def test_views_are_reused_and_renewed(data):
 def test_the_views_of_an_unlabelled_image_share_its_labels_and_the_room_of_the_cache(data):
     whole = batches(data, "INPUT.CACHE.UNLABELED_VIEWS 3", encoder=(every := Encoder()))
     late = batches(data, "INPUT.CACHE.UNLABELED_VIEWS 3", start=39, encoder=(kept := Encoder()))
-    assert every.calls == 1 + (2 + 39 * 2) + 3 * (2 + 37 * 2) and kept.calls <= 1 + 1e6 / (2 * 3 * (64**2 + 4**2))
+    assert every.calls == 1 + (2 + 39 * 2) + 3 * (2 + 27 * 2)  # none in the last quarter
+    assert kept.calls <= 1 + 1e6 / (2 * 3 * (64**2 + 4**2))
     assert same(whole[-1][0], late[0][0])
     for image, labels in zip(late[0][0].strong.maps["pixels"], late[0][0].pseudo_labels[0], strict=True):
         assert_labels_cover_the_blocks(image, labels)
