@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from cst_d2.modeling.backbone.frozen_vit import conv_block
+from cst_d2.modeling.heads.matching import is_exact
 
 _GRID = 16  # cells along each side of a window
 _REACH = 0.8  # from the centre of a window to its sides, in widths or heights of its box
@@ -91,8 +92,8 @@ class BoxRefiner(nn.Module):
         for labels in images:
             own = labels.gt_boxes.tensor
             usable = labels.gt_boxes.nonempty(1) * (labels.gt_weights if labels.has("gt_weights") else 1.0)
-            for flag in ("gt_ignore", "gt_loose"):
-                usable = usable * ~labels.get(flag) if labels.has(flag) else usable
+            usable = usable * is_exact(labels, torch.arange(len(own), device=own.device))
+            usable = usable * ~labels.gt_ignore if labels.has("gt_ignore") else usable
             # One more box of no weight, for an image that has no other.
             own, usable = torch.cat([own, F.pad(own.new_full((1, 2), 8), (2, 0))]), F.pad(usable, (0, 1))
             drawn = torch.multinomial(torch.cat([usable[:-1].sign(), usable[-1:] + 1e-9]), _BOXES, replacement=True)
