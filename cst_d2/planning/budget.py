@@ -39,7 +39,7 @@ def fit_to_budget(
 def too_short_for_unlabeled(
     cfg: CfgNode, selection: Selection, speed: Speed, seconds: float, processes: int, overrides: Sequence[Any]
 ) -> bool:
-    """Whether the time is better spent on labelled images alone, which give five times the steps. If so, it says so."""
+    """Whether the time is better spent on labelled images alone, which give far more steps. If so, it says so."""
     plan_schedule(trial := cfg.clone(), _FEWEST_CYCLE_RUN, overrides)
     needed = speed.seconds(trial, min(len(selection.val.samples), _FEWEST_VALIDATION_IMAGES), processes)
     if short := cfg.INPUT.CACHE.MEGABYTES > 0 and needed > seconds:
