@@ -13,16 +13,41 @@ from cst_d2.data.images import resize, scaled_size
 from cst_d2.data.mapper import to_tensor
 from cst_d2.data.samples import readable
 from cst_d2.data.view_cache import Encode
-from cst_d2.ensemble.fusion import fuse
 from cst_d2.modeling.detector import Detector, Features
 from cst_d2.pseudo_masks.corners import Corners, MaskBoxes
 from cst_d2.pseudo_masks.margins import fit_margins, fitting_samples, grown, matched
 from cst_d2.semisup.cycle import CycleSelfTraining
+from cst_d2.structures.boxes import box_iou
 from cst_d2.structures.dataset import Sample
 from cst_d2.structures.detections import Detections
 
 _VOTING_SCORE = 0.05  # that a detection needs to vote
-_SAME_OBJECT = 0.55  # the IoU from which votes are joined
+_SAME_OBJECT = 0.6  # the IoU from which votes are joined
+
+
+def vote(views: Sequence[Detections]) -> Detections:
+    """One box for each object, from the detections in several views of an image.
+
+    The best box that is left takes from each other view the nearest one of its class. Their corners are averaged by
+    score, and the new score is the mean of score · IoU over all views. Weighted boxes fusion will not do here: it lets
+    a view's weak boxes join its best one and pull the mean score down, most of all around large objects.
+    """
+    boxes, scores, classes = (
+        np.concatenate([getattr(view, name) for view in views]) for name in ("boxes", "scores", "classes")
+    )
+    source = np.repeat(np.arange(len(views)), list(map(len, views)))
+    of_view, free, rows = source == np.arange(len(views))[:, None], np.ones(len(boxes), bool), []
+    for best in np.argsort(-scores, kind="stable"):
+        if not free[best]:
+            continue
+        iou = box_iou(boxes[best, None], boxes)[0] * (free & (classes == classes[best]))
+        others = iou * of_view[np.arange(len(views)) != source[best]]
+        voters = np.append(best, others.argmax(axis=1)[others.max(axis=1) > _SAME_OBJECT])
+        free[voters] = False
+        corners = np.average(boxes[voters], axis=0, weights=scores[voters])
+        rows.append((*corners, scores[voters] @ iou[voters] / len(views), classes[best]))
+    table = np.reshape(rows, (-1, 6))
+    return Detections(table[:, :4], table[:, 4], table[:, 5].astype(np.int64))
 
 
 @dataclass(frozen=True)
@@ -112,7 +137,7 @@ class Voter:
             votes = [
                 view.detect(pair[0], features(pair[0], at), min(_VOTING_SCORE, least)) for at, view in enumerate(views)
             ]
-            voted = fuse(votes, iou=_SAME_OBJECT).above(least)
+            voted = vote(votes).above(least)
             weights = np.ones(len(voted))
             if labeler.consistency and len(voted):
                 pixels = torch.from_numpy(voted.boxes / size * (views[0].stem.image_sizes[0][::-1] * 2))
