@@ -66,9 +66,8 @@ class VotingHook(HookBase):
 
     def thresholds(self) -> Tensor:
         """(teachers, K): the scores that pseudo-labels need at present."""
-        cfg, quota = self.trainer.cfg, self.trainer.model.quota
-        own = quota.thresholds().cpu() if quota else torch.zeros(cfg.SEMISUPNET.PAIRS, len(self.trainer.data.classes))
-        return own.clamp(min=cfg.SEMISUPNET.BBOX_THRESHOLD)
+        model, classes = self.trainer.model, torch.arange(len(self.trainer.data.classes), device=self.trainer.device)
+        return torch.stack([model.labeler.needed_scores(each, classes) for each in range(len(model.teachers))]).cpu()
 
     def after_step(self) -> None:
         if self.trainer.self_training:

@@ -45,6 +45,11 @@ class PseudoLabeler:
         partners = {"other_teacher": teachers[::-1], "own_student": students, "other_student": students[::-1]}
         return list(zip(teachers, partners[self.partner], strict=True))
 
+    def needed_scores(self, teacher: int, classes: Tensor) -> Tensor:
+        """What a box of each of `classes` must score at present, to be a label of that teacher."""
+        by_quota = self.quota.thresholds()[teacher][classes] if self.quota else torch.zeros_like(classes).float()
+        return by_quota.clamp(min=self.threshold)
+
     @torch.no_grad()
     def __call__(self, weak: View, teachers: Sequence[Detector], students: Sequence[Detector]) -> list[list[Instances]]:
         """For each teacher and image: `gt_boxes`, `gt_classes`, `scores`, the consistency as `gt_weights`, and
@@ -74,9 +79,8 @@ class PseudoLabeler:
 
     def _as_targets(self, teacher: int, found: list[Instances], weights: Tensor) -> list[Instances]:
         scores, boxes = torch.cat([image.scores for image in found]), Boxes.cat([image.pred_boxes for image in found])
-        sure = (scores > self.threshold) & boxes.nonempty()
-        if self.quota:
-            sure &= scores >= self.quota.thresholds()[teacher][torch.cat([image.pred_classes for image in found])]
+        needed = self.needed_scores(teacher, torch.cat([image.pred_classes for image in found]))
+        sure = (scores >= needed) & boxes.nonempty()
         by_image = (values.split(list(map(len, found))) for values in (weights, ~sure))
         return [
             Instances(
