@@ -27,6 +27,7 @@ SETS = {  # the folder, and how many images keep their labels
 }
 _CHOOSING = 100  # validation images that choose the checkpoint, at most
 _NO_CONTROL = ("SEMISUPNET.CONTROL", False)
+_CYCLE = ("SEMISUPNET.CYCLE", True)
 _COLUMNS = {
     "control1": "Control 1",
     "teacher1": "Teacher 1",
@@ -53,8 +54,9 @@ ROWS = {
     "no_corners": Row("cst", settings=("SEMISUPNET.CORNERS.MODEL", "", *_NO_CONTROL)),
     "no_votes": Row("cst", settings=("SEMISUPNET.VOTE_ZOOMS", (1.0,), *_NO_CONTROL)),
     "no_refiner": Row("cst", settings=("MODEL.DENSE.REFINE", False)),  # its control differs too
-    "cycle_only": Row("cst", settings=("SEMISUPNET.DCR.ENABLED", False, *_NO_CONTROL)),
-    "dcr_only": Row("cst", settings=("SEMISUPNET.CYCLE", False, *_NO_CONTROL)),
+    # The CST paper's Table 4. The default is its row with DCR alone.
+    "with_cycle": Row("cst", settings=_CYCLE),
+    "cycle_only": Row("cst", settings=(*_CYCLE, "SEMISUPNET.DCR.ENABLED", False, *_NO_CONTROL)),
     "neither": Row("ut", settings=_NO_CONTROL),
     "faster_rcnn": Row("cst", "faster_rcnn"),
 }

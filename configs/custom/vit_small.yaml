@@ -42,6 +42,7 @@ SOLVER:
   CLIP_GRADIENTS:
     CLIP_VALUE: 5.0
 SEMISUPNET:
+  CYCLE: False  # it adds nothing to this detector (docs/accuracy.md)
   CONTROL: True
   VOTE_ZOOMS: (1.0, 1.33, 0.75, 1.0)
   CORNERS:

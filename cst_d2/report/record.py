@@ -66,7 +66,7 @@ class Record:
         if self.settings["SEMISUPNET.PAIRS"] == 1:
             method = "Unbiased Teacher"
         else:
-            method = "Cycle self-training" if self.settings["SEMISUPNET.CYCLE"] else "Two pairs without the cycle"
+            method = "Cycle self-training" if self.settings["SEMISUPNET.CYCLE"] else "Two-pair self-training"
         return method + " with DCR" * self.settings["SEMISUPNET.DCR.ENABLED"]
 
     @property

@@ -36,6 +36,14 @@ def test_the_caps_follow_the_fullest_image(preset):
     assert 400 < crowded.TEST.DETECTIONS_PER_IMAGE < crowded.MODEL.RPN.POST_NMS_TOPK_TEST
 
 
+@pytest.mark.parametrize("model", ["frozen_vit", "faster_rcnn"])
+def test_only_the_default_detector_leaves_out_the_cycle_and_only_unless_it_is_asked_for(model):
+    for preset in MODELS[model].presets:
+        semi = plan(preset=preset, model=model).SEMISUPNET
+        assert (2, True, model == "faster_rcnn") == (semi.PAIRS, semi.DCR.ENABLED, semi.CYCLE)
+    assert plan(model=model, overrides=["SEMISUPNET.CYCLE", "True"]).SEMISUPNET.CYCLE
+
+
 def test_what_the_user_sets_stands_and_the_rest_follows_from_it():
     cfg = plan(overrides=["SOLVER.MAX_ITER", "100", "INPUT.MAX_SIZE_TEST", "512"], processes=4)
     assert (cfg.SOLVER.MAX_ITER, cfg.INPUT.MAX_SIZE_TRAIN, cfg.SOLVER.IMG_PER_BATCH_UNLABEL) == (100, 512, 16)

@@ -218,6 +218,11 @@ def test_a_page_says_what_the_validation_images_chose_and_takes_a_users_own_entr
     assert "also chose the score thresholds" in Page(write_report([run])).text
 
 
+def test_a_run_without_the_cycle_is_not_called_cycle_self_training(run):
+    edit(run / "config.yaml", lambda config: config["SEMISUPNET"].update(CYCLE=False))
+    assert "Two-pair self-training with DCR on 4 labelled" in Page(write_report([run])).text
+
+
 def test_a_report_needs_neither_torch_nor_detectron2(run):
     code = "import sys; sys.modules.update(torch=None, detectron2=None); import cst_d2.report as r; "
     done = run_python("-c", code + "r.write_report(sys.argv[1:])", run, cwd=Path(__file__).parents[2])
