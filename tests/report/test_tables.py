@@ -96,6 +96,14 @@ def test_own_data_fills_the_methods_and_ablations_though_each_draw_has_its_own_p
     assert len(notes) == 1 and "Not the paper's data: 20 labelled and 50 validation images" in notes[0]
 
 
+def test_the_default_recipe_has_its_rows_on_own_data_and_on_coco(tmp_path):
+    write_run(tmp_path / "own", "custom/vit_small", 40, own=[])
+    write_run(tmp_path / "plus", "coco/cst_plus_1pct", 30)
+    (methods, first), _ = fill_tables([tmp_path], [1])
+    own, coco = ({key[0]: figure.mean for key, figure in yours(table).items()} for table in (methods, first))
+    assert (own, coco) == ({"CST without the cycle": 40, "CST* without the cycle": 41}, {"CST": 30, "CST*": 31})
+
+
 def test_what_a_user_set_tells_runs_apart_and_one_control_serves_them_all(tmp_path):
     write_run(tmp_path / "a", "custom/small", 40, own=[])
     write_run(tmp_path / "b", "custom/small", 30, "SEMISUPNET.BURN_UP_STEP 5", own=["SEMISUPNET.BURN_UP_STEP"])

@@ -14,7 +14,12 @@ _OWN_DATA = Table(
     "AP on your own data",
     "Method",
     1,
-    [Cell(row, "AP", f"coco/{method}_1pct", (), network) for row, (method, network) in METHODS.items()],
+    [
+        *(Cell(row, "AP", f"coco/{method}_1pct", (), network) for row, (method, network) in METHODS.items()),
+        # The default of `cst-d2 train`.
+        Cell("CST without the cycle", "AP", "ablations/table4_dcr_only", (), "teacher1"),
+        Cell("CST* without the cycle", "AP", "ablations/table4_dcr_only", (), "fused"),
+    ],
 )
 
 
