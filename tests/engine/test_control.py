@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 import torch
-from helpers import TINY_ENCODER
+from helpers import TINY_DEFAULT
 
 import cst_d2
 from cst_d2.checkpoint.weight_files import read_file, read_weights
@@ -17,8 +17,7 @@ from cst_d2.evaluation.scores import score
 from cst_d2.structures.dataset import Annotation, Dataset, Sample
 from cst_d2.structures.detections import Detections
 
-TINY = {"MODEL.BACKBONE.BODY": TINY_ENCODER, "MODEL.WEIGHTS": "", "MODEL.FPN.OUT_CHANNELS": 16}
-TINY |= {"INPUT.MAX_SIZE_TEST": 64, "SOLVER.AMP.ENABLED": False, "DATALOADER.NUM_WORKERS": 0}
+TINY = TINY_DEFAULT | {"INPUT.MAX_SIZE_TEST": 64, "SOLVER.AMP.ENABLED": False, "DATALOADER.NUM_WORKERS": 0}
 TINY |= {"SEMISUPNET.CORNERS.MODEL": "", "SEMISUPNET.VOTE_ZOOMS": (1.0,), "SEMISUPNET.BURN_UP_STEP": 2}
 TINY |= {"SOLVER.MAX_ITER": 4, "INPUT.CACHE.FIRST_VIEWS": 2}
 

@@ -3,14 +3,13 @@
 from types import SimpleNamespace
 
 import pytest
-from helpers import TINY_ENCODER
+from helpers import TINY_DEFAULT
 
 import cst_d2
 from cst_d2.data.demo import write_shapes
 from cst_d2.pseudo_masks.corners import Corners
 
-TINY = {"MODEL.BACKBONE.BODY": TINY_ENCODER, "MODEL.WEIGHTS": "", "MODEL.FPN.OUT_CHANNELS": 16}
-TINY |= {"INPUT.MAX_SIZE_TEST": 64, "DATALOADER.NUM_WORKERS": 0, "INPUT.CACHE.FIRST_VIEWS": 2}
+TINY = TINY_DEFAULT | {"INPUT.MAX_SIZE_TEST": 64, "DATALOADER.NUM_WORKERS": 0, "INPUT.CACHE.FIRST_VIEWS": 2}
 TINY |= {"SOLVER.MAX_ITER": 3, "SEMISUPNET.BURN_UP_STEP": 1, "SEMISUPNET.BBOX_THRESHOLD": 0.001}
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
-from helpers import NARROW, TINY_ENCODER, TINY_VIT, random_image, same_tensors, tiny_config
+from helpers import NARROW, TINY_DEFAULT, TINY_ENCODER, TINY_VIT, random_image, same_tensors, tiny_config
 
 import cst_d2
 from cst_d2.checkpoint.weight_files import BACKBONE, Weights, read_file
@@ -25,8 +25,7 @@ from cst_d2.planning.start import choose_start
 from cst_d2.planning.timing import Speed
 from cst_d2.utils.errors import UserError
 
-TINY = {"MODEL.BACKBONE.BODY": TINY_ENCODER, "MODEL.WEIGHTS": "", "MODEL.FPN.OUT_CHANNELS": 16}
-TINY |= {"INPUT.MAX_SIZE_TEST": 64, "SOLVER.AMP.ENABLED": False, "DATALOADER.NUM_WORKERS": 0}
+TINY = TINY_DEFAULT | {"INPUT.MAX_SIZE_TEST": 64, "SOLVER.AMP.ENABLED": False, "DATALOADER.NUM_WORKERS": 0}
 TINY |= {"SEMISUPNET.CORNERS.MODEL": "", "SEMISUPNET.VOTE_ZOOMS": (1.0, 0.75)}
 
 
