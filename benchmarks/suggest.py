@@ -46,7 +46,7 @@ Kept = TypeVar("Kept")
 Detect = Callable[[list[Sample]], list[Detections]]
 
 
-def kept(file: Path, make: Callable[[], Kept]) -> Kept:
+def kept[Kept](file: Path, make: Callable[[], Kept]) -> Kept:
     if not file.exists():
         content = pickle.dumps(make())
         with replacing(file) as stream:

@@ -31,7 +31,7 @@ def descendants(process: int) -> dict[int, list[int]]:
         try:
             state, parent = file.read_text().rpartition(")")[2].split()[:2]
             helper = b"resource_tracker" in file.with_name("cmdline").read_bytes()
-        except (OSError, ValueError):  # it has just ended
+        except OSError, ValueError:  # it has just ended
             continue
         if state != "Z" and not helper:
             children.setdefault(int(parent), []).append(int(file.parent.name))

@@ -4,12 +4,16 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from cst_d2 import compat
+
 if TYPE_CHECKING:
     import torch
     from detectron2.config import CfgNode
 
     from cst_d2.engine.trainer import CycleTrainer as CycleTrainer
     from cst_d2.inference.run import Trained
+
+compat.install()
 
 
 def _path(given: str | Path) -> Path:
@@ -48,11 +52,11 @@ def load(
     run: str | Path,
     network: str | None = None,
     threshold: float | None = None,
-    device: "str | torch.device | None" = None,
+    device: str | torch.device | None = None,
     tile: int | None = None,
     *,
     corners: bool = False,
-) -> "Trained":
+) -> Trained:
     """The detector in a run's folder. Call it on an image, or on a list of images.
 
     By default it is the run's best network, at the threshold with the best F1 in validation, on a GPU if there is one.
@@ -70,7 +74,7 @@ def load(
 
 
 def predict(
-    run: "str | Path | Trained",
+    run: str | Path | Trained,
     inputs: str | Path | Sequence[str | Path],
     *,
     out: str | Path,
@@ -150,7 +154,7 @@ def suggest(
         return suggest_files(as_paths(images), count, _path(out), _path(run) if run else None, candidates)
 
 
-def add_cst_config(cfg: "CfgNode") -> None:
+def add_cst_config(cfg: CfgNode) -> None:
     """Add this project's keys to a Detectron2 config, and register its models for `build_model`."""
     from cst_d2.config import defaults, files  # noqa: F401  (`files` quiets Detectron2's downloader)
     from cst_d2.semisup import cycle  # noqa: F401

@@ -18,7 +18,7 @@ class FakeCudaTensor(Tensor):
     host: Tensor  # the values
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
-    def __new__(cls, host: Tensor) -> "FakeCudaTensor":
+    def __new__(cls, host: Tensor) -> FakeCudaTensor:
         tensor = Tensor._make_wrapper_subclass(
             cls, host.shape, host.stride(), host.storage_offset(), dtype=host.dtype, device=_CUDA
         )
@@ -112,7 +112,7 @@ class FakeGpu(TorchDispatchMode):
         self._counted.remove(address)
         self.bytes -= size
 
-    def start(self) -> "FakeGpu":
+    def start(self) -> FakeGpu:
         """Takes over `torch.cuda` and every operator, for the rest of the process."""
         answers = {
             "is_available": True,

@@ -42,7 +42,7 @@ class CropMapper:
     fill: tuple[int, ...]  # RGB, which the network sees as 0
 
     @classmethod
-    def from_config(cls, cfg: CfgNode) -> "CropMapper":
+    def from_config(cls, cfg: CfgNode) -> CropMapper:
         fill = tuple(map(round, cfg.MODEL.PIXEL_MEAN))[:: -1 if cfg.INPUT.FORMAT == "BGR" else 1]
         cache = cfg.INPUT.CACHE
         return cls(

@@ -11,8 +11,7 @@ from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
-import pi_heif
-import pillow_avif  # noqa: F401  (registers itself; conda-forge builds Pillow without AVIF)
+import pillow_heif
 from PIL import ExifTags, Image, UnidentifiedImageError
 from PIL.TiffImagePlugin import (
     BITSPERSAMPLE,
@@ -27,7 +26,7 @@ from PIL.TiffImagePlugin import (
 from cst_d2.utils.errors import UserError
 from cst_d2.utils.input_limits import MOST_PIXELS
 
-pi_heif.register_heif_opener(thumbnails=False)
+pillow_heif.register_heif_opener(thumbnails=False)
 for library in ("PIL", "tifffile"):  # they raise what matters, and warn of every microscope's private tags
     logging.getLogger(library).addHandler(logging.NullHandler())
 cv2.utils.logging.setLogLevel(cv2.utils.logging.LOG_LEVEL_SILENT)
@@ -186,7 +185,7 @@ def _orientation(image: Image.Image) -> int:
     try:
         # PNG's own method decodes the whole image, in search of a late EXIF block that browsers ignore.
         orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)
-    except (SyntaxError, ValueError, struct.error):  # damaged EXIF does not spoil the pixels
+    except SyntaxError, ValueError, struct.error:  # damaged EXIF does not spoil the pixels
         return 1
     return orientation if orientation in TURNS else 1
 

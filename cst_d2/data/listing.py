@@ -28,7 +28,7 @@ class Listing:
     is_data: bool = True  # unless it was pieced together from predictions
 
     @classmethod
-    def of(cls, dataset: Dataset) -> "Listing":
+    def of(cls, dataset: Dataset) -> Listing:
         """For a format without image ids, a file's stem stands in, as in the results that YOLO and VOC tools write."""
         names = relative_names([sample.file for sample in dataset.samples])
         return cls(dataset, list(names), [as_id(Path(name).stem) for name in names])
@@ -73,7 +73,7 @@ def _from_coco(labels: Labels) -> Listing:
 def _as_written(record: Record) -> Sample:
     scale = record.size * 2 if record.relative else (1,) * 4
     usable = (
-        replace(label, box=enclosing(map(mul, label.box, scale)))
+        replace(label, box=enclosing(map(mul, label.box, scale, strict=False)))
         for _, label in record.annotations
         if all(map(math.isfinite, label.box)) and label.box[2] > label.box[0] and label.box[3] > label.box[1]
     )

@@ -52,7 +52,7 @@ class Batch:
     progress: float = 1.0  # the share of the run's steps that are done
     seed: int = 0  # for the model's own sampling
 
-    def _map(self, move: Callable[[torch.Tensor], torch.Tensor]) -> "Batch":
+    def _map(self, move: Callable[[torch.Tensor], torch.Tensor]) -> Batch:
         def moved_fields(old: Instances) -> Instances:
             fields = {name: move(value) for name, value in old.get_fields().items() if name != "gt_boxes"}
             return Instances(old.image_size, gt_boxes=Boxes(move(old.gt_boxes.tensor)), **fields)
@@ -75,10 +75,10 @@ class Batch:
             labels = [warp.instances(image) for warp, image in zip(self.warps, labels, strict=True)]
         return [mix.labels(labels, loose=loose) for mix in self.mixes] or labels
 
-    def pin_memory(self) -> "Batch":
+    def pin_memory(self) -> Batch:
         return self._map(torch.Tensor.pin_memory)
 
-    def to(self, device: torch.device) -> "Batch":
+    def to(self, device: torch.device) -> Batch:
         return self._map(lambda tensor: tensor.to(device, non_blocking=True))
 
 
@@ -187,7 +187,7 @@ class MicroBatches(Dataset):
 
 def load_steps(
     cfg: CfgNode, micro_batches: MicroBatches, start: int, rank: int = 0, processes: int = 1
-) -> Generator[Iterator[Batch], None, None]:
+) -> Generator[Iterator[Batch]]:
     """For each step from `start` on, this process's micro-batches. Each must be used up before the next is taken."""
     steps, numbers = range(start, cfg.SOLVER.MAX_ITER), range(rank, micro_batches.per_step, processes)
 

@@ -47,7 +47,7 @@ class WeakStrongMapper:
     mask_side: int  # of the bitmap that holds an object's mask; 0 for no masks
 
     @classmethod
-    def from_config(cls, cfg: CfgNode) -> "WeakStrongMapper":
+    def from_config(cls, cfg: CfgNode) -> WeakStrongMapper:
         sides = cfg.INPUT.MIN_SIZE_TRAIN
         return cls(
             short_sides=range(sides[0], sides[-1] + 1) if cfg.INPUT.MIN_SIZE_TRAIN_SAMPLING == "range" else sides,

@@ -20,7 +20,7 @@ _BT709 = 1
 
 @dataclass(frozen=True)
 class Frame:
-    video: "Video"
+    video: Video
     number: int  # from 0
     seconds: float  # from the first frame
     decoded: Any

@@ -166,7 +166,7 @@ class CachedBatches:
         keys = range(first * self._per_step + number, end * self._per_step, self._per_step)
         return _Cache(stack.enter_context(loading(self._crops[stream], self._cfg, keys)), encode, capacity, first, [])
 
-    def steps(self, start: int, rank: int = 0, processes: int = 1) -> Generator[Iterator[Batch], None, None]:
+    def steps(self, start: int, rank: int = 0, processes: int = 1) -> Generator[Iterator[Batch]]:
         """For each step from `start` on, this process's micro-batches."""
         numbers = range(rank, self._per_step, processes)
         caches: dict[tuple[int, int], _Cache] = {}

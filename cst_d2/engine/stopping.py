@@ -65,7 +65,7 @@ class StopRequest:
             raise Stopped(number, saved)
         report = sys.unraisablehook
 
-        def send_again(swallowed: "sys.UnraisableHookArgs") -> None:
+        def send_again(swallowed: sys.UnraisableHookArgs) -> None:
             """Python drops what is raised in a finaliser, or in a hook around a fork."""
             if isinstance(stop := swallowed.exc_value, Stopped):
                 threading.Timer(0.05, os.kill, (os.getpid(), stop.number)).start()

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import torch
@@ -23,7 +23,7 @@ from cst_d2.structures.detections import Detections
 from cst_d2.structures.mask_grids import under_box
 from cst_d2.utils.errors import UserError
 
-Evaluators: TypeAlias = DatasetEvaluator | list[DatasetEvaluator]
+type Evaluators = DatasetEvaluator | list[DatasetEvaluator]
 EvaluatorBuilder = Callable[[CfgNode, str], Evaluators]
 
 

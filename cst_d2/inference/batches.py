@@ -21,7 +21,7 @@ Item = TypeVar("Item")
 _MOST_IMAGES, _MOST_PIXELS = 16, 50_000_000
 
 
-def batched(
+def batched[Item](
     items: Iterable[Item], pixels: Callable[[Item], int], most_pixels: int = _MOST_PIXELS
 ) -> Iterator[list[Item]]:
     """Lists of consecutive `items` within `most_pixels`. A larger item is alone in its list."""

@@ -29,13 +29,13 @@ class Caps(NamedTuple):
     cells: int  # on each level of a dense detector, before NMS
 
     @classmethod
-    def of(cls, cfg: CfgNode) -> "Caps":
+    def of(cls, cfg: CfgNode) -> Caps:
         rpn, cells = cfg.MODEL.RPN, cfg.MODEL.DENSE.TOPK_PER_LEVEL
         return cls(cfg.TEST.DETECTIONS_PER_IMAGE, rpn.PRE_NMS_TOPK_TEST, rpn.POST_NMS_TOPK_TEST, cells)
 
-    def with_room(self, objects: int) -> "Caps":
+    def with_room(self, objects: int) -> Caps:
         detections, *others = (math.ceil(factor * objects) for factor in _PER_OBJECT)
-        return Caps(*map(max, self, (50 * math.ceil(detections / 50), *others)))
+        return Caps(*map(max, self, (50 * math.ceil(detections / 50), *others), strict=False))
 
     def room(self, detector: nn.Module) -> int:
         """How many objects `detector` can surely find within these caps."""
@@ -91,7 +91,7 @@ class Crowding:
     score: float  # a detection is confident from this score, or from half of the image's best if that is lower
 
     @classmethod
-    def of(cls, cfg: CfgNode) -> "Crowding | None":
+    def of(cls, cfg: CfgNode) -> Crowding | None:
         """None if the caps are fixed, or are the user's own number of boxes: below 100, or more without a floor."""
         usual, long = Caps.of(cfg), cfg.INPUT.MAX_SIZE_TEST
         without_floor = usual.detections > 100 and not cfg.MODEL.ROI_HEADS.SCORE_THRESH_TEST

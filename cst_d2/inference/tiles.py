@@ -71,7 +71,7 @@ def _detect_in_photos(cfg: CfgNode, image: np.ndarray, photos: np.ndarray, detec
     keys = [(max(x2 - x1, y2 - y1), x1, y1, x2, y2) for x1, y1, x2, y2 in photos.tolist()]
     wholes = zip(keys, _detect_in_windows(cfg, image, keys, detect), strict=True)
     found = [detect_large(cfg, image[y1:y2, x1:x2], whole, detect) for (_, x1, y1, x2, y2), whole in wholes]
-    return {name: merged([*map(_moved, (each[name] for each in found), photos)]) for name in found[0]}
+    return {name: merged([*map(_moved, (each[name] for each in found), photos, strict=False)]) for name in found[0]}
 
 
 def _detect_in_windows(

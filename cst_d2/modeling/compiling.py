@@ -28,7 +28,7 @@ def compiling(enabled: bool) -> Iterator[None]:
         _ENABLED.reset(token)
 
 
-def compilable(function: _Function) -> _Function:
+def compilable[Function: Callable[..., Any]](function: _Function) -> _Function:
     """Marks a function to be compiled, for any image size, at its first call within `compiling`."""
 
     @cache
@@ -40,4 +40,4 @@ def compilable(function: _Function) -> _Function:
     def call(*arguments: Any) -> Any:
         return (compiled() if _ENABLED.get() else function)(*arguments)
 
-    return cast(_Function, call)
+    return cast(Function, call)

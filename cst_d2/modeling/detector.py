@@ -45,7 +45,7 @@ class Detector(nn.Module, ABC):
     class_layers: tuple[str, ...] = ()  # prefixes of the keys whose rows stand for classes
     has_masks = False
     refining = True  # False skips the second look at its boxes, if it takes one
-    stem_cache: "Callable[[Callable[[], Features], Tensor], Features] | None" = None  # see `StemCache`
+    stem_cache: Callable[[Callable[[], Features], Tensor], Features] | None = None  # see `StemCache`
 
     def __init__(self, cfg: CfgNode) -> None:
         super().__init__()
@@ -60,7 +60,7 @@ class Detector(nn.Module, ABC):
     def device(self) -> torch.device:
         return self.pixel_mean.device
 
-    def train(self, mode: bool = True) -> "Detector":
+    def train(self, mode: bool = True) -> Detector:
         super().train(mode)
         for module in self.frozen_modules():
             module.eval()

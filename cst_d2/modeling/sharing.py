@@ -25,7 +25,9 @@ def share_frozen(networks: Sequence[Detector]) -> None:
     held: list[list[Tensor]] = []
     for network in networks:
         own = network.frozen_tensors()
-        if same := next((each for each in held if len(each) == len(own) and all(map(_equal, each, own))), None):
+        if same := next(
+            (each for each in held if len(each) == len(own) and all(map(_equal, each, own, strict=False))), None
+        ):
             network.set_frozen_tensors(same)
         else:
             held.append(own)

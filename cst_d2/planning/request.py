@@ -45,7 +45,7 @@ class Request:
         single = {key: each[0] for key in ("val", "images") if (each := places[key])}
         return asdict(self) | places | single | {"init": self.init and str(self.init)}
 
-    def filled_from(self, stored: dict[str, Any]) -> "Request":
+    def filled_from(self, stored: dict[str, Any]) -> Request:
         """With the `stored` value of each option that was not given."""
         unsaid = [each.name for each in fields(self) if getattr(self, each.name) is None]
         return replace(self, **{key: stored.get(key) for key in unsaid})

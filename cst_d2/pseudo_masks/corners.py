@@ -43,7 +43,7 @@ class Corners:
         detect: Callable[[Sample, np.ndarray], Detections],
         classes: int,
         mask_boxes: MaskBoxes,
-    ) -> "Corners":
+    ) -> Corners:
         """From a few of the labelled `samples`. `detect` gives the boxes that are to be moved, for one and its image.
 
         A network is more exact on images that it has learned than on others, so a class gets the highest weight that

@@ -131,6 +131,6 @@ def _image_folders(labels: Labels, start: Path) -> list[str]:
     folders = set()
     for record in labels.records:
         if record.file and str(record.file) != record.name:
-            alike = takewhile(bool, map(eq, record.file.parts[:0:-1], parts(record.name)[::-1]))
+            alike = takewhile(bool, map(eq, record.file.parts[:0:-1], parts(record.name)[::-1], strict=False))
             folders.add(record.file.parents[max(0, sum(alike) - 1)])
     return sorted(os.path.relpath(folder, start) for folder in folders)

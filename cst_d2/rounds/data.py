@@ -94,7 +94,10 @@ def fingerprint(dataset: Dataset | None, *, masks: bool = True) -> str | None:
 def model_labeled(images: Dataset, detections: list[Detections]) -> Dataset:
     """`images` with these boxes as labels. One without a box is left out: it likelier holds a miss than nothing."""
     samples = [
-        replace(sample, annotations=tuple(map(Annotation, map(tuple, found.boxes.tolist()), found.classes.tolist())))
+        replace(
+            sample,
+            annotations=tuple(map(Annotation, map(tuple, found.boxes.tolist()), found.classes.tolist(), strict=False)),
+        )
         for sample, found in zip(images.samples, detections, strict=True)
         if len(found)
     ]

@@ -47,7 +47,7 @@ def _are_twins(control: Detector, student: Detector) -> bool:
     return torch.equal(*[pair for pair in pairs if pair[0].requires_grad][-1])
 
 
-def _share_after_loading(model: "CycleSelfTraining", _: Any) -> None:
+def _share_after_loading(model: CycleSelfTraining, _: Any) -> None:
     model.stem.share()
 
 
@@ -109,7 +109,7 @@ class CycleSelfTraining(nn.Module):
             "teacher_period": semi.TEACHER_UPDATE_ITER,
         }
 
-    def train(self, mode: bool = True) -> "CycleSelfTraining":
+    def train(self, mode: bool = True) -> CycleSelfTraining:
         super().train(mode)
         self.teachers.eval()
         self.controls.eval()
@@ -120,7 +120,7 @@ class CycleSelfTraining(nn.Module):
         """The networks that the optimiser steps."""
         return nn.ModuleList([*self.students, *self.control_students])
 
-    def _apply(self, *args: Any, **kwargs: Any) -> "CycleSelfTraining":
+    def _apply(self, *args: Any, **kwargs: Any) -> CycleSelfTraining:
         super()._apply(*args, **kwargs)  # `to(device)` copies a shared buffer once for each network
         self.stem.share()
         return self
@@ -140,7 +140,7 @@ class CycleSelfTraining(nn.Module):
 
         # Lines 8-10: every student learns from the weak and the strong view of the labelled images.
         labeled, truth = self.stem.view(batch.labeled), Targets(batch.targets, progress=batch.progress)
-        twins = not batch.strong and any(map(_are_twins, self.control_students, self.students))
+        twins = not batch.strong and any(map(_are_twins, self.control_students, self.students, strict=False))
         for number, student in enumerate(self.students, start=1):
             learn(f"student{number}/labeled", student.losses(labeled(student), truth), batch.labeled_share)
             if not batch.strong:

@@ -26,7 +26,7 @@ class PseudoLabeler:
     quota: ClassQuota | None = None
 
     @classmethod
-    def from_config(cls, cfg: CfgNode) -> "PseudoLabeler":
+    def from_config(cls, cfg: CfgNode) -> PseudoLabeler:
         semi, dcr = cfg.SEMISUPNET, cfg.SEMISUPNET.DCR
         cached, classes = cfg.INPUT.CACHE, cfg.MODEL.ROI_HEADS.NUM_CLASSES
         decay = max(DECAY, 1 - cached.VIEWS_PER_STEP / _COUNTED_VIEWS) if cached.MEGABYTES else DECAY

@@ -74,7 +74,7 @@ def overlapping_pairs(
     return tuple(map(np.concatenate, zip(*pairs, strict=True)))
 
 
-def clip_boxes(boxes: "Tensor", size: tuple[int, int]) -> "Tensor":
+def clip_boxes(boxes: Tensor, size: tuple[int, int]) -> Tensor:
     """Clip (N, 4) corners to a height and width, in place. Detectron2's `Boxes.clip` would wait for the device."""
     boxes[:, 0::2].clamp_(0, size[1])
     boxes[:, 1::2].clamp_(0, size[0])

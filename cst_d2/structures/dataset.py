@@ -35,7 +35,7 @@ class Sample:
     def objects(self) -> list[Annotation]:
         return [annotation for annotation in self.annotations if not annotation.crowd]
 
-    def without_labels(self) -> "Sample":
+    def without_labels(self) -> Sample:
         return replace(self, annotations=())
 
 
@@ -57,7 +57,7 @@ class Dataset:
     problems: list[Problem] = field(default_factory=list, repr=False)
     class_ids: dict[str, str] = field(default_factory=dict, repr=False, compare=False)  # the file's own, to names
 
-    def map_annotations(self, change: Callable[[Annotation], Annotation | None]) -> "Dataset":
+    def map_annotations(self, change: Callable[[Annotation], Annotation | None]) -> Dataset:
         """A copy in which each annotation is what `change` makes of it, or is left out if that is None."""
         samples = [replace(s, annotations=tuple(filter(None, map(change, s.annotations)))) for s in self.samples]
         return replace(self, samples=samples)

@@ -17,7 +17,7 @@ class Polygons:
     parts: tuple[bytes, ...]  # each the 32-bit x, y, x, y, ... of one outline, in the box's units
 
     @classmethod
-    def of(cls, parts: Iterable[Sequence[float]]) -> "Polygons | None":
+    def of(cls, parts: Iterable[Sequence[float]]) -> Polygons | None:
         """None if no part has an area."""
         packed = []
         for part in parts:
@@ -30,7 +30,7 @@ class Polygons:
     def _points(self) -> list[np.ndarray]:
         return [np.frombuffer(part, np.float32).reshape(-1, 2) for part in self.parts]
 
-    def moved(self, move: Callable[[np.ndarray], np.ndarray]) -> "Polygons":
+    def moved(self, move: Callable[[np.ndarray], np.ndarray]) -> Polygons:
         return replace(self, parts=tuple(move(points).astype(np.float32).tobytes() for points in self._points()))
 
     def bounds(self, height: int, width: int) -> list[float]:
@@ -61,7 +61,7 @@ class Runs:
     counts: str
 
     @classmethod
-    def of(cls, code: Rle) -> "Runs":
+    def of(cls, code: Rle) -> Runs:
         """From the compressed or the plain form. pycocotools checks neither."""
         (height, width), counts = map(int, code["size"]), code["counts"]
         if not (height > 0 and width > 0 and height * width < 2**32):
@@ -77,7 +77,7 @@ class Runs:
         raise ValueError("the mask's counts are not a run-length code of its size")
 
     @classmethod
-    def from_pixels(cls, pixels: np.ndarray) -> "Runs":
+    def from_pixels(cls, pixels: np.ndarray) -> Runs:
         return cls(len(pixels), pixels.shape[1], coco.encode(np.asfortranarray(pixels, np.uint8))["counts"].decode())
 
     def _lengths(self) -> np.ndarray:

@@ -56,7 +56,9 @@ class _Vocabulary:
         self._mean = spread.mean(axis=0, dtype=np.float32)
         self._axes = np.linalg.eigh((spread - self._mean).T @ (spread - self._mean))[1][:, ::-1][:, :_AXES].copy()
         maps = [self._project(image.features) for image in images]
-        chances = np.concatenate([*map(_salience, maps, (image.attention for image in images))]) ** 2 + 1e-20
+        chances = (
+            np.concatenate([*map(_salience, maps, (image.attention for image in images), strict=False)]) ** 2 + 1e-20
+        )
         points = np.concatenate([each.reshape(-1, each.shape[2]) for each in maps])
         points = _unit(points[rng.choice(len(chances), _POINTS, p=chances / chances.sum())])
         self._words = points[:_WORDS]

@@ -22,7 +22,9 @@ def _start_worker() -> None:
     end_with_parent(signal.SIGKILL)
 
 
-def in_processes(work: Callable[[Item], Result], items: Sequence[Item], fewest: int = 16) -> Iterator[Result]:
+def in_processes[Item, Result](
+    work: Callable[[Item], Result], items: Sequence[Item], fewest: int = 16
+) -> Iterator[Result]:
     """`map`, for a function, items and results that can be pickled. A process is worth it from `fewest` items."""
     count = min(_MOST_PROCESSES, usable_cores(), len(items) // fewest)
     if count < 2 or multiprocessing.current_process().daemon:  # which may have no children

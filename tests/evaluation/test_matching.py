@@ -70,7 +70,7 @@ def test_ties_crowds_and_size_ranges_score_as_in_pycocotools(seed, monkeypatch):
     assert ours["AP_per_class"]["b"] == pytest.approx(100 * scorer.eval["precision"][:, :, 1, 0, 2].mean())
     assert ours["AP_per_class"]["d"] is None and ours["AP"] > 0
 
-    matches = list(map(match_objects, detections, samples))
+    matches = list(map(match_objects, detections, samples, strict=False))
     for each in (each for each in scorer.evalImgs if each and each["aRng"] == scorer.params.areaRng[0]):
         crowds = [label.crowd for label in samples[each["image_id"]].annotations]
         for found, label in zip(each["dtIds"], each["dtMatches"][0], strict=True):

@@ -48,7 +48,7 @@ def test_images_are_matched_together_as_detectron2_matches_each(pairs, monkeypat
     images = [instances(whole_boxes(count).tolist(), [0] * count) for count in (2, 0, 7, 1, 0)]
     found = match(matcher, PaddedTargets.of(Targets(images)), boxes)
     for image, own, *results in zip(images, boxes, *found, strict=True):
-        assert all(map(torch.equal, results, matcher(pairwise_iou(image.gt_boxes, Boxes(own)))))
+        assert all(map(torch.equal, results, matcher(pairwise_iou(image.gt_boxes, Boxes(own))), strict=False))
 
 
 @pytest.mark.parametrize("first_try", [5, 40, 1000])

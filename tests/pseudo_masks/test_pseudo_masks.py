@@ -115,7 +115,7 @@ def test_sam_2_outlines_shapes_as_the_librarys_own_pipeline_does(tmp_path, monke
         Sam2(str(tmp_path))
     try:
         segmenter, processor = Sam2(DEFAULT_MODEL), transformers.Sam2Processor.from_pretrained(DEFAULT_MODEL)
-    except (UserError, OSError):
+    except UserError, OSError:
         pytest.skip("SAM 2 cannot be downloaded")
     y, x = np.mgrid[:120, :200]
     triangle, cross = (x > 20) & (y < 100) & (x - 20 < y - 20), (abs(x - 150) < 30) & (abs(y - 50) < 12)

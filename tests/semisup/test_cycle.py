@@ -117,7 +117,7 @@ def test_sharing_changes_nothing_and_ends_when_a_frozen_stage_differs(monkeypatc
     shared = unlabeled_gradients(model)
     with monkeypatch.context() as patch:
         patch.setattr(model.stem, "view", lambda images: lambda net: net.features(net.stem(images)))
-        assert all(map(same_tensors, shared, unlabeled_gradients(model)))
+        assert all(map(same_tensors, shared, unlabeled_gradients(model), strict=False))
     state, key = model.students[1].state_dict(), "backbone.bottom_up.res2.0.conv1.norm.bias"
     model.students[1].load_state_dict(state | {key: state[key] + 1})
     assert not model.stem.is_shared()

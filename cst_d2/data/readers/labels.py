@@ -61,7 +61,7 @@ class Labels:
     def splits(self) -> list[str]:
         return in_order(name for record in self.records for name in record.splits)
 
-    def only(self, split: str) -> "Labels":
+    def only(self, split: str) -> Labels:
         return replace(self, records=[record for record in self.records if split in record.splits])
 
     def all_problems(self) -> list[Problem]:
@@ -97,7 +97,7 @@ class Labels:
         for record in self.records if position != list(range(len(position))) else ():
             record.annotations = [(at, replace(a, category=position[a.category])) for at, a in record.annotations]
 
-    def skipping(self, file: Path, place: str = "", record: Record | None = None) -> "_Skipping":
+    def skipping(self, file: Path, place: str = "", record: Record | None = None) -> _Skipping:
         """As `parsing`, but what cannot be read becomes a problem, of `record` if that is given, and is left out."""
         return _Skipping(self, file, place, record)
 
@@ -257,6 +257,6 @@ def stated_size(width: Any, height: Any) -> tuple[float, float]:
     """The image has the last word on its size, so a size that makes no sense counts as not stated."""
     try:
         size = float(width), float(height)
-    except (TypeError, ValueError, OverflowError):
+    except TypeError, ValueError, OverflowError:
         return 0, 0
     return size if all(0 < side < math.inf for side in size) else (0, 0)

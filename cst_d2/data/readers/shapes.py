@@ -48,7 +48,7 @@ def stated_rotation(attributes: Any) -> float:
     """The degrees in the attributes that CVAT exports. A user's own attribute of that name may be any text."""
     try:
         return float(attributes["rotation"])
-    except (KeyError, TypeError, ValueError):
+    except KeyError, TypeError, ValueError:
         return 0
 
 

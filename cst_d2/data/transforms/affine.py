@@ -21,7 +21,7 @@ class RandomAffine:
     degrees: float  # at most, either way
 
     @classmethod
-    def from_config(cls, cfg: CfgNode) -> "RandomAffine":
+    def from_config(cls, cfg: CfgNode) -> RandomAffine:
         return cls(**{key.lower(): value for key, value in cfg.INPUT.AFFINE.items()})
 
     def __call__(self, image: np.ndarray, labels: Instances, rng: np.random.Generator) -> tuple[np.ndarray, Instances]:

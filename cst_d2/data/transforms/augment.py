@@ -74,7 +74,7 @@ class StrongAugmentation:
     erasings: Sequence[Sequence[float]]
 
     @classmethod
-    def from_config(cls, cfg: CfgNode) -> "StrongAugmentation":
+    def from_config(cls, cfg: CfgNode) -> StrongAugmentation:
         return cls(**{key.lower(): value for key, value in cfg.INPUT.STRONG.items()})
 
     def __call__(self, weak: np.ndarray, rng: np.random.Generator) -> np.ndarray:

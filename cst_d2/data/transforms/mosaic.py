@@ -37,7 +37,7 @@ class Mosaic:
     @classmethod
     def draw(
         cls, side: int, stride: int, pick: Callable[[], tuple[int, Sequence[float]]], rng: np.random.Generator
-    ) -> "Mosaic":
+    ) -> Mosaic:
         """All edges are multiples of `stride`. `pick` gives a view, and a box in it that the tile should show."""
         cells = side // stride
 

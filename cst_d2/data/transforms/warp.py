@@ -26,7 +26,7 @@ class Warp:
     flip: int | None  # the axis mirrored at the end, 0 being x
 
     @classmethod
-    def draw(cls, source: Size, zoom: Sequence[float], flip: int | None, rng: np.random.Generator) -> "Warp":
+    def draw(cls, source: Size, zoom: Sequence[float], flip: int | None, rng: np.random.Generator) -> Warp:
         factor = math.exp(rng.uniform(math.log(zoom[0]), math.log(zoom[1])))
         height, width = (max(1, round(side * factor)) for side in source)
         size = min(height, source[0]), min(width, source[1])

@@ -46,7 +46,7 @@ class PaddedTargets:
     counts: list[int]  # before the filling
 
     @classmethod
-    def of(cls, targets: Targets) -> "PaddedTargets":
+    def of(cls, targets: Targets) -> PaddedTargets:
         if cls.__name__ not in targets.memo:
             images = targets.instances
             boxes = pad_stack([image.gt_boxes.tensor for image in images], least=1)

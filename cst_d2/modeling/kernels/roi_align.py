@@ -72,7 +72,7 @@ def _axis(start: Tensor, end: Tensor, size: Tensor, bins: int, sampling_ratio: i
     first, stop = low.amin(dim=(1, 2), keepdim=True), high.amax(dim=(1, 2), keepdim=True) + 1
     weights = points.new_zeros(len(points), bins, int((stop - first).max()))
     weights.scatter_add_(2, low - first, shares * (1 - fraction)).scatter_add_(2, high - first, shares * fraction)
-    spans = list(map(slice, first.flatten().tolist(), stop.flatten().tolist()))
+    spans = list(map(slice, first.flatten().tolist(), stop.flatten().tolist(), strict=False))
     return spans, [matrix[:, : span.stop - span.start] for matrix, span in zip(weights, spans, strict=True)]
 
 

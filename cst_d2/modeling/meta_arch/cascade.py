@@ -142,4 +142,4 @@ def _moved(stage: WeightedROIHeads, deltas: Tensor, boxes: list[Tensor], feature
     if not len(deltas):
         return boxes
     moved = stage.box_predictor.box2box_transform.apply_deltas(deltas, torch.cat(boxes)).nan_to_num(0, 0, 0)
-    return list(map(clip_boxes, moved.split([len(image) for image in boxes]), features.image_sizes))
+    return list(map(clip_boxes, moved.split([len(image) for image in boxes]), features.image_sizes, strict=False))
