@@ -65,8 +65,8 @@ ROWS = {
 def run_one(data: Path, out: Path, name: str, row_name: str, seed: int) -> None:
     """Train, then score the result on the test split, or else on the validation images that it has not seen."""
     import cst_d2
-    from cst_d2.data.readers import list_splits, read_labels
-    from cst_d2.data.snapshot import write_coco
+    from cst_d2.datasets.reading import list_splits, read_labels
+    from cst_d2.datasets.snapshot import write_coco
     from cst_d2.evaluation.scores import score
     from cst_d2.inference.run import TrainedRun
 

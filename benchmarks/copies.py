@@ -13,9 +13,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from cst_d2.data.identity import Identity, copies_among, find_copies, identify_images, thumbnail_gaps, thumbnails
-from cst_d2.data.images import read_image
-from cst_d2.data.readers import find_images
+from cst_d2.datasets.reading import find_images
+from cst_d2.media.images import read_image
+from cst_d2.splitting.identity import Identity, copies_among, find_copies, identify_images, thumbnail_gaps, thumbnails
 
 _EACH_SET, _PAIRS, _TILE = 25, 24, 160
 

@@ -23,8 +23,8 @@ from pathlib import Path
 import torch
 from tiny import CST_D2, SETTINGS, descendants, train_net
 
-from cst_d2.data.demo import write_shapes
-from cst_d2.utils.run_folder import RunFolder
+from cst_d2.datasets.generated import write_shapes
+from cst_d2.runs.folder import RunFolder
 
 STEPS, BURN_IN, SAVED_EVERY, SCORED_EVERY = 24, 9, 4, 8
 SETUPS = {  # processes, the loader workers of each, and the command

@@ -16,9 +16,9 @@ import torch
 import yaml
 from tiny import CST_D2, SETTINGS
 
-from cst_d2.data.demo import write_shapes
+from cst_d2.datasets.generated import write_shapes
+from cst_d2.runs.folder import RunFolder
 from cst_d2.utils.files import load_json
-from cst_d2.utils.run_folder import RunFolder
 
 _SHORT = shlex.split("""
     SOLVER.MAX_ITER 6  SOLVER.CHECKPOINT_PERIOD 2  TEST.EVAL_PERIOD 0  SOLVER.PROBE_PERIOD 0  DATALOADER.NUM_WORKERS 0

@@ -15,7 +15,7 @@ from torchvision import transforms
 
 from cst_d2.config.files import load_config
 from cst_d2.data.mapper import WeakStrongMapper
-from cst_d2.data.readers import read_unlabeled
+from cst_d2.datasets.reading import read_unlabeled
 from cst_d2.structures.dataset import Sample
 from cst_d2.utils.resources import CONFIGS
 

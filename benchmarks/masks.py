@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 from pycocotools import mask as rle
 
-from cst_d2.data.readers import read_labels
-from cst_d2.data.snapshot import write_coco
+from cst_d2.datasets.reading import read_labels
+from cst_d2.datasets.snapshot import write_coco
 from cst_d2.pseudo_masks.segmenters import DEFAULT_MODEL, ELLIPSE
 from cst_d2.pseudo_masks.write import write_masks
 

@@ -18,10 +18,10 @@ import numpy as np
 from PIL import Image
 
 import cst_d2
-from cst_d2.data.images import read_image
-from cst_d2.data.readers import read_labels
-from cst_d2.data.snapshot import write_coco
+from cst_d2.datasets.reading import read_labels
+from cst_d2.datasets.snapshot import write_coco
 from cst_d2.evaluation.coco import coco_ap
+from cst_d2.media.images import read_image
 from cst_d2.structures.dataset import Annotation, Dataset, Sample
 
 _GREY = 114

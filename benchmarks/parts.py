@@ -10,11 +10,11 @@ import torch
 from step import CUDA, workload_of, workload_parser
 from workload import product_step
 
-from cst_d2.engine.optimizer import StudentOptimizer
 from cst_d2.modeling.detector import Detector
-from cst_d2.modeling.heads.roi_heads import WeightedROIHeads
-from cst_d2.modeling.heads.rpn import SampledRPN
+from cst_d2.modeling.proposal_generator.rpn import SampledRPN
+from cst_d2.modeling.roi_heads.roi_heads import WeightedROIHeads
 from cst_d2.semisup.cycle import CycleSelfTraining
+from cst_d2.solver.optimizer import StudentOptimizer
 
 PARTS = [
     ("frozen stages", Detector, "stem"),

@@ -26,8 +26,8 @@ def _with_amp(run: Path, amp: bool, copy: Path) -> Path:
 
 
 def _ours(run: Path, scratch: Path, network: str = "teacher1", amp: bool = True) -> Loop:
-    from cst_d2.inference.predict import predict_files
     from cst_d2.inference.run import load_run
+    from cst_d2.outputs.predict import predict_files
 
     detector = load_run(_with_amp(run, amp, Path(tempfile.mkdtemp(dir=scratch))), network, device="cpu", tile=0)
     return lambda folder: predict_files(detector, [folder], Path(tempfile.mkdtemp(dir=scratch)), pictures=False)
@@ -87,7 +87,7 @@ def _one(inputs: Inputs) -> tuple[Job, Job]:
 def _video(inputs: Inputs) -> tuple[Job, None]:
     from PIL import Image
 
-    from cst_d2.inference.video import writing_video
+    from cst_d2.outputs.video import writing_video
 
     with writing_video(clip := inputs.scratch / "clip.mp4", 25) as write:
         for number in range(5 * inputs.scale):

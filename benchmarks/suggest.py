@@ -21,14 +21,14 @@ import torch
 from torch import Tensor
 
 from cst_d2.config.models import DEFAULT_MODEL
-from cst_d2.data.images import read_image
-from cst_d2.data.readers import list_splits, read_labels
-from cst_d2.data.selection import Selection
 from cst_d2.data.splits import TrainingData
+from cst_d2.datasets.reading import list_splits, read_labels
 from cst_d2.engine.trainer import CycleTrainer
 from cst_d2.evaluation.scores import score
 from cst_d2.inference.predictor import Predictor
+from cst_d2.media.images import read_image
 from cst_d2.planning.plan import plan_run
+from cst_d2.planning.selection import Selection
 from cst_d2.structures.dataset import Sample
 from cst_d2.structures.detections import Detections
 from cst_d2.structures.features import Features

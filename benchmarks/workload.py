@@ -115,8 +115,8 @@ def plain_step(workload: Workload) -> Step:
 def _use_stock_kernels() -> None:
     for name, stock in {
         "modeling.build.speed_up_convolutions": lambda model: model.to(memory_format=torch.channels_last),
-        "modeling.heads.roi_heads.pool": lambda pooler, maps, boxes: pooler(maps, list(map(Boxes, boxes))),
-        "modeling.heads.rpn.runs_on_patches": lambda head: False,
+        "modeling.roi_heads.roi_heads.pool": lambda pooler, maps, boxes: pooler(maps, list(map(Boxes, boxes))),
+        "modeling.proposal_generator.rpn.runs_on_patches": lambda head: False,
         "engine.trainer.keep_freed_memory": lambda: None,
     }.items():
         mock.patch(f"cst_d2.{name}", stock).start()

@@ -83,8 +83,8 @@ def predict(
     fps: float | None = None,
 ) -> Path:
     """Write what `cst-d2 predict` writes, and return that folder. `run` is a run's folder, or what `load` gave."""
-    from cst_d2.data.given import as_paths
-    from cst_d2.inference.predict import predict_files
+    from cst_d2.datasets.given import as_paths
+    from cst_d2.outputs.predict import predict_files
     from cst_d2.utils.console import logging_to_console
 
     with logging_to_console():
@@ -146,7 +146,7 @@ def suggest(
     candidates: int | None = None,
 ) -> list[Path]:
     """Choose the next images to label as `cst-d2 suggest` does, and return them, best first."""
-    from cst_d2.data.given import as_paths
+    from cst_d2.datasets.given import as_paths
     from cst_d2.suggesting.suggest import suggest_files
     from cst_d2.utils.console import logging_to_console
 

@@ -2,9 +2,9 @@
 """Splits the egg challenge's training labels as the paper does: 15% into eggs/val.json, the rest into train.json."""
 
 from cst_d2.data.catalog import datasets_root
-from cst_d2.data.holdout import hold_out
-from cst_d2.data.readers import read_labels
-from cst_d2.data.snapshot import write_coco
+from cst_d2.datasets.reading import read_labels
+from cst_d2.datasets.snapshot import write_coco
+from cst_d2.splitting.holdout import hold_out
 from cst_d2.utils.errors import exit_on_user_error
 
 

@@ -10,7 +10,7 @@ import torch
 from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.data.datasets import builtin
 
-from cst_d2.data.demo import write_shapes
+from cst_d2.datasets.generated import write_shapes
 
 
 @pytest.fixture
@@ -73,7 +73,7 @@ def first_candidates(monkeypatch):
     def ascending(shape, **options):
         return (torch.arange(shape[-1], **options) / shape[-1]).expand(shape)
 
-    monkeypatch.setattr("cst_d2.modeling.heads.sampling.torch", _Torch(rand=ascending))
+    monkeypatch.setattr("cst_d2.modeling.sampling.torch", _Torch(rand=ascending))
     monkeypatch.setattr("detectron2.modeling.sampling.torch", _Torch(randperm=torch.arange))
 
 

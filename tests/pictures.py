@@ -8,7 +8,7 @@ from label_files import coco
 from PIL import Image
 
 from cst_d2.planning.request import Request, record_start
-from cst_d2.utils.run_folder import RunFolder
+from cst_d2.runs.folder import RunFolder
 
 SIZE = (100, 50)
 CHANGES = {

@@ -22,9 +22,9 @@ from PIL import Image
 from tabulate import tabulate
 
 import cst_d2
-from cst_d2.data.identity import shared_images
-from cst_d2.data.readers import find_images, read_labels
-from cst_d2.data.selection import select_images
+from cst_d2.datasets.reading import find_images, read_labels
+from cst_d2.planning.selection import select_images
+from cst_d2.splitting.identity import shared_images
 from cst_d2.structures.dataset import Dataset, Sample, as_arrays
 from cst_d2.utils.errors import UserError
 

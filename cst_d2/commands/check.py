@@ -16,7 +16,7 @@ def command(
     as_json: AsJson = False,
 ) -> None:
     """Count the images and boxes of a data set or a bare folder of images, and list every problem."""
-    from cst_d2.data.check import check_data, format_summary
+    from cst_d2.datasets.check import check_data, format_summary
 
     summary = check_data(data, split=split, images=images)
     print(json.dumps(summary, indent=2) if as_json else format_summary(summary))

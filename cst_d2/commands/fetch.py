@@ -20,9 +20,9 @@ def command(
 ) -> None:
     """Download the pretrained weights that a config or `train` needs, for use on machines without a network."""
     need_detectron2()
-    from cst_d2.checkpoint.weight_files import read_weights
     from cst_d2.pseudo_masks.segmenters import DEFAULT_MODEL, ELLIPSE, Sam2
     from cst_d2.rounds.downloads import needs_of_config, needs_of_train
+    from cst_d2.runs.weight_files import read_weights
 
     if config_file and (model or preset):
         raise UserError("A config names its own weights, so --config-file takes no --model or --preset.")

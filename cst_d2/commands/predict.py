@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from cst_d2.commands.options import Corners, Run, Tile, importing_detectron2
-from cst_d2.inference.writers import WRITERS
+from cst_d2.outputs.writers import WRITERS
 
 Labels = Enum("Labels", {name: name for name in WRITERS})  # type: ignore[misc]
 _FORMAT_HELP = "By default coco for images, and csv and counts for videos. May be repeated."
@@ -28,7 +28,7 @@ def command(
     """Detect objects in images and videos."""
     with importing_detectron2():
         from cst_d2 import load
-        from cst_d2.inference.predict import predict_files
+        from cst_d2.outputs.predict import predict_files
 
     names = [choice.value for choice in formats or ()]
     predict_files(load(run, network, threshold, tile=tile, corners=corners), inputs, out, names, pictures, fps)

@@ -23,10 +23,10 @@ def command(
     need_detectron2()
     import torch
 
-    from cst_d2.report.tables.commands import job_array, launch_commands
-    from cst_d2.report.tables.filling import fill_tables
-    from cst_d2.report.tables.formats import FORMATS
-    from cst_d2.report.tables.paper import TABLES
+    from cst_d2.tables.commands import job_array, launch_commands
+    from cst_d2.tables.filling import fill_tables
+    from cst_d2.tables.formats import FORMATS
+    from cst_d2.tables.paper import TABLES
 
     if bool(runs) == (commands or slurm):
         raise UserError("Give either the runs' folders, or --commands for the commands that make them.")

@@ -14,10 +14,10 @@ from iopath.common.file_io import g_pathmgr
 
 from cst_d2.config.checks import check_config
 from cst_d2.config.defaults import add_cst_config, default_device
+from cst_d2.runs.folder import RunFolder
 from cst_d2.utils.dotted import flatten
 from cst_d2.utils.errors import UserError
 from cst_d2.utils.input_limits import read_yaml_text
-from cst_d2.utils.run_folder import RunFolder
 
 # Noise from Detectron2 0.6 and the iopath it pins, about which a user can do nothing.
 PathManager.set_logging(False)

@@ -15,10 +15,11 @@ from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.data.datasets import register_coco_instances, register_pascal_voc
 from detectron2.structures import BoxMode
 
-from cst_d2.data.check import log_problems
-from cst_d2.data.images import read_header
-from cst_d2.data.readers import SCORING, TRAINING, read_named_split, voc
-from cst_d2.data.readers.labels import Labels, each_object, parse_lazily, parsing, read_xml
+from cst_d2.datasets.check import log_problems
+from cst_d2.datasets.formats import voc
+from cst_d2.datasets.labels import Labels, each_object, parse_lazily, parsing, read_xml
+from cst_d2.datasets.reading import SCORING, TRAINING, read_named_split
+from cst_d2.media.images import read_header
 from cst_d2.structures.dataset import Annotation, Dataset, Sample
 from cst_d2.structures.masks import Mask, read_mask
 from cst_d2.utils.errors import UserError

@@ -10,10 +10,10 @@ import torch
 from detectron2.config import CfgNode
 from detectron2.structures import Boxes, Instances
 
-from cst_d2.data.images import read_image, resize, scaled_size
 from cst_d2.data.transforms.affine import RandomAffine
 from cst_d2.data.transforms.augment import StrongAugmentation
 from cst_d2.data.transforms.warp import Warp, clipped
+from cst_d2.media.images import read_image, resize, scaled_size
 from cst_d2.structures.dataset import Sample, as_arrays
 from cst_d2.utils.errors import UserError
 

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from cst_d2.data.images import read_image
+from cst_d2.media.images import read_image
 from cst_d2.structures.dataset import Sample
 from cst_d2.utils.errors import UserError
 

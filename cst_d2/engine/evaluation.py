@@ -7,15 +7,15 @@ from detectron2.engine import HookBase
 from detectron2.utils import comm
 from torch import nn
 
-from cst_d2.checkpoint.changes import scoring_settings
-from cst_d2.checkpoint.checkpointer import Best
-from cst_d2.checkpoint.weight_files import read_file
 from cst_d2.data.samples import spread
 from cst_d2.evaluation.diagnostics import Audit, audit
 from cst_d2.evaluation.evaluate import Evaluation, evaluate_each
 from cst_d2.evaluation.gain import counterpart
 from cst_d2.evaluation.results import as_scalars, default_network, save_results
-from cst_d2.utils.run_folder import SUPERVISED
+from cst_d2.runs.changes import scoring_settings
+from cst_d2.runs.checkpointer import Best
+from cst_d2.runs.folder import SUPERVISED
+from cst_d2.runs.weight_files import read_file
 
 logger = logging.getLogger(__name__)
 _AUDITED = 100  # validation images on which the pseudo-labels are checked

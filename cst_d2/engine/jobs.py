@@ -7,18 +7,18 @@ from pathlib import Path
 
 from detectron2.config import CfgNode
 
-from cst_d2.checkpoint.resuming import scored_alike
-from cst_d2.checkpoint.weight_files import Weights, read_weights
-from cst_d2.checkpoint.weights import load_teachers
 from cst_d2.data.splits import load_test_sets, require_data
 from cst_d2.engine.runs import explaining_failures, fit_config, refuse_overwriting
 from cst_d2.engine.trainer import CycleTrainer
 from cst_d2.evaluation.evaluate import Evaluation, EvaluatorBuilder, evaluate_each
 from cst_d2.evaluation.results import default_network, save_results
 from cst_d2.evaluation.scores import format_results, require_scorable
+from cst_d2.runs.folder import RunFolder, marked_network
+from cst_d2.runs.resuming import scored_alike
+from cst_d2.runs.weight_files import Weights, read_weights
+from cst_d2.runs.weights import load_teachers
 from cst_d2.utils.errors import UserError
 from cst_d2.utils.locking import locked
-from cst_d2.utils.run_folder import RunFolder, marked_network
 
 logger = logging.getLogger(__name__)
 

@@ -10,18 +10,18 @@ import torch
 from detectron2.config import CfgNode
 from detectron2.utils import comm
 
-from cst_d2.checkpoint.resuming import earlier_draw, record_images, require_same_run, scored_alike
 from cst_d2.config.checks import check_config, refuse_idle_settings
 from cst_d2.config.files import dump_config
 from cst_d2.config.schedule import epochs_to_steps
 from cst_d2.data.splits import TrainingData, load_test_sets, load_training_data, require_data
 from cst_d2.engine.trackers import require_trackers
 from cst_d2.evaluation.scores import require_scorable
+from cst_d2.runs.folder import RunFolder
+from cst_d2.runs.resuming import earlier_draw, record_images, require_same_run, scored_alike
 from cst_d2.structures.dataset import Dataset
 from cst_d2.utils.errors import UserError
 from cst_d2.utils.files import write_text
 from cst_d2.utils.locking import locked
-from cst_d2.utils.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
 

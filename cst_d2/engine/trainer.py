@@ -17,19 +17,12 @@ from detectron2.modeling import build_model
 from detectron2.utils import comm
 from detectron2.utils.events import EventStorage, EventWriter
 
-from cst_d2.checkpoint.changes import network_settings
-from cst_d2.checkpoint.checkpointer import Checkpointer
-from cst_d2.checkpoint.weight_files import read_weights
-from cst_d2.checkpoint.weights import initialize
 from cst_d2.config.schedule import burn_in_steps
 from cst_d2.data.loader import Batch, MicroBatches, load_steps
 from cst_d2.data.splits import TrainingData
-from cst_d2.data.tiles import TiledData
-from cst_d2.data.view_cache import CachedBatches
 from cst_d2.engine.evaluation import EvaluationHook
 from cst_d2.engine.hooks import CheckpointHook, CouplingHook, LossHook, ProgressHook, StopHook, WriterHook
 from cst_d2.engine.losses import LossMeter
-from cst_d2.engine.optimizer import StudentOptimizer, build_optimizer
 from cst_d2.engine.runs import explaining_failures, load_run_data, record_start, refuse_overwriting
 from cst_d2.engine.stopping import StopRequest
 from cst_d2.engine.trackers import TRACKERS
@@ -44,15 +37,22 @@ from cst_d2.report import write_report
 from cst_d2.report.evidence import save_evidence
 from cst_d2.report.record import Record
 from cst_d2.report.verdict import judge
+from cst_d2.runs.changes import network_settings
+from cst_d2.runs.checkpointer import Checkpointer
+from cst_d2.runs.folder import RunFolder
+from cst_d2.runs.weight_files import read_weights
+from cst_d2.runs.weights import initialize
+from cst_d2.semisup.cached.view_cache import CachedBatches
+from cst_d2.semisup.cached.votes import Voter
 from cst_d2.semisup.cycle import CycleSelfTraining
-from cst_d2.semisup.votes import Voter
+from cst_d2.solver.optimizer import StudentOptimizer, build_optimizer
 from cst_d2.structures.dataset import Dataset
 from cst_d2.structures.features import Features
+from cst_d2.tiling.cutting import TiledData
 from cst_d2.utils.console import logging_to_console, logging_to_file
 from cst_d2.utils.errors import UserError
 from cst_d2.utils.hardware import keep_freed_memory
 from cst_d2.utils.locking import locked
-from cst_d2.utils.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
 

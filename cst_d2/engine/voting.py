@@ -14,7 +14,7 @@ from torch import Tensor
 from cst_d2.config.schedule import burn_in_steps
 from cst_d2.pseudo_masks.corners import Corners
 from cst_d2.pseudo_masks.segmenters import Sam2
-from cst_d2.semisup.votes import Voter
+from cst_d2.semisup.cached.votes import Voter
 from cst_d2.utils.errors import UserError
 
 logger = logging.getLogger(__name__)

@@ -13,9 +13,9 @@ from detectron2.utils.events import EventWriter, get_event_storage
 from torch.utils.tensorboard import SummaryWriter
 
 from cst_d2.config.schedule import phase_at
+from cst_d2.runs.folder import RunFolder
 from cst_d2.utils.console import ROUTINE
 from cst_d2.utils.files import write_text
-from cst_d2.utils.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
 _SHOWN = {

@@ -10,11 +10,11 @@ from pathlib import Path
 
 import numpy as np
 
-from cst_d2.data.classes import class_positions
-from cst_d2.data.listing import Listing, as_id
-from cst_d2.data.readers.labels import id_text
-from cst_d2.data.readers.paths import folded, parts
-from cst_d2.data.readers.split_names import innermost_split
+from cst_d2.datasets.classes import class_positions
+from cst_d2.datasets.labels import id_text
+from cst_d2.datasets.listing import Listing, as_id
+from cst_d2.datasets.paths import folded, parts
+from cst_d2.datasets.split_names import innermost_split
 from cst_d2.ensemble.prediction_files import ImagePredictions, Predictions
 from cst_d2.structures.boxes import overlapping_pairs
 from cst_d2.structures.dataset import Dataset, Sample, as_arrays

@@ -11,8 +11,8 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from cst_d2.data.listing import Id, Listing
-from cst_d2.data.readers.labels import class_name, each_object, id_text, parsing, read_lazily, stated_size
+from cst_d2.datasets.labels import class_name, each_object, id_text, parsing, read_lazily, stated_size
+from cst_d2.datasets.listing import Id, Listing
 from cst_d2.structures.coco import MODEL_LABELLED, detection_entries, result_entries, writing_coco
 from cst_d2.structures.detections import Detections
 from cst_d2.utils.errors import UserError

@@ -14,9 +14,9 @@ from detectron2.evaluation import DatasetEvaluator, DatasetEvaluators
 from detectron2.structures import BoxMode, Instances
 from detectron2.utils import comm
 
-from cst_d2.data.images import read_image
 from cst_d2.evaluation.scores import Results, score
 from cst_d2.inference.predictor import Predictor, as_instances, prepare_image
+from cst_d2.media.images import read_image
 from cst_d2.modeling.detector import Detector
 from cst_d2.structures.dataset import MAY_VANISH, Dataset
 from cst_d2.structures.detections import Detections

@@ -7,7 +7,7 @@ import numpy as np
 
 from cst_d2.evaluation.coco import coco_ap
 from cst_d2.evaluation.evaluate import Evaluation
-from cst_d2.utils.run_folder import FUSED, SUPERVISED
+from cst_d2.runs.folder import FUSED, SUPERVISED
 
 _GROUPS, _STUDENT_T = 12, 2.201  # the latter for 95%, at one degree of freedom fewer
 

@@ -5,16 +5,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
-from cst_d2.data.check import log_problems
-from cst_d2.data.classes import align_classes
-from cst_d2.data.given import read_truth
-from cst_d2.data.history import warn_of_seen_images
+from cst_d2.datasets.check import log_problems
+from cst_d2.datasets.classes import align_classes
+from cst_d2.datasets.given import read_truth
 from cst_d2.evaluation.scores import Results, at_threshold, require_scorable, score
 from cst_d2.inference.run import TrainedEnsemble, TrainedRun, load_run
 from cst_d2.inference.snapping import Snapped
+from cst_d2.runs.folder import FUSED
+from cst_d2.splitting.history import warn_of_seen_images
 from cst_d2.structures.dataset import Dataset
 from cst_d2.structures.detections import Detections
-from cst_d2.utils.run_folder import FUSED
 
 logger = logging.getLogger(__name__)
 

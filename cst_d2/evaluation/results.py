@@ -8,8 +8,8 @@ from detectron2.config import CfgNode
 from cst_d2.evaluation.evaluate import Evaluation
 from cst_d2.evaluation.gain import gain_over_control
 from cst_d2.evaluation.scores import Results
+from cst_d2.runs.folder import SUPERVISED, RunFolder, short_name
 from cst_d2.utils.files import write_json
-from cst_d2.utils.run_folder import SUPERVISED, RunFolder, short_name
 
 
 def default_network(cfg: CfgNode, results: Results) -> str:

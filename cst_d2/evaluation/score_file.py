@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from cst_d2.data.listing import read_listing
+from cst_d2.datasets.listing import read_listing
 from cst_d2.ensemble.joining import place
 from cst_d2.ensemble.prediction_files import read_predictions
 from cst_d2.evaluation.scores import at_threshold, require_scorable, score_boxes

@@ -10,8 +10,8 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from cst_d2.data.images import scaled_size
 from cst_d2.export.onnx_heads import count_up, shape_of
+from cst_d2.media.images import scaled_size
 
 _HALF = 1 << 11  # Pillow's weights have 22 bits, which are summed as two halves
 _GROUP = 8  # new rows that are made from one window of old ones

@@ -12,16 +12,16 @@ import yaml
 from detectron2 import modeling
 from detectron2.config import CfgNode, get_cfg
 
-from cst_d2.checkpoint.weight_files import State
 from cst_d2.export.onnx_graph import to_onnx
 from cst_d2.inference.limits import Crowding
 from cst_d2.inference.run import Trained, TrainedRun, load_run
 from cst_d2.inference.tiles import trained_tile
 from cst_d2.modeling.build import build_detector
 from cst_d2.modeling.detector import Detector
-from cst_d2.modeling.heads.roi_heads import WeightedROIHeads
-from cst_d2.modeling.heads.rpn import SampledRPN
 from cst_d2.modeling.meta_arch.dense import DenseDetector
+from cst_d2.modeling.proposal_generator.rpn import SampledRPN
+from cst_d2.modeling.roi_heads.roi_heads import WeightedROIHeads
+from cst_d2.runs.weight_files import State
 from cst_d2.utils.errors import UserError
 from cst_d2.utils.files import replacing, write_json, write_text
 

@@ -12,7 +12,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from cst_d2.data.images import read_header, read_image
+from cst_d2.media.images import read_header, read_image
 from cst_d2.utils.errors import UserError
 from cst_d2.utils.hardware import usable_cores
 

@@ -6,8 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from cst_d2.data.listing import Listing, read_listing
-from cst_d2.data.readers import read_unlabeled
+from cst_d2.datasets.listing import Listing, read_listing
+from cst_d2.datasets.reading import read_unlabeled
 from cst_d2.ensemble.ensemble import EGGS, Ensemble
 from cst_d2.ensemble.joining import joint_listing, place
 from cst_d2.ensemble.prediction_files import ImagePredictions, Predictions, read_predictions, write_predictions

@@ -12,18 +12,18 @@ from detectron2.config import CfgNode
 from detectron2.modeling import detector_postprocess
 from detectron2.structures import Boxes, Instances
 
-from cst_d2.data.images import resize, scaled_size
 from cst_d2.data.mapper import to_tensor
 from cst_d2.ensemble.fusion import fuse
 from cst_d2.inference.batches import batched, read_batches
 from cst_d2.inference.encoding import Encoder
 from cst_d2.inference.limits import Crowding
 from cst_d2.inference.tiles import Found, Scaled, detect_large
+from cst_d2.media.images import resize, scaled_size
 from cst_d2.modeling.detector import Detector, Features
 from cst_d2.modeling.meta_arch.dense import DenseDetector
 from cst_d2.modeling.sharing import SharedStem
+from cst_d2.runs.folder import FUSED, SUPERVISED
 from cst_d2.structures.detections import Detections
-from cst_d2.utils.run_folder import FUSED, SUPERVISED
 
 logger = logging.getLogger(__name__)
 _BATCH_PIXELS = {"cpu": 600_000, "cuda": 8_000_000}  # in one call of a detector

@@ -12,22 +12,22 @@ import torch
 from detectron2.structures import Instances, ROIMasks
 from PIL import Image
 
-from cst_d2.checkpoint.weight_files import read_weights
-from cst_d2.checkpoint.weights import load_teachers
 from cst_d2.config.files import load_config
-from cst_d2.data.images import read_image
 from cst_d2.ensemble.ensemble import Ensemble
 from cst_d2.inference.batches import Item, area, batched, read_batches
 from cst_d2.inference.limits import crowded_score
 from cst_d2.inference.predictor import Predictor, as_instances
 from cst_d2.inference.tiles import set_tiles
+from cst_d2.media.images import read_image
 from cst_d2.modeling.detector import Detector
+from cst_d2.runs.folder import FUSED, RunFolder, marked_network, read_rounds
+from cst_d2.runs.weight_files import read_weights
+from cst_d2.runs.weights import load_teachers
 from cst_d2.structures.dataset import Sample
 from cst_d2.structures.detections import Detections
 from cst_d2.utils.console import progress_bar
 from cst_d2.utils.errors import UserError
 from cst_d2.utils.hardware import collector_paused, keep_freed_memory
-from cst_d2.utils.run_folder import FUSED, RunFolder, marked_network, read_rounds
 
 logger = logging.getLogger(__name__)
 ImageInput = str | Path | Image.Image | np.ndarray

@@ -10,7 +10,7 @@ import numpy as np
 
 from cst_d2.structures.boxes import areas, box_iou, intersections
 from cst_d2.structures.detections import Detections
-from cst_d2.structures.tiles import windows
+from cst_d2.tiling.geometry import windows
 
 _NOISE = 0.25  # a score that is no evidence
 _FEWEST, _USUAL, _MANY, _MOST = 2, 4, 12, 32  # probes; four cost as much as one tile

@@ -12,17 +12,17 @@ import torch
 from detectron2.config import CfgNode
 
 from cst_d2.config.files import override_config
-from cst_d2.data.images import resize, scaled_size
 from cst_d2.data.mapper import to_tensor
-from cst_d2.data.tile_sizes import long_side, sides_for, usual_object_sizes
 from cst_d2.inference.montages import photo_windows
 from cst_d2.inference.scales import ScaleSearch
-from cst_d2.inference.seams import join_tiles, merged, with_large_objects
+from cst_d2.media.images import resize, scaled_size
+from cst_d2.runs.folder import RunFolder
 from cst_d2.structures.dataset import Annotation, Sample
 from cst_d2.structures.detections import Detections
-from cst_d2.structures.tiles import LEAST_TILES, windows
+from cst_d2.tiling.geometry import LEAST_TILES, windows
+from cst_d2.tiling.seams import join_tiles, merged, with_large_objects
+from cst_d2.tiling.sizes import long_side, sides_for, usual_object_sizes
 from cst_d2.utils.files import load_json
-from cst_d2.utils.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
 Scaled = tuple[torch.Tensor, tuple[int, int]]  # a (3, h, w) input, and the height and width to scale its boxes to

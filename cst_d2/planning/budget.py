@@ -9,8 +9,8 @@ from typing import Any
 from detectron2.config import CfgNode
 
 from cst_d2.data.samples import spread
-from cst_d2.data.selection import Selection
 from cst_d2.planning.plan import plan_schedule
+from cst_d2.planning.selection import Selection
 from cst_d2.planning.timing import Speed
 
 logger = logging.getLogger(__name__)

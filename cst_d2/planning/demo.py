@@ -6,10 +6,10 @@ from pathlib import Path
 
 from PIL import Image
 
-from cst_d2.data.demo import write_shapes
-from cst_d2.data.images import read_image
-from cst_d2.inference.drawing import draw, score_captions
+from cst_d2.datasets.generated import write_shapes
 from cst_d2.inference.run import load_run
+from cst_d2.media.images import read_image
+from cst_d2.outputs.drawing import draw, score_captions
 from cst_d2.planning.own_data import start_run
 from cst_d2.planning.request import Request
 from cst_d2.utils.errors import UserError

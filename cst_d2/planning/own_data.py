@@ -12,23 +12,23 @@ from detectron2.config import CfgNode
 
 from cst_d2.config.files import choose_device, load_config
 from cst_d2.config.models import MODELS, PRESET_NAMES
-from cst_d2.data.selection import Selection
-from cst_d2.data.tile_sizes import labeled_sides
-from cst_d2.data.tiles import as_trained
 from cst_d2.engine.jobs import train
 from cst_d2.engine.launch import launch
 from cst_d2.planning.budget import as_duration, fit_to_budget, too_short_for_unlabeled
 from cst_d2.planning.models import apply_overrides, model_config
 from cst_d2.planning.plan import METHODS, describe_plan, is_dense, plan_run, small_object_side
 from cst_d2.planning.request import Request, record_start, require_same_request
+from cst_d2.planning.selection import Selection
 from cst_d2.planning.start import choose_start
 from cst_d2.planning.timing import Speed, measure_speed
-from cst_d2.structures.tiles import windows
+from cst_d2.runs.folder import RunFolder
+from cst_d2.tiling.cutting import as_trained
+from cst_d2.tiling.geometry import windows
+from cst_d2.tiling.sizes import labeled_sides
 from cst_d2.utils.dotted import as_pairs
 from cst_d2.utils.errors import UserError
 from cst_d2.utils.files import load_json
 from cst_d2.utils.locking import locked, visible
-from cst_d2.utils.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
 _UNTIMED_STEPS = 40  # a run this short is over before a measurement would pay

@@ -12,15 +12,15 @@ from cst_d2.config.defaults import default_device
 from cst_d2.config.files import override_config
 from cst_d2.config.models import preset_file
 from cst_d2.config.schedule import burn_in_steps
-from cst_d2.data.selection import Selection
-from cst_d2.data.tile_sizes import labeled_sides, long_side, object_sizes, usual_object_sizes
-from cst_d2.data.tiles import as_trained
-from cst_d2.data.view_cache import unlabeled_by, views_by
 from cst_d2.inference.limits import make_room
 from cst_d2.modeling.build import DETECTOR_REGISTRY
 from cst_d2.modeling.meta_arch.dense import DenseDetector
 from cst_d2.planning.models import apply_overrides, model_config
+from cst_d2.planning.selection import Selection
+from cst_d2.semisup.cached.view_cache import unlabeled_by, views_by
 from cst_d2.structures.dataset import Sample, as_arrays
+from cst_d2.tiling.cutting import as_trained
+from cst_d2.tiling.sizes import labeled_sides, long_side, object_sizes, usual_object_sizes
 from cst_d2.utils.dotted import as_pairs
 from cst_d2.utils.hardware import usable_cores
 

@@ -6,16 +6,16 @@ from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
-from cst_d2.data.history import record_images
-from cst_d2.data.identity import checksum
-from cst_d2.data.sampled_frames import frames_folder
-from cst_d2.data.selection import Paths, Selection, as_paths, read_given, select_images
-from cst_d2.data.snapshot import relocated, write_coco
+from cst_d2.datasets.snapshot import relocated, write_coco
+from cst_d2.media.sampled_frames import frames_folder
+from cst_d2.planning.selection import Paths, Selection, as_paths, read_given, select_images
 from cst_d2.report.ancestors import record_ancestors
+from cst_d2.runs.folder import RunFolder
+from cst_d2.splitting.history import record_images
+from cst_d2.splitting.identity import checksum
 from cst_d2.utils.errors import UserError
 from cst_d2.utils.files import load_json, write_json
 from cst_d2.utils.locking import locked
-from cst_d2.utils.run_folder import RunFolder
 
 _SEVERAL = ("labeled", "unlabeled")
 _PLACES = (*_SEVERAL, "val", "images")

@@ -9,19 +9,19 @@ from typing import Any
 import yaml
 from detectron2.config import get_cfg
 
-from cst_d2.checkpoint.weight_files import TIMM, Weights, read_weights
 from cst_d2.config.models import DEFAULT_MODEL, MODELS, default_model, preset_for
-from cst_d2.data.classes import align_classes, class_positions
-from cst_d2.data.history import run_of
-from cst_d2.data.selection import Selection, as_paths
+from cst_d2.datasets.classes import align_classes, class_positions
 from cst_d2.modeling.backbone.frozen_vit import DETAIL
 from cst_d2.planning.models import NOT_FROZEN_VIT, model_config
 from cst_d2.planning.plan import default_preset
 from cst_d2.planning.request import Request, first_request
+from cst_d2.planning.selection import Selection, as_paths
+from cst_d2.runs.folder import RunFolder
+from cst_d2.runs.weight_files import TIMM, Weights, read_weights
+from cst_d2.splitting.history import run_of
 from cst_d2.utils.dotted import flatten
 from cst_d2.utils.errors import UserError
 from cst_d2.utils.files import load_json, load_record
-from cst_d2.utils.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
 _SIZES = ("INPUT.MIN_SIZE_TRAIN", "INPUT.MAX_SIZE_TRAIN", "INPUT.MIN_SIZE_TEST", "INPUT.MAX_SIZE_TEST")

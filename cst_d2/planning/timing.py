@@ -11,11 +11,11 @@ from detectron2.config import CfgNode
 from detectron2.structures import Boxes, Instances
 
 from cst_d2.config.schedule import burn_in_steps, has_control, uses_unlabeled
-from cst_d2.data.images import read_image, scaled_size
-from cst_d2.data.view_cache import unlabeled_by, views_by
+from cst_d2.media.images import read_image, scaled_size
 from cst_d2.modeling.build import build_detector
 from cst_d2.modeling.detector import Targets
 from cst_d2.modeling.precision import reduced_dtype
+from cst_d2.semisup.cached.view_cache import unlabeled_by, views_by
 from cst_d2.structures.dataset import Sample, as_arrays
 from cst_d2.utils.errors import UserError
 from cst_d2.utils.hardware import keep_freed_memory

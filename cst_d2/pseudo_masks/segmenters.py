@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from cst_d2.config.defaults import default_device
-from cst_d2.data.images import resize
+from cst_d2.media.images import resize
 from cst_d2.modeling.precision import reduced_dtype
 from cst_d2.structures.masks import Runs
 from cst_d2.utils.errors import UserError

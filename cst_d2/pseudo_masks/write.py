@@ -14,13 +14,14 @@ from typing import Any
 import numpy as np
 from pycocotools import mask as rle
 
-from cst_d2.data.check import log_problems
-from cst_d2.data.images import read_image
-from cst_d2.data.readers import coco, read_named_split, with_images
-from cst_d2.data.readers.assemble import as_stated
-from cst_d2.data.readers.formats import identify
-from cst_d2.data.readers.labels import Labels, read_json
-from cst_d2.data.readers.paths import absolute, parts
+from cst_d2.datasets.assemble import as_stated
+from cst_d2.datasets.check import log_problems
+from cst_d2.datasets.formats import coco
+from cst_d2.datasets.labels import Labels, read_json
+from cst_d2.datasets.paths import absolute, parts
+from cst_d2.datasets.reading import read_named_split, with_images
+from cst_d2.datasets.recognize import identify
+from cst_d2.media.images import read_image
 from cst_d2.pseudo_masks.segmenters import build_segmenter
 from cst_d2.structures.coco import as_coco
 from cst_d2.structures.dataset import Annotation, Dataset, Sample, as_arrays

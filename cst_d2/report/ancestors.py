@@ -12,17 +12,17 @@ from typing import Any
 
 import numpy as np
 
-from cst_d2.data.classes import class_positions
-from cst_d2.data.history import run_of
-from cst_d2.data.identity import checksum
+from cst_d2.datasets.classes import class_positions
 from cst_d2.evaluation.coco import coco_ap
 from cst_d2.report.charts import chart
 from cst_d2.report.record import Record
+from cst_d2.runs.folder import RunFolder
+from cst_d2.splitting.history import run_of
+from cst_d2.splitting.identity import checksum
 from cst_d2.structures.dataset import Dataset
 from cst_d2.structures.detections import Detections
 from cst_d2.utils.digests import digest
 from cst_d2.utils.files import load_json, write_json
-from cst_d2.utils.run_folder import RunFolder
 
 
 def _ancestors(folder: RunFolder) -> list[dict[str, Any]]:

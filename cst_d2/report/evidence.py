@@ -18,14 +18,14 @@ from cst_d2.evaluation.diagnostics import Audit, pseudo_label
 from cst_d2.evaluation.evaluate import Evaluation
 from cst_d2.evaluation.matching import FALSE_ALARM, IN_CROWD, match_objects
 from cst_d2.evaluation.results import default_network
-from cst_d2.inference.drawing import draw
+from cst_d2.outputs.drawing import draw
 from cst_d2.report.ancestors import earlier_scores
+from cst_d2.runs.folder import FUSED, RunFolder
 from cst_d2.semisup.cycle import CycleSelfTraining
 from cst_d2.structures.boxes import areas, box_iou
 from cst_d2.structures.dataset import Sample, as_arrays
 from cst_d2.structures.detections import Detections
 from cst_d2.utils.files import write_json
-from cst_d2.utils.run_folder import FUSED, RunFolder
 
 _GALLERY, _GALLERY_SIDE, _CAPTIONS = 8, 400, 12
 _EXAMPLES, _EXAMPLE_SIDE = 4, 320

@@ -6,14 +6,14 @@ from pathlib import Path, PurePath
 
 import jinja2
 
-from cst_d2.inference.drawing import class_colour
+from cst_d2.outputs.drawing import class_colour
 from cst_d2.report.comparison import compare
 from cst_d2.report.record import read_records
 from cst_d2.report.rounds import describe_rounds
 from cst_d2.report.single import describe
+from cst_d2.runs.folder import RunFolder
 from cst_d2.utils.errors import UserError
 from cst_d2.utils.files import replacing
-from cst_d2.utils.run_folder import RunFolder
 
 
 def _fixed(value: float | None, digits: int = 1) -> str:

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import yaml
 
+from cst_d2.runs.folder import RunFolder, marked_network
 from cst_d2.utils.dotted import flatten
 from cst_d2.utils.errors import UserError
 from cst_d2.utils.files import load_json, load_record
-from cst_d2.utils.run_folder import RunFolder, marked_network
 
 
 def is_supervised(settings: dict[str, Any]) -> bool:

@@ -7,8 +7,8 @@ import numpy as np
 
 from cst_d2.report.charts import Chart, chart
 from cst_d2.report.record import Record
+from cst_d2.runs.folder import RunFolder, read_rounds
 from cst_d2.utils.files import load_json
-from cst_d2.utils.run_folder import RunFolder, read_rounds
 
 
 def describe_rounds(path: Path) -> dict[str, Any]:

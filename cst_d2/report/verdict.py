@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from cst_d2.report.record import Record
-from cst_d2.utils.run_folder import SUPERVISED, RunFolder
+from cst_d2.runs.folder import SUPERVISED, RunFolder
 
 # From which F1 on, at the run's own threshold and IoU 0.5: what is said of one class, and of several.
 _GRADES = (

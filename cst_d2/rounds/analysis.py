@@ -12,9 +12,9 @@ from cst_d2.evaluation.evaluate import Evaluation
 from cst_d2.evaluation.matching import best_f1
 from cst_d2.evaluation.scores import score_boxes
 from cst_d2.report.evidence import mistakes_of
+from cst_d2.runs.folder import FUSED
 from cst_d2.structures.dataset import Dataset
 from cst_d2.structures.detections import Detections
-from cst_d2.utils.run_folder import FUSED
 
 ByMember = dict[str, list[Detections]]  # for each member, its detections in each image
 _THRESHOLDS = np.arange(1, 20) / 20

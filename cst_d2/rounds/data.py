@@ -5,17 +5,17 @@ from functools import partial
 from pathlib import Path
 
 from cst_d2.data.catalog import WHERE_DATA_GOES, data_path
-from cst_d2.data.history import inherited_history
-from cst_d2.data.holdout import divide
-from cst_d2.data.identity import checksum, find_copies, find_siblings, identities, sibling_images
-from cst_d2.data.listing import Listing
-from cst_d2.data.readers import coco
-from cst_d2.data.selection import Selection, select_images
-from cst_d2.data.snapshot import write_coco
 from cst_d2.data.splits import drawn_split
+from cst_d2.datasets.formats import coco
+from cst_d2.datasets.listing import Listing
+from cst_d2.datasets.snapshot import write_coco
+from cst_d2.planning.selection import Selection, select_images
 from cst_d2.pseudo_masks.write import describe_masks, make_masks, without_placeholders
 from cst_d2.rounds.settings import Settings
 from cst_d2.rounds.stages import Stages
+from cst_d2.splitting.history import inherited_history
+from cst_d2.splitting.holdout import divide
+from cst_d2.splitting.identity import checksum, find_copies, find_siblings, identities, sibling_images
 from cst_d2.structures.coco import as_coco
 from cst_d2.structures.dataset import Annotation, Dataset
 from cst_d2.structures.detections import Detections

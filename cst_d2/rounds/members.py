@@ -8,23 +8,23 @@ from typing import Any
 
 from detectron2.config import CfgNode
 
-from cst_d2.checkpoint.changes import MACHINE
 from cst_d2.config.files import choose_device, load_config, override_config, read_config_file
 from cst_d2.config.schedule import epochs_to_steps
-from cst_d2.data.selection import Selection
-from cst_d2.data.snapshot import write_coco
+from cst_d2.datasets.snapshot import write_coco
 from cst_d2.engine.jobs import train
 from cst_d2.engine.launch import launch
 from cst_d2.inference.limits import make_room
 from cst_d2.modeling.build import build_detector
 from cst_d2.modeling.cost import gflops, trainable_parameters
 from cst_d2.planning.plan import METHODS, plan_run
+from cst_d2.planning.selection import Selection
 from cst_d2.rounds.settings import Settings
+from cst_d2.runs.changes import MACHINE
+from cst_d2.runs.folder import RunFolder
 from cst_d2.structures.dataset import Dataset
 from cst_d2.utils.digests import file_digest
 from cst_d2.utils.dotted import as_pairs, flatten
 from cst_d2.utils.errors import UserError
-from cst_d2.utils.run_folder import RunFolder
 
 _REPLACED = ("DATASETS.", "OUTPUT_DIR")
 

@@ -6,8 +6,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from cst_d2.data.listing import Listing
-from cst_d2.data.snapshot import write_coco
+from cst_d2.datasets.listing import Listing
+from cst_d2.datasets.snapshot import write_coco
 from cst_d2.ensemble.joining import place
 from cst_d2.ensemble.prediction_files import read_predictions, write_predictions
 from cst_d2.evaluation.scores import format_results
@@ -20,6 +20,7 @@ from cst_d2.rounds.data import fingerprint, model_labeled, read_images, with_mas
 from cst_d2.rounds.members import MemberPlan
 from cst_d2.rounds.settings import Settings
 from cst_d2.rounds.stages import Stages
+from cst_d2.runs.folder import FORMAT_VERSION, FUSED, RunFolder, read_rounds
 from cst_d2.structures.dataset import Dataset
 from cst_d2.structures.detections import Detections
 from cst_d2.utils.console import logging_to_file
@@ -27,7 +28,6 @@ from cst_d2.utils.digests import file_digest
 from cst_d2.utils.errors import UserError
 from cst_d2.utils.files import load_json, write_json
 from cst_d2.utils.locking import locked, visible
-from cst_d2.utils.run_folder import FORMAT_VERSION, FUSED, RunFolder, read_rounds
 
 logger = logging.getLogger(__name__)
 

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from cst_d2.inference.run import Trained, TrainedRun
+from cst_d2.runs.folder import FUSED
 from cst_d2.structures.detections import Detections
-from cst_d2.utils.run_folder import FUSED
 
 
 def class_amounts(found: Detections, threshold: float, classes: int) -> np.ndarray:

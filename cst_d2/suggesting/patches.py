@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from cst_d2.checkpoint.weight_files import create_pretrained
 from cst_d2.config.defaults import default_device
 from cst_d2.config.files import read_config_file
 from cst_d2.config.models import DEFAULT_MODEL, preset_file
-from cst_d2.data.images import resize
 from cst_d2.inference.encoding import Encoder
+from cst_d2.media.images import resize
+from cst_d2.runs.weight_files import create_pretrained
 from cst_d2.utils.resources import CONFIGS
 
 _GRID = 18  # an image of any size and shape has about the square of this in patches

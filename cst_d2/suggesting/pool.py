@@ -8,13 +8,13 @@ from pathlib import Path, PurePosixPath
 
 import numpy as np
 
-from cst_d2.data.history import History
-from cst_d2.data.identity import Identity, find_copies, find_siblings, inspect_images
-from cst_d2.data.readers.paths import absolute, each_once
-from cst_d2.data.readers.unlabeled import find_media, training_images
-from cst_d2.data.sampled_frames import frames_folder, sampled_frames
-from cst_d2.data.sources import sources
-from cst_d2.inference.predict import is_own_output, output_names
+from cst_d2.datasets.paths import absolute, each_once
+from cst_d2.datasets.unlabeled import find_media, training_images
+from cst_d2.media.sampled_frames import frames_folder, sampled_frames
+from cst_d2.outputs.predict import is_own_output, output_names
+from cst_d2.splitting.history import History
+from cst_d2.splitting.identity import Identity, find_copies, find_siblings, inspect_images
+from cst_d2.splitting.sources import sources
 from cst_d2.utils.errors import UserError
 
 logger = logging.getLogger(__name__)

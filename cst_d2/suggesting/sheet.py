@@ -8,8 +8,8 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw
 
-from cst_d2.inference.drawing import class_captions, draw, font_for, one_line
-from cst_d2.inference.prediction import Prediction, Write
+from cst_d2.outputs.drawing import class_captions, draw, font_for, one_line
+from cst_d2.outputs.prediction import Prediction, Write
 
 FIRST_SHEET = "contact_sheet.jpg"
 _CELL, _GAP, _TEXT = 320, 8, 14  # pixels

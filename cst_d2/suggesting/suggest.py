@@ -8,15 +8,14 @@ from pathlib import Path, PurePosixPath
 
 import numpy as np
 
-from cst_d2.data.history import History, read_history
-from cst_d2.data.identity import Identity
-from cst_d2.data.images import read_image
-from cst_d2.data.outputs import OUTPUT_MARKER
 from cst_d2.inference.batches import read_batches
-from cst_d2.inference.predict import require_empty
-from cst_d2.inference.prediction import Prediction
 from cst_d2.inference.run import Trained, load_run
-from cst_d2.inference.writers import WRITERS
+from cst_d2.media.images import read_image
+from cst_d2.outputs.predict import require_empty
+from cst_d2.outputs.prediction import Prediction
+from cst_d2.outputs.writers import WRITERS
+from cst_d2.splitting.history import History, read_history
+from cst_d2.splitting.identity import Identity
 from cst_d2.structures.detections import Detections
 from cst_d2.suggesting.doubt import Doubt
 from cst_d2.suggesting.patches import SIDE, PatchEncoder, Patches
@@ -27,6 +26,7 @@ from cst_d2.suggesting.vocabulary import describe
 from cst_d2.utils.console import progress_bar
 from cst_d2.utils.errors import UserError
 from cst_d2.utils.hardware import keep_freed_memory
+from cst_d2.utils.output_folders import OUTPUT_MARKER
 
 logger = logging.getLogger(__name__)
 

@@ -14,8 +14,8 @@ from PIL import Image
 import cst_d2
 from cst_d2.commands.app import main
 from cst_d2.config.files import load_config
-from cst_d2.data.demo import write_shapes
-from cst_d2.data.readers import read_labels
+from cst_d2.datasets.generated import write_shapes
+from cst_d2.datasets.reading import read_labels
 from cst_d2.engine.jobs import train
 from cst_d2.engine.trainer import CycleTrainer
 from cst_d2.structures.dataset import as_arrays

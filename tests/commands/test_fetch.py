@@ -10,8 +10,8 @@ import pytest
 from helpers import ROOT
 from typer.testing import CliRunner
 
-from cst_d2.checkpoint.weight_files import read_weights
 from cst_d2.commands.app import app
+from cst_d2.runs.weight_files import read_weights
 from cst_d2.utils.errors import UserError
 
 SAM = "facebook/sam2.1-hiera-tiny"
@@ -34,7 +34,7 @@ def server(tmp_path, monkeypatch):
 @pytest.fixture
 def loaded(monkeypatch):
     names = []
-    monkeypatch.setattr("cst_d2.checkpoint.weight_files.read_weights", names.append)
+    monkeypatch.setattr("cst_d2.runs.weight_files.read_weights", names.append)
     monkeypatch.setattr("cst_d2.pseudo_masks.segmenters.Sam2", names.append)
     return names
 

@@ -9,7 +9,7 @@ import pytest
 from helpers import GUESSING, NARROW
 
 import cst_d2
-from cst_d2.data.demo import write_shapes
+from cst_d2.datasets.generated import write_shapes
 from cst_d2.utils.errors import UserError
 
 SMALL = [*NARROW, *GUESSING.split(), "SOLVER.BASE_LR", "0.002", "INPUT.MAX_SIZE_TEST", "64", "SOLVER.MAX_ITER", "1"]

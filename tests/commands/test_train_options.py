@@ -12,8 +12,8 @@ from typer.testing import CliRunner
 import cst_d2
 from cst_d2.commands.app import app
 from cst_d2.config.files import dump_config
+from cst_d2.runs.folder import RunFolder
 from cst_d2.utils.errors import UserError
-from cst_d2.utils.run_folder import RunFolder
 
 
 def cli(*arguments):

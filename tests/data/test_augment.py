@@ -7,9 +7,9 @@ from helpers import tiny_config
 from PIL import Image, ImageFilter
 from torchvision.transforms import functional as reference
 
-from cst_d2.data.images import read_image, scaled_size
 from cst_d2.data.mapper import WeakStrongMapper
 from cst_d2.data.transforms import augment
+from cst_d2.media.images import read_image, scaled_size
 from cst_d2.structures.dataset import Annotation, Sample
 
 IMAGE = np.asarray(

@@ -11,9 +11,9 @@ from pycocotools.coco import COCO
 
 from cst_d2.data.catalog import load_dataset
 from cst_d2.data.mapper import WeakStrongMapper
-from cst_d2.data.readers import read_labels
-from cst_d2.data.snapshot import write_coco
-from cst_d2.modeling.heads.mask_head import mask_targets
+from cst_d2.datasets.reading import read_labels
+from cst_d2.datasets.snapshot import write_coco
+from cst_d2.modeling.roi_heads.mask_head import mask_targets
 from cst_d2.structures.dataset import Annotation, Sample
 from cst_d2.structures.masks import Polygons, Runs
 

@@ -7,9 +7,9 @@ from detectron2.data import get_detection_dataset_dicts
 from helpers import ROOT, SHARED, needs_shared, run_python, tiny_config
 
 from cst_d2.data.catalog import load_dataset
-from cst_d2.data.demo import write_shapes
-from cst_d2.data.readers import read_labels
 from cst_d2.data.splits import load_training_data, published_split, require_data
+from cst_d2.datasets.generated import write_shapes
+from cst_d2.datasets.reading import read_labels
 from cst_d2.utils.errors import UserError
 
 

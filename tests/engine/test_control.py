@@ -8,12 +8,12 @@ import torch
 from helpers import TINY_DEFAULT
 
 import cst_d2
-from cst_d2.checkpoint.weight_files import read_file, read_weights
-from cst_d2.data.demo import write_shapes
+from cst_d2.datasets.generated import write_shapes
 from cst_d2.engine import evaluation
 from cst_d2.evaluation.evaluate import Evaluation
 from cst_d2.evaluation.gain import gain_over_control
 from cst_d2.evaluation.scores import score
+from cst_d2.runs.weight_files import read_file, read_weights
 from cst_d2.structures.dataset import Annotation, Dataset, Sample
 from cst_d2.structures.detections import Detections
 

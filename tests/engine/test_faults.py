@@ -16,14 +16,14 @@ import torch
 from helpers import same_tensors, tiny_config
 
 from cst_d2.data.catalog import load_dataset
-from cst_d2.data.demo import write_shapes
 from cst_d2.data.loader import MicroBatches
 from cst_d2.data.workers import loading
+from cst_d2.datasets.generated import write_shapes
 from cst_d2.engine.jobs import build_trainer, evaluate_weights, train
-from cst_d2.engine.optimizer import StudentOptimizer
 from cst_d2.engine.stopping import StopRequest
 from cst_d2.inference.run import TrainedRun
 from cst_d2.report import write_report
+from cst_d2.solver.optimizer import StudentOptimizer
 from cst_d2.structures.dataset import Sample
 from cst_d2.utils.console import logging_to_console
 from cst_d2.utils.errors import Stopped, UserError

@@ -8,9 +8,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch import nn
 
 from cst_d2.engine.jobs import build_trainer, evaluate_weights, train
-from cst_d2.engine.optimizer import StudentOptimizer
 from cst_d2.engine.trainer import CycleTrainer
 from cst_d2.modeling.build import build_detector
+from cst_d2.solver.optimizer import StudentOptimizer
 from cst_d2.utils.errors import UserError
 
 pytestmark = pytest.mark.usefixtures("shapes")
@@ -119,7 +119,7 @@ def test_a_run_leaves_its_figures_and_eval_only_repeats_them(tmp_path):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_mixed_precision_trains_as_fp32_does(dtype, tmp_path, monkeypatch):
-    monkeypatch.setattr("cst_d2.engine.optimizer.reduced_dtype", lambda device: dtype)
+    monkeypatch.setattr("cst_d2.solver.optimizer.reduced_dtype", lambda device: dtype)
     losses = []
     for enabled in (False, True):
         trainer = build_trainer(config(tmp_path, f"SOLVER.AMP.ENABLED {enabled}"))
@@ -196,7 +196,7 @@ def test_the_logged_learning_rate_is_not_the_backbones():
 
 
 def test_the_loss_scalers_own_overflows_are_not_counted_as_divergence(monkeypatch):
-    monkeypatch.setattr("cst_d2.engine.optimizer.reduced_dtype", lambda device: torch.float16)
+    monkeypatch.setattr("cst_d2.solver.optimizer.reduced_dtype", lambda device: torch.float16)
     layer = nn.Linear(1, 1, bias=False)
     optimizer, start = StudentOptimizer(tiny_config("SOLVER.AMP.ENABLED True"), [layer]), layer.weight.item()
 

@@ -18,8 +18,8 @@ from helpers import tiny_config
 from cst_d2.data.loader import MicroBatches
 from cst_d2.engine.jobs import train
 from cst_d2.engine.launch import launch
-from cst_d2.engine.optimizer import StudentOptimizer
 from cst_d2.semisup.cycle import CycleSelfTraining
+from cst_d2.solver.optimizer import StudentOptimizer
 
 
 def trained(folder):

@@ -11,7 +11,7 @@ from helpers import SHARED, detections, needs_shared, run_python, sample
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from cst_d2.data.demo import write_shapes
+from cst_d2.datasets.generated import write_shapes
 from cst_d2.ensemble.ensemble import EGGS, Ensemble, prune
 from cst_d2.evaluation.matching import macro_f1, mean_iou
 from cst_d2.evaluation.score_file import score_file

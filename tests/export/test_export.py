@@ -16,10 +16,10 @@ from PIL import Image
 from torch.nn.functional import adaptive_avg_pool2d
 from untrained_runs import CLASSES, CROWDED, PIXELS, write_results, write_run
 
-from cst_d2.data.images import read_image, resize, scaled_size
 from cst_d2.export.onnx_resize import resize as resize_in_graph
 from cst_d2.export.run import FORMATS, export_run, load_for_export
 from cst_d2.inference.run import TrainedRun
+from cst_d2.media.images import read_image, resize, scaled_size
 from cst_d2.utils.errors import UserError
 
 # Landscape and shrunk; portrait and enlarged; so long that the limit on the long side decides.

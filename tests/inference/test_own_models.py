@@ -19,7 +19,7 @@ from cst_d2.utils.errors import UserError
 OWN = """
 from detectron2.modeling import BACKBONE_REGISTRY, ROI_HEADS_REGISTRY
 from cst_d2.modeling.detector import DETECTOR_REGISTRY
-from cst_d2.modeling.heads.roi_heads import WeightedROIHeads
+from cst_d2.modeling.roi_heads.roi_heads import WeightedROIHeads
 from cst_d2.modeling.meta_arch.faster_rcnn import FasterRCNN
 
 @BACKBONE_REGISTRY.register()

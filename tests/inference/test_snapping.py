@@ -9,11 +9,11 @@ import pytest
 from untrained_runs import write_run
 
 import cst_d2
-from cst_d2.data.demo import write_shapes
-from cst_d2.data.images import read_image
-from cst_d2.data.readers import read_labels
-from cst_d2.data.snapshot import write_coco
+from cst_d2.datasets.generated import write_shapes
+from cst_d2.datasets.reading import read_labels
+from cst_d2.datasets.snapshot import write_coco
 from cst_d2.inference.run import TrainedRun
+from cst_d2.media.images import read_image
 from cst_d2.structures.boxes import box_iou
 from cst_d2.structures.dataset import as_arrays
 from cst_d2.structures.detections import Detections

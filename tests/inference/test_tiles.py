@@ -9,13 +9,13 @@ from helpers import detections, tiny_config
 
 from cst_d2.inference.montages import photo_windows
 from cst_d2.inference.predictor import prepare_image
-from cst_d2.inference.seams import join_tiles
 from cst_d2.inference.tiles import detect_large, set_tiles, trained_tile
+from cst_d2.runs.folder import RunFolder
 from cst_d2.structures.detections import Detections
-from cst_d2.structures.tiles import windows
+from cst_d2.tiling.geometry import windows
+from cst_d2.tiling.seams import join_tiles
 from cst_d2.utils.errors import UserError
 from cst_d2.utils.files import write_json
-from cst_d2.utils.run_folder import RunFolder
 
 SIZES = "INPUT.MAX_SIZE_TEST 64 INPUT.TILES.OBJECT_SIZES (0.1,0.16)"
 

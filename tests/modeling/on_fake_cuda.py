@@ -15,9 +15,9 @@ import torch
 from helpers import DETECTORS, metrics, tiny_config
 from torch.nn.modules.module import register_module_forward_hook
 
-from cst_d2.data.demo import write_shapes
+from cst_d2.datasets.generated import write_shapes
 from cst_d2.engine import jobs
-from cst_d2.modeling.heads import sampling
+from cst_d2.modeling import sampling
 
 FOLDER = Path(sys.argv[1])
 # The fake GPU's time goes by the number of operators, so all but Faster R-CNN get a body of few layers.

@@ -6,10 +6,10 @@ import torch
 from detectron2.layers import ModulatedDeformConv
 from helpers import liven, random_image, tiny_config
 
-from cst_d2.checkpoint.weight_files import BACKBONE, Weights, read_weights
-from cst_d2.checkpoint.weights import initialize
 from cst_d2.modeling.build import build_detector
 from cst_d2.modeling.kernels.deformable import use_portable_kernels
+from cst_d2.runs.weight_files import BACKBONE, Weights, read_weights
+from cst_d2.runs.weights import initialize
 
 PYRAMID = "MODEL.BACKBONE.NAME build_pyramid"
 

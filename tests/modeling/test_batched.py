@@ -8,11 +8,11 @@ from detectron2.structures import Boxes, pairwise_iou
 from helpers import instances, tiny_config
 from torchvision.ops import batched_nms
 
+from cst_d2.modeling.batching import PaddedTargets
 from cst_d2.modeling.build import build_detector
 from cst_d2.modeling.detector import Features, Targets
-from cst_d2.modeling.heads.batching import PaddedTargets
-from cst_d2.modeling.heads.matching import match
 from cst_d2.modeling.kernels import nms
+from cst_d2.modeling.matching import match
 
 
 def whole_boxes(*shape):
@@ -42,7 +42,7 @@ def test_nms_keeps_what_torchvisions_does(method, iou, class_count, pairs_at_onc
 
 @pytest.mark.parametrize("pairs", [1, 700, 10**6])
 def test_images_are_matched_together_as_detectron2_matches_each(pairs, monkeypatch):
-    monkeypatch.setattr("cst_d2.modeling.heads.matching._PAIRS_ON_CPU", pairs)
+    monkeypatch.setattr("cst_d2.modeling.matching._PAIRS_ON_CPU", pairs)
     torch.manual_seed(0)
     matcher, boxes = Matcher([0.3, 0.7], [0, -1, 1], allow_low_quality_matches=True), whole_boxes(5, 50)
     images = [instances(whole_boxes(count).tolist(), [0] * count) for count in (2, 0, 7, 1, 0)]
@@ -53,8 +53,8 @@ def test_images_are_matched_together_as_detectron2_matches_each(pairs, monkeypat
 
 @pytest.mark.parametrize("first_try", [5, 40, 1000])
 def test_detections_do_not_depend_on_how_many_candidates_are_tried_first(first_try, monkeypatch):
-    monkeypatch.setattr("cst_d2.modeling.heads.roi_heads._CANDIDATES", first_try)
-    monkeypatch.setattr("cst_d2.modeling.heads.roi_heads._CANDIDATES_PER_DETECTION", 0)
+    monkeypatch.setattr("cst_d2.modeling.roi_heads.roi_heads._CANDIDATES", first_try)
+    monkeypatch.setattr("cst_d2.modeling.roi_heads.roi_heads._CANDIDATES_PER_DETECTION", 0)
     torch.manual_seed(0)
     heads, lengths, sizes = build_detector(tiny_config()).roi_heads, [60, 0, 9], [(30, 34), (9, 9), (64, 20)]
     proposals = torch.rand(69, 4) * 6 + torch.tensor([0, 0, 30, 30])

@@ -6,13 +6,13 @@ from detectron2.modeling import build_model
 from detectron2.modeling.matcher import Matcher
 from helpers import DETECTORS, instances, liven, random_image, tiny_config, with_masks
 
-from cst_d2.checkpoint.weight_files import Weights
-from cst_d2.checkpoint.weights import initialize, load_teachers
+from cst_d2.modeling.batching import PaddedTargets
 from cst_d2.modeling.build import build_detector
 from cst_d2.modeling.detector import Targets
-from cst_d2.modeling.heads.batching import PaddedTargets
-from cst_d2.modeling.heads.mask_head import mask_targets
-from cst_d2.modeling.heads.matching import match
+from cst_d2.modeling.matching import match
+from cst_d2.modeling.roi_heads.mask_head import mask_targets
+from cst_d2.runs.weight_files import Weights
+from cst_d2.runs.weights import initialize, load_teachers
 from cst_d2.utils.errors import UserError
 
 CASCADE = "MODEL.DETECTOR CascadeRCNN MODEL.ROI_HEADS.FOCAL_GAMMA 0 MODEL.ROI_MASK_HEAD.CONV_DIM 8"

@@ -7,9 +7,9 @@ from helpers import instances, random_image, tiny_config
 from torchvision.ops import deform_conv2d, sigmoid_focal_loss
 
 from cst_d2.modeling.build import build_detector
+from cst_d2.modeling.dense_heads.assigners import assign_aligned, assign_atss
+from cst_d2.modeling.dense_heads.losses import distribution_focal_loss, focal_loss, quality_focal_loss
 from cst_d2.modeling.detector import Features, Targets
-from cst_d2.modeling.heads.assigners import assign_aligned, assign_atss
-from cst_d2.modeling.heads.dense_losses import distribution_focal_loss, focal_loss, quality_focal_loss
 from cst_d2.modeling.meta_arch.dense import Cells, as_distribution
 from cst_d2.modeling.meta_arch.tood import align_sides
 

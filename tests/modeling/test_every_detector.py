@@ -5,13 +5,13 @@ import torch
 from detectron2.modeling import build_model
 from helpers import DETECTORS, instances, liven, random_batch, random_image, same_tensors, tiny_config, with_masks
 
-from cst_d2.checkpoint.checkpointer import Checkpointer
-from cst_d2.checkpoint.weight_files import read_weights
-from cst_d2.checkpoint.weights import initialize, load_teachers
-from cst_d2.engine.optimizer import StudentOptimizer
 from cst_d2.modeling.build import build_detector
 from cst_d2.modeling.detector import DETECTOR_REGISTRY, Targets
-from cst_d2.utils.run_folder import RunFolder
+from cst_d2.runs.checkpointer import Checkpointer
+from cst_d2.runs.folder import RunFolder
+from cst_d2.runs.weight_files import read_weights
+from cst_d2.runs.weights import initialize, load_teachers
+from cst_d2.solver.optimizer import StudentOptimizer
 
 every_detector = pytest.mark.parametrize("settings", DETECTORS.values(), ids=DETECTORS)
 EMPTY, SPECK, PLAIN = [], [[20, 20, 21, 21]], [[8, 8, 40, 36]]

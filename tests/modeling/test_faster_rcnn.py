@@ -5,11 +5,11 @@ import torch
 from detectron2.utils.events import EventStorage
 from helpers import instances, liven, random_image, stock_model, tiny_config
 
+from cst_d2.modeling.batching import PaddedTargets
 from cst_d2.modeling.build import build_detector
 from cst_d2.modeling.detector import Targets
-from cst_d2.modeling.heads.batching import PaddedTargets
-from cst_d2.modeling.heads.matching import box_iou, match
-from cst_d2.modeling.heads.sampling import sample_balanced
+from cst_d2.modeling.matching import box_iou, match
+from cst_d2.modeling.sampling import sample_balanced
 
 WIDE = "MODEL.FPN.OUT_CHANNELS 64"  # wide enough for Winograd's convolution
 IMAGES = [random_image(96, 120, seed=1), random_image(70, 128, seed=2)]

@@ -7,10 +7,10 @@ from torch.nn import functional as F
 from torchvision.ops import roi_align
 from untrained_runs import CLASSES, write_run
 
-from cst_d2.checkpoint.weight_files import read_weights
-from cst_d2.checkpoint.weights import initialize
 from cst_d2.modeling.build import build_detector
-from cst_d2.modeling.heads.refiner import BoxRefiner, _windows
+from cst_d2.modeling.dense_heads.refiner import BoxRefiner, _windows
+from cst_d2.runs.weight_files import read_weights
+from cst_d2.runs.weights import initialize
 from cst_d2.utils.errors import UserError
 
 CHANNELS = {"res2": 3, "tokens": 3}

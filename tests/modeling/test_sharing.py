@@ -5,8 +5,8 @@ import torch
 from detectron2.modeling import build_model
 from helpers import random_batch, random_image, same_tensors, tiny_config
 
-from cst_d2.checkpoint.weight_files import BACKBONE, Weights
-from cst_d2.checkpoint.weights import initialize, load_teachers
+from cst_d2.runs.weight_files import BACKBONE, Weights
+from cst_d2.runs.weights import initialize, load_teachers
 
 STEM = BACKBONE + "stem.conv1.weight"
 

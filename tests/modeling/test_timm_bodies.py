@@ -4,11 +4,11 @@ import timm
 import torch
 from helpers import random_image, tiny_config
 
-from cst_d2.checkpoint.weight_files import read_weights
-from cst_d2.checkpoint.weights import initialize
 from cst_d2.export.onnx_graph import to_onnx
 from cst_d2.modeling.backbone.timm_body import build_timm_body
 from cst_d2.modeling.build import build_detector
+from cst_d2.runs.weight_files import read_weights
+from cst_d2.runs.weights import initialize
 from cst_d2.utils.errors import UserError
 
 CREATE = timm.create_model

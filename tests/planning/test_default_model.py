@@ -12,17 +12,17 @@ import torch
 from helpers import NARROW, TINY_DEFAULT, TINY_ENCODER, TINY_VIT, random_image, same_tensors, tiny_config
 
 import cst_d2
-from cst_d2.checkpoint.weight_files import BACKBONE, Weights, read_file
 from cst_d2.config.files import load_config
-from cst_d2.data.demo import write_shapes
-from cst_d2.data.images import read_image
+from cst_d2.datasets.generated import write_shapes
 from cst_d2.evaluation.rescore import score_run
 from cst_d2.export.run import export_run
+from cst_d2.media.images import read_image
 from cst_d2.modeling.build import build_detector
 from cst_d2.modeling.sharing import StemCache
 from cst_d2.planning.request import Request
 from cst_d2.planning.start import choose_start
 from cst_d2.planning.timing import Speed
+from cst_d2.runs.weight_files import BACKBONE, Weights, read_file
 from cst_d2.utils.errors import UserError
 
 TINY = TINY_DEFAULT | {"INPUT.MAX_SIZE_TEST": 64, "SOLVER.AMP.ENABLED": False, "DATALOADER.NUM_WORKERS": 0}

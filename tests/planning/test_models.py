@@ -13,16 +13,16 @@ from cst_d2.commands.train import Model
 from cst_d2.config.files import load_config
 from cst_d2.config.models import MODELS
 from cst_d2.config.schedule import epochs_to_steps
-from cst_d2.data.demo import write_shapes
-from cst_d2.data.images import read_image
-from cst_d2.data.readers import read_labels
+from cst_d2.datasets.generated import write_shapes
+from cst_d2.datasets.reading import read_labels
 from cst_d2.engine.jobs import train
 from cst_d2.evaluation.scores import score
 from cst_d2.export.run import export_run
-from cst_d2.inference.predict import predict_files
 from cst_d2.inference.run import TrainedRun
+from cst_d2.media.images import read_image
 from cst_d2.modeling.build import build_detector
 from cst_d2.modeling.cost import gflops, trainable_parameters
+from cst_d2.outputs.predict import predict_files
 from cst_d2.planning.models import model_config
 from cst_d2.planning.own_data import train_on_files
 from cst_d2.planning.request import Request

@@ -7,8 +7,8 @@ from PIL import Image
 from cst_d2.config.models import MODELS
 from cst_d2.config.schedule import burn_in_steps
 from cst_d2.data.mapper import WeakStrongMapper
-from cst_d2.data.selection import Selection
 from cst_d2.planning.plan import PRESETS, plan_run
+from cst_d2.planning.selection import Selection
 from cst_d2.structures.dataset import Annotation, Dataset, Sample
 
 

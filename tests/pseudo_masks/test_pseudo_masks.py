@@ -6,8 +6,8 @@ import torch
 from PIL import Image
 from pycocotools import mask as rle
 
-from cst_d2.data.demo import write_shapes
-from cst_d2.data.readers import read_labels
+from cst_d2.datasets.generated import write_shapes
+from cst_d2.datasets.reading import read_labels
 from cst_d2.pseudo_masks import write as pseudo_masks
 from cst_d2.pseudo_masks.segmenters import DEFAULT_MODEL, Sam2, ellipses
 from cst_d2.pseudo_masks.write import write_masks

@@ -14,10 +14,10 @@ from PIL import Image
 
 from cst_d2.evaluation.evaluate import Evaluation
 from cst_d2.evaluation.scores import score
-from cst_d2.inference.drawing import class_colour, draw
+from cst_d2.outputs.drawing import class_colour, draw
 from cst_d2.report.evidence import save_evidence
+from cst_d2.runs.folder import RunFolder
 from cst_d2.structures.dataset import Annotation, Dataset, Sample
-from cst_d2.utils.run_folder import RunFolder
 
 CLASSES = ["cat", "dog", "fox"]
 CAT, DOG, FOX, BACKGROUND = range(4)

@@ -16,8 +16,8 @@ from cst_d2.report import write_report
 from cst_d2.report.ancestors import describe_ancestry
 from cst_d2.report.evidence import mistakes_of, save_evidence
 from cst_d2.report.record import Record
+from cst_d2.runs.folder import RunFolder
 from cst_d2.structures.dataset import Annotation, Dataset, Sample
-from cst_d2.utils.run_folder import RunFolder
 
 
 def evaluation_of(dataset, found):

@@ -8,11 +8,11 @@ import yaml
 from helpers import TINY_ENCODER
 
 import cst_d2
-from cst_d2.data.crops import CropMapper
-from cst_d2.data.demo import write_shapes
+from cst_d2.datasets.generated import write_shapes
 from cst_d2.rounds.downloads import needs_of_config
 from cst_d2.rounds.pipeline import run_rounds
 from cst_d2.rounds.settings import load_settings
+from cst_d2.semisup.cached.crops import CropMapper
 from cst_d2.utils.errors import UserError
 
 TINY = f"""

@@ -12,10 +12,9 @@ from helpers import GUESSING, NARROW, ROOT, same_tensors
 from typer.testing import CliRunner
 
 import cst_d2
-from cst_d2.checkpoint.weight_files import read_weights
 from cst_d2.commands.app import app
 from cst_d2.config.schedule import epochs_to_steps, uses_unlabeled
-from cst_d2.data.demo import write_shapes
+from cst_d2.datasets.generated import write_shapes
 from cst_d2.ensemble.ensemble import EGGS
 from cst_d2.pseudo_masks.corners import Corners
 from cst_d2.rounds import members, pipeline, stages
@@ -23,6 +22,7 @@ from cst_d2.rounds.data import read_images
 from cst_d2.rounds.members import MemberPlan
 from cst_d2.rounds.pipeline import run_rounds
 from cst_d2.rounds.settings import load_settings
+from cst_d2.runs.weight_files import read_weights
 from cst_d2.utils.errors import UserError
 
 SMALL = """

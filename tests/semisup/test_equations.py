@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from cst_d2.modeling.heads.losses import reweighted_loss, softmax_focal_loss
+from cst_d2.modeling.losses import reweighted_loss, softmax_focal_loss
 from cst_d2.semisup.dcr import js_consistency, l1_consistency
 
 FIRST = torch.tensor([[0.7, 0.2, 0.1], [1.0, 0.0, 0.0], [0.5, 0.5, 0.0], [0.3, 0.3, 0.4]])

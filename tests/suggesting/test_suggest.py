@@ -18,8 +18,8 @@ from untrained_runs import CLASSES, write_results, write_run
 
 import cst_d2
 from cst_d2.commands.app import app
-from cst_d2.data.history import History
-from cst_d2.data.identity import Identity
+from cst_d2.splitting.history import History
+from cst_d2.splitting.identity import Identity
 from cst_d2.structures.detections import Detections
 from cst_d2.suggesting.doubt import Doubt, class_amounts, class_weakness
 from cst_d2.suggesting.patches import PatchEncoder, Patches

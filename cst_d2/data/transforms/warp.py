@@ -10,7 +10,7 @@ import torch
 from detectron2.structures import Boxes, Instances
 from torch import Tensor
 
-from cst_d2.data.images import resize
+from cst_d2.media.images import resize
 from cst_d2.structures.boxes import clip_boxes
 
 _LEAST_VISIBLE = 0.3  # of a box's area; an object that the crop cuts further is neither object nor background

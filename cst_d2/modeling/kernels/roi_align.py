@@ -13,7 +13,7 @@ from detectron2.modeling.poolers import ROIPooler, assign_boxes_to_levels
 from detectron2.structures import Boxes
 from torch import Tensor
 
-from cst_d2.modeling.heads.batching import sent_to
+from cst_d2.modeling.batching import sent_to
 
 _OUTSIDE = -1e4  # pixels
 _Window = tuple[int, int, slice, slice, Tensor, Tensor]  # level, image, rows, columns, and the two matrices

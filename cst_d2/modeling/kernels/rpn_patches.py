@@ -12,7 +12,7 @@ from detectron2.modeling.proposal_generator import StandardRPNHead
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from cst_d2.modeling.heads.batching import sent_to
+from cst_d2.modeling.batching import sent_to
 from cst_d2.modeling.kernels.folding import folding
 
 

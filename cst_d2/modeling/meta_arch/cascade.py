@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from cst_d2.modeling.detector import DETECTOR_REGISTRY, Detector, Features, Targets
-from cst_d2.modeling.heads.mask_head import MaskHead, mask_targets
-from cst_d2.modeling.heads.roi_heads import SampledBoxes, WeightedROIHeads
-from cst_d2.modeling.heads.rpn import SampledRPN
 from cst_d2.modeling.kernels.roi_align import pool
+from cst_d2.modeling.proposal_generator.rpn import SampledRPN
+from cst_d2.modeling.roi_heads.mask_head import MaskHead, mask_targets
+from cst_d2.modeling.roi_heads.roi_heads import SampledBoxes, WeightedROIHeads
 from cst_d2.structures.boxes import clip_boxes
 
 

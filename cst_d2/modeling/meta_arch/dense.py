@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from cst_d2.modeling.compiling import compilable
+from cst_d2.modeling.dense_heads.assigners import Assignment, assign_atss
 from cst_d2.modeling.detector import Detector, Features, Targets
-from cst_d2.modeling.heads.assigners import Assignment, assign_atss
-from cst_d2.modeling.heads.matching import box_iou, is_exact
 from cst_d2.modeling.kernels.deformable import cell_positions
+from cst_d2.modeling.matching import box_iou, is_exact
 from cst_d2.structures.boxes import clip_boxes
 
 PRIOR_BIAS = -math.log(99)  # a probability of 0.01

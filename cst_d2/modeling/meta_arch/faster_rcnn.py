@@ -6,8 +6,8 @@ from detectron2.structures import Boxes, Instances
 from torch import Tensor
 
 from cst_d2.modeling.detector import DETECTOR_REGISTRY, Detector, Features, Targets
-from cst_d2.modeling.heads.roi_heads import WeightedROIHeads
-from cst_d2.modeling.heads.rpn import SampledRPN
+from cst_d2.modeling.proposal_generator.rpn import SampledRPN
+from cst_d2.modeling.roi_heads.roi_heads import WeightedROIHeads
 from cst_d2.utils.errors import UserError
 
 

@@ -6,10 +6,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torchvision.ops import generalized_box_iou_loss
 
+from cst_d2.modeling.dense_heads.assigners import distances
+from cst_d2.modeling.dense_heads.losses import distribution_focal_loss, quality_focal_loss
 from cst_d2.modeling.detector import DETECTOR_REGISTRY, Features, Targets
-from cst_d2.modeling.heads.assigners import distances
-from cst_d2.modeling.heads.dense_losses import distribution_focal_loss, quality_focal_loss
-from cst_d2.modeling.heads.matching import paired_iou
+from cst_d2.modeling.matching import paired_iou
 from cst_d2.modeling.meta_arch.dense import PRIOR_BIAS, DenseDetector, boxes_from_distances, conv, conv_norm_relu
 
 _BINS = 17  # a side lies 0 to 16 strides from its cell

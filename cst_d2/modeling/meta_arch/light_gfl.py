@@ -8,10 +8,10 @@ from torch.nn import functional as F
 from torchvision.ops import box_iou, generalized_box_iou_loss
 
 from cst_d2.modeling.backbone.frozen_vit import conv_block
+from cst_d2.modeling.dense_heads.assigners import Assignment, assign_aligned, distances
+from cst_d2.modeling.dense_heads.losses import distribution_focal_loss, quality_focal_loss
+from cst_d2.modeling.dense_heads.refiner import BoxRefiner
 from cst_d2.modeling.detector import DETECTOR_REGISTRY, Features, Targets
-from cst_d2.modeling.heads.assigners import Assignment, assign_aligned, distances
-from cst_d2.modeling.heads.dense_losses import distribution_focal_loss, quality_focal_loss
-from cst_d2.modeling.heads.refiner import BoxRefiner
 from cst_d2.modeling.meta_arch.dense import PRIOR_BIAS, Cells, DenseDetector, boxes_from_distances, conv
 
 _BINS = 17  # a side lies 0 to 16 strides from its cell's centre

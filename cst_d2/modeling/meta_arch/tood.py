@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torchvision.ops import generalized_box_iou_loss
 
+from cst_d2.modeling.dense_heads.assigners import Assignment, assign_aligned
+from cst_d2.modeling.dense_heads.losses import focal_loss, quality_focal_loss
 from cst_d2.modeling.detector import DETECTOR_REGISTRY, Features, Targets
-from cst_d2.modeling.heads.assigners import Assignment, assign_aligned
-from cst_d2.modeling.heads.dense_losses import focal_loss, quality_focal_loss
 from cst_d2.modeling.kernels.deformable import cell_positions, sample_at
 from cst_d2.modeling.meta_arch.dense import (
     PRIOR_BIAS,

@@ -1,1 +1,0 @@
-"""Saving and resuming a run, and reading starting weights."""

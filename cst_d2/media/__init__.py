@@ -1,0 +1,1 @@
+"""Images and video as pixels."""

@@ -1,0 +1,1 @@
+"""The parts of one-stage detectors: assigners, losses and the box refiner."""

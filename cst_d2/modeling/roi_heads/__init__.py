@@ -1,0 +1,1 @@
+"""The box and mask heads of two-stage detectors."""

@@ -1,1 +1,0 @@
-"""The paper's Tables 1 to 6, filled in from run folders."""

@@ -1,0 +1,1 @@
+"""Keeps the images that are scored apart from those that are trained on. Needs no PyTorch."""

@@ -1,0 +1,1 @@
+"""Cuts large images into tiles, and joins what is detected in them."""

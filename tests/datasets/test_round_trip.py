@@ -1,0 +1,238 @@
+"""To Label Studio or CVAT and back. The exports are built as benchmarks/round_trip has seen the tools write them."""
+
+import csv
+import json
+import shutil
+from contextlib import ExitStack
+from pathlib import Path, PurePosixPath
+from urllib.parse import unquote
+from xml.etree import ElementTree
+from zipfile import ZipFile
+
+import numpy as np
+import pytest
+from helpers import detections
+from label_files import coco, text
+from pictures import labeled, names, photos, save, scene, start
+from PIL import Image
+
+from cst_d2.datasets.given import read_truth
+from cst_d2.datasets.reading import read_labels
+from cst_d2.datasets.review import sealed
+from cst_d2.media.images import read_image
+from cst_d2.outputs.prediction import Prediction
+from cst_d2.outputs.writers import WRITERS
+from cst_d2.planning.request import Request
+from cst_d2.planning.selection import select_images
+from cst_d2.planning.start import Start
+from cst_d2.splitting.sources import sources
+from cst_d2.utils.errors import UserError
+from cst_d2.utils.output_folders import OUTPUT_MARKER
+
+CLASSES = ["cat", '<a & "b">']
+FOUND = detections([10, 20, 40, 30, 0.9, 0], [50.25, 5, 90, 45.5, 0.8, 1])
+BOXES = [("cat", (10, 20, 40, 30)), (CLASSES[1], (50.25, 5, 90, 45.5))]
+NAMES = ["accepted.png", "day 2/corrected (é+#1).jpg", "empty.tif", "untouched.png"]
+
+
+def write(out, images, formats, classes=CLASSES):
+    text(out / OUTPUT_MARKER, "")
+    with ExitStack() as stack:
+        writers = [stack.enter_context(WRITERS[name](out, classes)) for name in formats]
+        for file, name, found in images:
+            for writer in writers:
+                writer(Prediction(file, PurePosixPath(name), read_image(file), found))
+    return out
+
+
+@pytest.fixture
+def batch(tmp_path):
+    """The output folder, on a computer that has the same images in another place."""
+    images = [(save(tmp_path / "first/pool" / name, 50 + at), name, FOUND) for at, name in enumerate(NAMES)]
+    out = write(tmp_path / "first/batch", images, ["label-studio", "cvat", "coco", "yolo"])
+    save(out / "pictures" / NAMES[1], 99)
+    assert not any(str(tmp_path).encode() in file.read_bytes() for file in out.rglob("*") if file.is_file())
+    shutil.copytree(tmp_path / "first", tmp_path, symlinks=True, dirs_exist_ok=True)
+    shutil.rmtree(tmp_path / "first")
+    return tmp_path / "batch"
+
+
+def selected(batch, export, **options):
+    """The new labelled images' boxes by the scene that they show, and the scenes of the unlabelled images."""
+    old = labeled(batch.parent / "old", photos(range(3)))
+    val = labeled(batch.parent / "val", photos([9]))
+    chosen = select_images([old, export], batch.parent / "pool", val, **options)
+
+    def shown(sample):
+        return np.argmin([np.abs(read_image(sample.file) - np.int16(scene(50 + at))).mean() for at in range(4)])
+
+    classes, new = chosen.labeled.classes, chosen.labeled.samples[3:]
+    assert classes == CLASSES
+    boxes = {shown(s): [(classes[a.category], pytest.approx(a.box, abs=0.1)) for a in s.annotations] for s in new}
+    return boxes, {shown(sample) for sample in chosen.unlabeled.samples}
+
+
+EXPECTED = {0: BOXES, 1: BOXES[1:], 2: []}, {3}
+
+
+@pytest.mark.parametrize("place", ["beside", "inside", "uploaded", "uploaded and named"])
+def test_label_studio(batch, place):
+    tasks = json.loads((batch / "tasks.json").read_text())
+    config = ElementTree.parse(batch / "label_config.xml")
+    assert [node.get("value") for node in config.iter("Label")] == CLASSES
+    for task in tasks:
+        with Image.open(batch.parent / unquote(task["data"]["image"].removeprefix("/data/local-files/?d="))) as image:
+            assert image.format in ("PNG", "JPEG")
+        assert "Model-labelled" in task["predictions"][0]["model_version"]
+    with pytest.raises(UserError, match="only predictions"):
+        read_labels(batch / "tasks.json")
+
+    uploads = [
+        "86b20f0a-accepted.png",
+        "8098d732-corrected_%C3%A91.jpg",
+        "cb0ec2d2-empty.png",
+        "234142b9-untouched.png",
+    ]
+    for at, task in enumerate(tasks):
+        task["annotations"] = [{"result": task["predictions"][0]["result"][at:], "was_cancelled": at == 3}]
+        if "uploaded" in place:
+            task["data"]["image"] = f"/data/upload/2/{uploads[at]}"
+    export = text((batch if place in ("inside", "uploaded") else batch.parent) / "export.json", json.dumps(tasks))
+    assert selected(batch, export, images=batch if "named" in place else None) == EXPECTED
+
+
+@pytest.mark.parametrize("with_images", [True, False])
+def test_cvat(batch, with_images):
+    with ZipFile(batch / "cvat.zip") as archive:
+        root = ElementTree.fromstring(archive.read("annotations.xml"))
+        assert {*archive.namelist()} == {"annotations.xml", *(f"images/{e.get('name')}" for e in root.iter("image"))}
+        assert all(name.count("/") <= 1 for name in archive.namelist())  # CVAT looks no deeper
+        archive.extractall(folder := batch.parent / "export")
+    with pytest.raises(UserError, match="still have the tag"):
+        read_labels(folder)
+
+    accepted, corrected, empty, _ = root.iter("image")
+    accepted.remove(accepted.find("tag"))
+    corrected.remove(corrected[0])
+    empty[:] = []
+    ElementTree.ElementTree(root).write(export := (folder if with_images else batch) / "annotations.xml")
+    assert selected(batch, export) == EXPECTED
+
+
+def test_untouched_images_are_known_in_cvats_other_formats_too(batch):
+    with ZipFile(batch / "cvat.zip") as archive:
+        images = list(ElementTree.fromstring(archive.read("annotations.xml")).iter("image"))
+    classes, entries = ["cat", "model-labelled", CLASSES[1]], []
+    for at, image in enumerate(images):
+        for box in reversed(image.findall("box")[at == 1 :]):
+            x1, y1, x2, y2 = (float(box.get(key)) for key in ("xtl", "ytl", "xbr", "ybr"))
+            category = 0 if at == 2 else classes.index(box.get("label"))
+            entries.append({"image_id": at, "category_id": category, "bbox": [x1, y1, x2 - x1, y2 - y1]})
+    categories = [{"id": at, "name": name} for at, name in enumerate(classes)]
+    export = coco(batch / "default.json", [image.get("name") for image in images], entries, categories)
+    assert select_images(export).labeled.classes == CLASSES
+    assert selected(batch, export) == ({1: BOXES[1:], 2: [("cat", box) for _, box in BOXES[::-1]]}, {0, 3})
+
+
+def test_our_own_label_files_count_as_labels_once_they_are_changed(batch, caplog):
+    assert len(select_images(batch / "predictions.json").labeled.samples) == 3
+    assert "model-labelled and unchanged" in caplog.text
+    file = (batch / "labels" / NAMES[1]).with_suffix(".txt")
+    file.write_text(file.read_text().splitlines()[1])
+    assert selected(batch, batch / "data.yaml") == ({1: BOXES[1:]}, {0, 2, 3})
+    assert selected(batch, batch / "predictions.json") == ({}, {0, 1, 2, 3})
+
+
+def test_predictions_on_a_val_split_are_not_validated_on(tmp_path):
+    images = [(save(tmp_path / name, 50 + at), name, FOUND) for at, name in enumerate(["train/a.png", "val/b.png"])]
+    out = write(tmp_path / "out", images, ["coco"])
+    chosen = select_images([labeled(tmp_path / "old", photos(range(5))), out / "predictions.json"])
+    assert (names(chosen.labeled) | names(chosen.val), names(chosen.unlabeled)) == ({*photos(range(5))}, {"a.png"})
+
+
+def test_one_project_may_hold_several_folders_with_namesakes(tmp_path):
+    tasks = []
+    for number in range(2):
+        image = save(tmp_path / f"camera{number}" / "a.png", number), "a.png", FOUND
+        out = write(tmp_path / f"batch{number}", [image], ["label-studio"])
+        tasks += [task | {"annotations": task["predictions"]} for task in json.loads((out / "tasks.json").read_text())]
+    files = [sample.file for sample in read_labels(text(out / "export.json", json.dumps(tasks))).samples]
+    assert files == [str(tmp_path / f"batch{number}/images/a.png") for number in range(2)]
+
+
+@pytest.mark.parametrize("name", ["550e8400-e29b.png", "é (1).png"])
+def test_an_exports_prefix_comes_before_any_other(tmp_path, name):
+    file = save(tmp_path / "images" / name, 0)
+    stated = name if name.isascii() else "8098d732-%C3%A9_1.png"
+    assert read_labels(coco(tmp_path / "result.json", [f"images/a236fd08__{stated}"])).samples[0].file == str(file)
+
+
+def test_a_photo_that_exif_turns_is_shown_upright(tmp_path):
+    (exif := Image.Exif())[0x0112] = 6
+    scene(0).save(file := tmp_path / "a.jpg", exif=exif)
+    write(tmp_path / "out", [(file, "a.jpg", detections())], ["label-studio"], [])
+    with Image.open(tmp_path / "out/converted/a.jpg") as image:
+        assert (image.size, dict(image.getexif())) == ((50, 100), {})
+
+
+def test_counts_have_a_row_for_every_image_and_a_distinct_column_for_every_class(tmp_path):
+    found = detections(*([0, 0, 9, 9, 1, category] for category in (0, 0, 3)))
+    images = [(save(tmp_path / "a.png", 0), "=a.png", found), (tmp_path / "a.png", "b.png", detections())]
+    write(tmp_path / "out", images, ["counts"], ["total", "total (class)", "image", "@cat"])
+    with (tmp_path / "out/counts.csv").open(encoding="utf-8-sig", newline="") as file:
+        assert list(csv.reader(file)) == [
+            ["image", "total (class) (class)", "total (class)", "image (class)", "'@cat", "total"],
+            ["'=a.png", "2", "0", "0", "1", "3"],
+            ["b.png", "0", "0", "0", "0", "0"],
+        ]
+
+
+@pytest.mark.parametrize("with_own_video", [False, True])
+def test_no_validation_image_returns_to_training(tmp_path, with_own_video):
+    """Neither for a class that only it has, nor because it had to share its video with training."""
+    old = {f"reef_frame_{at:03}.png": at for at in range(10)} if with_own_video else photos(range(10))
+    first = start(tmp_path / "run1", labeled=labeled(tmp_path / "a", old))
+    again = labeled(tmp_path / "a", old, lambda name: ["cat", *["new"] * (name == min(names(first.val)))])
+    new = labeled(tmp_path / "b", photos(range(20, 40)))
+    second = start(tmp_path / "run2", tmp_path / "run1", labeled=[again, new])
+    assert names(first.val) < names(second.val)
+    assert names(first.labeled) < names(second.labeled)
+
+
+def test_a_run_with_more_labels_keeps_the_given_validation_set(tmp_path):
+    old, val = (text(tmp_path / name, "") for name in ("old.json", "val.json"))
+    earlier = Start("", "", earlier=Request(labeled=old, val=val).as_json())
+    assert Path(earlier.continued(Request(labeled=[old, "new.json"])).val) == val
+    assert earlier.continued(Request(labeled="other.json")).val is None
+    assert earlier.continued(Request(labeled=old, val="own.json")).val == "own.json"
+
+
+@pytest.mark.parametrize(
+    "placed", ["batch/images/cam1/frame_0002.jpg", "batch/converted/cam1/frame_0002.png", "cvat/cam1~~frame_0002.jpg"]
+)
+def test_an_image_that_was_sent_out_for_labelling_has_the_source_of_its_original(placed, tmp_path):
+    (tmp_path / "batch").mkdir()
+    (tmp_path / "batch" / OUTPUT_MARKER).touch()
+    pool = [f"pool/cam{camera}/frame_000{number}.jpg" for camera in (0, 1) for number in (1, 2)]
+    copy, other_video, _, own_video, _ = sources([str(tmp_path / each) for each in (placed, *pool)])
+    assert copy.scene == own_video.scene != other_video.scene
+
+
+def test_frames_of_one_folder_stay_one_video_over_several_batches(tmp_path):
+    for number in (1, 2):
+        (tmp_path / f"batch{number}").mkdir()
+        (tmp_path / f"batch{number}" / OUTPUT_MARKER).touch()
+    first, second = sources([str(tmp_path / f"batch{number}/images/frame_{number}.jpg") for number in (1, 2)])
+    assert first.scene and first == second
+
+
+def test_untouched_boxes_are_known_in_cvats_voc_export(tmp_path, caplog):
+    (box,) = sealed(np.array([[2.0, 3, 20, 30]]), ["cell"])
+    corners = "".join(f"<{key}>{at}</{key}>" for key, at in zip(("xmin", "ymin", "xmax", "ymax"), box, strict=True))
+    node = f"<object><name>cell</name><bndbox>{corners}</bndbox></object>"
+    (tmp_path / "a.xml").write_text(f"<annotation><filename>a.png</filename>{node}</annotation>")
+    (tmp_path / "labelmap.txt").write_text(
+        "# label:color_rgb:parts:actions\nbackground:::\ncell:::\nmodel-labelled:::\n"
+    )
+    Image.new("RGB", (40, 40)).save(tmp_path / "a.png")
+    assert read_truth(tmp_path, None, None).classes == ["cell"] and "model-labelled and unchanged" in caplog.text

@@ -1,0 +1,174 @@
+"""`load`, `predict` and `eval` give one answer."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+import yaml
+from helpers import ROOT
+from PIL import Image
+from typer.testing import CliRunner
+from untrained_runs import CLASSES, CROWDED, PIXELS, write_results, write_run
+
+import cst_d2
+from cst_d2.commands.app import app
+from cst_d2.config.files import load_config
+from cst_d2.datasets.reading import list_splits
+from cst_d2.evaluation.rescore import score_run
+from cst_d2.evaluation.score_file import score_file
+from cst_d2.inference.limits import Caps, make_room
+from cst_d2.inference.predictor import Predictor
+from cst_d2.inference.run import TrainedRun
+from cst_d2.outputs.predict import predict_files
+from cst_d2.utils.errors import UserError
+
+UNCAPPED = """TEST.DETECTIONS_PER_IMAGE 9999 MODEL.RPN.PRE_NMS_TOPK_TEST 9999 MODEL.RPN.POST_NMS_TOPK_TEST 9999
+    MODEL.DENSE.TOPK_PER_LEVEL 9999"""
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    write_results(run := write_run(tmp_path_factory.mktemp("crowded") / "run", CROWDED["faster_rcnn"]), "teacher2")
+    return run
+
+
+@pytest.fixture(scope="module")
+def detector(folder):
+    return cst_d2.load(folder)
+
+
+@pytest.fixture
+def photos(tmp_path):
+    (tmp_path / "photos").mkdir()
+    Image.fromarray(PIXELS).save(tmp_path / "photos" / "1.png")
+    return tmp_path / "photos"
+
+
+@pytest.mark.parametrize("name", CROWDED)
+def test_a_crowded_image_gets_the_boxes_of_a_model_without_caps(name, tmp_path):
+    run, free = (
+        TrainedRun(write_run(tmp_path / place, f"{CROWDED[name]} {more}"), threshold=0)
+        for place, more in (("run", ""), ("free", UNCAPPED))
+    )
+    found, wanted = run.predictor(PIXELS), free.predictor(PIXELS)
+    for network in run.networks:
+        assert len(found[network]) > 100
+        np.testing.assert_allclose(found[network].boxes, wanted[network].boxes, atol=1e-3)
+
+    # The same teachers still keep to the config's caps in training and under the paper's protocol.
+    cfg = load_config(run.folder.config)
+    assert all(len(each) <= 100 for each in Predictor(cfg, run.teachers)(PIXELS).values())
+    make_room(cfg, 3)  # as `cst-d2 train` does, whose validation therefore agrees with `predict`
+    assert len(Predictor(cfg, run.teachers)(PIXELS, "teacher1")["teacher1"]) == len(found["teacher1"])
+
+
+@pytest.mark.parametrize(("f1", "raised"), [(0.02, False), (0.4, False), (0.6, True)])
+def test_a_run_validated_within_fixed_caps_keeps_them_and_its_scores_if_it_guesses(f1, raised, folder, tmp_path):
+    run = shutil.copytree(folder, tmp_path / "run")
+    (run / "results.json").write_text(json.dumps({"teacher1": {"F1": f1, "threshold": 0.3, "step": 1}}))
+    count = len(cst_d2.load(run)(PIXELS))
+    assert count > 100 if raised else 0 < count <= 100
+
+
+def test_an_ensemble_keeps_all_boxes_of_a_crowded_image(folder, tmp_path):
+    summary = {"members": [{"name": "only"}], "fusion": {"iou": 0.95}, "rounds": [{"threshold": 0}], "result": 0}
+    (tmp_path / "rounds.json").write_text(json.dumps(summary | {"classes": CLASSES}))
+    shutil.copytree(folder, tmp_path / "round0" / "only")
+    assert len(cst_d2.load(tmp_path)(PIXELS)) == len(cst_d2.load(tmp_path, "only", threshold=0)(PIXELS)) > 100
+
+
+@pytest.mark.parametrize(("cap", "floor"), [(3, 0.3), (120, 0)])
+def test_a_number_of_boxes_that_the_user_asked_for_is_kept(cap, floor, tmp_path):
+    settings = f"{CROWDED['faster_rcnn']} MODEL.ROI_HEADS.SCORE_THRESH_TEST {floor} TEST.DETECTIONS_PER_IMAGE {cap}"
+    assert len(cst_d2.load(write_run(tmp_path / "run", settings), threshold=0)(PIXELS)) == cap
+
+
+def test_a_number_of_proposals_that_the_user_asked_for_is_kept(tmp_path):
+    run = write_run(tmp_path / "run", f"{CROWDED['faster_rcnn']} MODEL.RPN.POST_NMS_TOPK_TEST 20")
+    assert 0 < len(cst_d2.load(run, threshold=0)(PIXELS)) <= 20 * len(CLASSES)
+
+
+def test_eval_scores_what_predict_writes_at_the_runs_own_threshold(folder, detector, photos, tmp_path):
+    everything = cst_d2.load(folder, threshold=0)
+    predict_files(everything, [photos], tmp_path / "out", ["coco"], pictures=False)
+    coco = json.loads((tmp_path / "out" / "predictions.json").read_text())
+    boxes = [entry for entry in coco["annotations"] if min(entry["bbox"][2:]) > 2]
+    coco["annotations"] = boxes[:20] + boxes[-20:]
+    (labels := photos / "labels.json").write_text(json.dumps(coco))
+
+    figures = score_run(folder, labels)["teacher2"]
+    right = 40 * figures["recall"]
+    assert (figures["threshold"], figures["default"]) == (0.5, True) and 20 <= right < 40
+    assert figures["precision"] == pytest.approx(right / len(detector(PIXELS)))
+    assert figures["tuned_F1"] > figures["F1"] and figures["tuned_threshold"] != 0.5
+    written = score_file(tmp_path / "out" / "predictions.json", labels, threshold=0.5)
+    assert [written[key] for key in ("AP", "F1")] == pytest.approx([figures[key] for key in ("AP", "F1")])
+
+
+def test_the_default_network_is_the_marked_one_or_else_teacher1(tmp_path):
+    folder = write_run(tmp_path / "run")
+    for mark, expected in {"fused": ("fused", 0.4), None: ("teacher1", 0.6)}.items():
+        write_results(folder, mark)
+        assert (cst_d2.load(folder).network, cst_d2.load(folder).threshold) == expected
+
+
+def test_a_note_added_to_the_results_does_not_stop_a_run_from_loading(folder, tmp_path):
+    file = shutil.copytree(folder, tmp_path / "run") / "results.json"
+    file.write_text(json.dumps({"note": "for the paper"} | json.loads(file.read_text())))
+    assert cst_d2.load(file.parent).network == "teacher2"
+
+
+def test_many_boxes_with_low_scores_are_not_reported_as_too_many_objects(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(Caps, "room", lambda self, detector: 20)
+    for name in ("gfl", "faster_rcnn"):  # the first scores all its boxes near 0.01
+        cst_d2.load(write_run(tmp_path / name, CROWDED[name]))(PIXELS)
+        assert ("seems to hold" in caplog.text) == (name == "faster_rcnn")
+
+
+def test_a_list_of_images_gives_a_list_on_the_chosen_device(folder, photos):
+    detector = cst_d2.load(folder, device=torch.device("cpu"))
+    first, second = detector([photos / "1.png", PIXELS])
+    assert len(first) and torch.equal(first.scores, second.scores) and detector([]) == []
+    with pytest.raises(UserError, match="not a Tensor"):
+        detector(torch.zeros(3, 8, 8))
+    with pytest.raises(UserError, match="cpu or cuda"):
+        cst_d2.load(folder, device="tpu")
+
+
+def test_predict_reads_a_named_file_of_any_suffix_and_never_its_own_output(detector, photos, tmp_path):
+    def predicted(inputs, out):
+        predict_files(detector, inputs, out, ["coco"], pictures=out.name == "first")
+        return [image["file_name"] for image in json.loads((out / "predictions.json").read_text())["images"]]
+
+    assert predicted([photos], first := photos / "first") == ["1.png"]
+    assert predicted([photos], tmp_path / "second") == ["1.png"]
+    assert predicted([photos / "1.png", first, first / "pictures" / "1.jpg"], tmp_path / "third") == ["1.png"]
+    assert predicted([(photos / "1.png").rename(photos / "scan.0001")], tmp_path / "fourth") == ["scan.0001"]
+
+
+def test_a_predict_that_reads_nothing_leaves_its_folder_free(detector, photos, tmp_path):
+    (photos / "1.png").write_text("broken")
+    with pytest.raises(UserError, match="None of the images"):
+        predict_files(detector, [photos], tmp_path / "out", ["csv"], pictures=False)
+    assert not (tmp_path / "out").exists()
+
+
+def test_yolo_output_has_the_splits_that_ultralytics_needs_but_no_validation_set_of_ours(detector, photos, tmp_path):
+    predict_files(detector, [photos], out := tmp_path / "out", ["yolo"], pictures=False)
+    content = yaml.safe_load((out / "data.yaml").read_text())
+    assert all((out / content[split] / "1.png").is_file() for split in ("train", "val"))
+    assert list(content["names"].values()) == CLASSES and list_splits(out / "data.yaml") == ["train"]
+
+
+def test_the_command_prints_the_packages_version():
+    name, version = CliRunner().invoke(app, ["--version"]).stdout.split()
+    assert name == "cst-d2" and f'version = "{version}"' in (ROOT / "pyproject.toml").read_text()
+
+
+def test_eval_warns_of_labels_that_are_as_a_model_wrote_them_also_in_a_copy(folder, detector, photos, tmp_path, caplog):
+    out = cst_d2.predict(detector, photos, out=tmp_path / "out")
+    (out / "copy.json").write_bytes((out / "predictions.json").read_bytes())
+    cst_d2.evaluate(folder, out / "copy.json")
+    assert "model-labelled and unchanged" in caplog.text
