@@ -11,8 +11,11 @@ from typer.core import TyperCommand
 
 from cst_d2.utils.console import logging_to_console
 from cst_d2.utils.errors import UserError, exit_on_user_error
+from cst_d2.utils.hardware import keep_freed_memory
 
 _IMPORT_HELP = "First import this file, which registers a detector or backbone of your own. May be repeated."
+# These allocate the same large tensors again and again. The others see images of any size, and give large blocks back.
+_COMMANDS_WITH_STEADY_MEMORY = ("demo", "train", "rounds", "suggest", "masks")
 
 
 class _Command(TyperCommand):
@@ -42,9 +45,11 @@ def _print_version(asked: bool) -> None:
 
 @app.callback()
 def _options(
+    context: typer.Context,
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
     files: Annotated[list[Path] | None, typer.Option("--import", metavar="FILE.py", help=_IMPORT_HELP)] = None,
 ) -> None:
+    keep_freed_memory(huge=context.invoked_subcommand in _COMMANDS_WITH_STEADY_MEMORY)
     for file in files or ():
         if not (file.is_file() and (spec := util.spec_from_file_location(f"_imported_{file.stem}", file))):
             raise UserError(f"--import needs a Python file, and {file} is none.")

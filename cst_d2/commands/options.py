@@ -31,7 +31,7 @@ SEED = Option(min=0, help="Decides the starting weights, the data order and any 
 
 def need_detectron2() -> None:
     if find_spec("detectron2") is None:
-        raise UserError("This needs Detectron2: run `cst-d2 setup DIR` once, then use DIR/bin/cst-d2.")
+        raise UserError("This needs Detectron2: run `cst-d2 setup` once to install it.")
 
 
 @contextmanager

@@ -150,7 +150,9 @@ def check_config(cfg: CfgNode) -> None:
     ):
         if not holds:
             raise UserError(f"{key} must list {wanted}, not {value(key)}.")
-    if not re.fullmatch(r"cpu|cuda(:\d+)?", cfg.MODEL.DEVICE):
-        raise UserError(f"MODEL.DEVICE must be cpu or cuda, not {cfg.MODEL.DEVICE}.")
+    if not re.fullmatch(r"cpu|mps|cuda(:\d+)?", cfg.MODEL.DEVICE):
+        raise UserError(f"MODEL.DEVICE must be cpu or cuda, or mps on an Apple GPU, not {cfg.MODEL.DEVICE}.")
     if cfg.MODEL.DEVICE.startswith("cuda") and not torch.cuda.is_available():
         raise UserError("MODEL.DEVICE asks for CUDA, but PyTorch finds no GPU.")
+    if cfg.MODEL.DEVICE == "mps" and not torch.backends.mps.is_available():
+        raise UserError("MODEL.DEVICE asks for mps, but PyTorch finds no Apple GPU.")

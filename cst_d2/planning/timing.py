@@ -18,7 +18,6 @@ from cst_d2.modeling.precision import reduced_dtype
 from cst_d2.semisup.cached.view_cache import unlabeled_by, views_by
 from cst_d2.structures.dataset import Sample, as_arrays
 from cst_d2.utils.errors import UserError
-from cst_d2.utils.hardware import keep_freed_memory
 
 _MEASURING = 0.25  # seconds for each figure, after one call that warms up
 _UNMEASURED = 1.25  # the optimiser, the EMA, augmentation and the log, as a factor on a step's time
@@ -104,8 +103,6 @@ def _time(work: Callable[[], object], device: torch.device) -> float:
 def measure_speed(cfg: CfgNode, sample: Sample) -> Speed:
     """With random weights, on blank images that have the shape and the boxes of `sample`."""
     device = torch.device(cfg.MODEL.DEVICE)
-    if device.type == "cpu":
-        keep_freed_memory()
     cfg = cfg.clone()
     cfg.MODEL.MASK_ON = False
     detector, dtype = build_detector(cfg).to(device), reduced_dtype(device) if cfg.SOLVER.AMP.ENABLED else None

@@ -248,6 +248,6 @@ def test_without_detectron2_only_the_commands_that_need_it_ask_for_it(command, r
     bare = "import sys; sys.modules.update(torch=None, detectron2=None); from cst_d2.commands.app import main; main()"
     done = run_python("-c", bare, *arguments, cwd=ROOT)
     assert done.returncode == (command == "demo"), done.stderr
-    assert (done.stderr.count("\n"), "cst-d2 setup DIR" in done.stderr) == (command == "demo",) * 2
+    assert (done.stderr.count("\n"), "cst-d2 setup" in done.stderr) == (command == "demo",) * 2
     if command == "check":
         assert list(json.loads(done.stdout)["boxes_per_class"]) == CLASSES
