@@ -22,7 +22,6 @@ SOLVER:
   IMG_PER_BATCH_UNLABEL: 64
   MAX_ITER: 60000
 SEMISUPNET:
-  CYCLE: True  # the paper found that it helps in long runs on COCO
   BURN_UP_STEP: 24000
 TEST:
   RESULT: last  # the validation set is the test set here, and so must choose nothing

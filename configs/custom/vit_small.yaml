@@ -42,11 +42,8 @@ SOLVER:
   CLIP_GRADIENTS:
     CLIP_VALUE: 5.0
 SEMISUPNET:
-  CYCLE: False  # it adds nothing to this detector (docs/accuracy.md)
   CONTROL: True
   VOTE_ZOOMS: (1.0, 1.33, 0.75, 1.0)
-  CORNERS:
-    MODEL: facebook/sam2.1-hiera-tiny
   REGRESS_PSEUDO_BOXES: True
   UNSURE_THRESHOLD: 0.15
   BBOX_THRESHOLD: 0.2  # votes score low, and so it is mostly the quota that decides

@@ -37,11 +37,10 @@ def test_the_caps_follow_the_fullest_image(preset):
 
 
 @pytest.mark.parametrize("model", ["frozen_vit", "faster_rcnn"])
-def test_only_the_default_detector_leaves_out_the_cycle_and_only_unless_it_is_asked_for(model):
+def test_cst_runs_the_cycle_with_dcr_and_needs_no_sam(model):
     for preset in MODELS[model].presets:
         semi = plan(preset=preset, model=model).SEMISUPNET
-        assert (2, True, model == "faster_rcnn") == (semi.PAIRS, semi.DCR.ENABLED, semi.CYCLE)
-    assert plan(model=model, overrides=["SEMISUPNET.CYCLE", "True"]).SEMISUPNET.CYCLE
+        assert (semi.PAIRS, semi.DCR.ENABLED, semi.CYCLE, semi.CORNERS.MODEL) == (2, True, True, "")
 
 
 def test_what_the_user_sets_stands_and_the_rest_follows_from_it():
