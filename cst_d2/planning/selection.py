@@ -9,7 +9,7 @@ import numpy as np
 
 from cst_d2.datasets.classes import align_classes
 from cst_d2.datasets.given import AGREEMENT, Given, Paths, as_paths, read_given
-from cst_d2.splitting.history import History, inherited_history
+from cst_d2.runs.history import History, inherited_history
 from cst_d2.splitting.holdout import choose_validation, divide
 from cst_d2.splitting.identity import find_copies, find_frames, find_siblings, identities, shared_images
 from cst_d2.structures.dataset import Dataset, Sample
@@ -44,6 +44,7 @@ def select_images(
     seed: int = 0,
     empty_is_background: bool = False,
     held_out: float | None = None,
+    group: str | None = None,
     weights: Iterable[str | Path] = (),
     held_before: Callable[[Dataset], Collection[str]] | None = None,
 ) -> Selection:

@@ -7,8 +7,8 @@ from itertools import pairwise
 
 import numpy as np
 
+from cst_d2.runs.history import History
 from cst_d2.splitting.frames import alike_series, name_order, videos
-from cst_d2.splitting.history import History
 from cst_d2.splitting.identity import Identity, copies_among, find_copies, find_siblings, identities, thumbnails
 from cst_d2.splitting.sources import sources
 from cst_d2.structures.dataset import Dataset

@@ -7,7 +7,7 @@ from pictures import labeled, names, photos, save, scene, start
 
 from cst_d2.datasets.reading import read_labels
 from cst_d2.runs.folder import RunFolder
-from cst_d2.splitting.history import record_images, require_same_images, warn_of_seen_images
+from cst_d2.runs.history import record_images, require_same_images, warn_of_seen_images
 from cst_d2.utils.errors import UserError
 
 
