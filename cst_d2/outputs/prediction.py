@@ -36,10 +36,7 @@ class Prediction:
             return target
         if self.frame is not None:
             return self._save(target)
-        try:
-            target.hardlink_to(self.file.resolve())  # which takes no room
-        except OSError:  # another disk, or somebody else's file
-            shutil.copyfile(self.file, target)
+        shutil.copyfile(self.file, target)  # never a link, through which an edit would reach the original
         return target
 
     def place_for_browser(self, out: Path) -> Path:
