@@ -6,13 +6,12 @@ from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from cst_d2.datasets.formats import coco, cvat, darknet, label_studio, labelme, voc, yolo
-from cst_d2.datasets.formats.yolo_classes import LIST_SUFFIXES
 from cst_d2.datasets.labels import Files, Labels
 from cst_d2.datasets.leftovers import note_unused_images, note_unused_labels
-from cst_d2.datasets.paths import IMAGE_LIKE, absolute, suffix_of, walk
+from cst_d2.datasets.paths import absolute, suffix_of, walk
 from cst_d2.datasets.split_names import TRAINING, in_order, mentioned_split, split_name, splits_of_paths
 from cst_d2.datasets.splits import assign_splits, drop_placeholders
-from cst_d2.media.images import IMAGE_SUFFIXES, VIDEO_SUFFIXES
+from cst_d2.media.images import IMAGE_SUFFIXES
 from cst_d2.utils.errors import UserError
 from cst_d2.utils.hardware import collector_paused
 
@@ -36,7 +35,6 @@ FORMATS: dict[str, Format] = {
     "coco": coco,
 }
 _KINDS = "a COCO or Label Studio JSON file, a CVAT XML file, a YOLO data.yaml, or a Pascal VOC, LabelMe or YOLO folder"
-_SUFFIXES = {*IMAGE_LIKE, *VIDEO_SUFFIXES, *LIST_SUFFIXES, ".json", ".xml", ".yaml", ".yml", ".data", ".csv"}
 
 
 class NoLabels(UserError):
@@ -91,7 +89,7 @@ class Source(NamedTuple):
 
 def list_files(folder: Path) -> Files:
     files: Files = defaultdict(list)
-    for file in sorted(walk(folder, _SUFFIXES), key=str):
+    for file in sorted(walk(folder), key=str):
         files[suffix_of(str(file))].append(file)
     return files
 

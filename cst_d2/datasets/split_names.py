@@ -1,12 +1,11 @@
-"""The many spellings of train, val and test, in the names of folders, lists and label files."""
+"""Understands the many spellings of train, val and test in the names of folders, lists and label files."""
 
 import re
 from collections.abc import Collection, Iterable
 from functools import lru_cache
-from itertools import takewhile
 
-TRAINING = ("train", "trainval")
-SCORING = ("val", "test")
+TRAINING = ("train", "trainval")  # the splits that are trained on, the preferred one first
+SCORING = ("val", "test")  # likewise for those that are scored
 
 _VAL = "val(?:i|id(?:ate|ation|ating)?)?"
 _SPELLINGS = {
@@ -15,6 +14,7 @@ _SPELLINGS = {
     "test": "test(?:ing)?|tst|h[eo]ldout",
     "val": f"{_VAL}|eval(?:uation)?|dev",
 }
+# Words that may stand before or after a split's name without making it something else.
 _FILLERS = "(?:images?|imgs?|labels?|annotations?|anns?|data|sets?|split|obj|instances|coco|list|files|info|dev)*"
 
 Steps = tuple[str, ...]
@@ -22,38 +22,68 @@ Steps = tuple[str, ...]
 
 @lru_cache(maxsize=4096)
 def split_name(text: str, *, plain: bool = False) -> str | None:
-    """The split that a name such as Valid, val2017 or obj_valid_data stands for. If `plain`, only the first kind."""
-    letters, around = (text.lower(), "") if plain else (re.sub(r"[\W\d_]", "", text.lower()), _FILLERS)
-    return next(
-        (name for name, word in _SPELLINGS.items() if re.fullmatch(f"{around}(?:{word}){around}", letters)), None
-    )
+    """Return the split that a name such as `Valid`, `val2017` or `obj_valid_data` stands for, or None.
+
+    Args:
+        text: The name of a folder, or that of a file without its suffix.
+        plain: Accept only the word itself, such as `Valid`, without digits, signs or filler words.
+    """
+    letters = text.lower() if plain else re.sub(r"[\W\d_]", "", text.lower())
+    fillers = "" if plain else _FILLERS
+    for split, spelling in _SPELLINGS.items():
+        if re.fullmatch(f"{fillers}(?:{spelling}){fillers}", letters):
+            return split
+    return None
 
 
 def mentioned_split(text: str) -> str | None:
-    """As `split_name`, with any other words beside it: eggs_test, but also test_tubes."""
+    """Return the split that any word of a name stands for: `test` for `eggs_test`, but also for `test_tubes`."""
     words = re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", text)
-    return split_name(text) or next(filter(None, (split_name(word, plain=True) for word in reversed(words))), None)
+    return split_name(text) or _first(split_name(word, plain=True) for word in reversed(words))
 
 
 def innermost_split(steps: Iterable[str]) -> str | None:
-    return next(filter(None, map(split_name, reversed(list(steps)))), None)
+    """Return the split of the last step of a path that is named after one, or None."""
+    return _first(split_name(step) for step in reversed(list(steps)))
 
 
 def splits_of_paths(paths: Collection[Steps]) -> dict[Steps, str | None]:
-    """The split that each path names, in its first step that names one. The steps that all paths share come last.
+    """Tell which split each of several paths names, by its first step that names one.
 
-    A split that is only mentioned counts if the paths then hold both a training and a scoring split.
+    The steps that all paths share count only if no other step names a split. A split that a step merely mentions
+    counts only if the paths then hold both a training and a scoring split, so a lone `test_tubes` is none.
     """
-    shared = len(list(takewhile(lambda steps: len(set(steps)) == 1, zip(*paths, strict=False))))
-    strict, loose = (
-        {path: next(filter(None, map(name, path[shared:])), None) for path in paths}
-        for name in (split_name, mentioned_split)
-    )
-    both = {path: strict[path] or loose[path] for path in paths}
-    named = both if {*both.values()} & {*TRAINING} and {*both.values()} & {*SCORING} else strict
-    return named if any(named.values()) else {path: innermost_split(path[:shared]) for path in paths}
+    shared = _shared_steps(paths)
+    named = {path: _first(map(split_name, path[shared:])) for path in paths}
+    mentioned = {path: named[path] or _first(map(mentioned_split, path[shared:])) for path in paths}
+    if has_both_sides(mentioned.values()):
+        return mentioned
+    if any(named.values()):
+        return named
+    return {path: innermost_split(path[:shared]) for path in paths}
+
+
+def has_both_sides(splits: Iterable[str | None]) -> bool:
+    """Test whether there is both a training split and a scoring split among these."""
+    present = set(splits)
+    return not present.isdisjoint(TRAINING) and not present.isdisjoint(SCORING)
 
 
 def in_order(names: Iterable[str]) -> list[str]:
-    """Each once: a data set's own names first, then train, trainval, val and test."""
-    return sorted(set(names), key=lambda name: (name in _SPELLINGS and 1 + (TRAINING + SCORING).index(name), name))
+    """Sort the names of splits, each once: a data set's own names first, then train, trainval, val and test."""
+    present = set(names)
+    usual = TRAINING + SCORING
+    return sorted(present.difference(usual)) + [split for split in usual if split in present]
+
+
+def _shared_steps(paths: Collection[Steps]) -> int:
+    count = 0
+    for steps in zip(*paths, strict=False):
+        if len(set(steps)) > 1:
+            break
+        count += 1
+    return count
+
+
+def _first(splits: Iterable[str | None]) -> str | None:
+    return next(filter(None, splits), None)
