@@ -15,12 +15,16 @@ ROUTINE = {"routine": True}
 
 
 class _ConsoleHandler(logging.Handler):
+    """Prints records on standard error, above any progress bar, and warnings in yellow."""
+
     def filter(self, record: logging.LogRecord) -> bool:
-        """Not what the user's own logging prints already, as it does after `logging.basicConfig()`."""
-        theirs = logging.getLogger().handlers if logging.getLogger("cst_d2").propagate else []
-        streams = [getattr(each, "stream", None) for each in theirs if each.level <= record.levelno]
-        # A progress bar puts proxies in the place of both.
-        return all(getattr(each, "rich_proxied_file", each) not in streams for each in (sys.stderr, sys.stdout))
+        """Passes a record unless the user's own logging prints it already, as after `logging.basicConfig()`."""
+        root_handlers = logging.getLogger().handlers if logging.getLogger("cst_d2").propagate else []
+        active_handlers = [handler for handler in root_handlers if handler.level <= record.levelno]
+        their_streams = [getattr(handler, "stream", None) for handler in active_handlers]
+        # A progress bar puts proxies in the place of both standard streams.
+        standard_streams = [getattr(stream, "rich_proxied_file", stream) for stream in (sys.stderr, sys.stdout)]
+        return not any(stream in their_streams for stream in standard_streams)
 
     def emit(self, record: logging.LogRecord) -> None:
         if record.levelno >= logging.WARNING:
@@ -31,7 +35,7 @@ class _ConsoleHandler(logging.Handler):
 
 class _FileHandler(logging.FileHandler):
     def handleError(self, record: logging.LogRecord) -> None:
-        """No traceback for each line that a full disk refuses. It stays buffered, and closing the file raises."""
+        """Prints no traceback for a line that a full disk refuses. It stays buffered, and closing the file raises."""
         if not isinstance(sys.exc_info()[1], OSError):
             super().handleError(record)
 
@@ -49,18 +53,20 @@ def _handling(handler: logging.Handler) -> Iterator[None]:
 
 
 def logging_to_console(level: int = logging.INFO) -> AbstractContextManager[None]:
-    active = any(isinstance(handler, _ConsoleHandler) for handler in logging.getLogger("cst_d2").handlers)
-    return _handling(logging.NullHandler() if active else _ConsoleHandler(level))
+    """Prints the package's messages of at least `level` on standard error, within a block. Blocks may be nested."""
+    is_printing = any(isinstance(handler, _ConsoleHandler) for handler in logging.getLogger("cst_d2").handlers)
+    return _handling(logging.NullHandler() if is_printing else _ConsoleHandler(level))
 
 
 def logging_to_file(path: Path) -> AbstractContextManager[None]:
+    """Appends the package's messages to the file `path`, within a block."""
     handler = _FileHandler(path, encoding="utf-8", errors="backslashreplace")
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
     return _handling(handler)
 
 
 def progress_bar() -> Progress:
-    """Shows on a terminal only. Its tasks need a `status` field."""
+    """Returns a progress display that shows on a terminal only. Its tasks need a `status` field."""
     return Progress(
         TextColumn("{task.description}", markup=False),
         BarColumn(bar_width=24),

@@ -12,6 +12,7 @@ import tarfile
 import tempfile
 import urllib.request
 import zipfile
+from importlib import metadata
 from pathlib import Path, PurePosixPath
 
 from cst_d2.utils.errors import UserError
@@ -22,6 +23,11 @@ INSTALLER = "cst-d2"
 _SITE_PACKAGES = PurePosixPath("lib/python3.12/site-packages")  # inside the package
 _METADATA_FOLDER = "detectron2-0.6.dist-info"
 _TIMEOUT_SECONDS = 60
+
+
+def is_ours() -> bool:
+    """Says whether `install_package` has put the Detectron2 of the running environment there."""
+    return any(copy.read_text("INSTALLER") == INSTALLER for copy in metadata.distributions(name="detectron2"))
 
 
 def download_package() -> bytes:

@@ -7,13 +7,11 @@ from typing import Any
 
 
 def digest(content: Any) -> str:
-    """Of plain values."""
+    """Returns the SHA-256, in hexadecimal, of a value that JSON can hold. The order of a dict's keys does not count."""
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
 
 def file_digest(file: str | Path) -> str:
-    hashed = hashlib.sha256()
+    """Returns the SHA-256 of a file's bytes, in hexadecimal."""
     with Path(file).open("rb") as stream:
-        while part := stream.read(2**20):
-            hashed.update(part)
-    return hashed.hexdigest()
+        return hashlib.file_digest(stream, "sha256").hexdigest()

@@ -5,6 +5,7 @@ from typing import Any
 
 
 def flatten(node: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yields each setting of a nested dict as its dotted key, which starts with `prefix`, and its value."""
     for key, value in node.items():
         if isinstance(value, dict):
             yield from flatten(value, f"{prefix}{key}.")
@@ -13,5 +14,5 @@ def flatten(node: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]
 
 
 def as_pairs(settings: dict[str, Any]) -> list[Any]:
-    """KEY, VALUE, KEY, VALUE, ..., as on a command line."""
+    """Returns the settings as the list KEY, VALUE, KEY, VALUE, ..., as on a command line."""
     return [item for pair in settings.items() for item in pair]

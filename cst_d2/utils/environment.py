@@ -1,146 +1,176 @@
-"""Builds an environment that has Detectron2, with nothing but Python to start from."""
+"""`cst-d2 setup` and `./run`: installs what training needs, into a new virtual environment or into the running one.
 
-import asyncio
+It uses the standard library alone, since `./run` calls it where nothing is installed yet.
+"""
+
 import base64
 import hashlib
 import os
+import re
+import shutil
 import subprocess
 import sys
+import sysconfig
 import tempfile
+import venv
 import zipfile
-from functools import partial
 from importlib import metadata
+from importlib.util import find_spec
 from pathlib import Path
 
-import rattler
-import yaml
-from rattler.exceptions import DetectVirtualPackageError, SolverError
-
+from cst_d2.utils import detectron2_files
 from cst_d2.utils.errors import UserError, exit_on_user_error
 from cst_d2.utils.resources import IS_CHECKOUT, ROOT
 
-# An update removes every conda package that it did not ask for, so only a folder with this file is ever updated.
-MARKER = ".cst_d2_environment"  # holds the CUDA version that the last build was asked for
-UNFINISHED = ".cst_d2_unfinished"  # `run` knows this name too
-OVERRIDE = "CONDA_OVERRIDE_CUDA"
+MARKER = ".cst_d2_environment"  # only a folder that holds this file is ever changed
+FINISHED = "finished"  # the marker's content, once a build has run to its end
 _WRITTEN_BY_INSTALLERS = ("RECORD", "INSTALLER", "REQUESTED", "direct_url.json")
+_PYTORCH = ("torch", "torchvision")
+_PINNED_BY_DETECTRON2 = ("fvcore", "iopath", "omegaconf")
 
 
-def conda_specs(*, cuda: bool) -> list[rattler.MatchSpec]:
-    file = ROOT / ("environment-cuda.yml" if cuda else "environment.yml")
-    return [rattler.MatchSpec(spec) for spec in yaml.safe_load(file.read_text())["dependencies"]]
+def scripts_folder(environment: Path) -> Path:
+    """Returns the folder of a virtual environment that holds `python` and `cst-d2`."""
+    return Path(sysconfig.get_path("scripts", "venv", {"base": str(environment)}))
 
 
-def repack(installed: metadata.Distribution, folder: Path) -> Path:
-    """An installed copy of this package as a wheel in `folder`. No index has it, and its source may be gone."""
-    if not installed.files:
-        raise UserError("This copy of cst_d2 has no list of its files. Install it again with pip.")
-    name = f"cst_d2-{installed.version}"
-    info, path, record = f"{name}.dist-info", folder / f"{name}-py3-none-any.whl", ""
-    with zipfile.ZipFile(path, "w") as wheel:
-        for file in installed.files:
-            in_package = file.parts[0] == "cst_d2" and file.suffix != ".pyc"
-            if in_package or (file.parts[0] == info and file.name not in _WRITTEN_BY_INSTALLERS):
-                content = file.read_binary()
-                digest = base64.urlsafe_b64encode(hashlib.sha256(content).digest()).decode().rstrip("=")
-                wheel.writestr(str(file), content)
-                record += f"{file},sha256={digest},{len(content)}\n"
-        wheel.writestr(f"{info}/RECORD", f"{record}{info}/RECORD,,\n")
-    return path
+def build_environment(folder: Path) -> None:
+    """Creates a virtual environment in `folder`, or brings it up to date, with this package and all that it needs.
 
-
-def _machine(cuda: str | None = None) -> list[rattler.GenericVirtualPackage]:
-    """What the solver knows of this machine. `cuda` replaces the driver's version; "" says that there is no driver."""
-    overrides = rattler.VirtualPackageOverrides.from_env()
-    if cuda is not None:
-        overrides.cuda = rattler.Override.string(cuda)
-    try:
-        return [package.into_generic() for package in rattler.VirtualPackage.detect(overrides)]
-    except DetectVirtualPackageError as error:
-        raise UserError(f"{OVERRIDE} takes a version such as 12.9, or nothing for the CPU build: {error}") from error
-
-
-def _built_for(prefix: Path) -> str:
-    return (prefix / MARKER).read_text() if (prefix / MARKER).is_file() else ""
-
-
-def wanted_cuda(prefix: Path) -> str:
-    """The CUDA version to build `prefix` for, or "" for the CPU: the user's word, or else the driver's.
-
-    The nodes of a cluster share one environment, so a CUDA build stays where there is no driver or a newer one.
+    From a checkout the package is installed as editable, with the tools for its tests.
     """
-    driver = next((str(package.version) for package in _machine() if package.name.normalized == "__cuda"), "")
-    if OVERRIDE in os.environ:
-        return driver
-    built = _built_for(prefix)
-    if driver and built and any(prefix.glob("conda-meta/pytorch-*-cuda*.json")):
-        return built if int(driver.split(".")[0]) >= int(built.split(".")[0]) else driver
-    return driver or built
-
-
-def fits_machine(prefix: Path) -> bool:
-    return not (prefix / UNFINISHED).exists() and wanted_cuda(prefix) == _built_for(prefix)
-
-
-async def _install_conda_packages(prefix: Path, cuda: str) -> None:
-    solve = partial(rattler.solve, ["conda-forge"], virtual_packages=_machine(cuda))
-    print(f"Installing Detectron2 for {f'CUDA {cuda}' if cuda else 'the CPU'} into {prefix} ...", file=sys.stderr)
-    try:
-        records = await solve(conda_specs(cuda=bool(cuda)))
-    except SolverError:
-        if not cuda:
-            raise
-        records = await solve(conda_specs(cuda=False))
-        print(
-            f"Warning: conda-forge has no build of the tested PyTorch and Detectron2 for CUDA {cuda} on this machine, "
-            "so the CPU build is installed, and no GPU will be used. A newer NVIDIA driver may help.",
-            file=sys.stderr,
+    folder = folder.resolve()
+    marker = folder / MARKER
+    is_empty_or_absent = not folder.exists() or (folder.is_dir() and not any(folder.iterdir()))
+    if not (is_empty_or_absent or marker.is_file()):
+        raise UserError(
+            f"{folder} exists and is not an environment that cst_d2 built. Name a new or empty folder. "
+            "To complete an environment of your own, install cst_d2 there and run `cst-d2 setup` without a folder."
         )
-    prefix.mkdir(parents=True, exist_ok=True)
-    (prefix / MARKER).touch()  # before any package, so that an interrupted build can be taken up again
-    (prefix / UNFINISHED).touch()
-    (prefix / MARKER).write_text(cuda)
-    await rattler.install(records, prefix, show_progress=sys.stderr.isatty())
 
-
-def _pip_install(prefix: Path, *arguments: str) -> None:
-    options = ["--quiet", "--no-user", "--no-warn-script-location", "--disable-pip-version-check"]
-    settings = {"PIP_ROOT_USER_ACTION": "ignore", "PIP_REQUIRE_VIRTUALENV": "0"}
-    command = [str(prefix / "bin" / "python"), "-I", "-m", "pip", "install", *options, *arguments]
-    if subprocess.run(command, env=os.environ | settings).returncode:
-        raise UserError(f"pip could not install cst_d2 into {prefix}; its own message is above.")
-
-
-def _compile(prefix: Path) -> None:
-    """conda's packages come without bytecode. Where none may be written later, every start would take twice as long."""
-    subprocess.run([str(prefix / "bin" / "python"), "-I", "-c", "import cst_d2.rounds.pipeline"], capture_output=True)
-
-
-def build_environment(prefix: Path) -> None:
-    """Create the environment at `prefix`, or bring it up to date, and install this package into it."""
-    prefix = prefix.resolve()
-    if prefix.exists() and not (prefix.is_dir() and ((prefix / MARKER).is_file() or not any(prefix.iterdir()))):
-        raise UserError(f"{prefix} exists and is not an environment that cst_d2 built. Name a new or empty folder.")
-    cuda = wanted_cuda(prefix)
     with tempfile.TemporaryDirectory() as scratch:
         # First, because this copy may lie in the environment that is about to change.
         wheel = None if IS_CHECKOUT else repack(metadata.distribution("cst_d2"), Path(scratch))
-        try:
-            asyncio.run(_install_conda_packages(prefix, cuda))
-        except Exception as error:  # rattler's exceptions share no base class
-            raise UserError(f"Detectron2 could not be installed from conda-forge into {prefix}: {error}") from error
-        print("Installing cst_d2 and its Python dependencies ...", file=sys.stderr)
+        _create_virtual_environment(folder)
+        python = scripts_folder(folder) / "python"
+        _say(f"Installing cst_d2, PyTorch and the other libraries into {folder}. That takes a few minutes.")
         if wheel is None:
-            _pip_install(prefix, "--editable", f"{ROOT}[train,dev]")
+            _pip_install(python, "--editable", f"{ROOT}[train,dev]")
         else:
-            _pip_install(prefix, "--force-reinstall", "--no-deps", str(wheel))  # other code may have the same version
-            _pip_install(prefix, f"{wheel}[train]")
-    _compile(prefix)
-    (prefix / UNFINISHED).unlink()
+            _pip_install(python, "--force-reinstall", "--no-deps", str(wheel))  # other code may have the same version
+            _pip_install(python, f"{wheel}[train]")
+    marker.write_text(FINISHED)
+
+    if subprocess.run([python, "-I", "-m", "cst_d2.utils.environment"]).returncode:
+        raise UserError(f"The environment in {folder} is not complete. Repeat the command once the cause is mended.")
+
+
+def _create_virtual_environment(folder: Path) -> None:
+    """Makes `folder` a virtual environment of the running Python. The packages of a finished build stay."""
+    marker = folder / MARKER
+    if (folder / "conda-meta").is_dir():
+        # The user may have put files or packages of their own there, so it is not deleted.
+        kept = Path(tempfile.mkdtemp(prefix=f"{folder.name}-conda-", dir=folder.parent))
+        folder.rename(kept / folder.name)
+        _say(f"{folder} was a conda environment. It has been moved into {kept}, which you may delete.")
+    if folder == Path(sys.prefix).resolve():
+        return
+    if marker.is_file() and marker.read_text() != FINISHED:
+        # pip takes a package that it had half written for an installed one.
+        shutil.rmtree(sysconfig.get_path("purelib", "venv", {"base": str(folder)}), ignore_errors=True)
+    folder.mkdir(parents=True, exist_ok=True)
+    marker.touch()
+    try:
+        venv.create(folder, with_pip=True, symlinks=os.name != "nt")
+    except subprocess.CalledProcessError as error:
+        raise UserError(
+            f"{sys.executable} could not put pip into {folder}. On Debian and Ubuntu, install the package python3-venv."
+        ) from error
+
+
+def complete_environment() -> None:
+    """Installs what training needs into the running environment. Its own PyTorch and Detectron2 stay as they are."""
+    _say(f"Installing the libraries for training into {sys.prefix}. That may take a few minutes.")
+    _pip_install(Path(sys.executable), *training_requirements())
+    _add_detectron2()
+
+
+def training_requirements() -> list[str]:
+    """Returns the requirements of the extra `train` for pip, with the user's own libraries held at their versions."""
+    versions = {distribution.name.lower(): distribution.version for distribution in metadata.distributions()}
+    held: tuple[str, ...] = _PYTORCH if "torch" in versions else ()
+    if find_spec("detectron2") and not detectron2_files.is_ours():
+        held += _PINNED_BY_DETECTRON2
+
+    requirements = []
+    for line in metadata.requires("cst_d2") or []:
+        requirement, _, condition = line.partition(";")
+        name = re.split(r"[^\w.-]", requirement)[0]
+        if not re.search(r"""extra == ['"]train['"]""", condition):
+            continue
+        if name in held:
+            # One that is missing gets whichever version fits the others.
+            requirement = f"{name}=={versions[name]}" if name in versions else name
+        requirements.append(requirement.strip())
+    return requirements
+
+
+def _add_detectron2() -> None:
+    """Installs Detectron2 into the running environment unless it has one, and checks that the trainer imports."""
+    if find_spec("detectron2") is None:
+        _say("Installing Detectron2.")
+        site_packages = Path(sysconfig.get_path("purelib"))
+        detectron2_files.install_package(detectron2_files.download_package(), site_packages)
+    trial = subprocess.run([sys.executable, "-c", "import cst_d2; cst_d2.CycleTrainer"], capture_output=True, text=True)
+    if trial.returncode:
+        cause = "\n".join(trial.stderr.splitlines()[-3:])
+        raise UserError(f"Everything is installed in {sys.prefix}, but the trainer cannot be imported:\n{cause}")
+
+
+def repack(installed: metadata.Distribution, folder: Path) -> Path:
+    """Writes an installed copy of this package as a wheel in `folder`, and returns the wheel's path.
+
+    No index has the package, and the wheel or clone that it came from may be gone.
+    """
+    if not installed.files:
+        raise UserError("This copy of cst_d2 has no list of its files. Install it again with pip.")
+    name = f"cst_d2-{installed.version}"
+    wheel_file = folder / f"{name}-py3-none-any.whl"
+    record_name = f"{name}.dist-info/RECORD"
+    record_lines = []
+    with zipfile.ZipFile(wheel_file, "w") as wheel:
+        for file in installed.files:
+            is_script = file.parts[0] == ".."
+            if is_script or file.suffix == ".pyc" or file.name in _WRITTEN_BY_INSTALLERS:
+                continue
+            content = file.read_binary()
+            checksum = base64.urlsafe_b64encode(hashlib.sha256(content).digest()).decode().rstrip("=")
+            wheel.writestr(str(file), content)
+            record_lines.append(f"{file},sha256={checksum},{len(content)}\n")
+        wheel.writestr(record_name, "".join(record_lines) + f"{record_name},,\n")
+    return wheel_file
+
+
+def _pip_install(python: Path, *arguments: str) -> None:
+    """Runs `pip install` for the environment of the interpreter `python`."""
+    options = ["--quiet", "--no-warn-script-location", "--disable-pip-version-check", "--root-user-action", "ignore"]
+    # With PYTHONPATH, pip would count packages that lie outside the environment as installed.
+    variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    if subprocess.run([python, "-m", "pip", "install", *options, *arguments], env=variables).returncode:
+        raise UserError(
+            f"pip could not install the libraries for {python}; its own message is above. "
+            "It needs a network and about 6 GB of disk. Repeat the command once the cause is mended."
+        )
+
+
+def _say(message: str) -> None:
+    print(message, file=sys.stderr)
 
 
 if __name__ == "__main__":
+    # `./run` names the folder to build. `build_environment` names none, to finish its work from inside the folder.
     with exit_on_user_error():
-        if sys.argv[2:] == ["--check"]:
-            sys.exit(not fits_machine(Path(sys.argv[1])))
-        build_environment(Path(sys.argv[1]))
+        if len(sys.argv) > 1:
+            build_environment(Path(sys.argv[1]))
+        else:
+            _add_detectron2()

@@ -11,11 +11,17 @@ class UserError(Exception):
 
 
 class Stopped(BaseException):
-    """A signal has ended the job."""
+    """A signal has ended the job.
+
+    Attributes:
+        number: The signal's number.
+        saved: The step of the checkpoint from which the run can be resumed, if there is one.
+    """
 
     def __init__(self, number: int, saved: int | None = None) -> None:
         super().__init__(number, saved)
-        self.number, self.saved = number, saved
+        self.number = number
+        self.saved = saved
 
     def __str__(self) -> str:
         saved = f" Step {self.saved} is saved: resume the run to go on from there." if self.saved is not None else ""
@@ -24,7 +30,7 @@ class Stopped(BaseException):
 
 @contextmanager
 def exit_on_user_error() -> Iterator[None]:
-    """Turn a mistake, a file that the system refuses, or a signal into one message and a non-zero status."""
+    """Turns a mistake, a file that the system refuses, or a signal into one message and a non-zero status."""
     try:
         yield
     except (UserError, OSError) as error:

@@ -4,14 +4,14 @@ import pytest
 from helpers import run_python
 
 LATE_CHILD = """
-import multiprocessing, os, signal, time
+import multiprocessing, os, time
 from cst_d2.utils.hardware import end_with_parent
 
 def child(parent):
     while os.getppid() == parent:
         time.sleep(0.01)
     print("orphaned", flush=True)
-    end_with_parent(signal.SIGKILL)
+    end_with_parent()
     print("still here", flush=True)
 
 multiprocessing.get_context("fork").Process(target=child, args=(os.getpid(),)).start()
