@@ -29,6 +29,8 @@ CORRECTIONS = {
     # PyTorch has dropped TorchScript. These functions give the same results as plain Python.
     "fvcore.nn.focal_loss": {"torch.jit.script(": "("},
     "detectron2.modeling.box_regression": {"@torch.jit.script\n": "\n"},
+    # PyTorch warns unless meshgrid is told the order that has always been its default.
+    "detectron2.modeling.anchor_generator": {"(shifts_y, shifts_x)": '(shifts_y, shifts_x, indexing="ij")'},
     # NumPy has dropped its aliases of Python's types.
     "detectron2.data.build": _NUMPY_ALIASES,
     "detectron2.data.datasets.pascal_voc": _NUMPY_ALIASES,

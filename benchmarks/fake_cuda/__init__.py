@@ -18,13 +18,12 @@ from typing import Any
 _SOURCE = Path(__file__).with_name("accelerator.cpp")
 _TORCH = distribution("torch")
 _LIBRARIES = Path(str(_TORCH.locate_file("torch/lib")))
-_HEADERS = [path for path in (_LIBRARIES.with_name("include"), Path(sys.prefix, "include")) if (path / "c10").is_dir()]
+_HEADERS = _LIBRARIES.with_name("include")
 
 
 def why_unavailable() -> str | None:
-    if sys.platform != "linux" or (_LIBRARIES / "libtorch_cuda.so").exists():
-        return "CUDA can be faked only in a CPU build of PyTorch on Linux"
-    return None if shutil.which("c++") and _HEADERS else "faking CUDA needs a C++ compiler and PyTorch's headers"
+    """Returns the reason why this machine cannot fake a GPU, or None if it can."""
+    return None if sys.platform == "linux" and shutil.which("c++") else "faking CUDA needs Linux and a C++ compiler"
 
 
 def _build() -> Path:
@@ -35,7 +34,7 @@ def _build() -> Path:
         library.parent.mkdir(exist_ok=True)
         partial = library.with_suffix(f".{os.getpid()}")
         linking = [f"-L{_LIBRARIES}", "-lc10", "-ltorch_cpu", "-shared", "-fPIC"]
-        subprocess.run(["c++", "-std=c++17", f"-I{_HEADERS[0]}", _SOURCE, "-o", partial, *linking], check=True)
+        subprocess.run(["c++", "-std=c++20", f"-I{_HEADERS}", _SOURCE, "-o", partial, *linking], check=True)
         partial.replace(library)
     return library
 
@@ -45,7 +44,9 @@ def install(*, count_memory: bool = False) -> Any:
     if reason := why_unavailable():
         raise SystemExit(reason)
     ctypes.CDLL(str((_LIBRARIES / "libtorch_cpu.so").resolve()))  # first, so that it brings its own C++ runtime
-    ctypes.CDLL(str(_build()))
+    accelerator = ctypes.CDLL(str(_build()))
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # a real GPU stays out of it
     from fake_cuda.gpu import FakeGpu
 
+    accelerator.use_fake_guard()
     return FakeGpu(count_memory=count_memory).start()
