@@ -14,7 +14,7 @@ from PIL import Image, ImageFilter
 from torchvision import transforms
 
 from cst_d2.config.files import load_config
-from cst_d2.data.mapper import WeakStrongMapper
+from cst_d2.data.build import build_mapper
 from cst_d2.datasets.reading import read_unlabeled
 from cst_d2.structures.dataset import Sample
 from cst_d2.utils.resources import CONFIGS
@@ -61,7 +61,7 @@ def main() -> None:
     random.seed(0)
     torch.manual_seed(0)
     samples = random.choices(read_unlabeled(args.images).samples, k=args.count)
-    mapper, rng = WeakStrongMapper.from_config(CFG), np.random.default_rng(0)
+    mapper, rng = build_mapper(CFG), np.random.default_rng(0)
     theirs, ours = rate(plain, samples), rate(lambda sample: mapper.labeled(sample, rng), samples)
     print(f"plain {theirs:.1f} images/s, ours {ours:.1f}: {ours / theirs:.1f}×")
 

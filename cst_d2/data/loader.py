@@ -75,11 +75,21 @@ class Batch:
             labels = [warp.instances(image) for warp, image in zip(self.warps, labels, strict=True)]
         return [mix.labels(labels, loose=loose) for mix in self.mixes] or labels
 
+    @property
+    def has_pasted_objects(self) -> bool:
+        return bool(self.mixes)
+
     def pin_memory(self) -> Batch:
         return self._map(torch.Tensor.pin_memory)
 
     def to(self, device: torch.device) -> Batch:
         return self._map(lambda tensor: tensor.to(device, non_blocking=True))
+
+
+def map_labels(labels: Instances, function: Callable[[torch.Tensor], torch.Tensor]) -> Instances:
+    """Returns a copy of `labels` in which `function` has been applied to the tensor of every field."""
+    fields = {name: function(value) for name, value in labels.get_fields().items() if name != "gt_boxes"}
+    return Instances(labels.image_size, gt_boxes=Boxes(function(labels.gt_boxes.tensor)), **fields)
 
 
 class Stream:

@@ -1,4 +1,4 @@
-"""Picks a few samples, and reads their images."""
+"""Picks a few samples for a measurement, and reads their images."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -11,12 +11,13 @@ from cst_d2.utils.errors import UserError
 
 
 def spread(samples: Sequence[Sample], count: int) -> list[Sample]:
-    """At most `count`, evenly spaced, and so the same in every run on these images."""
-    return [samples[at] for at in np.linspace(0, len(samples) - 1, min(count, len(samples))).round().astype(int)]
+    """Returns at most `count` evenly spaced samples, which are thus the same in every run on these images."""
+    positions = np.linspace(0, len(samples) - 1, min(count, len(samples)))
+    return [samples[position] for position in positions.round().astype(int)]
 
 
 def readable(samples: Sequence[Sample]) -> Iterator[tuple[Sample, np.ndarray]]:
-    """Each sample whose image can be read, with its (H, W, 3) RGB pixels."""
+    """Yields each sample whose image can be read, together with its (H, W, 3) RGB pixels."""
     for sample in samples:
         with suppress(UserError):  # training and evaluation name such a file
             yield sample, read_image(sample.file)

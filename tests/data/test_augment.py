@@ -7,7 +7,7 @@ from helpers import tiny_config
 from PIL import Image, ImageFilter
 from torchvision.transforms import functional as reference
 
-from cst_d2.data.mapper import WeakStrongMapper
+from cst_d2.data.build import build_mapper
 from cst_d2.data.transforms import augment
 from cst_d2.media.images import read_image, scaled_size
 from cst_d2.structures.dataset import Annotation, Sample
@@ -55,7 +55,7 @@ def test_boxes_follow_the_object_and_the_strong_view_leaves_the_weak_one_alone(f
     image[5:20, 10:40, 0] = 255
     Image.fromarray(image).save(tmp_path / "red.png")
     labels = (Annotation((10, 5, 40, 20), 1), Annotation((0, 0, 9, 9), 0, crowd=True), Annotation((3, 3, 3, 9), 0))
-    mapper = WeakStrongMapper.from_config(tiny_config(f"INPUT.MIN_SIZE_TRAIN (25,70,100) INPUT.RANDOM_FLIP {flip}"))
+    mapper = build_mapper(tiny_config(f"INPUT.MIN_SIZE_TRAIN (25,70,100) INPUT.RANDOM_FLIP {flip}"))
     seen = set()
     for seed in range(40):
         views = mapper.labeled(Sample(str(tmp_path / "red.png"), 80, 50, labels), np.random.default_rng(seed))
@@ -76,7 +76,7 @@ def test_boxes_land_on_the_object_of_a_large_rotated_photo(tmp_path):
     photo = Sample(str(tmp_path / "photo.jpg"), 2003, 1501, (Annotation((300, 200, 1100, 700), 0),))
     assert read_image(photo.file, at_least=128).shape == (188, 251, 3)
     for seed in range(4):
-        views = WeakStrongMapper.from_config(tiny_config()).labeled(photo, np.random.default_rng(seed))
+        views = build_mapper(tiny_config()).labeled(photo, np.random.default_rng(seed))
         ys, xs = np.nonzero(views.weak[0].numpy() > 127)
         (box,) = views.weak_labels.gt_boxes.tensor.tolist()
         assert box == pytest.approx([xs.min(), ys.min(), xs.max() + 1, ys.max() + 1], abs=1)

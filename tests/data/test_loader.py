@@ -5,7 +5,8 @@ import torch
 from helpers import tiny_config
 from PIL import Image
 
-from cst_d2.data.loader import MicroBatches, load_steps
+from cst_d2.data.build import build_micro_batches
+from cst_d2.data.loader import load_steps
 from cst_d2.data.splits import TrainingData
 from cst_d2.structures.dataset import Annotation, Sample
 from cst_d2.utils.errors import UserError
@@ -19,7 +20,7 @@ def landscapes(folder, count):
 
 
 def steps(cfg, samples, start=0, rank=0, processes=1):
-    passes = MicroBatches(cfg, TrainingData(["a"], samples, samples), processes)
+    passes = build_micro_batches(cfg, TrainingData(["a"], samples, samples), processes)
     return [list(step) for step in load_steps(cfg, passes, start, rank, processes)]
 
 

@@ -9,8 +9,8 @@ from PIL import Image
 from pycocotools import mask as coco
 from pycocotools.coco import COCO
 
+from cst_d2.data.build import build_mapper
 from cst_d2.data.catalog import load_dataset
-from cst_d2.data.mapper import WeakStrongMapper
 from cst_d2.datasets.reading import read_labels
 from cst_d2.datasets.snapshot import write_coco
 from cst_d2.modeling.roi_heads.mask_head import mask_targets
@@ -99,9 +99,7 @@ def test_masks_and_boxes_move_with_the_image(seed, tmp_path):
         f"{DETECTORS['htc']} {settings} MODEL.ROI_MASK_HEAD.POOLER_RESOLUTION 14 INPUT.MIN_SIZE_TRAIN (120,)"
     )
     label = Annotation((20, 10, 70, 50), 0, mask=mask if seed % 2 else Runs.from_pixels(shape))
-    views = WeakStrongMapper.from_config(cfg).labeled(
-        Sample(str(tmp_path / "a.png"), 80, 60, (label,)), np.random.default_rng(seed)
-    )
+    views = build_mapper(cfg).labeled(Sample(str(tmp_path / "a.png"), 80, 60, (label,)), np.random.default_rng(seed))
     shown, labels = views.weak[0] > 160, views.weak_labels
     whole = mask_targets(labels, torch.tensor([0]), torch.tensor([[0.0, 0, 200, 200]]), 200)[0].bool()
     target = whole[: shown.shape[0], : shown.shape[1]]
@@ -118,7 +116,7 @@ def test_hundreds_of_masks_in_a_large_image_take_little_memory(tmp_path):
         x, y = at % 30 * 60, at // 30 * 70
         code = Polygons.of([[x, y, x + 50, y, x + 50, y + 50]]).encoded(1500, 2000)
         labels.append(Annotation((x, y, x + 50, y + 50), 0, mask=Runs(1500, 2000, code["counts"].decode())))
-    mapper = WeakStrongMapper.from_config(tiny_config(f"{DETECTORS['htc']} MODEL.ROI_MASK_HEAD.POOLER_RESOLUTION 14"))
+    mapper = build_mapper(tiny_config(f"{DETECTORS['htc']} MODEL.ROI_MASK_HEAD.POOLER_RESOLUTION 14"))
     tracemalloc.start()
     views = mapper.labeled(Sample(str(tmp_path / "a.jpg"), 2000, 1500, tuple(labels)), np.random.default_rng(0))
     peak = tracemalloc.get_traced_memory()[1]
