@@ -1,4 +1,4 @@
-"""Reading users' own data: labels in any of the `FORMATS`, and bare folders of images.
+"""Reading one split of a user's labels, or a folder of unlabelled images, as a data set.
 
 No library is used: labelformat 0.1.17, globox 2.9.0 and supervision 0.34.3 all fail on a COCO mask without a box, and
 the first two on YOLO files with a byte order mark, scores and outlines.
@@ -8,31 +8,21 @@ import logging
 from pathlib import Path
 
 from cst_d2.datasets.assemble import assemble
+from cst_d2.datasets.classes import align_classes
 from cst_d2.datasets.labels import Labels
-from cst_d2.datasets.paths import absolute, find_images
+from cst_d2.datasets.paths import absolute, find_images  # noqa: F401
 from cst_d2.datasets.recognize import identify, named_split
+from cst_d2.datasets.review import UNREVIEWED, without_model_labels
 from cst_d2.datasets.split_names import SCORING, TRAINING, mentioned_split
 from cst_d2.datasets.unlabeled import training_images
 from cst_d2.structures.dataset import Dataset
 from cst_d2.utils.errors import UserError
 
-__all__ = [
-    "SCORING",
-    "TRAINING",
-    "find_images",
-    "list_splits",
-    "read_labels",
-    "read_named_split",
-    "read_unlabeled",
-    "select_split",
-    "with_images",
-]
-
 logger = logging.getLogger(__name__)
 
 
 def list_splits(path: str | Path, images: Path | None = None) -> list[str]:
-    """The splits that have images. Whatever their spelling, the usual ones are train, trainval, val and test."""
+    """Return the names of the splits that have images. The usual ones are spelt train, trainval, val and test."""
     source = identify(path)
     return [] if source.is_one_split else source.read(images).splits()
 
@@ -40,13 +30,22 @@ def list_splits(path: str | Path, images: Path | None = None) -> list[str]:
 def read_labels(
     path: str | Path, *, split: str | None = None, images: Path | None = None, decode: bool = True
 ) -> Dataset:
-    """Without `split`, the whole file or folder; of a data.yaml, its train split.
+    """Read labels of any format, and check them against their images.
 
-    What cannot be used is left out and named in the data set's `problems`. Unless `decode`, only the images' headers
-    are read, so a truncated image passes.
+    Args:
+        path: A label file, or a folder that holds labels.
+        split: The split to read. By default everything is read, but of a data.yaml only its train split.
+        images: A folder in which to look for the images first.
+        decode: Decode every image to its end. Otherwise only headers are read, and a truncated image passes.
+
+    Returns:
+        The data set. What cannot be used is left out, and is named in its `problems`.
     """
-    labels = (source := identify(path)).read(images)
-    if labels.records and (split := split or ("train" if source.format == "yolo" else None)):
+    source = identify(path)
+    labels = source.read(images)
+    if not split and source.format == "yolo":
+        split = "train"
+    if split and labels.records:
         labels = labels.only(named_split(labels, split))
     return with_images(labels, decode=decode)
 
@@ -54,50 +53,77 @@ def read_labels(
 def read_named_split(
     path: Path, split: str | None, default: tuple[str, ...], images: Path | None, *, decode: bool = True
 ) -> Dataset:
-    """The split that the user named, or else the first of `default`. See `select_split`."""
-    return with_images(select_split(identify(path).read(images), split, default), decode=decode)
+    """Read the split that `select_split` chooses by `split` and `default`. The rest is as in `read_labels`."""
+    labels = identify(path).read(images)
+    return with_images(select_split(labels, split, default), decode=decode)
+
+
+def read_truth(path: Path, split: str | None, images: Path | None) -> Dataset:
+    """Read labels to score against: the `split`, or else val or test, less the images that only a model labelled."""
+    dataset = read_named_split(path, split, SCORING, images)
+    return without_model_labels(without_review_tag(dataset))
+
+
+def read_unlabeled(path: str | Path, *, videos: bool = True) -> Dataset:
+    """Read the images of a folder or label file that may be trained on without labels. See `training_images`."""
+    return with_images(training_images(absolute(path), videos=videos), decode=True)
 
 
 def select_split(labels: Labels, split: str | None, default: tuple[str, ...]) -> Labels:
-    """`split`, or else the first of `default`; all of a data set that has no val or test split. Otherwise an error."""
+    """Choose the records of one split.
+
+    Args:
+        labels: A whole data set.
+        split: The split that the user named, if any.
+        default: The splits to try otherwise, in order.
+
+    Returns:
+        That split, or all of a data set that has neither one of `default` nor a val or test split.
+
+    Raises:
+        UserError: If the split is not there. One that is stated but missing is never replaced by another.
+    """
     if not labels.records:
         return labels
     if split:
         return labels.only(named_split(labels, split))
-    splits = labels.splits()
-    stated = {*splits, *labels.missing}
+    present = labels.splits()
+    stated = {*present, *labels.missing}
     name = next((name for name in default if name in stated), None)
-    if name is None and not any(mentioned_split(each) in SCORING for each in stated):
-        if {*splits} & {*TRAINING}:
+    has_scoring_split = any(mentioned_split(name) in SCORING for name in stated)
+    if name is None and not has_scoring_split:
+        if any(name in TRAINING for name in present):
             logger.warning("%s has no %s split, so its train split is used.", labels.path, " or ".join(default))
         return labels
-    chosen = labels.only(named_split(labels, name or default[0]))  # a missing split is an error, and is not replaced
-    if len(splits) > 1:
+    chosen = labels.only(named_split(labels, name or default[0]))
+    if len(present) > 1:
         logger.info("Using the %s split of %s.", name, labels.path)
     return chosen
 
 
-def read_unlabeled(path: str | Path, *, videos: bool = True) -> Dataset:
-    """The images of a folder or a label file, and sampled frames of `videos`, less any val and test splits."""
-    return with_images(training_images(absolute(path), videos=videos), decode=True)
-
-
 def with_images(labels: Labels, *, decode: bool) -> Dataset:
-    """The labels as a data set, which must have a usable image."""
+    """Make a data set of `labels` as `assemble` does, but raise a UserError if it has no usable image."""
     if not labels.records:
-        hint = f": {labels.problems[0].message}" if labels.problems else ""
-        raise UserError(
-            f"{labels.path} has no images{hint}.{' Name their folder with --images.' * bool(labels.missing)}"
-        )
+        cause = f": {labels.problems[0].message}" if labels.problems else ""
+        advice = " Name their folder with --images." if labels.missing else ""
+        raise UserError(f"{labels.path} has no images{cause}.{advice}")
     if not any(record.file for record in labels.records):
         first = labels.records[0]
-        causes = "".join(f" {each.file} {each.message}." for each in first.problems[-1:] if "imageData" in each.message)
+        embedded = [problem for problem in first.problems if "imageData" in problem.message]  # in a LabelMe file
+        cause = f" {embedded[0].file} {embedded[0].message}." if embedded else ""
         raise UserError(
             f"None of the {len(labels.records):,} images of {labels.path} was found, such as {first.name}. "
-            f"Name their folder with --images.{causes}"
+            f"Name their folder with --images.{cause}"
         )
     dataset = assemble(labels, decode=decode)
     if not dataset.samples:
-        problem = next(each for each in reversed(dataset.problems) if each.images)
+        problem = next(problem for problem in reversed(dataset.problems) if problem.images)
         raise UserError(f"None of the images of {labels.path} can be used. {problem.file}: {problem.message}.")
     return dataset
+
+
+def without_review_tag(dataset: Dataset) -> Dataset:
+    """Return `dataset` without the class that CVAT's COCO, YOLO and VOC exports make of our tag."""
+    if UNREVIEWED not in dataset.classes:
+        return dataset
+    return align_classes(dataset, [name for name in dataset.classes if name != UNREVIEWED])

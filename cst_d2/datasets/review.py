@@ -1,63 +1,121 @@
-"""Telling labels that a person has reviewed from those that are as a model wrote them."""
+"""Telling from a label file whether a person, a model or nobody has labelled each image."""
 
-import hashlib
+import logging
+import re
+from collections import Counter
 from collections.abc import Sequence
-from functools import cache
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from cst_d2.datasets.labels import Labels, Record, read_lines
-from cst_d2.structures.dataset import Annotation, as_arrays
-from cst_d2.utils.digests import digest, file_digest
-from cst_d2.utils.output_folders import output_around
+from cst_d2.datasets.labels import Labels, Record, looks_like
+from cst_d2.datasets.seal import CVAT, FINE, has_seal, seal
+from cst_d2.structures.dataset import Annotation, Dataset, LabelState, Sample
+from cst_d2.structures.detections import Detections
+from cst_d2.utils.errors import UserError
 
-UNREVIEWED = "model-labelled"  # the tag that each image has in CVAT until a person deletes it
-_LIST = ".model_labelled"  # in an output folder: a line for each label file
+logger = logging.getLogger(__name__)
+
+UNREVIEWED = "model-labelled"
+"""The tag that each image of `cvat.zip` has until a person deletes it. CVAT's other formats list it as a class."""
 
 
 class Reviewed(Record):
-    """The label file says that a person has finished this image, so without a box it shows no object."""
+    """The labels of an image that the label file says a person has finished."""
 
 
-def reviewed_images(labels: Labels) -> set[str]:
-    """The image files of such records, unless a shape in them could not be read."""
-    return {str(record.file) for record in labels.records if isinstance(record, Reviewed) and not record.problems}
+def is_sealed(annotations: Sequence[Annotation], classes: Sequence[str]) -> bool:
+    """Tell whether an image that comes back from CVAT has only the boxes that `cvat.zip` gave it, or none."""
+    names = [classes[annotation.category] for annotation in annotations]
+    return has_seal([annotation.box for annotation in annotations], names, CVAT)
+
+
+def with_states(labels: Labels, images: Sequence[tuple[Record, Sample]]) -> list[Sample]:
+    """Give each image of a data set its `LabelState`.
+
+    Args:
+        labels: What the label files say.
+        images: Each usable record, with the sample that was made of it.
+
+    Returns:
+        The samples, in the same order.
+    """
+    began_as_ours = UNREVIEWED in labels.classes
+    is_model_labelled = [_has_model_boxes(record, sample, labels.classes, began_as_ours) for record, sample in images]
+    has_model_labels = any(is_model_labelled)
+    lists_unfinished_images = began_as_ours or _is_cvat_export(labels)
+    images_per_file = Counter(record.source for record in labels.records)
+
+    def state_without_boxes(record: Record) -> LabelState:
+        if record.source == record.file:  # it has no label file
+            return LabelState.UNFINISHED
+        if record.annotations or record.problems:  # it shows objects, whose labels could not be used
+            return LabelState.UNFINISHED
+        if isinstance(record, Reviewed):
+            return LabelState.FINISHED
+        if has_model_labels:  # the model found nothing, which leaves no box to seal
+            return LabelState.MODEL_LABELLED
+        if lists_unfinished_images:
+            return LabelState.UNFINISHED
+        has_own_file = images_per_file[record.source] == 1
+        return LabelState.FINISHED if has_own_file else LabelState.UNKNOWN
+
+    samples = []
+    for (record, sample), by_model in zip(images, is_model_labelled, strict=True):
+        if by_model:
+            sample = replace(sample, state=LabelState.MODEL_LABELLED)
+        elif not sample.annotations:
+            sample = replace(sample, state=state_without_boxes(record))
+        samples.append(sample)
+    return samples
+
+
+def without_model_labels(dataset: Dataset, *, may_be_empty: bool = False) -> Dataset:
+    """Return the images of `dataset` that can be scored against, with a warning if a model labelled any.
+
+    Raises:
+        UserError: If a model labelled them all, unless the result `may_be_empty`.
+    """
+    kept = dataset.filter(lambda sample: not sample.is_model_labelled)
+    left_out = len(dataset.samples) - len(kept.samples)
+    if left_out and not kept.samples and not may_be_empty:
+        raise UserError(
+            f"The labels of {dataset.name} are model-labelled and unchanged, so a score against them would only "
+            "measure agreement with that model. Give labels that a person has made or corrected."
+        )
+    if left_out:
+        logger.warning("%d images of %s are model-labelled and unchanged, and are not scored.", left_out, dataset.name)
+    return kept
+
+
+def _has_model_boxes(record: Record, sample: Sample, classes: list[str], through_cvat: bool) -> bool:
+    """Tests the boxes as they are written, before any was rounded, clipped or left out."""
+    if isinstance(record, Reviewed) or not record.annotations:
+        return False
+    names = [classes[annotation.category] for _, annotation in record.annotations]
+    boxes = [annotation.box for _, annotation in record.annotations]
+    if record.relative:
+        width, height = sample.width, sample.height
+        boxes = [(x1 * width, y1 * height, x2 * width, y2 * height) for x1, y1, x2, y2 in boxes]
+    return has_seal(boxes, names, CVAT if through_cvat else FINE)
+
+
+def _is_cvat_export(labels: Labels) -> bool:
+    """CVAT exports every image of a task, whether or not anybody has opened it."""
+    if not labels.records:
+        return False
+    label_file = labels.records[0].source
+    is_yolo_export = any(re.fullmatch(r"obj_\w+_data", folder) for folder in label_file.parts)
+    is_voc_export = looks_like(labels.path / "labelmap.txt", rb"label:color_rgb")
+    is_coco_or_xml_export = looks_like(label_file, rb'"occluded"\s*:|<annotations[\s>]')
+    return is_yolo_export or is_voc_export or is_coco_or_xml_export
 
 
 def sealed(boxes: np.ndarray, names: Sequence[str]) -> np.ndarray:
-    """The (N, 4) corners with a checksum of all boxes and their class `names` in place of the hundredths of a pixel.
-
-    Coordinates are all that each of CVAT's export formats keeps. The order of the boxes does not matter.
-    """
-    tenths = (np.round(100 * boxes.astype(float)).astype(int) // 10).tolist()
-    whole = digest(sorted(zip(tenths, names, strict=True)))
-    digits = [[*hashlib.sha256(f"{whole}{box}".encode()).digest()[:4]] for box in tenths]
-    return (10 * np.reshape(tenths, (-1, 4)) + np.reshape(digits, (-1, 4)) % 10) / 100
-
-
-def is_sealed(labels: Sequence[Annotation], classes: Sequence[str]) -> bool:
-    """Whether no box was added, deleted, moved or given another class since `sealed`. True if there is none."""
-    boxes, categories = as_arrays(tuple(labels))
-    names = [classes[each] for each in categories]
-    return bool((np.abs(boxes) < 1e9).all() and np.allclose(sealed(boxes, names), boxes, rtol=0, atol=0.005))
-
-
-def _line(out: Path, file: Path) -> str:
-    """A JSON file names its images itself, so a copy of it is the same labels."""
-    return digest([file.relative_to(out).as_posix() * (file.suffix != ".json"), file_digest(file)])[:32]
+    """To be deleted."""
+    return seal(Detections(boxes, np.ones(len(boxes)), np.arange(len(boxes))), names, (10**9, 10**9), CVAT).boxes
 
 
 def mark_model_labelled(out: Path, file: Path) -> None:
-    """Note that a model wrote the label `file`, which lies in the output folder `out`."""
-    with (out / _LIST).open("a") as listing:
-        listing.write(f"{_line(out, file)}\n")
-
-
-def untouched_images(labels: Labels) -> set[str]:
-    """The image files whose label file is as a model wrote it."""
-    if not ((out := output_around(labels.path)) and (out / _LIST).exists()):
-        return set()
-    lines = set(read_lines(out / _LIST))
-    is_untouched = cache(lambda file: file.is_relative_to(out) and _line(out, file) in lines)
-    return {str(record.file) for record in labels.records if record.file and is_untouched(record.source)}
+    """To be deleted."""
