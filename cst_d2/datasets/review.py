@@ -9,7 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from cst_d2.datasets.labels import Labels, Record, looks_like
+from cst_d2.datasets.labels import Labels, Record
+from cst_d2.datasets.parsers import looks_like
 from cst_d2.datasets.seal import CVAT, FINE, has_seal, seal
 from cst_d2.structures.dataset import Annotation, Dataset, LabelState, Sample
 from cst_d2.structures.detections import Detections

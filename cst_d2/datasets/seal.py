@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cst_d2.datasets.labels import class_name
+from cst_d2.datasets.parsers import class_name
 from cst_d2.structures.detections import Detections
 from cst_d2.utils.digests import digest
 

@@ -50,16 +50,14 @@ def set_aside_unfinished(
             set_aside.append(replace(dataset, samples=images, problems=[]))
 
     validation = [sample for dataset in (*inputs.own_val, inputs.val) if dataset for sample in dataset.samples]
-    unscored = {
-        sample.file: "validation images are model-labelled" for sample in validation if sample.is_model_labelled
-    }
+    unscored = [sample.file for sample in validation if sample.is_model_labelled]
     return replace(
         inputs,
         labeled=labeled,
         own_val=[dataset and without_model_labels(dataset, may_be_empty=True) for dataset in inputs.own_val],
         val=inputs.val and without_model_labels(inputs.val),
         unlabeled=set_aside + inputs.unlabeled,
-        unused=inputs.unused | unscored,
+        unused=inputs.unused | dict.fromkeys(unscored, "validation images are model-labelled"),
     )
 
 
