@@ -11,6 +11,7 @@ from typer import Argument, Option
 
 from cst_d2.utils.errors import UserError
 from cst_d2.utils.hardware import collector_paused
+from cst_d2.utils.memory import require_room_to_import
 
 DATA_HELP = "Labels: a COCO, Label Studio or CVAT file, a YOLO data.yaml, or a data set's folder."
 Run = Annotated[Path, Argument(metavar="RUN", help="A run's folder.")]
@@ -32,6 +33,7 @@ SEED = Option(min=0, help="Decides the starting weights, the data order and any 
 def need_detectron2() -> None:
     if find_spec("detectron2") is None:
         raise UserError("This needs Detectron2: run `cst-d2 setup` once to install it.")
+    require_room_to_import("detectron2.engine")
 
 
 @contextmanager

@@ -15,6 +15,7 @@ from cst_d2.config.schedule import burn_in_steps
 from cst_d2.inference.limits import make_room
 from cst_d2.modeling.build import DETECTOR_REGISTRY
 from cst_d2.modeling.meta_arch.dense import DenseDetector
+from cst_d2.planning.directions import keep_safe_flips
 from cst_d2.planning.models import apply_overrides, model_config
 from cst_d2.planning.selection import Selection
 from cst_d2.semisup.cached.view_cache import unlabeled_by, views_by
@@ -92,6 +93,7 @@ def plan_run(
     def settle(settings: dict[str, Any]) -> None:
         override_config(cfg, [*as_pairs(settings), *overrides])
 
+    keep_safe_flips(cfg, selection.labeled)
     apply_overrides(cfg, [*as_pairs(METHODS[method]), *overrides])
     _plan_image_size(cfg, selection, preset, overrides, settle)
     samples = as_trained(cfg, selection.labeled.samples)
