@@ -1,26 +1,41 @@
-"""The table of what `--model` names. It needs no Detectron2, so that the command line can show it."""
+"""The detectors that `--model` names. This needs no Detectron2, so that the command line can show them at once."""
 
 from dataclasses import dataclass, field
 from typing import Any
 
-from cst_d2.utils.errors import UserError
+from cst_d2.utils.spelling import require_one_of
 
 
 @dataclass(frozen=True)
 class Model:
-    """Counting the sizes takes seconds, so they stand here, and tests/planning/test_models.py counts them anew."""
+    """One detector that `--model` names.
 
-    parameters: int  # trainable ones, with the egg data's 11 classes; unless it is `full_size`, at the small preset
-    gflops: float  # likewise, as `modeling.cost.gflops` counts them
-    settings: dict[str, Any] = field(default_factory=dict)  # on top of the preset's config
-    full_size: bool = False  # its network is that of configs/eggs/NAME.yaml, whatever the preset
+    Counting its size takes seconds, so the counts stand here, and tests/planning/test_models.py checks them.
+
+    Attributes:
+        parameters: The trainable ones with 11 classes, as the egg data has; at the preset `small` unless `full_size`.
+        gflops: Those of the same network, as `cst_d2.modeling.cost.gflops` counts them.
+        settings: Values by dotted key, which apply on top of the preset's config.
+        full_size: Whether its network is that of configs/eggs/NAME.yaml, whatever the preset.
+        presets: The presets that it has.
+        prefix: What comes before a preset's name in the name of its file in configs/custom.
+    """
+
+    parameters: int
+    gflops: float
+    settings: dict[str, Any] = field(default_factory=dict)
+    full_size: bool = False
     presets: tuple[str, ...] = ("small", "medium", "paper")
-    prefix: str = ""  # of its presets' files in configs/custom
+    prefix: str = ""
 
     def description(self) -> dict[str, Any]:
-        """Its row in `cst-d2 models`."""
-        masks, size = self.settings.get("MODEL.MASK_ON", False), "full" if self.full_size else "small preset"
-        return {"parameters": self.parameters, "gflops": self.gflops, "masks": masks, "size": size}
+        """Returns the model's row in `cst-d2 models`."""
+        return {
+            "parameters": self.parameters,
+            "gflops": self.gflops,
+            "masks": self.settings.get("MODEL.MASK_ON", False),
+            "size": "full" if self.full_size else "small preset",
+        }
 
 
 # A dense detector's score is also its box's expected IoU, so it is lower than a softmax's.
@@ -50,19 +65,17 @@ PRESET_NAMES = ("small", "medium", "large", "paper")
 
 
 def default_model(preset: str | None) -> str:
-    """The `paper` preset is the CST paper's network."""
+    """Returns the model to train if the user names none. For the preset `paper`, that is the CST paper's."""
     return "faster_rcnn" if preset == "paper" else DEFAULT_MODEL
 
 
 def preset_for(model: str, usual: str) -> str:
-    """The preset of a model for which the user names none."""
+    """Returns a model's preset if the user names none: `usual`, or `paper` for a full-size model."""
     return "paper" if model in MODELS and MODELS[model].full_size else usual
 
 
 def preset_file(model: str, preset: str) -> str:
-    """Its name in configs/custom, without the suffix."""
-    if model not in MODELS:
-        raise UserError(f"The model must be one of {', '.join(MODELS)}, not {model!r}.")
-    if preset not in MODELS[model].presets:
-        raise UserError(f"The preset of {model} must be one of {', '.join(MODELS[model].presets)}, not {preset!r}.")
+    """Returns the name of a model's preset in configs/custom, without the suffix."""
+    require_one_of("The model", model, MODELS)
+    require_one_of(f"The preset of {model}", preset, MODELS[model].presets)
     return MODELS[model].prefix + preset
