@@ -147,7 +147,9 @@ def _check_choices_and_ranges(cfg: CfgNode) -> None:
 
     tile_size = cfg.INPUT.TILES.SIZE
     if tile_size not in (-1, 0) and tile_size < 32:
-        raise UserError(f"A tile's size (--tile, INPUT.TILES.SIZE) must be at least 32, or 0 for none, not {tile_size}.")
+        raise UserError(
+            f"A tile's size (--tile, INPUT.TILES.SIZE) must be at least 32, or 0 for none, not {tile_size}."
+        )
     _require_square_side(cfg, "SEMISUPNET.CORNERS.SIZE")
 
 
