@@ -10,7 +10,7 @@ from cst_d2.datasets.labels import Labels, Record
 from cst_d2.datasets.paths import folded, parts
 from cst_d2.datasets.review import with_states
 from cst_d2.datasets.stated_sizes import Mismatch, find_mismatch, upright_annotations
-from cst_d2.media.images import Header, UnreadableImage, read_header
+from cst_d2.media.images import Header, UnreadableImage, count_frames, read_header
 from cst_d2.splitting.identity import inspect_images
 from cst_d2.structures.dataset import Annotation, Dataset, Problem, Sample
 from cst_d2.structures.masks import Mask
@@ -37,14 +37,24 @@ def assemble(labels: Labels, *, decode: bool) -> Dataset:
     records = _with_own_image(labels.records, problems)
     files = [str(record.file) for record in records]
     headers = [header for _, header in inspect_images(files)] if decode else map(_header_or_cause, files)
-    images = []
+    images, turned_files = [], []
     for record, file, header in zip(records, files, headers, strict=True):
         if isinstance(header, str):
             cause = header.strip().rstrip(".")
             problems.append(Problem(file, f"cannot be read as an image ({cause}); left out", (file,)))
         else:
             images.append((record, _sample(record, header, problems)))
+            if header.orientation != 1 and record.annotations and not any(record.size):
+                turned_files.append(file)
 
+    if turned_files and labels.tool is None:  # the tools that are known by their exports heed EXIF
+        message = (
+            f"labelled images that EXIF turns: {len(turned_files):,}, such as {turned_files[0]}. The labels state no "
+            "size, so they are taken to be of the upright image. If their tool ignored EXIF, they miss their objects"
+        )
+        problems.append(Problem(str(labels.path), message))
+    if decode:
+        problems += _unread_frames(labels, [sample for _, sample in images])
     problems += _classes_differing_in_case(labels)
     samples = with_states(labels, images)
     return Dataset(str(labels.path), labels.classes, samples, problems=problems, class_ids=labels.class_ids)
@@ -55,6 +65,16 @@ def _header_or_cause(file: str) -> Header | str:
         return read_header(file)
     except UnreadableImage as error:
         return str(error.__cause__)
+
+
+def _unread_frames(labels: Labels, samples: list[Sample]) -> Iterator[Problem]:
+    stacks = [sample.file for sample in samples if count_frames(sample.file) > 1]
+    if stacks:
+        message = (
+            f"files with several pages or frames, of which only the first is read: {len(stacks):,}, such as "
+            f"{stacks[0]}. As --unlabeled and in predict, each frame is an image"
+        )
+        yield Problem(str(labels.path), message)
 
 
 def _classes_differing_in_case(labels: Labels) -> Iterator[Problem]:

@@ -1,53 +1,96 @@
-"""What a data set holds and what is wrong with it."""
+"""`cst-d2 check`: what a data set holds, with all its splits, and what is wrong with it."""
 
 from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from cst_d2.datasets.assemble import assemble
 from cst_d2.datasets.labels import Labels, Record
-from cst_d2.datasets.leftovers import note_unused_labels
 from cst_d2.datasets.paths import absolute
 from cst_d2.datasets.recognize import NoLabels, identify, list_files, named_split
 from cst_d2.datasets.split_names import SCORING
-from cst_d2.datasets.summary import format_summary, log_problems, summarize  # noqa: F401
+from cst_d2.datasets.summary import Summary, format_summary, log_problems, summarize  # noqa: F401
 from cst_d2.datasets.unlabeled import bare_folder
-from cst_d2.splitting.identity import shared_images, sibling_images
+from cst_d2.datasets.unread import count_other_files, note_unused_labels, note_videos_and_unknown_files
+from cst_d2.splitting.leaks import leak_problems
 from cst_d2.structures.dataset import Dataset, Problem, Sample
 from cst_d2.utils.errors import UserError
 
 
-def check_data(path: str | Path, *, split: str | None = None, images: Path | None = None) -> dict[str, Any]:
-    """The summary of `split`, or of everything."""
-    whole, splits = read_everything(path, split=split, images=images)
-    return summarize(whole, splits)
+def check_data(
+    path: str | Path, *, split: str | None = None, images: Path | None = None, group: str | None = None
+) -> Summary:
+    """Read a data set, decode every image, and return the counts and the problems, ready for JSON.
+
+    Args:
+        path: Labels in any format, or a folder of images without labels.
+        split: The only split to check. By default all are checked, and compared for leaks.
+        images: A folder in which to look for the images first.
+        group: A regular expression. Images whose paths give the same match must not be in different splits.
+    """
+    labels, other_files = _read_folder_or_labels(path, images)
+    whole, splits = _assemble_splits(labels, split, group)
+    return summarize(whole, splits, other_files)
 
 
 def read_everything(
     path: str | Path, *, split: str | None = None, images: Path | None = None
 ) -> tuple[Dataset, dict[str, Dataset]]:
-    """All the data with all its problems, and each split. Where no image is found at all, the labels alone."""
-    labels = _labels(path, images)
+    """Return what `check_data` counts: all the images with all the problems, and the images of each split."""
+    labels, _ = _read_folder_or_labels(path, images)
+    return _assemble_splits(labels, split, None)
+
+
+def _read_folder_or_labels(path: str | Path, images: Path | None) -> tuple[Labels, int]:
+    """The labels, or records without labels for a bare folder, and the number of other files beside them."""
+    root = absolute(path)
+    files = list_files(root)
+    try:
+        source = identify(path, files)
+        labels = source.read(images)
+    except NoLabels:
+        labels = bare_folder(root, files)
+        if not labels.records and not labels.problems:
+            raise
+        cause = "as they are empty, their format is not known or YOLO's classes.txt is missing"
+        note_unused_labels(labels, files, cause)
+    else:
+        if source.format == "yolo" and root.is_file():  # which names whole folders
+            for folder in _outermost_image_folders(labels):
+                note_videos_and_unknown_files(labels, list_files(folder))
     if not labels.records:
-        raise UserError(" ".join([f"{labels.path} has no images.", *(f"({p.message})" for p in labels.problems[:1])]))
-    names = [named_split(labels, split)] if split else labels.splits()
-    groups: dict[tuple[str, ...], list[Record]] = defaultdict(list)  # so that each record is read once
-    for record in labels.only(names[0]).records if split else labels.records:
-        groups[record.splits].append(record)
-    found = any(record.file for records in groups.values() for record in records)
+        cause = f" ({labels.problems[0].message})" if labels.problems else ""
+        raise UserError(f"{labels.path} has no images.{cause}")
+    return labels, count_other_files(labels, files)
+
+
+def _outermost_image_folders(labels: Labels) -> list[Path]:
+    folders = {record.file.parent for record in labels.records if record.file}
+    return sorted(folder for folder in folders if folders.isdisjoint(folder.parents))
+
+
+def _assemble_splits(labels: Labels, split: str | None, group: str | None) -> tuple[Dataset, dict[str, Dataset]]:
+    """If no image is found at all, the labels alone are counted."""
+    split_names = [named_split(labels, split)] if split else labels.splits()
+    records = labels.only(split_names[0]).records if split else labels.records
+    has_images = any(record.file for record in records)
+    records_by_splits: dict[tuple[str, ...], list[Record]] = defaultdict(list)  # an image may be in several splits
+    for record in records:
+        records_by_splits[record.splits].append(record)
+
     whole = Dataset(str(labels.path), labels.classes, [], problems=list(labels.problems))
-    splits = {name: replace(whole, samples=[], problems=[]) for name in names}
-    for own, records in groups.items():
-        part = replace(labels, records=records, problems=[])
-        dataset = assemble(part, decode=True) if found else _as_stated(part)
-        earlier = {sample.file for sample in whole.samples}
-        whole.samples += [sample for sample in dataset.samples if sample.file not in earlier]
+    splits = {name: replace(whole, samples=[], problems=[]) for name in split_names}
+    for names, own_records in records_by_splits.items():
+        part = replace(labels, records=own_records, problems=[])
+        dataset = assemble(part, decode=True) if has_images else _without_images(part)
+        counted = {sample.file for sample in whole.samples}
+        whole.samples += [sample for sample in dataset.samples if sample.file not in counted]
         whole.problems += dataset.problems
-        for name in splits.keys() & own:
+        for name in splits.keys() & names:
             splits[name].samples += dataset.samples
-    if found:
-        whole.problems += _overlaps(splits)
+
+    if has_images:
+        whole.problems += _leaks(splits, group)
     else:
         message = "the images were not found, so only the labels are counted. Name their folder with --images"
         whole.problems.append(Problem(str(labels.path), message))
@@ -55,42 +98,24 @@ def read_everything(
     return whole, splits
 
 
-def _labels(path: str | Path, images: Path | None) -> Labels:
-    files = list_files(root := absolute(path))
-    try:
-        return identify(path, files).read(images)
-    except NoLabels:
-        if not (labels := bare_folder(root, files)).records and not labels.problems:
-            raise
-    note_unused_labels(labels, files, "as they are empty, their format is not known or YOLO's classes.txt is missing")
-    return labels
-
-
-def _as_stated(labels: Labels) -> Dataset:
-    """Good for counting only. YOLO's boxes have no size without the image, which the sample's width of 0 says."""
-    samples = [
-        Sample(
-            str(record.source / record.name),
-            0 if record.relative else max(1, int(record.size[0])),
-            int(record.size[1]),
-            tuple(annotation for _, annotation in record.annotations),
-        )
-        for record in labels.records
-    ]
+def _without_images(labels: Labels) -> Dataset:
+    """Good for counting only. Boxes that are fractions have no size without the image, which a width of 0 says."""
+    samples = []
+    for record in labels.records:
+        stated_width, stated_height = map(int, record.size)
+        width = 0 if record.relative else max(1, stated_width)
+        annotations = tuple(annotation for _, annotation in record.annotations)
+        samples.append(Sample(str(record.source / record.name), width, stated_height, annotations))
     return Dataset(str(labels.path), labels.classes, samples, problems=labels.all_problems())
 
 
-def _overlaps(splits: dict[str, Dataset]) -> list[Problem]:
+def _leaks(splits: dict[str, Dataset], group: str | None) -> list[Problem]:
+    """What the training split gives away of the val and test splits."""
+    training = "train" if "train" in splits else "trainval"
     problems = []
-    first = "train" if "train" in splits else "trainval"
-    for second in SCORING:
-        if first in splits and second in splits:
-            for file, twin in shared_images(splits[first], splits[second]).items():
-                copy = "" if twin == file else f", as {twin}"
-                problems.append(Problem(file, f"is in the {second} split and also in the {first} split{copy}"))
-            if siblings := sibling_images(splits[first], splits[second]):
-                file, twin = next(iter(siblings.items()))
-                more = f", as do {len(siblings) - 1:,} more images" if len(siblings) > 1 else ""
-                message = f"is in the {second} split, and has the same source as {twin} in the {first} split{more}"
-                problems.append(Problem(file, message))
+    for scoring in SCORING:
+        if training in splits and scoring in splits:
+            problems += leak_problems(
+                splits[training], splits[scoring], training, scoring, **({"group": group} if group else {})
+            )
     return problems

@@ -1,28 +1,23 @@
-"""Reading and resizing images."""
+"""Reading image files as upright 8-bit RGB, and resizing them."""
 
 import logging
-import math
 import struct
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import cv2
 import numpy as np
 import pillow_heif
-from PIL import ExifTags, Image, UnidentifiedImageError
-from PIL.TiffImagePlugin import (
-    BITSPERSAMPLE,
-    IMAGELENGTH,
-    IMAGEWIDTH,
-    PHOTOMETRIC_INTERPRETATION,
-    PREFIXES,
-    SAMPLESPERPIXEL,
-    TiffImageFile,
-)
+from PIL import ExifTags, Image, TiffImagePlugin, UnidentifiedImageError
+from PIL.TiffImagePlugin import TiffImageFile
 
+from cst_d2.media.bit_depth import STRIP_VALUES, as_rgb, stretch
+from cst_d2.media.orientation import EXIF_TURNS
+from cst_d2.media.tiff import GDAL_NODATA, Tiff, parse_no_data
 from cst_d2.utils.errors import UserError
 from cst_d2.utils.input_limits import MOST_PIXELS
 
@@ -36,149 +31,197 @@ IMAGE_SUFFIXES = HEIF_SUFFIXES | {
     ".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".apng", ".bmp", ".dib", ".tif", ".tiff", ".webp", ".gif",
     ".jp2", ".j2k", ".avif", ".pbm", ".pgm", ".ppm", ".pnm", ".tga", ".pcx",
 }  # fmt: skip
+_STACK_SUFFIXES = (".tif", ".tiff", ".gif", ".apng", ".webp")  # of files that may hold several frames
 _RAW_SUFFIXES = {".arw", ".cr2", ".cr3", ".dng", ".nef", ".orf", ".pef", ".raf", ".raw", ".rw2", ".srw"}
 UNSUPPORTED_SUFFIXES = _RAW_SUFFIXES | {
     ".czi", ".dcm", ".dicom", ".exr", ".fits", ".hdr", ".jxl", ".lif", ".lsm", ".nd2", ".ndpi", ".psd", ".svg", ".svs",
 }  # fmt: skip
 VIDEO_SUFFIXES = {
-    ".mp4", ".mov", ".avi", ".mkv", ".webm", ".m4v", ".mpg", ".mpeg", ".wmv", ".mts", ".m2ts", ".3gp", ".flv", ".ogv",
+    ".mp4", ".m4v", ".mov", ".qt", ".3gp", ".3g2", ".f4v", ".avi", ".divx", ".mkv", ".webm", ".wmv", ".asf", ".flv",
+    ".ogv", ".mpg", ".mpeg", ".mpe", ".m2v", ".vob", ".ts", ".mts", ".m2t", ".m2ts", ".mxf", ".y4m",
+    ".h264", ".264", ".h265", ".265", ".hevc",
 }  # fmt: skip
 
-# From EXIF orientation to the steps that make an image upright: swap the axes, mirror x, mirror y.
-TURNS = {
-    1: (False, False, False),
-    2: (False, True, False),
-    3: (False, True, True),
-    4: (False, False, True),
-    5: (True, False, False),
-    6: (True, True, False),
-    7: (True, True, True),
-    8: (True, False, True),
-}
-_UNKNOWN = "the file is empty, damaged or of an unknown kind"
-_STRIP = 2**22  # values that are held as floating point at once
+_UNKNOWN_KIND = "the file is empty, damaged or of an unknown kind"
+_TOO_LARGE = (
+    f"it has more than {MOST_PIXELS:,} pixels, which is the limit; "
+    "cut it into smaller tiles, for example with gdal_retile, or scale it down"
+)
 
 
 class Header(NamedTuple):
-    width: int  # of the upright image
+    """The size of an upright image, and the EXIF orientation in which its file stores it."""
+
+    width: int
     height: int
     orientation: int = 1
 
 
 class UnreadableImage(UserError):
-    """Raised with the library's own error as its cause."""
+    """A file cannot be decoded. Its `__cause__` says why, without the file's name."""
 
 
 def read_image(file: str | Path | Image.Image, *, at_least: int | None = None) -> np.ndarray:
-    """The upright picture as (H, W, 3) 8-bit RGB.
+    """Decode an image as a person would see it.
 
-    With `at_least`, a JPEG is decoded at a half, a quarter or an eighth if that leaves so many pixels on each side.
+    Transparent parts become white, and more than 8 bits are stretched to the image's own range.
+
+    Args:
+        file: A path, or an image that Pillow has opened. Of a file with several frames, the first is read.
+        at_least: Lets a JPEG be decoded at a half, a quarter or an eighth, if that leaves so many pixels on each side.
+
+    Returns:
+        The upright picture as (H, W, 3) uint8 RGB.
+
+    Raises:
+        UnreadableImage: If the file is missing, damaged, of an unknown kind or too large.
     """
     if isinstance(file, Image.Image):
         with _decoding(getattr(file, "filename", "") or "The picture"):
-            return _pixels(file)
+            return _upright_rgb(file)
     return read_with_header(file, at_least)[0]
 
 
 def read_with_header(file: str | Path, at_least: int | None = None) -> tuple[np.ndarray, Header]:
-    """What `read_image` and `read_header` give, from one opening of the file."""
-    with _decoding(file), _opened(file) as image:
-        header = _header(file, image)
-        if image is None:
-            return _upright(_tiff_pixels(file), header.orientation), header
-        if at_least:
-            image.draft(None, (at_least, at_least))
-        if not _is_deep_png(image):
-            return _pixels(image), header
-        image.load()  # Pillow names what is wrong with a broken file; OpenCV only prints
-        image.close()
-        if (pixels := cv2.imdecode(np.fromfile(file, np.uint8), cv2.IMREAD_UNCHANGED)) is None:
-            raise ValueError(_UNKNOWN)
-        return _upright(_stretched(pixels[..., 2::-1]), header.orientation), header
+    """Return what `read_image` and `read_header` give, from one opening of the file."""
+    with _decoding(file), ExitStack() as cleanup:
+        image_file = _ImageFile(Path(file), cleanup)
+        return image_file.pixels(0, at_least), image_file.header
 
 
 def read_header(file: str | Path) -> Header:
-    """Size and orientation, without decoding the pixels."""
-    with _decoding(file), _opened(file) as image:
-        return _header(file, image)
-
-
-def _header(file: str | Path, image: Image.Image | None) -> Header:
-    if image is None:
-        width, height, orientation = _tiff_header(file)
-    else:
-        is_tiff = isinstance(image, TiffImageFile)  # whose `size` is upright in some releases of Pillow only
-        width, height = (image.getexif()[tag] for tag in (IMAGEWIDTH, IMAGELENGTH)) if is_tiff else image.size
-        orientation = _orientation(image)
-    return Header(height, width, orientation) if TURNS[orientation][0] else Header(width, height, orientation)
+    """Return an image's upright size and its orientation, without decoding the pixels."""
+    with _decoding(file), ExitStack() as cleanup:
+        return _ImageFile(Path(file), cleanup).header
 
 
 def is_image(file: Path) -> bool:
-    """By its content."""
-    with suppress(UnreadableImage):
-        return bool(read_header(file))
-    return False
+    """Tell by its content whether a file is an image that can be read."""
+    try:
+        read_header(file)
+    except UnreadableImage:
+        return False
+    return True
+
+
+def count_frames(file: str | Path) -> int:
+    """Return how many pictures an image file holds: more than 1 for a TIFF stack or an animation.
+
+    A file that cannot be read counts as 1, so that whoever reads it reports the cause.
+    """
+    if not str(file).lower().endswith(_STACK_SUFFIXES):
+        return 1
+    try:
+        with _decoding(file), ExitStack() as cleanup:
+            return _ImageFile(Path(file), cleanup).frame_count
+    except UnreadableImage:
+        return 1
+
+
+def read_frames(file: Path) -> Iterator[np.ndarray]:
+    """Yield each picture of a TIFF stack or an animation, as `read_image` gives the first."""
+    with ExitStack() as cleanup:
+        with _decoding(file):
+            image_file = _ImageFile(file, cleanup)
+            frame_count = image_file.frame_count
+        for number in range(frame_count):
+            with _decoding(f"Frame {number} of {file}"):
+                pixels = image_file.pixels(number)
+            yield pixels
 
 
 @contextmanager
 def _decoding(name: str | Path) -> Iterator[None]:
+    """Silences the decoders' warnings, and turns their errors, which are of many types, into one."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             yield
-    except Exception as error:  # each decoder has errors of its own
-        raise UnreadableImage(f"{name} cannot be read as an image: {error}") from error
+    except Exception as error:
+        cause = ValueError(_TOO_LARGE) if isinstance(error, Image.DecompressionBombError) else error
+        raise UnreadableImage(f"{name} cannot be read as an image: {cause}") from cause
 
 
-@contextmanager
-def _opened(file: str | Path) -> Iterator[Image.Image | None]:
-    """None for a TIFF that is left to tifffile: Pillow has no mode for it, or would lose bits or bands."""
-    if (path := Path(file)).suffix.lower() in _RAW_SUFFIXES:  # Pillow would give the thumbnail of many, as a TIFF
-        raise ValueError("a camera's raw files are not read; convert it to PNG, JPEG or TIFF")
-    with path.open("rb") as stream:  # given a name, Pillow maps the file and scrambles a rotated grey TIFF
-        is_tiff = stream.read(4) in PREFIXES
+class _ImageFile:
+    """An open image file. Pillow decodes it, except where it would lose bits, bands or channels."""
+
+    def __init__(self, path: Path, cleanup: ExitStack) -> None:
+        if path.suffix.lower() in _RAW_SUFFIXES:  # many are TIFFs, of which Pillow would give the thumbnail
+            raise ValueError("a camera's raw files are not read; convert it to PNG, JPEG or TIFF")
+        self._path, self._cleanup = path, cleanup
+        stream = cleanup.enter_context(path.open("rb"))  # given a name, Pillow scrambles a rotated grey TIFF
+        self._is_tiff = stream.read(4) in TiffImagePlugin.PREFIXES
+        self._image: Image.Image | None
         try:
-            image = Image.open(stream)
+            self._image = Image.open(stream)
         except UnidentifiedImageError:
-            if not is_tiff:
-                raise ValueError(_UNKNOWN) from None
-            image = None
-        if math.prod(image.size if image else _tiff_header(file)[:2]) > MOST_PIXELS:
-            raise ValueError(f"it has more than {MOST_PIXELS:,} pixels")
-        if isinstance(image, TiffImageFile) and image.tag_v2.get(SAMPLESPERPIXEL, 1) >= 3:
-            is_deep = image.mode in ("RGB", "RGBA") and max(image.tag_v2.get(BITSPERSAMPLE, (8,))) > 8
-            image = None if is_deep or image.tag_v2.get(PHOTOMETRIC_INTERPRETATION) == 1 else image  # 1 is grey
-        yield image
+            if not self._is_tiff:
+                raise ValueError(_UNKNOWN_KIND) from None
+            self._image = None
+        self.header = _pillow_header(self._image) if self._image else self._tiff_header(0)
+
+    @cached_property
+    def _tiff(self) -> Tiff:
+        tiff = Tiff(self._path)
+        self._cleanup.callback(tiff.close)
+        return tiff
+
+    @cached_property
+    def _tiff_frames(self) -> list[list[int]]:
+        has_one_page = isinstance(self._image, TiffImageFile) and not self._image.is_animated
+        return [[0]] if has_one_page else self._tiff.frames()
+
+    def _tiff_header(self, page: int) -> Header:
+        width, height = self._tiff.stored_size(page)
+        if not width:
+            raise ValueError(_UNKNOWN_KIND)
+        return _upright_header(width, height, self._tiff.orientation(page))
+
+    @property
+    def frame_count(self) -> int:
+        return len(self._tiff_frames) if self._is_tiff else getattr(self._image, "n_frames", 1)
+
+    def pixels(self, frame: int, at_least: int | None = None) -> np.ndarray:
+        if self._is_tiff:
+            return self._tiff_pixels(self._tiff_frames[frame])
+        image = self._image
+        assert image is not None
+        if frame:
+            image.seek(frame)
+        if at_least:
+            image.draft(None, (at_least, at_least))
+        if not _is_deep_colour_png(image):
+            return _upright_rgb(image)
+        image.load()  # Pillow names what is wrong with a broken file, where OpenCV only prints
+        image.close()
+        bgr = cv2.imdecode(np.fromfile(self._path, np.uint8), cv2.IMREAD_UNCHANGED)
+        if bgr is None:
+            raise ValueError(_UNKNOWN_KIND)
+        return EXIF_TURNS[self.header.orientation].apply(stretch(bgr[..., 2::-1]))
+
+    def _tiff_pixels(self, pages: list[int]) -> np.ndarray:
+        if isinstance(self._image, TiffImageFile) and len(pages) == 1:
+            self._image.seek(pages[0])
+            if not _has_bands_that_pillow_loses(self._image):
+                return _upright_rgb(self._image)
+        orientation = self._tiff_header(pages[0]).orientation
+        return EXIF_TURNS[orientation].apply(self._tiff.pixels(pages))
 
 
-@contextmanager
-def _first_page(file: str | Path) -> Iterator[Any]:
-    import tifffile  # which takes a while to import
-
-    with tifffile.TiffFile(file) as tiff:
-        if not tiff.pages or not tiff.pages.first.size:
-            raise ValueError(_UNKNOWN)
-        yield tiff.pages.first
-
-
-def _tiff_header(file: str | Path) -> Header:
-    """With the width and height as stored."""
-    with _first_page(file) as page:
-        orientation = page.tags.valueof(ExifTags.Base.Orientation)
-        return Header(page.imagewidth, page.imagelength, int(orientation) if orientation in TURNS else 1)
+def _upright_header(stored_width: int, stored_height: int, orientation: int | None) -> Header:
+    if stored_width * stored_height > MOST_PIXELS:
+        raise ValueError(_TOO_LARGE)
+    known_orientation = int(orientation) if orientation in EXIF_TURNS else 1
+    if EXIF_TURNS[known_orientation].swap_axes:
+        return Header(stored_height, stored_width, known_orientation)
+    return Header(stored_width, stored_height, known_orientation)
 
 
-def _tiff_pixels(file: str | Path) -> np.ndarray:
-    """The first three bands are red, green and blue; of fewer, the first is grey."""
-    with _first_page(file) as page:
-        if page.size > 4 * MOST_PIXELS:
-            raise ValueError(f"its bands have more than {4 * MOST_PIXELS:,} values")
-        # The axes are planes, depth, rows, columns and interleaved bands; the first or the last has length 1.
-        bands = page.asarray(squeeze=False, maxworkers=1, buffersize=_STRIP)[:, 0]
-    pixels = bands[0] if len(bands) == 1 else np.moveaxis(bands[..., 0], 0, 2)
-    pixels = pixels[..., :3] if pixels.shape[2] >= 3 else pixels[..., 0]
-    is_rgb = pixels.dtype == np.uint8 and pixels.ndim == 3
-    return np.ascontiguousarray(pixels) if is_rgb else _stretched(pixels)
+def _pillow_header(image: Image.Image) -> Header:
+    width, height = image.size
+    if isinstance(image, TiffImageFile):  # whose `size` is upright already
+        width, height = image.tag_v2[TiffImagePlugin.IMAGEWIDTH], image.tag_v2[TiffImagePlugin.IMAGELENGTH]
+    return _upright_header(width, height, _orientation(image))
 
 
 def _orientation(image: Image.Image) -> int:
@@ -187,30 +230,55 @@ def _orientation(image: Image.Image) -> int:
         orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)
     except SyntaxError, ValueError, struct.error:  # damaged EXIF does not spoil the pixels
         return 1
-    return orientation if orientation in TURNS else 1
+    return orientation if orientation in EXIF_TURNS else 1
 
 
-def _upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
-    swap, mirror_x, mirror_y = TURNS[orientation]
-    if swap:
-        pixels = cv2.transpose(pixels)
-    if mirror_x or mirror_y:
-        pixels = cv2.flip(pixels, -1 if mirror_x and mirror_y else int(mirror_x))
-    return pixels
+def _has_bands_that_pillow_loses(image: TiffImageFile) -> bool:
+    """It keeps only the high byte of deep colour, and only the first of several bands that are tagged as grey."""
+    tags = image.tag_v2
+    if tags.get(TiffImagePlugin.SAMPLESPERPIXEL, 1) < 3:
+        return False
+    is_deep = image.mode in ("RGB", "RGBA") and max(tags.get(TiffImagePlugin.BITSPERSAMPLE, (8,))) > 8
+    is_tagged_grey = tags.get(TiffImagePlugin.PHOTOMETRIC_INTERPRETATION) == 1
+    return is_deep or is_tagged_grey
 
 
-def _pixels(image: Image.Image) -> np.ndarray:
-    orientation = 1 if isinstance(image, TiffImageFile) else _orientation(image)  # Pillow turns a TIFF as it decodes
-    if image.mode.startswith(("I", "F")):
-        return _upright(_stretched(np.asarray(image)), orientation)
-    on_white = image.has_transparency_data and len(set(image.convert("RGBA").getchannel("A").getextrema())) > 1
-    image.load()  # which gives a TIFF its upright size
-    if (rows := max(1, 4 * _STRIP // image.width)) >= image.height:
-        return _upright(_rgb(image, on_white), orientation)
+def _is_deep_colour_png(image: Image.Image) -> bool:
+    """Pillow would keep only the high byte, which leaves 16 levels of a 12-bit camera's 4,096."""
+    is_colour = image.format == "PNG" and image.mode in ("RGB", "RGBA")
+    return is_colour and any(";16" in str(tile.args) for tile in getattr(image, "tile", ()))
+
+
+def _upright_rgb(image: Image.Image) -> np.ndarray:
+    """Decodes Pillow's current frame as (H, W, 3) uint8."""
+    if isinstance(image, TiffImageFile):  # which Pillow turns as it decodes
+        turn, no_data = EXIF_TURNS[1], parse_no_data(image.tag_v2.get(GDAL_NODATA))
+    else:
+        turn, no_data = EXIF_TURNS[_orientation(image)], None
+    if image.mode.startswith(("I", "F")):  # grey of more than 8 bits
+        return turn.apply(as_rgb(stretch(np.asarray(image), no_data)))
+
+    on_white = _is_partly_transparent(image)
+    image.load()
+    rows = max(1, 4 * STRIP_VALUES // image.width)
+    if rows >= image.height:
+        return turn.apply(_rgb(image, on_white))
     pixels = np.empty((image.height, image.width, 3), np.uint8)  # converted whole, it would be held up to five times
     for top in range(0, image.height, rows):
-        pixels[top : top + rows] = _rgb(image.crop((0, top, image.width, min(top + rows, image.height))), on_white)
-    return _upright(pixels, orientation)
+        strip = image.crop((0, top, image.width, min(top + rows, image.height)))
+        pixels[top : top + rows] = _rgb(strip, on_white)
+    return turn.apply(pixels)
+
+
+def _is_partly_transparent(image: Image.Image) -> bool:
+    """An alpha channel with one value says nothing, and that of a TIFF is often an infrared band in disguise."""
+    if not image.has_transparency_data:
+        return False
+    pixels_per_level = image.convert("RGBA").getchannel("A").histogram()
+    if np.count_nonzero(pixels_per_level) == 1:
+        return False
+    is_mostly_opaque = pixels_per_level[255] > sum(pixels_per_level[1:255])
+    return is_mostly_opaque or not isinstance(image, TiffImageFile)
 
 
 def _rgb(image: Image.Image, on_white: bool) -> np.ndarray:
@@ -218,61 +286,30 @@ def _rgb(image: Image.Image, on_white: bool) -> np.ndarray:
         image = image.convert("RGBA")
     if on_white:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
-    if image.mode == "L":  # faster than Pillow's conversion
-        return cv2.cvtColor(np.asarray(image), cv2.COLOR_GRAY2RGB)
-    return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
-
-
-def _is_deep_png(image: Image.Image) -> bool:
-    """In colour, Pillow would keep only the high byte, which leaves 16 levels of a 12-bit camera's 4,096."""
-    is_colour = image.format == "PNG" and image.mode in ("RGB", "RGBA")
-    return is_colour and any(";16" in str(tile[3]) for tile in getattr(image, "tile", ()))
-
-
-def _stretched(pixels: np.ndarray) -> np.ndarray:
-    """(H, W) or (H, W, 3) of more than 8 bits to 8-bit RGB: the image's own range becomes 0 to 255 in all channels.
-
-    It works on strips of rows, so that a large image needs little more memory than the result.
-    """
-    rows = max(1, _STRIP // pixels[0].size)
-    starts = range(0, len(pixels), rows)
-
-    def strip(start: int, stop: int, fill: float) -> np.ndarray:
-        values = np.array(pixels[start:stop], dtype=np.float32, order="C")
-        if pixels.dtype.kind == "f":
-            values[~np.isfinite(values)] = fill
-        return values
-
-    low = min(float(strip(start, start + rows, math.inf).min()) for start in starts)
-    fill = low = low if math.isfinite(low) else 0.0
-    high, smooth_low, smooth_high = low, math.inf, -math.inf
-    for start in starts:
-        above = min(start, 1)
-        values = strip(start - above, start + rows + 1, fill)
-        smooth = cv2.medianBlur(values, 3)[above : above + rows]
-        high = max(high, float(values.max()))
-        smooth_low, smooth_high = min(smooth_low, float(smooth.min())), max(smooth_high, float(smooth.max()))
-    if 0 < smooth_high - smooth_low < (high - low) / 4:  # hot or dead pixels set the range
-        low, high = smooth_low, smooth_high
-    scaled = np.empty(pixels.shape, np.uint8)
-    for start in starts:
-        values = strip(start, start + rows, fill).clip(low, high)
-        scaled[start : start + rows] = ((values - low) * (255 / (high - low or 1))).round()
-    return cv2.cvtColor(scaled, cv2.COLOR_GRAY2RGB) if scaled.ndim == 2 else scaled
+    if image.mode not in ("RGB", "L"):  # OpenCV converts grey faster than Pillow does
+        image = image.convert("RGB")
+    return as_rgb(np.asarray(image))
 
 
 def scaled_size(height: int, width: int, short: int, longest: int) -> tuple[int, int]:
-    """Detectron2's rule: the short side becomes `short`, unless the long one would then pass `longest`."""
+    """Return the height and width to which Detectron2's `ResizeShortestEdge` would resize an image.
+
+    The short side becomes `short`, unless the long one would then pass `longest`. A `short` of 0 keeps the size.
+    """
     if short == 0:
         return height, width
-    # In its two steps, because a side that comes out at a half rounds by the last bit.
-    sides = [short if side == min(height, width) else short / min(height, width) * side for side in (height, width)]
-    height, width = (max(1, int(side * min(1.0, longest / max(sides)) + 0.5)) for side in sides)
-    return height, width
+    # These are Detectron2's two steps, because a side that comes out at a half rounds by the last bit.
+    scale = short / min(height, width)
+    new_height, new_width = (short if side == min(height, width) else scale * side for side in (height, width))
+    shrink = min(1.0, longest / max(new_height, new_width))
+    return max(1, int(new_height * shrink + 0.5)), max(1, int(new_width * shrink + 0.5))
 
 
 def resize(image: np.ndarray, height: int, width: int, *, exact: bool = True) -> np.ndarray:
-    """Pillow's bilinear resize, as in Detectron2. Unless `exact`, enlarging may be off by one grey level."""
+    """Resize (H, W) or (H, W, 3) uint8 pixels with Pillow's bilinear filter, as Detectron2 does.
+
+    Unless `exact`, enlarging is left to OpenCV, which is faster and may differ by one grey level.
+    """
     if (height, width) == image.shape[:2]:
         return image
     if not exact and height >= image.shape[0] and width >= image.shape[1]:

@@ -1,4 +1,3 @@
-import base64
 import struct
 import tracemalloc
 import zlib
@@ -9,8 +8,8 @@ import pytest
 import tifffile
 from PIL import Image, ImageOps
 
-from cst_d2.media import images
-from cst_d2.media.images import read_header, read_image, read_with_header
+from cst_d2.media.images import count_frames, read_frames, read_header, read_image, read_with_header
+from cst_d2.media.orientation import EXIF_TURNS
 from cst_d2.utils.errors import UserError
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -119,38 +118,32 @@ def test_a_truncated_image_is_named(tmp_path, capfd, suffix, dtype, kept):
     assert capfd.readouterr().err == ""
 
 
+@pytest.mark.parametrize("suffix", ["heic", "avif"])
+def test_a_truncated_phone_photo_is_named(tmp_path, suffix):
+    noise = np.random.default_rng(0).integers(255, size=(64, 64, 3), dtype=np.uint8)
+    Image.fromarray(noise).save(file := tmp_path / f"cut.{suffix}")
+    file.write_bytes(file.read_bytes()[:-200])
+    with pytest.raises(UserError, match=f"cut.{suffix} cannot be read"):
+        read_image(file)
+
+
 def test_an_absurd_size_is_refused_before_decoding(tmp_path):
     Image.fromarray(GREY).save(file := tmp_path / "huge.png")
     content = file.read_bytes()
     header = b"IHDR" + struct.pack(">II", 100_000, 100_000) + content[24:29]
     file.write_bytes(content[:12] + header + struct.pack(">I", zlib.crc32(header)) + content[33:])
-    with pytest.raises(UserError, match=r"huge\.png .* exceeds limit"):
+    with pytest.raises(UserError, match=r"huge\.png .* more than 178,956,970 pixels.* smaller tiles") as caught:
         read_image(file)
-
-
-# 64 × 80, blue with a red top left quarter, to be shown turned clockwise. Written by pillow-heif, which has an encoder.
-HEIC = base64.b64decode(
-    "AAAAHGZ0eXBoZWljAAAAAG1pZjFoZWljbWlhZgAAAY1tZXRhAAAAAAAAACFoZGxyAAAAAAAAAABwaWN0AAAAAAAAAAAAAAAAAAAAAA5waXRtAAAA"
-    "AAABAAAANGlsb2MAAAAAREAAAgABAAAAAAGxAAEAAAAAAAAAOgACAAAAAAHrAAEAAAAAAAAAJAAAADhpaW5mAAAAAAACAAAAFWluZmUCAAAAAAEA"
-    "AGh2YzEAAAAAFWluZmUCAAABAAIAAEV4aWYAAAAAzGlwcnAAAACtaXBjbwAAAHhodmNDAQNwAAAAAAAAAAAAHvAA/P34+AAADwNgAAEAGEABDAH/"
-    "/wNwAAADAJAAAAMAAAMAHroCQGEAAQArQgEBA3AAAAMAkAAAAwAAAwAeoCCBRZbqSSmubgIaDAgAAAMACAAAAwAIQGIAAQAHRAHBcrAiQAAAABRp"
-    "c3BlAAAAAAAAAEAAAABQAAAAEHBpeGkAAAAAAwgICAAAAAlpcm90AwAAABdpcG1hAAAAAAAAAAEAAQSBAgOEAAAAGmlyZWYAAAAAAAAADmNkc2MA"
-    "AgABAAEAAABmbWRhdAAAADYoAa8ZgNoBxN+q//9TE3/hpdL596d//y8Sd+JHp/1uXLNYmPv+QliRjuyvYyVInrG0TUpD6YAAAAAGRXhpZgAATU0A"
-    "KgAAAAgAAQESAAMAAAABAAYAAAAAAAA="
-)
+    assert "attack" not in f"{caught.value} {caught.value.__cause__}"
 
 
 @pytest.mark.parametrize("suffix", ["HEIC", "avif"])
 def test_phone_formats_come_out_upright(tmp_path, suffix):
     image = Image.new("RGB", (64, 80), "blue")
     image.paste("red", (0, 0, 32, 40))
-    file = tmp_path / f"a.{suffix}"
-    file.write_bytes(HEIC) if suffix == "HEIC" else image.save(file, exif=exif(6))
+    image.save(file := tmp_path / f"a.{suffix}", exif=exif(6).tobytes())
     assert read_with_header(file)[1][:2] == (80, 64)
     assert np.abs(read_image(file) - np.rot90(np.asarray(image, dtype=int), -1)).mean() < 8
-    file.write_bytes(file.read_bytes()[:-20])
-    with pytest.raises(UserError, match="cannot be read"):
-        read_image(file)
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.uint16, np.float32])
@@ -173,7 +166,8 @@ def test_a_deep_tiff_takes_under_three_times_its_size_and_strips_change_no_pixel
     pixels[299, 7] = 65535
     tifffile.imwrite(file := tmp_path / "a.tif", pixels)
     at_once = read_image(file)
-    monkeypatch.setattr(images, "_STRIP", 15_000)
+    for module in ("bit_depth", "tiff"):
+        monkeypatch.setattr(f"cst_d2.media.{module}.STRIP_VALUES", 15_000)
     tracemalloc.start()
     in_strips = read_image(file)
     peak = tracemalloc.get_traced_memory()[1]
@@ -185,3 +179,69 @@ def test_a_raw_photo_is_not_read_as_its_thumbnail(tmp_path):
     Image.fromarray(COLOUR).save(file := tmp_path / "a.NEF", "TIFF")
     with pytest.raises(UserError, match="raw files are not read"):
         read_image(file)
+
+
+@pytest.mark.parametrize("turn", EXIF_TURNS.values())
+def test_the_inverse_undoes_a_turn(turn):
+    assert np.array_equal(turn.inverse().apply(turn.apply(COLOUR)), COLOUR)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "no_data"), [(np.float32, -9999), (np.float32, np.finfo(np.float32).min), (np.uint16, 65535)]
+)
+@pytest.mark.parametrize("pixels", [GREY, COLOUR], ids=["grey", "rgb"])
+def test_a_geotiffs_no_data_is_black_and_does_not_set_the_range(tmp_path, pixels, dtype, no_data):
+    def with_border(image, value):
+        return np.concatenate([image, np.full_like(image, value)])
+
+    tag = (42113, "s", 0, repr(float(no_data)))
+    photometric = "rgb" if pixels.ndim == 3 else "minisblack"
+    stored = with_border(pixels.astype(dtype) * 4 + 100, no_data)
+    tifffile.imwrite(file := tmp_path / "a.tif", stored, photometric=photometric, extratags=[tag])
+    assert close(read_image(file), with_border(COLOUR if pixels.ndim == 3 else np.dstack([GREY] * 3), 0))
+
+
+def test_infrared_that_is_tagged_as_alpha_is_not_blended_but_a_mask_is(tmp_path):
+    Image.fromarray(np.dstack([COLOUR, GREY])).save(file := tmp_path / "a.tif")  # saturated in one corner
+    assert close(read_image(file), COLOUR)
+    mask = np.where(GREY > 200, 255, 0).astype(np.uint8)
+    Image.fromarray(np.dstack([COLOUR, mask])).save(file)
+    assert close(read_image(file), np.where(mask[..., None], COLOUR, 255))
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint16])
+@pytest.mark.parametrize(("kind", "axes"), [("ome", "TCYX"), ("ome", "CZYX"), ("imagej", "ZCYX"), ("shaped", "TCYX")])
+def test_pages_that_are_channels_are_joined_in_each_frame(tmp_path, kind, axes, dtype):
+    frames = [COLOUR, COLOUR[:, ::-1]]
+    stored = np.moveaxis(np.stack(frames), 3, axes.index("C")).astype(dtype)
+    options = {"photometric": "minisblack", "metadata": {"axes": axes}, kind: True}
+    tifffile.imwrite(file := tmp_path / "a.tif", stored, **options)
+    assert count_frames(file) == 2 and close(read_image(file), COLOUR)
+    assert all(close(read, frame) for read, frame in zip(read_frames(file), frames, strict=True))
+
+
+@pytest.mark.parametrize("count", [2, 5, 9])
+def test_every_channel_shows(tmp_path, count):
+    channels = np.zeros((count, 16, 32), np.uint8)
+    channels[range(count), range(count)] = 240  # each has one row
+    tifffile.imwrite(file := tmp_path / "a.ome.tif", channels, photometric="minisblack", metadata={"axes": "CYX"})
+    brightest = read_image(file).max(axis=(1, 2))
+    assert count_frames(file) == 1 and brightest[:count].min() > 30 and not brightest[count:].any()
+
+
+@pytest.mark.parametrize("suffix", ["tif", "gif", "webp", "apng"])
+def test_other_pages_and_the_frames_of_an_animation_are_images(tmp_path, suffix):
+    frames = [GREY, GREY[::-1], GREY // 2]
+    first, *others = map(Image.fromarray, frames)
+    first.save(file := tmp_path / f"a.{suffix}", save_all=True, append_images=others, lossless=True)
+    assert count_frames(file) == 3
+    assert all(close(read, np.dstack([frame] * 3)) for read, frame in zip(read_frames(file), frames, strict=True))
+
+
+def test_pages_may_differ_and_an_overview_is_no_frame(tmp_path):
+    with tifffile.TiffWriter(file := tmp_path / "a.tif") as tiff:
+        tiff.write(COLOUR, metadata=None)
+        tiff.write(COLOUR[::2, ::2], subfiletype=1, metadata=None)
+        tiff.write(COLOUR[:, :31].astype(np.uint16) * 16, photometric="rgb", metadata=None)
+    first, second = read_frames(file)
+    assert close(first, COLOUR) and close(second, COLOUR[:, :31])

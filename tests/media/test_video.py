@@ -1,6 +1,5 @@
 """Decoding videos, and their frames as unlabelled images."""
 
-import json
 import os
 from fractions import Fraction
 from pathlib import Path
@@ -10,11 +9,10 @@ import pytest
 from clips import gap, opencv_frames, panning, write_video
 from PIL import Image
 
-from cst_d2.datasets.unlabeled import training_images
+from cst_d2.datasets.unlabeled import find_media, training_images
+from cst_d2.media.images import read_image
 from cst_d2.media.sampled_frames import sampled_frames
 from cst_d2.media.video import Video, frame_name
-from cst_d2.planning.selection import select_images
-from cst_d2.splitting.sources import sources
 from cst_d2.utils.errors import UserError
 
 
@@ -40,10 +38,26 @@ def test_a_phones_video_is_turned_upright(degrees, mirrored, tmp_path):
     assert mirrored or gap(decoded(file)[2], opencv_frames(file)[2]) < 4
 
 
-@pytest.mark.parametrize(("suffix", "codec"), [("avi", "mpeg4"), ("mpg", "mpeg2video"), ("mts", "libx264")])
-def test_other_kinds_give_every_frame_and_its_time(suffix, codec, tmp_path, caplog):
-    frames = list(Video(write_video(tmp_path / f"a.{suffix}", panning(30), 25, codec)).frames())
+@pytest.mark.parametrize(
+    ("suffix", "codec"),
+    [
+        *((suffix, "libx264") for suffix in ("mts", "ts", "h264")),
+        *((suffix, "mpeg2video") for suffix in ("mpg", "vob", "mxf")),
+        ("avi", "mpeg4"),
+        ("asf", "wmv2"),
+    ],
+)
+def test_other_kinds_are_found_and_give_every_frame_and_its_time(suffix, codec, tmp_path, caplog):
+    file = write_video(tmp_path / f"a.{suffix}", panning(30), 25, codec)
+    assert find_media([tmp_path]) == ([], [file])
+    frames = list(Video(file).frames())
     assert [frame.seconds for frame in frames] == pytest.approx(np.arange(30) / 25) and not caplog.text
+
+
+@pytest.mark.parametrize("suffix", ["mkv", "flv", "mp4"])
+def test_sound_that_outlasts_the_pictures_is_no_damage(suffix, tmp_path, caplog):
+    file = write_video(tmp_path / f"a.{suffix}", panning(10), sound_seconds=4)
+    assert len(decoded(file)) == 10 and not caplog.text
 
 
 def test_wide_pixels_become_square(tmp_path):
@@ -74,10 +88,10 @@ def test_what_is_no_video_is_refused_by_name_and_a_playlist_is_not_followed(tmp_
 
 
 @pytest.mark.parametrize("name", ["a:b %d 猫.MP4", "two\nlines.mov", os.fsdecode(b"caf\xe9.mp4"), "猫" * 83 + ".mp4"])
-def test_frames_of_a_video_with_an_odd_name_are_known_as_its_own(name, tmp_path):
+def test_a_video_with_an_odd_name_gives_frames_with_usable_names(name, tmp_path):
     files = sampled_frames([write_video(tmp_path / "a.mp4", panning(12)).rename(tmp_path / name)])
-    scenes = [source.scene for source in sources([*map(str, files), frame_name("other.mp4", 0)])]
-    assert numbers(files) == [0, 5, 10] and scenes[0] == scenes[2] != scenes[3]
+    assert numbers(files) == [0, 5, 10]
+    assert all(file.name.isprintable() and file.name == frame_name(name, *numbers([file])) for file in files)
 
 
 def test_a_still_scene_gives_one_frame_and_a_small_visitor_more(tmp_path):
@@ -101,29 +115,21 @@ def test_a_folders_videos_are_used_except_broken_ones_and_those_of_a_test_split(
     assert sorted(record.file.name[0] for record in labels.records) == ["a", "c"] and "d.mp4" in caplog.text
 
 
-def write_labels(folder, images):
-    """As another tool would save frames: larger, as JPEG, and under names that tell nothing."""
-    folder.mkdir()
-    content = {"images": [], "annotations": [], "categories": [{"id": 1, "name": "fish"}]}
-    for at, image in enumerate(images):
-        Image.fromarray(image).resize((100, 80)).save(folder / f"shot{at}.jpg", quality=70)
-        content["images"].append({"id": at, "file_name": f"shot{at}.jpg", "width": 100, "height": 80})
-        content["annotations"].append({"id": at, "image_id": at, "category_id": 1, "bbox": [5, 5, 20, 20]})
-    (folder / "labels.json").write_text(json.dumps(content))
-    return folder / "labels.json"
+def test_every_frame_of_a_stack_is_an_unlabelled_image(tmp_path):
+    frames = panning(1) * 2 + panning(1, seed=1)
+    (folder := tmp_path / "data").mkdir()
+    first, *others = map(Image.fromarray, frames)
+    first.save(folder / "stack.tif", save_all=True, append_images=others)
+    first.save(folder / "single.tif")
+    assert find_media([folder]) == ([folder / "single.tif"], [folder / "stack.tif"])
+    for path, count in ((folder, 4), (folder / "stack.tif", 3)):
+        files = [record.file for record in training_images(path, videos=True).records]
+        assert len(files) == count and numbers(files, "stack") == [0, 1, 2]
+        np.testing.assert_array_equal([read_image(file) for file in files[-3:]], frames)
 
 
-def test_a_video_is_left_out_if_a_validation_image_is_any_frame_of_it(tmp_path):
-    held = write_video(tmp_path / "videos" / "held.mp4", panning(60, 1, step=12))
-    write_video(tmp_path / "videos" / "free.mp4", panning(20, 2, step=12))
-    labeled = write_labels(tmp_path / "train", [panning(1, seed)[0] for seed in range(10, 16)])
-    chosen = select_images(labeled, held.parent, write_labels(tmp_path / "val", [opencv_frames(held)[33]]))
-    assert {Path(sample.file).name[:4] for sample in chosen.unlabeled.samples} == {"free"}
-
-
-def test_of_a_single_video_the_pool_spares_the_stretch_that_is_held_out(tmp_path):
-    video = write_video(tmp_path / "reef.mp4", panning(200, step=12))
-    chosen = select_images(write_labels(tmp_path / "train", opencv_frames(video)[3::20]), video)
-    assert sorted(Path(sample.file).name for sample in chosen.val.samples) == ["shot8.jpg", "shot9.jpg"]
-    # They are the frames 163 and 183, and two seconds are 20 frames.
-    assert numbers(sample.file for sample in chosen.unlabeled.samples) == list(range(0, 143, 5))
+def test_a_file_of_an_unknown_kind_is_counted(tmp_path, caplog):
+    for name in ("clip.dav", "README", "notes.md"):
+        (tmp_path / name).write_text("something")
+    assert find_media([tmp_path]) == ([], [])
+    assert f"not known are left out: 1, such as {tmp_path / 'clip.dav'}" in caplog.text
