@@ -69,7 +69,14 @@ _DARKNET = {
     "valid.txt": "data/images/b.png\n",
     "labels/a.txt": _YOLO["labels/a.txt"],
 }
-FORMATS: dict[str, tuple[str, dict[str, str]]] = {  # what is given as DATA, and the files, of which one is mutated
+_TABLES = {
+    "boxes.csv": 'image,width,height,class,bbox\na.png,24,16,egg,"[2, 3, 10, 12.5]"\nb,24,16,cyst,"[14, 1, 8, 3]"\n',
+    "metadata.csv": "file_name;split\na.png;train\nb.png;valid\n",
+}
+_SPREADSHEET = "Counts\nImage;Label;X min;Y min;X max;Y max;Split\na.png;egg;2;3;12;11,5;train\n"
+
+# For each format, what is given as DATA, and the files, of which one is mutated.
+FORMATS: dict[str, tuple[str, dict[str, str]]] = {
     "coco": ("labels.json", {"labels.json": json.dumps(_COCO)}),
     "yolo": ("data.yaml", _YOLO),
     "darknet": ("", _DARKNET),
@@ -77,6 +84,8 @@ FORMATS: dict[str, tuple[str, dict[str, str]]] = {  # what is given as DATA, and
     "label-studio": ("tasks.json", {"tasks.json": json.dumps(_TASKS)}),
     "voc": ("", {"Annotations/a.xml": _VOC, "ImageSets/Main/train.txt": "a\n"}),
     "labelme": ("images", {"images/a.json": json.dumps(_LABELME)}),
+    "tables": ("boxes.csv", _TABLES),
+    "spreadsheet": ("boxes.csv", {"boxes.csv": _SPREADSHEET}),
     "predictions": ("found.json", {"found.json": json.dumps(_COCO), "labels.json": json.dumps(_COCO)}),
 }
 _VALUES = [
@@ -89,7 +98,7 @@ _INNER = re.compile(rb'"[^"]*"|-?[\d.]+|\w+')
 
 
 def mutate(content: bytes, rng: random.Random) -> bytes:
-    """Mostly a value is replaced, which keeps the syntax; otherwise bytes are changed, dropped, repeated or cut off."""
+    """Damage a file: mostly by replacing a value, which keeps the syntax, and else by changing or dropping bytes."""
     for _ in range(rng.choice([1, 1, 2, 3])):
         tokens = list(rng.choice([_TOKEN, _INNER]).finditer(content))
         if tokens and rng.random() < 0.75:
@@ -104,7 +113,8 @@ def mutate(content: bytes, rng: random.Random) -> bytes:
 
 
 def _read_labels(path: Path) -> None:
-    format_summary(summary := check_data(path))
+    summary = check_data(path)
+    format_summary(summary)
     json.dumps(summary, allow_nan=False)
     dataset = read_labels(path)
     for sample in dataset.samples:
@@ -118,17 +128,29 @@ def _read_labels(path: Path) -> None:
 
 def _read_predictions(path: Path) -> None:
     listing = read_listing(path.with_name("labels.json"))
-    for found in place(read_predictions(path), listing):
-        fused = Ensemble()([found])
+    for detections in place(read_predictions(path), listing):
+        fused = Ensemble()([detections])
         assert all(map(math.isfinite, fused.boxes.ravel())) and (fused.classes < len(listing.dataset.classes)).all()
 
 
-def _leaves(file: str, content: bytes) -> bool:
+def _leaves_folder(file: str, content: bytes) -> bool:
+    """Whether a data.yaml has a path from the top of the disk, all of which would then be searched."""
     return file == "data.yaml" and bool(re.search(rb"""[\s\[,"'](/|~/|\\(?!u))""", content))
 
 
 def fuzz(name: str, root: Path, count: int, seed: int = 0) -> Counter[str]:
-    given, files = FORMATS[name]
+    """Read `count` mutations of one format's files, and raise AssertionError on any other outcome than these two.
+
+    Args:
+        name: A key of `FORMATS`.
+        root: An empty folder for the files.
+        count: The number of mutations.
+        seed: Of the mutations.
+
+    Returns:
+        The number of sound "results", and of "errors" that name a file.
+    """
+    data, files = FORMATS[name]
     root = root.joinpath(*"deepdown")  # so that a path that climbs stays among these files
     read: Callable[[Path], None] = _read_predictions if name == "predictions" else _read_labels
     for file in [*files, "images/a.png"]:
@@ -139,8 +161,8 @@ def fuzz(name: str, root: Path, count: int, seed: int = 0) -> Counter[str]:
     for number in range(count + 1):
         contents = {file: text.encode() for file, text in files.items()}
         chosen = rng.choice(list(files))
-        # The first is the valid file. A path from the top of the disk would have all of that searched.
-        while number and (contents[chosen] == files[chosen].encode() or _leaves(chosen, contents[chosen])):
+        # Number 0 is the valid file.
+        while number and (contents[chosen] == files[chosen].encode() or _leaves_folder(chosen, contents[chosen])):
             contents[chosen] = mutate(files[chosen].encode(), rng)
         for file, content in contents.items():
             (root / file).write_bytes(content)
@@ -148,7 +170,7 @@ def fuzz(name: str, root: Path, count: int, seed: int = 0) -> Counter[str]:
             with warnings.catch_warnings():
                 warnings.simplefilter("error", UserWarning)
                 warnings.simplefilter("error", RuntimeWarning)
-                read(root / given)
+                read(root / data)
             outcomes["results"] += bool(number)
         except Exception as error:
             if not (number and isinstance(error, UserError) and str(root) in str(error)):
@@ -158,6 +180,7 @@ def fuzz(name: str, root: Path, count: int, seed: int = 0) -> Counter[str]:
 
 
 def main() -> None:
+    """Print the outcomes for each format."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--count", type=int, default=10_000)
     parser.add_argument("--seed", type=int, default=0)

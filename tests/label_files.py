@@ -67,6 +67,10 @@ def label_studio(file, names=("a.jpg",), results=None):
     return text(file, json.dumps([{"annotations": annotations, "data": {"image": name}} for name in names]))
 
 
+def box_table(file, names=("a.jpg",)):
+    return text(file, "image,class,xmin,ymin,xmax,ymax\n" + "".join(f"{name},cat,10,20,40,30\n" for name in names))
+
+
 def yolo(root, rows=ROW, settings="train: images/train\nnames: [cat]"):
     picture(root / "images/train/a.jpg")
     text(root / "labels/train/a.txt", rows)

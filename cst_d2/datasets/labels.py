@@ -43,7 +43,6 @@ class Record:
         id: The image's id in a COCO file.
         splits: The splits that the image is in. It may be in both `train` and `trainval`.
         problems: Faults that are reported only where this image is used.
-        scored: Whether every box carries a detector's score, and there is at least one.
     """
 
     source: Path
@@ -55,7 +54,6 @@ class Record:
     id: int | str | None = None
     splits: tuple[str, ...] = ()
     problems: tuple[Problem, ...] = ()
-    scored: bool = False
 
     def note(self, message: str) -> None:
         """Add a problem of this image's label file."""
@@ -80,7 +78,6 @@ class Labels:
         missing: The splits that are stated but not there, each with the cause.
         used: The files that were read, beside the records' sources.
         errors: The messages that `skipping` held back.
-        tool: The program that wrote the files, if they show it: "CVAT", "Label Studio", "Roboflow" or "cst-d2".
     """
 
     path: Path

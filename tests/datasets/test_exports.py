@@ -20,6 +20,7 @@ from label_files import (
     voc,
     yolo,
 )
+from PIL import Image
 
 from cst_d2.datasets.check import check_data, read_everything
 from cst_d2.datasets.reading import find_images, read_labels, read_unlabeled
@@ -311,3 +312,89 @@ def test_a_named_file_is_read_or_named_and_own_output_is_no_input(root, caplog):
     assert find_images([root]) == [root / "a.jpg"] and files(read_unlabeled(root), root) == ["a.jpg"]
     assert f"1, such as {drawn}" in caplog.text and "c.dng" in caplog.text
     assert find_images([root / "out"]) == [drawn]
+
+
+def edited(file, change):
+    content = json.loads(file.read_text())
+    change(content)
+    return text(file, json.dumps(content))
+
+
+@pytest.mark.parametrize("key", ["filename", "path", "coco_url"])
+def test_cocos_keys_may_have_other_names(root, key):
+    def rename(content):
+        content["images"][0][key] = content["images"][0].pop("file_name")
+        content["annotation"] = content.pop("annotations")
+
+    dataset = read_labels(edited(coco(root / "a.json"), rename).parent)
+    assert (boxes(dataset), dataset.problems) == ([BOX], [])
+
+
+def test_a_species_without_a_box_is_not_background_but_an_empty_image_is(root):
+    images = [picture(root / f"{stem}.jpg").name for stem in "abc"]
+    entries = [{}, {"image_id": 1, "category_id": 0, "bbox": None}, {"image_id": 2, "bbox": None}]
+    dataset = read_labels(
+        coco(root / "a.json", images, entries, [{"id": 0, "name": "empty"}, {"id": 1, "name": "cat"}])
+    )
+    assert (files(dataset, root), boxes(dataset)) == (["a.jpg", "b.jpg"], [BOX])
+    assert "c.jpg has no box, only the class cat" in said(dataset)
+
+
+def test_a_rotated_coco_box_needs_its_outline(root):
+    entry = {"bbox": [25, 25, 10, 30, 90]}
+    with pytest.raises(UserError, match="rotated boxes"):
+        read_labels(coco(root / "a.json", annotations=[entry]))
+    entry["segmentation"] = [[10, 20, 40, 20, 40, 30, 10, 30]]
+    assert boxes(read_labels(coco(root / "a.json", annotations=[entry]))) == [BOX]
+
+
+def from_label_studio(file):
+    return edited(file, lambda content: content.update(info={"contributor": "Label Studio"}))
+
+
+def test_label_studios_coco_boxes_are_on_the_upright_image(tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    Image.new("RGB", (50, 100)).save(tmp_path / "a.jpg", exif=exif)
+    dataset = read_labels(from_label_studio(coco(tmp_path / "result.json", size=(50, 100))))
+    assert (boxes(dataset), dataset.problems) == ([BOX], [])
+
+
+def test_label_studios_coco_file_has_the_latest_labelling_first(root):
+    entries = [{}, {"image_id": 1, "bbox": [1, 2, 3, 4]}]
+    dataset = read_labels(from_label_studio(coco(root / "result.json", ["a.jpg", "a.jpg"], entries)))
+    assert (len(dataset.samples), boxes(dataset)) == (1, [BOX]) and "a later one" in said(dataset)
+
+
+def test_regions_go_to_the_image_of_their_tag(root):
+    def two_images(*tags):
+        results = [region(x=10, y=40, width=30, height=20, labels=[name]) | {"to_name": tag} for name, tag in tags]
+        task = {"data": {"left": "a.jpg", "right": picture(root / "b.jpg").name}, "annotations": [{"result": results}]}
+        return read_labels(text(root / "tasks.json", json.dumps([task])))
+
+    dataset = two_images(("cat", "right"), ("ant", "left"))
+    assert (files(dataset, root), names(dataset)) == (["a.jpg", "b.jpg"], ["ant", "cat"])
+    with pytest.raises(UserError, match="several images"):
+        two_images(("cat", "view1"), ("ant", "view2"))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("a.json", '[{"data": {"video": "/data/upload/1/a.mp4"}, "annotations": []}]', "Label Studio's video format"),
+        ("a.json", '{"a.jpg1": {"filename": "a.jpg", "regions": [{"shape_attributes": {}}]}}', "VIA"),
+        ("a.csv", "filename,region_shape_attributes\na.jpg,{}", "VIA"),
+        ("a.json", '{"detection_categories": {}, "images": [{"file": "a.jpg"}]}', "MegaDetector"),
+        ("a.json", '[{"image": "a.jpg", "annotations": [{"coordinates": {"x": 1}}]}]', "Create ML"),
+        ("a.geojson", '{"type": "FeatureCollection"}', "GeoJSON"),
+        (
+            "a.xml",
+            '<annotations><meta><task><mode>interpolation</mode></task></meta><image name="frame_0"/></annotations>',
+            "frames of a video.*Save images",
+        ),
+    ],
+)
+def test_a_format_that_is_not_read_is_named(root, name, content, cause):
+    for path in (text(root / name, content), root):
+        with pytest.raises(UserError, match=cause):
+            read_labels(path)

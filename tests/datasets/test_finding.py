@@ -3,7 +3,7 @@
 import unicodedata
 
 import pytest
-from label_files import BOX, ROW, boxes, coco, files, labelme, picture, said, text, voc, yolo
+from label_files import BOX, ROW, box_table, boxes, coco, cvat, files, labelme, picture, said, text, voc, yolo
 
 from cst_d2.datasets.reading import find_images, list_splits, read_labels, read_unlabeled
 from cst_d2.structures.dataset import Annotation, Sample
@@ -162,3 +162,51 @@ def test_a_linked_image_has_the_labels_beside_the_link(tmp_path):
     (link := tmp_path / "out/images/train/a.jpg").unlink()
     link.symlink_to(tmp_path / "set/images/train/a.jpg")
     assert boxes(read_labels(path)) == [BOX]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "mes%20photos/%C3%A9t%C3%A9.jpg",
+        "https://example.org/mes%20photos/été.jpg?key=1",
+        "/data/?d=mes%20photos/été.jpg",
+    ],
+)
+def test_names_may_be_encoded_as_urls(tmp_path, name):
+    for file in ("mes photos/été.jpg", "50%25.jpg", "50%.jpg"):
+        picture(tmp_path / file)
+    dataset = read_labels(coco(tmp_path / "a.json", [name, "50%25.jpg"]))
+    assert files(dataset, tmp_path) == ["mes photos/été.jpg", "50%25.jpg"]
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda root: coco(root / "annotations/fruit_instances_train.json"),
+        lambda root: box_table(root / "tables/boxes.csv"),
+        lambda root: voc(root / "truth/a.xml"),
+        lambda root: cvat(root / "annotations.xml"),
+        lambda root: (text(root / "labels/a.txt", ROW), text(root / "data.yaml", "train: images\nnames: [cat]")),
+    ],
+)
+def test_images_at_any_depth_in_the_named_folder_are_found(tmp_path, write):
+    picture(tmp_path / "raw/photos/a.jpg")
+    write(tmp_path)
+    dataset = read_labels(tmp_path)
+    assert (files(dataset, tmp_path), boxes(dataset), dataset.problems) == (["raw/photos/a.jpg"], [BOX], [])
+
+
+def test_two_splits_do_not_share_an_image_that_was_found_by_its_name_alone(tmp_path):
+    picture(tmp_path / "raw/a.jpg")
+    coco(tmp_path / "train.json"), coco(tmp_path / "test.json")
+    with pytest.raises(UserError, match="--images"):
+        read_labels(tmp_path)
+
+
+def test_coco_files_of_one_image_each_are_joined_by_class_name(tmp_path):
+    for folder, stem, name in (("train", "a", "cat"), ("train", "b", "ant"), ("test", "c", "cat")):
+        picture(tmp_path / folder / "images" / f"{stem}.jpg")
+        coco(tmp_path / folder / "json" / f"{stem}.json", [f"{stem}.jpg"], categories=[{"id": 1, "name": name}])
+    dataset = read_labels(tmp_path, split="train")
+    assert [dataset.classes[sample.annotations[0].category] for sample in dataset.samples] == ["cat", "ant"]
+    assert (list_splits(tmp_path), dataset.problems) == (["train", "test"], [])

@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from label_files import BOX, ROW, coco, cvat, label_studio, labelme, picture, said, text, voc, yolo
+from label_files import BOX, ROW, box_table, coco, cvat, files, label_studio, labelme, picture, said, text, voc, yolo
 
 from cst_d2.datasets.check import check_data, read_everything
 from cst_d2.datasets.listing import read_listing
@@ -64,6 +64,8 @@ LAYOUTS = {
     "coco in annotations": in_folders(lambda f, names: coco(f.parent / f"annotations/instances_{f.name}.json", names)),
     "cvat folders": in_folders(lambda folder, names: cvat(folder / "annotations.xml", names)),
     "label studio files": in_folders(lambda f, names: label_studio(f.parent / f"{f.name}.json", names)),
+    "a table for each": in_folders(lambda f, names: box_table(f.parent / f"{f.name}_labels.csv", names)),
+    "a table in each folder": in_folders(lambda folder, names: box_table(folder / "_annotations.csv", names)),
     "voc folders": in_folders(voc_files),
     "labelme folders": in_folders(labelme_files),
     "yolo folders": in_folders(yolo_files),
@@ -257,10 +259,83 @@ def test_a_pair_of_lists_counts_in_any_folder(folder, train, test, tmp_path):
     assert stems(training(tmp_path)) == ["a", "b"]
 
 
-@pytest.mark.parametrize(("name", "content"), [("test.csv", "image\nc.jpg"), ("splits.json", '{"test": ["c.jpg"]}')])
-def test_splits_that_are_stated_in_a_form_that_is_not_read_are_reported(name, content, tmp_path):
-    text(flat_set(tmp_path) / name, content)
-    assert f"{name}: may state splits" in said(training(tmp_path))
+POOLS = {
+    "voc": lambda root, names: voc_files(root / "pool", names),
+    "labelme": lambda root, names: labelme_files(root / "pool", names),
+    "darknet": lambda root, names: yolo_files(root / "pool", names),
+    "coco": lambda root, names: coco(root / "labels.json", [f"pool/{name}" for name in names]),
+    "table": lambda root, names: box_table(root / "boxes.csv", [f"pool/{name}" for name in names]),
+    "data.yaml": lambda root, names: (
+        yolo_files(root / "pool", names),
+        text(root / "data.yaml", "train: pool\nnames: [cat]"),
+    ),
+}
+SPLIT_TABLES = {
+    "a split column": {"metadata.csv": "file_name,split\na.jpg,train\nb.jpg,Train\nc.jpg,valid\nd.jpg,test"},
+    "a column of any name": {"meta/images.tsv": "ID\tUse\na\ttraining\nb\ttraining\nc\tdev\nd\tholdout"},
+    "a table for each": {"train.csv": "image\na.jpg\nb.jpg", "val.csv": "image\nc.jpg", "test.csv": "image\nd.jpg"},
+    "no table for train": {"valid.csv": "image_id;n\nc;1", "test.csv": "path\nC:\\data\\pool\\d.JPG"},
+    "a flag": {"train.csv": "fname,is_valid\na.jpg,False\nb.jpg,False\nc.jpg,True", "test.csv": "fname\nd.jpg"},
+    "json": {"splits.json": '{"train": ["a", "b"], "validation": ["c"], "test": ["d.jpg"], "seed": 1}'},
+}
+
+
+def pool(root, kind):
+    POOLS[kind](root, [picture(root / "pool" / f"{stem}.jpg").name for stem in "abcd"])
+
+
+@pytest.mark.parametrize("tables", SPLIT_TABLES)
+@pytest.mark.parametrize("kind", POOLS)
+def test_tables_state_splits_beside_labels_of_any_format(tmp_path, kind, tables):
+    pool(tmp_path, kind)
+    for name, content in SPLIT_TABLES[tables].items():
+        text(tmp_path / name, content)
+    problems = assert_splits(tmp_path).problems
+    assert ["a table puts into val or test" in problem.message for problem in problems] == [True] * (
+        kind == "data.yaml"
+    )
+
+
+@pytest.mark.parametrize(("kind", "name"), [("coco", "labels.json"), ("table", "boxes.csv"), ("data.yaml",) * 2])
+def test_a_table_beside_a_named_label_file_counts(tmp_path, kind, name):
+    pool(tmp_path, kind)
+    text(tmp_path / "test.csv", "image\nd.jpg")
+    assert stems(training(tmp_path / name)) == ["a", "b", "c"]
+
+
+def test_a_table_of_boxes_may_have_a_split_column(tmp_path):
+    rows = [
+        f"{picture(tmp_path / f'{stem}.jpg').name},cat,10,20,40,30,{split}" for split in STEMS for stem in STEMS[split]
+    ]
+    text(tmp_path / "boxes.csv", "\n".join(["image,class,xmin,ymin,xmax,ymax,split", *rows]))
+    assert assert_splits(tmp_path).problems == []
+
+
+def test_a_table_never_puts_a_test_image_into_training(tmp_path):
+    LAYOUTS["data.yaml"](tmp_path, spelling("train val test"))
+    text(tmp_path / "metadata.csv", "image,split\na.jpg,train\nd.jpg,train")
+    assert_splits(tmp_path)
+
+
+def test_kaggles_unlabelled_test_images_take_no_namesake_out_of_training(tmp_path):
+    for name in ("train/1.jpg", "train/2.jpg", "test/1.jpg"):
+        picture(tmp_path / name)
+    box_table(tmp_path / "train.csv", ["1", "2"])
+    text(tmp_path / "test.csv", "image_id\n1")
+    for dataset in (training(tmp_path), read_unlabeled(tmp_path)):
+        assert files(dataset, tmp_path) == ["train/1.jpg", "train/2.jpg"]
+    assert "test.csv: states splits, but names no labelled image" in said(training(tmp_path))
+
+
+def test_a_split_column_that_does_not_say_what_trains_is_refused(tmp_path):
+    text(flat_set(tmp_path) / "metadata.csv", "image,split\na.jpg,0\nb.jpg,0\nc.jpg,1")
+    with pytest.raises(UserError, match=r"metadata\.csv has a split column with the values 0, 1"):
+        training(tmp_path)
+
+
+def test_a_table_about_other_things_states_no_split(tmp_path):
+    text(flat_set(tmp_path) / "notes.csv", "image,vehicle,is_valid\na.jpg,train,1\nb.jpg,bus,1\nc.jpg,train,0")
+    assert list_splits(tmp_path) == []
 
 
 def test_an_entry_of_a_data_yaml_that_looks_like_a_split_is_reported(tmp_path):

@@ -1,1 +1,1 @@
-"""One module for each format of labels."""
+"""The readers of label formats, and what they share. `recognize.FORMATS` lists them."""

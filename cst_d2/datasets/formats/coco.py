@@ -1,17 +1,17 @@
-"""COCO JSON."""
+"""Reads COCO JSON, as the data set has it and as labelling tools and scripts write it."""
 
 import math
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from cst_d2.datasets.finder import Finder
-from cst_d2.datasets.labels import (
-    Files,
-    Labels,
-    Record,
+from cst_d2.datasets.formats.finder import Finder, usual_places
+from cst_d2.datasets.formats.foreign import foreign_format, refusal
+from cst_d2.datasets.formats.shared_rules import are_fractions, leave_out_unboxed, means_nothing
+from cst_d2.datasets.labels import Files, Labels, Record
+from cst_d2.datasets.parsers import (
     class_name,
     each_object,
     flag,
@@ -21,195 +21,311 @@ from cst_d2.datasets.labels import (
     read_lazily,
     stated_size,
 )
-from cst_d2.datasets.paths import absolute, descend
+from cst_d2.datasets.paths import absolute
 from cst_d2.datasets.shapes import Box, enclosing, rotated_box, stated_rotation
-from cst_d2.datasets.split_names import mentioned_split, split_name
+from cst_d2.datasets.split_names import split_name
+from cst_d2.media.images import UnreadableImage, read_header
 from cst_d2.structures.dataset import Annotation
-from cst_d2.structures.masks import Runs, read_mask
+from cst_d2.structures.masks import Mask, Runs, read_mask
 from cst_d2.utils.errors import UserError
 
-IMAGE_FOLDERS = "cst_d2_image_folders"
-SIGN = rb'"(images|annotations|file_name|category_id)"\s*:'
+IMAGE_FOLDERS = "cst_d2_image_folders"  # in "info": the folders from which the file names start
+
+_SIGN = rb'"(images|annotations|file_name|category_id)"\s*:'
+_OWN_KEYS = rb'"(file_name|category_id)"\s*:'  # other formats have "images" or "annotations" too
+_OTHER_TASKS = ("captions_", "person_keypoints_", "stuff_", "panoptic_", "image_info_")
+_NAME_KEYS = ("file_name", "filename", "fileName", "file_path", "file", "path", "coco_url", "name")
+
+type _Entry = dict[str, Any]
 
 
 def find(path: Path, files: Files) -> list[Path]:
-    """Of COCO's own downloads, the instances and not the captions. A file that the user names is always tried."""
+    """Return the named JSON file, or a folder's COCO files. Of COCO's own downloads, those are the instances."""
     if path.is_file():
         return files[".json"]
-    found = [file for file in files[".json"] if looks_like(file, SIGN) and not looks_like(file, rb"\A\s*\[")]
-    other_tasks = ("captions_", "person_keypoints_", "stuff_", "panoptic_", "image_info_")
-    return [file for file in found if not file.name.startswith(other_tasks)] or found
+    coco_files = [file for file in files[".json"] if _is_coco(file)]
+    return [file for file in coco_files if not file.name.startswith(_OTHER_TASKS)] or coco_files
 
 
-def read(path: Path, images: Path | None) -> Labels:
-    return parse(path, read_lazily(path), images)
+def _is_coco(file: Path) -> bool:
+    return looks_like(file, _SIGN) and not looks_like(file, rb"\A\s*\[") and not _foreign_format(file)
+
+
+def _foreign_format(file: Path) -> str | None:
+    return None if looks_like(file, _OWN_KEYS) else foreign_format(file)
+
+
+def read(path: Path, finder: Finder | None) -> Labels:
+    """Read a COCO file, and find its images."""
+    foreign = _foreign_format(path)
+    if foreign:
+        raise UserError(refusal(path, foreign))
+    return _labels(path, read_lazily(path), finder or Finder())
 
 
 def parse(path: Path, content: Any, images: Path | None) -> Labels:
+    """Read COCO labels that are parsed already.
+
+    Args:
+        path: The file that they came from, beside which the images are looked for.
+        content: Its JSON. Annotations that are panoptic, or under another key, are put into the usual form in place.
+        images: A folder that is searched for the images first.
+
+    Returns:
+        The labels. The `entry` of each annotation is its position in `content["annotations"]`.
+    """
+    return _labels(path, content, Finder(images))
+
+
+def _labels(path: Path, content: Any, finder: Finder) -> Labels:
     if not isinstance(content, dict) or "images" not in content:
         hint = " For LabelMe, give the folder." if isinstance(content, dict) and "shapes" in content else ""
         raise UserError(f'{path} is not a COCO label file: it has no "images".{hint}')
     labels = Labels(path)
+    _rename_annotations(content)
     if "segments_info" in next(_section(path, content, "annotations"), {}):
-        _from_panoptic(labels, content)
-    categories = list(_section(path, content, "categories"))
-    positions = _declare_classes(labels, categories, _section(path, content, "annotations"))
-    records = _records(labels, list(_section(path, content, "images")))
+        _convert_panoptic(labels, content)
+    info = content["info"] if isinstance(content.get("info"), dict) else {}
+
+    positions = _declare_classes(labels, content)
+    records = _read_images(labels, list(_section(path, content, "images")))
     labels.records = list(records.values())
-    places = _stated_places(path, content.get("info")) + _usual_places(path, images)
-    files = Finder().locate([record.name for record in labels.records], places, images)
+    places = _stated_places(path, info) + usual_places(path, finder.images)
+    files = finder.locate([record.name for record in labels.records], places)
     for record, file in zip(labels.records, files, strict=True):
         record.file = file
 
-    only_crowds = all(flag(entry.get("iscrowd")) for entry in _section(path, content, "annotations"))
-    single = 0
-    for number, entry in enumerate(_section(path, content, "annotations"), start=1):
-        place = f"annotation {entry['id']}" if "id" in entry else f"entry {number} of the annotations"
-        with labels.skipping(path, place):
-            image, category = id_text(entry["image_id"]), id_text(entry["category_id"])
-            if image not in records or category not in positions:
-                unknown = f"image_id {image}" if image not in records else f"category_id {category}"
-                labels.note(path, f"{place} has the unknown {unknown}; left out")
-                continue
-            crowd = flag(entry.get("iscrowd"))
-            # CVAT, known by its "attributes", uses the flag to say that a mask is run-length encoded.
-            if crowd and isinstance(entry.get("segmentation"), dict) and (only_crowds or "attributes" in entry):
-                crowd, single = False, single + 1
-            crowd, difficult = crowd or flag(entry.get("ignore")), flag(entry.get("difficult"))
-            area, box, mask = float(entry.get("area") or 0), _box(entry), None
-            if box[2] < box[0] or box[3] < box[1]:
-                box = enclosing(box)
-                labels.note(path, f"{place} has a negative width or height; read as drawn from its far corner")
-            try:
-                mask = read_mask(entry["segmentation"]) if entry.get("segmentation") else None
-            except (ValueError, TypeError, KeyError, OverflowError) as error:
-                labels.note(path, f"{place} has a mask that cannot be read ({error}); its box is kept")
-            known_area = area if 0 < area < math.inf else None
-            label = Annotation(box, positions[category], crowd, difficult, known_area, mask, number - 1)
-            records[image].annotations.append((place, label))
-    if single:
-        labels.note(path, f"{single:,} masks are marked iscrowd, as CVAT marks every mask; read as single objects")
+    unboxed = _read_annotations(labels, content, records, positions)
+    if info.get("contributor") == "Label Studio":
+        _keep_latest_labelling(labels)
+        _state_upright_sizes(labels)
+    leave_out_unboxed(labels, unboxed)
     _mark_fractions(labels)
     return labels
 
 
-def _from_panoptic(labels: Labels, content: dict[str, Any]) -> None:
-    """Turns `content` into a file of instances: the boxes of its things, without the stuff and the PNG masks."""
-    with parsing(labels.path, "the panoptic segments"):
-        stuff = {id_text(each["id"]) for each in content["categories"] if not flag(each.get("isthing", 1))}
-        content["categories"] = [each for each in content["categories"] if id_text(each["id"]) not in stuff]
-        entries = _section(labels.path, content, "annotations")
-        segments = [s | {"image_id": each["image_id"]} for each in entries for s in each["segments_info"]]
-        things = [segment for segment in segments if id_text(segment["category_id"]) not in stuff]
-    content["annotations"] = [segment | {"id": number} for number, segment in enumerate(things, start=1)]
-    if left := len(segments) - len(things):
-        labels.note(labels.path, f"panoptic segments of stuff, such as sky or road, are left out: {left:,}")
-
-
-def _mark_fractions(labels: Labels) -> None:
-    """A file in which every box lies within the first pixel was normalised."""
-    labeled = [record for record in labels.records if record.annotations]
-    if labeled and all(max(label.box) <= 1.01 for record in labeled for _, label in record.annotations):
-        labels.note(labels.path, "every box is under a pixel and looks normalised; read as fractions of the image")
-        for record in labeled:
-            record.relative = True
-            record.annotations = [(place, replace(label, area=None)) for place, label in record.annotations]
-
-
-def _section(path: Path, content: dict[str, Any], key: str) -> Iterator[dict[str, Any]]:
+def _section(path: Path, content: _Entry, key: str) -> Iterator[_Entry]:
     entries = content.get(key) or []
     if not isinstance(entries, list):
         raise UserError(f'{path} cannot be read: "{key}" is not a list.')
     return each_object(path, entries)
 
 
-def _declare_classes(
-    labels: Labels, categories: list[dict[str, Any]], entries: Iterable[dict[str, Any]]
-) -> dict[str, int]:
-    """Classes go in the order of their ids, as in Detectron2. Returns the position of each id."""
+def _rename_annotations(content: _Entry) -> None:
+    """In a file without "annotations", take the list whose entries refer to an image and a category for them."""
+    for key, section in list(content.items()):
+        first = section[0] if isinstance(section, list) and section else None
+        if "annotations" not in content and isinstance(first, dict) and first.keys() >= {"image_id", "category_id"}:
+            content["annotations"] = content.pop(key)
+
+
+def _convert_panoptic(labels: Labels, content: _Entry) -> None:
+    """Turn `content` into a file of instances: the boxes of its things, without the stuff and the PNG masks."""
+    with parsing(labels.path, "the panoptic segments"):
+        categories = content["categories"]
+        stuff_ids = {id_text(category["id"]) for category in categories if not flag(category.get("isthing", 1))}
+        content["categories"] = [category for category in categories if id_text(category["id"]) not in stuff_ids]
+        segments = [
+            segment | {"image_id": entry["image_id"]}
+            for entry in _section(labels.path, content, "annotations")
+            for segment in entry["segments_info"]
+        ]
+        things = [segment for segment in segments if id_text(segment["category_id"]) not in stuff_ids]
+    content["annotations"] = [segment | {"id": number} for number, segment in enumerate(things, start=1)]
+    stuff_count = len(segments) - len(things)
+    if stuff_count:
+        labels.note(labels.path, f"panoptic segments of stuff, such as sky or road, are left out: {stuff_count:,}")
+
+
+def _declare_classes(labels: Labels, content: _Entry) -> dict[str, int]:
+    """Set the classes in the order of their ids, as Detectron2 does, and return the position of each id."""
+    categories = list(_section(labels.path, content, "categories"))
     names: dict[str, str] = {}
     for number, category in enumerate(categories, start=1):
         with parsing(labels.path, f"entry {number} of the categories"):
             key, name = id_text(category["id"]), class_name(category["name"])
             if names.setdefault(key, name) != name:
                 raise ValueError(f"{names[key]} and {name} both have the id {key}")
-    # Roboflow lists the project itself as class 0, the parent of the real ones.
-    has_parent = any(
-        id_text(c["id"]) != "0" and str(c.get("supercategory")).strip() == names.get("0") for c in categories
-    )
-    is_root = any(id_text(c["id"]) == "0" and c.get("supercategory") == "none" for c in categories)
-    if has_parent and is_root and not any(id_text(entry.get("category_id")) == "0" for entry in entries):
-        del names["0"]
-    keys = sorted(names, key=int) if all(re.fullmatch(r"-?\d{1,30}", key) for key in names) else list(names)
-    return dict(zip(keys, labels.declare([names[key] for key in keys], labels.path, keys), strict=True))
+
+    if _has_roboflow_parent(categories, names.get("0")):
+        entries = _section(labels.path, content, "annotations")
+        if not any(id_text(entry.get("category_id")) == "0" for entry in entries):
+            del names["0"]
+
+    are_numbers = all(re.fullmatch(r"-?\d{1,30}", key) for key in names)
+    keys = sorted(names, key=int) if are_numbers else list(names)
+    positions = labels.declare([names[key] for key in keys], labels.path, keys)
+    return dict(zip(keys, positions, strict=True))
 
 
-def _records(labels: Labels, images: list[dict[str, Any]]) -> dict[str, Record]:
+def _has_roboflow_parent(categories: list[_Entry], first_name: str | None) -> bool:
+    """Roboflow lists the project itself as class 0, and as the supercategory of the real classes."""
+    parents = {id_text(category["id"]): str(category.get("supercategory")).strip() for category in categories}
+    return parents.pop("0", None) == "none" and first_name in parents.values()
+
+
+def _read_images(labels: Labels, images: list[_Entry]) -> dict[str, Record]:
+    """Return a record without annotations for each image id."""
+    splits = [split_name(str(image.get("split") or image.get("subset"))) for image in images]
+    is_divided = len(set(splits)) > 1
     records: dict[str, Record] = {}
-    stated = [split_name(str(image.get("split") or image.get("subset"))) for image in images]
-    is_divided = len(set(stated)) > 1
-    for number, (image, split) in enumerate(zip(images, stated, strict=True), start=1):
+    for number, (image, split) in enumerate(zip(images, splits, strict=True), start=1):
         with labels.skipping(labels.path, f"entry {number} of the images"):
-            key, name = id_text(image["id"]), image["file_name"]
+            key = id_text(image["id"])
+            name_key = next((name_key for name_key in _NAME_KEYS if name_key in image), "file_name")
+            name = image[name_key]
             if not isinstance(name, str):
-                raise ValueError("file_name is not text")
+                raise ValueError(f"{name_key} is not text")
             if key in records:
                 raise UserError(f"{labels.path} cannot be read: {records[key].name} and {name} both have the id {key}.")
             size = stated_size(image.get("width"), image.get("height"))
-            splits = (split,) if split and is_divided else ()
-            records[key] = Record(labels.path, name, size=size, id=image["id"], splits=splits)
+            records[key] = Record(labels.path, name, size=size, id=image["id"])
+            if split and is_divided:
+                records[key].add_split(split)
     return records
 
 
-def _stated_places(path: Path, info: Any) -> list[Path]:
-    """`cst-d2 masks` keeps the file names of its input, and says here where they lead."""
+def _stated_places(path: Path, info: _Entry) -> list[Path]:
+    """`cst-d2 masks` keeps the file names of its input, and says in "info" where they lead."""
     with parsing(path, IMAGE_FOLDERS):
-        folders = info.get(IMAGE_FOLDERS, []) if isinstance(info, dict) else []
-        return [absolute(path.parent / folder) for folder in folders]
+        return [absolute(path.parent / folder) for folder in info.get(IMAGE_FOLDERS, [])]
 
 
-def _usual_places(path: Path, images: Path | None) -> list[Path]:
-    """A folder named after the file comes first: instances_val2017.json goes with val2017/."""
-    roots = [path.parent]
-    if path.parent.name.lower() in ("annotations", "annotation", "labels"):
-        roots.append(path.parent.parent)
-    roots += [images] if images else []
-    names = [path.stem, re.sub(r"(?i)^(instances|image_info|annotations|labels|panoptic)_", "", path.stem)]
-    if split := mentioned_split(path.stem):  # valid.json goes with Val/
-        folders = (each for root in roots for above in (root, descend(root, "images")) for each in above.glob("*/"))
-        names += sorted(folder.name for folder in folders if split_name(folder.name, plain=True) == split)
-    names = list(dict.fromkeys(names))
-    steps: list[tuple[str, ...]] = [(*above, name) for name in names for above in ((), ("images",))]
-    steps += [(name, "images") for name in names]
-    steps += [(), ("images",), ("data",), ("JPEGImages",)]
-    return [place for step in steps for root in roots if (place := descend(root, *step)).is_dir()]
+def _read_annotations(
+    labels: Labels, content: _Entry, records: dict[str, Record], positions: dict[str, int]
+) -> list[Record]:
+    """Add each annotation to the record of its image, and return the records that had one without a usable box."""
+    path = labels.path
+    only_crowds = all(flag(entry.get("iscrowd")) for entry in _section(path, content, "annotations"))
+    false_crowds = 0
+    unboxed = []
+    for index, entry in enumerate(_section(path, content, "annotations")):
+        place = f"annotation {entry['id']}" if "id" in entry else f"entry {index + 1} of the annotations"
+        record, is_settled = None, False
+        with labels.skipping(path, place):
+            image_id = id_text(entry["image_id"])
+            record = records.get(image_id)
+            category_id = id_text(entry["category_id"])
+            category = positions.get(category_id)
+            if record is None:
+                labels.note(path, f"{place} has the unknown image_id {image_id}; left out")
+            elif category is None:
+                labels.note(path, f"{place} has the unknown category_id {category_id}; left out")
+            elif entry.get("bbox") or entry.get("segmentation"):
+                crowd = flag(entry.get("iscrowd"))
+                # CVAT, known by its "attributes", uses the flag to say that a mask is run-length encoded.
+                if crowd and isinstance(entry.get("segmentation"), dict) and (only_crowds or "attributes" in entry):
+                    crowd = False
+                    false_crowds += 1
+                record.annotations.append((place, _annotation(labels, place, entry, index, category, crowd)))
+                is_settled = True
+            elif means_nothing(labels.classes[category]):
+                is_settled = True
+            else:  # COCO Camera Traps may give just the species
+                labels.note(path, f"{place} of {record.name} has no box, only the class {labels.classes[category]}")
+        if record and not is_settled:
+            unboxed.append(record)
+    if false_crowds:
+        message = f"{false_crowds:,} masks are marked iscrowd, as CVAT marks every mask; read as single objects"
+        labels.note(path, message)
+    return unboxed
 
 
-def _box(entry: dict[str, Any]) -> Box:
+def _annotation(labels: Labels, place: str, entry: _Entry, index: int, category: int, crowd: bool) -> Annotation:
+    area = float(entry.get("area") or 0)
+    box = _box(entry)
+    x1, y1, x2, y2 = box
+    if x2 < x1 or y2 < y1:
+        box = enclosing(box)
+        labels.note(labels.path, f"{place} has a negative width or height; read as drawn from its far corner")
+    mask: Mask | None = None
+    try:
+        if entry.get("segmentation"):
+            mask = read_mask(entry["segmentation"])
+    except (ValueError, TypeError, KeyError, OverflowError) as error:
+        labels.note(labels.path, f"{place} has a mask that cannot be read ({error}); its box is kept")
+    return Annotation(
+        box,
+        category,
+        crowd=crowd or flag(entry.get("ignore")),
+        difficult=flag(entry.get("difficult")),
+        area=area if 0 < area < math.inf else None,
+        mask=mask,
+        entry=index,
+    )
+
+
+def _box(entry: _Entry) -> Box:
+    """Return an annotation's corners, from its mask if it has no `bbox` or an empty one."""
     bbox, mask = entry.get("bbox"), entry.get("segmentation")
-    if not bbox:
-        return _mask_box(mask or [])
+    is_rotated = isinstance(bbox, list) and len(bbox) == 5
+    if not bbox or (is_rotated and mask):
+        return _mask_box(mask)
+    if is_rotated:  # whose angle may be in degrees or radians, and whose x and y may be a corner or the centre
+        raise ValueError("bbox has five numbers, as rotated boxes do. Give upright boxes, or outlines as segmentation")
     if not isinstance(bbox, list) or len(bbox) != 4:
         raise ValueError("bbox is not the four numbers x, y, width, height")
+
     x, y, width, height = [math.nan if value is None else float(value) for value in bbox]
-    mode = id_text(entry["bbox_mode"]).rpartition(".")[2] if "bbox_mode" in entry else "1"  # Detectron2's
-    if mode in ("0", "XYXY_ABS"):
+    if "bbox_mode" in entry and _has_corners(entry["bbox_mode"]):
         width, height = width - x, height - y
-    elif mode not in ("1", "XYWH_ABS", "None"):
-        raise ValueError(f"its bbox_mode is {mode}, and only 0 and 1 are read")
     if mask and not (width or height):
         return _mask_box(mask)
-    box = (x, y, round(x + width, 6), round(y + height, 6))
+    box = x, y, round(x + width, 6), round(y + height, 6)
     if not mask and "attributes" in entry:
         box = rotated_box(box, stated_rotation(entry["attributes"]))
-    if (corners := entry.get("corners")) and len(corners) == 4:  # a snapshot's, unless bbox was edited since
+
+    corners = entry.get("corners")  # a run's own lists keep the exact numbers here
+    if corners and len(corners) == 4:
         exact = enclosing(corners)
-        return exact if math.dist(exact, box) < 1e-5 else box
+        if math.dist(exact, box) < 1e-5:  # or else bbox was edited since
+            return exact
     return box
 
 
+def _has_corners(bbox_mode: object) -> bool:
+    """Whether Detectron2's `BoxMode`, as a number or by name, means two corners instead of a corner and a size."""
+    mode = id_text(bbox_mode).rpartition(".")[2]
+    if mode not in ("0", "XYXY_ABS", "1", "XYWH_ABS", "None"):
+        raise ValueError(f"its bbox_mode is {mode}, and only 0 and 1 are read")
+    return mode in ("0", "XYXY_ABS")
+
+
 def _mask_box(mask: Any) -> Box:
-    if not isinstance(mask, dict):
-        return enclosing(value for part in mask for value in (part if isinstance(part, list) else [part]))
-    runs = Runs.of(mask)
-    return enclosing(runs.bounds(runs.height, runs.width))
+    if isinstance(mask, dict):
+        runs = Runs.of(mask)
+        return enclosing(runs.bounds(runs.height, runs.width))
+    outlines = (part if isinstance(part, list) else [part] for part in mask)  # a lone outline may lack its brackets
+    return enclosing(value for outline in outlines for value in outline)
+
+
+def _keep_latest_labelling(labels: Labels) -> None:
+    """Label Studio lists an image once for each person's labelling of it, and the latest comes first."""
+    latest: dict[str, Record] = {}
+    for record in labels.records:
+        latest.setdefault(record.name, record)
+    repeats = [record for record in labels.records if latest[record.name] is not record]
+    if repeats:
+        message = f"labellings of images that have a later one are left out: {len(repeats):,}, such as of"
+        labels.note(labels.path, f"{message} {repeats[0].name}")
+    labels.records = list(latest.values())
+
+
+def _state_upright_sizes(labels: Labels) -> None:
+    """Label Studio states a photo's size before its EXIF rotation, although its boxes are on the upright image."""
+    for record in labels.records:
+        try:
+            header = read_header(record.file) if record.file else None
+        except UnreadableImage:  # which is reported when the images are checked
+            continue
+        if header and header.orientation != 1 and record.size == (header.height, header.width):
+            record.size = header.width, header.height
+
+
+def _mark_fractions(labels: Labels) -> None:
+    labeled = [record for record in labels.records if record.annotations]
+    if labeled and are_fractions(annotation.box for record in labeled for _, annotation in record.annotations):
+        labels.note(labels.path, "every box is under a pixel and looks normalised; read as fractions of the image")
+        for record in labeled:
+            record.relative = True
+            record.annotations = [(place, replace(annotation, area=None)) for place, annotation in record.annotations]

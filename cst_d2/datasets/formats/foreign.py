@@ -18,14 +18,14 @@ _BY_SUFFIX = {
     ".ods": "an OpenDocument spreadsheet",
 }
 _BY_CONTENT = {
-    "the format of VIA, the VGG Image Annotator": rb'"_via_|shape_attributes',
-    "MegaDetector's format": rb'"detection_categories"\s*:',
+    "VIA (the VGG Image Annotator)": rb'"_via_|shape_attributes',
+    "MegaDetector": rb'"detection_categories"\s*:',
     "GeoJSON": rb'"type"\s*:\s*"Feature(Collection)?"',
-    "Supervisely's format": rb'"classTitle"\s*:',
-    "Labelbox's format": rb'"data_row"\s*:|"Labeled Data"\s*:',
-    "Datumaro's format": rb'"label_id"\s*:',
-    "Create ML's format": rb'"coordinates"\s*:\s*\{',
-    "the format of Scalabel and BDD100K": rb'"box2d"\s*:',
+    "Supervisely": rb'"classTitle"\s*:',
+    "Labelbox": rb'"data_row"\s*:|"Labeled Data"\s*:',
+    "Datumaro": rb'"label_id"\s*:',
+    "Create ML": rb'"coordinates"\s*:\s*\{',
+    "Scalabel": rb'"box2d"\s*:',
 }
 _TEXT_SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv")
 
@@ -38,3 +38,8 @@ def foreign_format(file: Path) -> str | None:
     if suffix not in _TEXT_SUFFIXES:
         return _BY_SUFFIX.get(suffix)
     return next((name for name, sign in _BY_CONTENT.items() if looks_like(file, sign)), None)
+
+
+def refusal(file: Path, format_name: str) -> str:
+    """Return the message that refuses a file in a foreign format, with the way out."""
+    return f"{file} is in a format that is not read: {format_name}. {CONVERT}"

@@ -1,55 +1,73 @@
-"""LabelMe JSON."""
+"""Reads LabelMe's JSON, which has one file for each image."""
 
 import math
 from pathlib import Path
 from typing import Any
 
+from cst_d2.datasets.formats.finder import Finder
 from cst_d2.datasets.formats.sidecars import attach_images
-from cst_d2.datasets.labels import Files, Labels, Record, looks_like, read_json, stated_size
+from cst_d2.datasets.labels import Files, Labels, Record
+from cst_d2.datasets.parsers import looks_like, read_json, stated_size
 from cst_d2.datasets.paths import walk
-from cst_d2.datasets.shapes import Shape, as_objects, ellipse, enclosing
+from cst_d2.datasets.shapes import Box, Shape, as_objects, ellipse, enclosing
 
-SIGN = rb'"shapes"\s*:'
+_SIGN = rb'"shapes"\s*:'
 _WITHOUT_AREA = ("point", "points", "line", "linestrip")
-_RESERVED = ("__ignore__", "_background_")
+_RESERVED_LABELS = ("__ignore__", "_background_")
 
 
 def find(path: Path, files: Files) -> list[Path]:
-    jsons = files[".json"] if path.is_dir() and len(files[".json"]) > len(files[".xml"]) else []
-    return [path] if any(looks_like(file, SIGN) for file in jsons) else []
+    """Return the folder if it holds LabelMe files, and more JSON files than XML files."""
+    is_mostly_json = path.is_dir() and len(files[".json"]) > len(files[".xml"])
+    return [path] if is_mostly_json and any(looks_like(file, _SIGN) for file in files[".json"]) else []
 
 
-def read(root: Path, images: Path | None) -> Labels:
-    labels, embedded = Labels(root), []
+def read(root: Path, finder: Finder) -> Labels:
+    """Read the LabelMe files at any depth in a folder, and find their images."""
+    labels = Labels(root)
+    with_embedded_picture = []
     for file in sorted(walk(root, {".json"}), key=str):
         with labels.skipping(file):
-            if isinstance(content := read_json(file), dict) and "shapes" in content:
-                labels.records.append(record := _record(file, content, labels))
-                embedded += [record] * bool(content.get("imageData"))
+            content = read_json(file)
+            if isinstance(content, dict) and "shapes" in content:
+                record = _read_file(labels, file, content)
+                labels.records.append(record)
+                if content.get("imageData"):
+                    with_embedded_picture.append(record)
     labels.reorder(sorted(labels.classes))
-    attach_images(labels, images)
-    for record in embedded:
+    attach_images(labels, finder)
+    for record in with_embedded_picture:
         if record.file is None:
             record.note("has its picture only in imageData, and embedded pictures are not read; save it as a file")
     return labels
 
 
-def _record(file: Path, content: dict[str, Any], labels: Labels) -> Record:
+def _read_file(labels: Labels, file: Path, content: dict[str, Any]) -> Record:
     size = stated_size(content.get("imageWidth"), content.get("imageHeight"))
-    record, shapes = Record(file, str(content.get("imagePath") or "").strip(), size=size), []
+    record = Record(file, str(content.get("imagePath") or "").strip(), size=size)
+    shapes = []
     for number, shape in enumerate(content["shapes"] or [], start=1):
-        with labels.skipping(file, place := f"shape {number}", record):
-            if (kind := (shape.get("shape_type") or "polygon").strip().lower()) in _WITHOUT_AREA:
+        place = f"shape {number}"
+        with labels.skipping(file, place, record):
+            kind = (shape.get("shape_type") or "polygon").strip().lower()
+            if kind in _WITHOUT_AREA:
                 record.note(f"{place} is a {kind}, which has no box; left out")
-            elif (name := str(shape["label"]).strip().lower()) in _RESERVED:
+                continue
+            name = str(shape["label"]).strip().lower()
+            if name in _RESERVED_LABELS:
                 record.note(f"{place} has LabelMe's reserved label {name}, which is no class; left out")
-            else:
-                points = [float(value) for x, y in shape["points"] for value in (x, y)]
-                box, outline = enclosing(points), points if kind == "polygon" else []
-                if kind == "circle":
-                    radius = math.dist(points[:2], points[2:4])
-                    box, outline = ellipse(points[0], points[1], radius, radius)
-                group = None if kind == "rectangle" else shape.get("group_id")
-                shapes.append(Shape(place, labels.category(shape["label"]), box, outline, group))
+                continue
+            box, outline = _geometry(kind, shape["points"])
+            group = None if kind == "rectangle" else shape.get("group_id")
+            shapes.append(Shape(place, labels.category(shape["label"]), box, outline, group))
     record.annotations = as_objects(shapes)
     return record
+
+
+def _geometry(kind: str, points: list[Any]) -> tuple[Box, list[float]]:
+    """Return a shape's box, and its outline if it has one."""
+    coordinates = [float(value) for x, y in points for value in (x, y)]
+    if kind == "circle":  # its centre, and a point on it
+        radius = math.dist(coordinates[:2], coordinates[2:4])
+        return ellipse(coordinates[0], coordinates[1], radius, radius)
+    return enclosing(coordinates), coordinates if kind == "polygon" else []

@@ -1,69 +1,94 @@
-"""Pascal VOC XML."""
+"""Reads Pascal VOC's XML, which has one file for each image."""
 
 import math
 from pathlib import Path
 from xml.etree.ElementTree import Element
 
+from cst_d2.datasets.formats.finder import Finder
 from cst_d2.datasets.formats.sidecars import attach_images
-from cst_d2.datasets.labels import Files, Labels, Record, flag, looks_like, read_lines, read_xml, stated_size
+from cst_d2.datasets.labels import Files, Labels, Record
+from cst_d2.datasets.parsers import flag, looks_like, read_lines, read_xml, stated_size
 from cst_d2.datasets.paths import descend, walk
 from cst_d2.datasets.review import UNREVIEWED
-from cst_d2.datasets.shapes import Box, enclosing, rotated_box, stated_rotation
+from cst_d2.datasets.shapes import Box, centred_box, enclosing, rotated_box, stated_rotation
 from cst_d2.structures.dataset import Annotation
 from cst_d2.utils.errors import UserError
 
-SIGN = rb"<(\w+:)?annotation[\s>]"
+_SIGN = rb"<(\w+:)?annotation[\s>]"
 
 
 def find(path: Path, files: Files) -> list[Path]:
-    return [path] if path.is_dir() and any(looks_like(file, SIGN) for file in files[".xml"]) else []
+    """Return the folder if it holds Pascal VOC files."""
+    return [path] if path.is_dir() and any(looks_like(file, _SIGN) for file in files[".xml"]) else []
 
 
-def read(root: Path, images: Path | None) -> Labels:
+def read(root: Path, finder: Finder) -> Labels:
+    """Read the VOC files at any depth in a folder's `Annotations/`, or else in the folder, and find their images."""
     labels = Labels(root)
-    folder = annotations if (annotations := descend(root, "Annotations")).is_dir() else root
+    annotations_folder = descend(root, "Annotations")
+    folder = annotations_folder if annotations_folder.is_dir() else root
     for file in sorted(walk(folder, {".xml"}), key=str):
         with labels.skipping(file):
-            if (element := read_xml(file)).tag == "annotation":
+            element = read_xml(file)
+            if element.tag == "annotation":
                 # VOC counts pixels from 1, but CVAT, Label Studio and LabelImg write the same corners as in their
                 # other formats. Only Roboflow adds 1, to all four.
-                offset = int(element.findtext("source/database", "").strip().lower().startswith("roboflow"))
-                labels.records.append(parse(file, element, labels, offset))
+                is_roboflow = element.findtext("source/database", "").strip().lower().startswith("roboflow")
+                labels.records.append(parse(file, element, labels, offset=1 if is_roboflow else 0))
     if not labels.records and not labels.errors:
         raise UserError(f"{root} has no Pascal VOC file: none of its XML files starts with <annotation>.")
     labels.reorder(sorted(labels.classes))
-    if (listed := root / "labelmap.txt").is_file() and any(
-        line.startswith(f"{UNREVIEWED}:") for line in read_lines(listed)
-    ):
-        labels.category(UNREVIEWED)  # as CVAT's COCO and YOLO exports list it, by which untouched boxes are looked for
-    attach_images(labels, images)
+
+    label_map = root / "labelmap.txt"  # CVAT's
+    if label_map.is_file():
+        labels.used.add(label_map)
+        if any(line.startswith(f"{UNREVIEWED}:") for line in read_lines(label_map)):
+            labels.category(UNREVIEWED)  # as in CVAT's COCO and YOLO exports: the sign that a model's boxes may remain
+    attach_images(labels, finder)
     return labels
 
 
 def parse(file: Path, root: Element, labels: Labels, offset: int = 0) -> Record:
-    """One file's objects, with `offset` taken off each corner. Their classes are added to `labels`."""
+    """Return the objects in one VOC file, as a record without its image.
+
+    Args:
+        file: The label file.
+        root: Its content, as `read_xml` gives it.
+        labels: The data set, which gets any new class and any error.
+        offset: What is taken off each coordinate.
+    """
     size = stated_size(root.findtext("size/width"), root.findtext("size/height"))
     record = Record(file, root.findtext("filename", "").strip(), size=size)
-    for number, node in enumerate(root.findall("object"), start=1):
-        with labels.skipping(file, place := f"object {number}", record):
-            box, difficult = enclosing(value - offset for value in _box(node)), flag(node.findtext("difficult"))
-            record.annotations.append(
-                (place, Annotation(box, labels.category(node.findtext("name")), False, difficult))
-            )
+    for number, node in enumerate(root.iterfind("object"), start=1):
+        place = f"object {number}"
+        with labels.skipping(file, place, record):
+            box = enclosing(value - offset for value in _box(node))
+            category = labels.category(node.findtext("name"))
+            record.annotations.append((place, Annotation(box, category, difficult=flag(node.findtext("difficult")))))
     return record
 
 
 def _box(node: Element) -> Box:
-    if values := {child.tag: child.text or "" for child in node.findall("robndbox/*")}:  # roLabelImg's
-        x, y, width, height, angle = (float(values[key]) for key in ("cx", "cy", "w", "h", "angle"))
-        return rotated_box((x - width / 2, y - height / 2, x + width / 2, y + height / 2), math.degrees(angle))
-    corners = {child.tag: child.text or "" for child in node.findall("bndbox/*")}
-    if not corners and (points := [each for each in node.iterfind("polygon//*") if each.tag[0] in "xy"]):
-        axes = ([point.text for point in points if point.tag[0] == axis] for axis in "xy")
-        return enclosing(value for point in zip(*axes, strict=True) for value in point)
+    """Return the upright box of an object that is a box, a rotated box or a polygon."""
+    rotated = _child_texts(node, "robndbox")  # roLabelImg's
+    if rotated:
+        x, y, width, height, radians = (float(rotated[key]) for key in ("cx", "cy", "w", "h", "angle"))
+        return rotated_box(centred_box(x, y, width, height), math.degrees(radians))
+
+    corners = _child_texts(node, "bndbox")
+    if not corners:
+        xs = [child.text for child in node.iterfind("polygon//*") if child.tag.startswith("x")]
+        ys = [child.text for child in node.iterfind("polygon//*") if child.tag.startswith("y")]
+        if xs or ys:
+            return enclosing(value for point in zip(xs, ys, strict=True) for value in point)
+
     attributes = {  # CVAT's
-        each.findtext("name", "").strip().lower(): each.findtext("value")
-        for each in node.findall("attributes/attribute")
+        attribute.findtext("name", "").strip().lower(): attribute.findtext("value")
+        for attribute in node.iterfind("attributes/attribute")
     }
     box = enclosing(corners[key] for key in ("xmin", "ymin", "xmax", "ymax"))
     return rotated_box(box, stated_rotation(attributes))
+
+
+def _child_texts(node: Element, tag: str) -> dict[str, str]:
+    return {child.tag: child.text or "" for child in node.iterfind(f"{tag}/*")}

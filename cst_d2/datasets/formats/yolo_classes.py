@@ -1,97 +1,124 @@
-"""Which class a number in a YOLO row stands for: by the data.yaml, or by the nearest list of names."""
+"""Tells which class a number in a YOLO row stands for, by the data.yaml or by the nearest list of names."""
 
 from collections import defaultdict
 from functools import cache
 from pathlib import Path
 
-from cst_d2.datasets.labels import Labels, class_name, read_lines
+from cst_d2.datasets.labels import Labels
+from cst_d2.datasets.parsers import class_name, read_lines
 from cst_d2.datasets.paths import folded
 from cst_d2.utils.errors import UserError
 
 LIST_SUFFIXES = (".txt", ".names", ".labels")
-_USUAL = ("classes.txt", "obj.names", "_darknet.labels")
+
+_USUAL_NAMES = ("classes.txt", "obj.names", "_darknet.labels")
 
 
 def is_class_list(file: Path) -> bool:
-    return file.name.lower() in _USUAL or file.suffix.lower() == ".names"
+    """Test whether a file is named like a list of classes."""
+    return file.name.lower() in _USUAL_NAMES or file.suffix.lower() == ".names"
 
 
 def class_lists(folder: Path) -> list[Path]:
-    """Those directly in a folder. Darknet keeps coco.names and others beside the user's obj.names."""
+    """Return the class lists directly in a folder. Darknet keeps `coco.names` beside `obj.names`, which then wins."""
     files = sorted(file for file in folder.glob("[!.]*") if is_class_list(file) and listed_names(file))
-    return [file for file in files if file.name.lower() in _USUAL] or files
+    return [file for file in files if file.name.lower() in _USUAL_NAMES] or files
 
 
 def listed_names(file: Path) -> list[str]:
+    """Return the classes in a list, without its blank lines and comments."""
     return [class_name(line) for line in _lines(file) if line]
 
 
 def _lines(file: Path) -> list[str]:
-    """A comment counts as a blank line. A class may still be called # or #1."""
+    """Return a list's lines with each comment as a blank one. A class may still be called # or #1."""
     return ["" if line.startswith("# ") else line for line in read_lines(file)]
 
 
 def number_classes(
-    labels: Labels, numbers: dict[Path, set[int]], root: Path, stated: list[str] | None, default: Path | None
+    labels: Labels,
+    used_numbers: dict[Path, set[int]],
+    root: Path,
+    stated_names: list[str] | None,
+    default_list: Path | None,
 ) -> dict[Path, list[int]]:
-    """Sets the classes. Returns, for each folder of label files, the position of the class that each number means.
+    """Set the classes of a YOLO data set, and tell what the class numbers mean in each of its folders.
 
-    `numbers` has the class numbers that each folder's rows use, and `stated` the names in the data.yaml. `default`
-    is the list for folders that have none of their own, in or above them up to `root`.
+    Args:
+        labels: The data set.
+        used_numbers: The class numbers in the rows of each folder of label files.
+        root: Class lists count in a folder of label files and above it, up to this folder.
+        stated_names: The classes in the data.yaml, if it has any. They rule, and the lists must agree with them.
+        default_list: The list for the folders that have none in or above them.
+
+    Returns:
+        For each folder, the position in `labels.classes` of each class number.
+
+    Raises:
+        UserError: If two lists apply to the same rows and contradict each other.
     """
 
     @cache
     def lists_over(folder: Path) -> list[Path]:
+        """The nearest first."""
         return class_lists(folder) + (lists_over(folder.parent) if root in folder.parents else [])
 
-    nearest = {folder: next(iter(lists_over(folder)), default) for folder in numbers}
-    uses: dict[Path, set[int]] = defaultdict(set, {default: set()} if default else {})
-    for folder, used in numbers.items():
-        for file in {*lists_over(folder), nearest[folder] or labels.path} - {labels.path}:
-            uses[file] |= used
-    labels.used |= uses.keys()
-    if stated is not None:
-        for file in uses:
-            if file.name.lower() in _USUAL and _difference(stated, _lines(file)):
-                _require_agreement(labels, labels.path, stated, file, listed_names(file))
-        return dict.fromkeys(numbers, labels.declare(stated, labels.path))
+    default_lists = [default_list] if default_list else []
+    numbers_by_list: dict[Path, set[int]] = defaultdict(set, {file: set() for file in default_lists})
+    for folder, numbers in used_numbers.items():
+        for file in lists_over(folder) or default_lists:
+            numbers_by_list[file] |= numbers
+    labels.used.update(numbers_by_list)
 
-    names = {file: _numbered(file, used, labels) for file, used in uses.items()}
-    ruling = {file for file in nearest.values() if file}
-    first = default if default and (default in ruling or not ruling) else min(ruling)
+    if stated_names is not None:
+        for file in numbers_by_list:
+            if file.name.lower() in _USUAL_NAMES and _differing_numbers(stated_names, _lines(file)):
+                _require_agreement(labels, labels.path, stated_names, file, listed_names(file))
+        return dict.fromkeys(used_numbers, labels.declare(stated_names, labels.path))
+
+    names = {file: _numbered_names(labels, file, numbers) for file, numbers in numbers_by_list.items()}
+    nearest_list = {folder: (lists_over(folder) or default_lists)[0] for folder in used_numbers}
+    ruling_lists = sorted(set(nearest_list.values())) or default_lists
+    main_list = default_list if default_list and default_list in ruling_lists else ruling_lists[0]
     for file in sorted(names):
-        if file not in ruling:  # then both lists claim the same rows
-            _require_agreement(labels, first, names[first], file, names[file])
-        elif _difference(names[first], names[file]):
-            labels.note(file, f"lists the classes differently from {first}; rows follow the list beside them")
-    labels.declare(names[first], first)
-    positions = {file: list(map(labels.category, names[file])) for file in sorted(ruling)}
-    return {folder: positions[file or first] for folder, file in nearest.items()}
+        if file not in ruling_lists:  # so it claims rows that a nearer list claims too
+            _require_agreement(labels, main_list, names[main_list], file, names[file])
+        elif _differing_numbers(names[main_list], names[file]):
+            labels.note(file, f"lists the classes differently from {main_list}; rows follow the list beside them")
+    labels.declare(names[main_list], main_list)
+    positions = {file: [labels.category(name) for name in names[file]] for file in ruling_lists}
+    return {folder: positions[file] for folder, file in nearest_list.items()}
 
 
-def _numbered(file: Path, used: set[int], labels: Labels) -> list[str]:
-    """A blank line is no class, unless the rows' numbers show that the labelling tool counted it."""
+def _numbered_names(labels: Labels, file: Path, used_numbers: set[int]) -> list[str]:
+    """Return a list's classes. A blank line is none, unless the rows' numbers show that the tool counted it."""
     lines, names = _lines(file), listed_names(file)
-    last = max((number for number, line in enumerate(lines) if line), default=0)
-    blanks = {number for number in range(last) if not lines[number]}
-    if blanks and not blanks & used and max(used, default=0) > min(blanks):
-        if len(names) <= max(used) <= last:
-            return [class_name(line or f"class {number}") for number, line in enumerate(lines[: last + 1])]
-        labels.note(file, f"line {min(blanks) + 1} is blank, and is not counted as a class")
+    last_line = max((number for number, line in enumerate(lines) if line), default=0)
+    blank_lines = [number for number in range(last_line) if not lines[number]]
+    highest = max(used_numbers, default=0)
+    if not blank_lines or highest <= blank_lines[0] or not used_numbers.isdisjoint(blank_lines):
+        return names
+    if len(names) <= highest <= last_line:
+        return [class_name(line or f"class {number}") for number, line in enumerate(lines[: last_line + 1])]
+    labels.note(file, f"line {blank_lines[0] + 1} is blank, and is not counted as a class")
     return names
 
 
-def _difference(first: list[str], second: list[str]) -> list[int]:
-    """The class numbers that have two names. A list that only goes on further agrees with the other."""
-    return [at for at, (a, b) in enumerate(zip(first, second, strict=False)) if a and b and folded(a) != folded(b)]
+def _differing_numbers(first: list[str], second: list[str]) -> list[int]:
+    """Return the class numbers that have two names. A list that only goes on further agrees with the other."""
+    pairs = enumerate(zip(first, second, strict=False))
+    return [number for number, (one, other) in pairs if one and other and folded(one) != folded(other)]
 
 
 def _require_agreement(labels: Labels, ruling: Path, names: list[str], other: Path, other_names: list[str]) -> None:
-    """Stops if the lists number a class differently, or share no class. Otherwise a class was merely renamed."""
-    if not (numbers := _difference(names, other_names)):
+    """Stop if two lists number a class differently, or share no class. Otherwise a class was merely renamed."""
+    numbers = _differing_numbers(names, other_names)
+    if not numbers:
         return
-    at, own, others = numbers[0], [*map(folded, names)], [*map(folded, other_names)]
-    both = f"{names[at]} in {ruling}, but {other_names[at]} in {other}"
-    if any(own[each] in others or others[each] in own for each in numbers) or not {*own} & {*others}:
-        raise UserError(f"Class {at} is {both}. Correct or delete the wrong list.")
-    labels.note(other, f"class {at} is {both}; the first name is used")
+    first = numbers[0]
+    difference = f"{names[first]} in {ruling}, but {other_names[first]} in {other}"
+    keys, other_keys = [folded(name) for name in names], [folded(name) for name in other_names]
+    is_reordered = any(keys[number] in other_keys or other_keys[number] in keys for number in numbers)
+    if is_reordered or set(keys).isdisjoint(other_keys):
+        raise UserError(f"Class {first} is {difference}. Correct or delete the wrong list.")
+    labels.note(other, f"class {first} is {difference}; the first name is used")

@@ -1,4 +1,4 @@
-"""Pairing images with their YOLO label files."""
+"""Pairs images with their YOLO label files."""
 
 import os
 from collections import defaultdict
@@ -6,99 +6,151 @@ from functools import cache
 from itertools import groupby
 from pathlib import Path
 
-from cst_d2.datasets.finder import Finder, only_one
+from cst_d2.datasets.formats.finder import Finder, only_one
 from cst_d2.datasets.formats.yolo_classes import is_class_list
 from cst_d2.datasets.formats.yolo_rows import SIGN
-from cst_d2.datasets.labels import Labels, Record, looks_like, read_lines
+from cst_d2.datasets.labels import Labels, Record
+from cst_d2.datasets.parsers import looks_like, read_lines
 from cst_d2.datasets.paths import IMAGE_LIKE, UNSUPPORTED, descend, folded, parts, suffix_of, walk
 from cst_d2.media.images import IMAGE_SUFFIXES
 from cst_d2.structures.dataset import Problem
 from cst_d2.utils.errors import UserError
 
 
-def label_folder(folder: Path) -> Path:
-    """YOLO's rule: the last `images` in the path becomes `labels`, or DOTA's `labelTxt`."""
-    if not (above := next((each for each in (folder, *folder.parents) if each.name.lower() == "images"), None)):
-        return folder
-    usual, dota = (descend(above.parent, name, *folder.relative_to(above).parts) for name in ("labels", "labelTxt"))
-    return dota if os.path.isdir(dota) and not os.path.isdir(usual) else usual  # noqa: PTH112
+def label_folder(image_folder: Path) -> Path:
+    """Apply YOLO's rule: the last `images` in the path becomes `labels`, or DOTA's `labelTxt` if only that exists."""
+    images = next((above for above in (image_folder, *image_folder.parents) if above.name.lower() == "images"), None)
+    if images is None:
+        return image_folder
+    below = image_folder.relative_to(images).parts
+    usual = descend(images.parent, "labels", *below)
+    dota = descend(images.parent, "labelTxt", *below)
+    return dota if dota.is_dir() and not usual.is_dir() else usual
 
 
-def folder_records(labels: Labels, folder: Path, root: Path, images: Path | None) -> list[Record]:
-    """Of the images in `folder`, and of the label files that belong to it but have no image there."""
-    found = sorted(walk(folder, IMAGE_LIKE), key=str)
-    files = [file for file in found if file.suffix.lower() in IMAGE_SUFFIXES]
-    labels.leave_out({*found} - {*files}, UNSUPPORTED)
-    records, texts = _paired(labels, files, root), label_folder(folder)
+def folder_records(labels: Labels, folder: Path, root: Path, finder: Finder) -> list[Record]:
+    """Return a record without boxes for each image in a folder, and for each of its label files that has no image.
+
+    Args:
+        labels: The data set, which gets the problems.
+        folder: The images, at any depth.
+        root: The folder in which the data set's paths start.
+        finder: Looks for the images elsewhere, if `folder` has none at all.
+    """
+    image_like = sorted(walk(folder, IMAGE_LIKE), key=str)
+    images = [file for file in image_like if suffix_of(file.name) in IMAGE_SUFFIXES]
+    labels.leave_out(set(image_like) - set(images), UNSUPPORTED)
+    records = _paired(labels, images, root)
+
+    text_folder = label_folder(folder)
     orphans = [
-        source
-        for source in sorted(walk(texts, {".txt"}), key=str)
-        if source not in labels.used and not is_class_list(source) and _has_rows(source, texts != folder)
+        file
+        for file in sorted(walk(text_folder, {".txt"}), key=str)
+        if file not in labels.used and _is_label_file(file, among_label_files=text_folder != folder)
     ]
-    start = root if texts.is_relative_to(root) else texts
-    names = [f"{source.relative_to(start).with_suffix('')}.jpg" for source in orphans]
-    found_elsewhere = Finder(any_suffix=True).locate(names, [], None if files else images)
-    for source, file in zip(orphans, found_elsewhere, strict=True):
-        records.append(Record(source, source.relative_to(texts).with_suffix("").as_posix(), file, relative=True))
+    files: list[Path | None] = [None] * len(orphans)
+    if not images:
+        start = root if text_folder.is_relative_to(root) else text_folder
+        files = finder.locate(
+            [str(file.relative_to(start).with_suffix(".jpg")) for file in orphans], [], any_suffix=True
+        )
+    for orphan, file in zip(orphans, files, strict=True):
+        name = orphan.relative_to(text_folder).with_suffix("").as_posix()
+        records.append(Record(orphan, name, file, relative=True))
     return records
 
 
-def listed_records(labels: Labels, names: list[str], listing: Path, root: Path, images: Path | None) -> list[Record]:
-    """Of the images that the file `listing` names."""
-    finder, names = Finder(), list(dict.fromkeys(filter(None, names)))
-    files = finder.locate(names, [listing.parent, root], None)
+def listed_records(labels: Labels, names: list[str], list_file: Path, root: Path, finder: Finder) -> list[Record]:
+    """Return a record without boxes for each image that a list names.
+
+    Args:
+        labels: The data set, which gets the problems.
+        names: The paths in the list.
+        list_file: The list. Its paths start beside it or in `root`.
+        root: The folder in which the data set's paths start.
+        finder: Looks for the images that are in neither place.
+    """
+    names = list(dict.fromkeys(filter(None, names)))
+    files = Finder().locate(names, [list_file.parent, root])
     records = _paired(labels, list(dict.fromkeys(filter(None, files))), root)
-    lost = [name for name, file in zip(names, files, strict=True) if file is None]
-    for name, file in zip(lost, finder.locate(lost, [], images), strict=True):
-        *steps, base = parts(name) or [name]
-        folders = (label_folder(descend(root, *steps[start:])) for start in range(max(1, len(steps))))
-        sources = (folder / f"{Path(base).stem}.txt" for folder in folders)
-        source = next(filter(os.path.isfile, sources), file or listing)
-        if source == listing:
-            labels.note(listing, f"the image {name} was not found; left out")
-        else:
+    lost_names = [name for name, file in zip(names, files, strict=True) if file is None]
+    for name, file in zip(lost_names, finder.locate(lost_names, []), strict=True):
+        source = _label_file_of_name(name, root) or file
+        if source:
             records.append(Record(source, name, file, relative=True))
-    return records
-
-
-def _has_rows(file: Path, among_labels: bool) -> bool:
-    """Unlike notes and lists of images. In a folder of label files, an empty one stands for a background image."""
-    return looks_like(file, SIGN) or (among_labels and not looks_like(file, rb"\S"))
-
-
-def _label_files(labels: Labels, files: list[Path], root: Path) -> dict[Path, Path | None]:
-    """The label file of each image: by YOLO's rule, else under labels/ as the image is under `root`, else beside it."""
-    own, texts, pairs = descend(root, "labels"), cache(_texts), {}
-    for folder, images in groupby(files, lambda file: file.parent):
-        mirror = [descend(own, *folder.relative_to(root).parts)] if folder.is_relative_to(root) else []
-        places = [texts(place) for place in dict.fromkeys((label_folder(folder), *mirror, folder))]
-        for file in images:
-            keys = file.stem, f"/{folded(file.stem)}"
-            found = (place[key] for key in keys for place in places if key in place)
-            pairs[file] = source = next(found, None)
-            if source and (beside := texts(folder).get(keys[0], source)) != source:
-                if read_lines(beside) != read_lines(source):
-                    raise UserError(f"{file} has two label files that differ: {source} and {beside}. Delete one.")
-                labels.used.add(beside)
-    return pairs
-
-
-def _texts(folder: Path) -> dict[str, Path]:
-    """By their stem, and by a slash and their stem in any letter case. No stem has a slash, so none is hidden."""
-    names = sorted(os.listdir(folder)) if os.path.isdir(folder) else []  # noqa: PTH112, PTH208
-    files = {name[:-4]: folder / name for name in names if suffix_of(name) == ".txt"}
-    return {f"/{folded(stem)}": file for stem, file in files.items()} | files
-
-
-def _paired(labels: Labels, files: list[Path], root: Path) -> list[Record]:
-    pairs, claims, records = _label_files(labels, files, root), defaultdict(list), []
-    for file, source in pairs.items():
-        claims[source].append(file)
-    labels.used |= {source for source in claims if source}
-    for file, source in pairs.items():
-        if source and only_one(claims[source]) != file:
-            message = f"{source.name} could belong to this image or to another of the same name; left out"
-            labels.problems.append(Problem(str(file), message, (str(file),)))
         else:
-            records.append(Record(source or file, str(file), file, relative=True))
+            labels.note(list_file, f"the image {name} was not found; left out")
     return records
+
+
+def _label_file_of_name(name: str, root: Path) -> Path | None:
+    """Return the label file of an image that is not where its path says, trying ever less of the path's start."""
+    *steps, file_name = parts(name) or [name]
+    for start in range(max(1, len(steps))):
+        candidate = label_folder(descend(root, *steps[start:])) / f"{Path(file_name).stem}.txt"
+        if candidate.is_file():
+            return candidate
+    return None
+
+
+def _is_label_file(file: Path, *, among_label_files: bool) -> bool:
+    """Unlike notes and lists. In a folder that is only for label files, an empty one stands for a background image."""
+    if is_class_list(file):
+        return False
+    return looks_like(file, SIGN) or (among_label_files and not looks_like(file, rb"\S"))
+
+
+def _paired(labels: Labels, images: list[Path], root: Path) -> list[Record]:
+    """Return a record for each image, less those that share a label file, as `a.jpg` and `a.png` do."""
+    sources = _label_files(labels, images, root)
+    claimants: dict[Path, list[Path]] = defaultdict(list)
+    for image, source in sources.items():
+        if source:
+            claimants[source].append(image)
+    labels.used.update(claimants)
+
+    records = []
+    for image, source in sources.items():
+        if source and only_one(claimants[source]) != image:
+            message = f"{source.name} could belong to this image or to another of the same name; left out"
+            labels.problems.append(Problem(str(image), message, (str(image),)))
+        else:
+            records.append(Record(source or image, str(image), image, relative=True))
+    return records
+
+
+class _TextFiles:
+    """The text files directly in a folder."""
+
+    def __init__(self, folder: Path) -> None:
+        names = sorted(os.listdir(folder)) if folder.is_dir() else []  # noqa: PTH208  (faster)
+        self.by_stem = {name[:-4]: folder / name for name in names if suffix_of(name) == ".txt"}
+        self.by_folded_stem = {folded(stem): file for stem, file in self.by_stem.items()}
+
+
+def _label_files(labels: Labels, images: list[Path], root: Path) -> dict[Path, Path | None]:
+    """Find each image's label file: by YOLO's rule, else at the image's own path under `labels/`, else beside it."""
+    text_files = cache(_TextFiles)
+    sources = {}
+    for folder, own_images in groupby(images, lambda image: image.parent):
+        places = [label_folder(folder)]
+        if folder.is_relative_to(root):
+            places.append(descend(root, "labels", *folder.relative_to(root).parts))
+        listings = [text_files(place) for place in (*places, folder)]
+
+        for image in own_images:
+            source = _first_with_stem(listings, image.stem)
+            beside = text_files(folder).by_stem.get(image.stem)
+            if source and beside and beside != source:
+                if read_lines(beside) != read_lines(source):
+                    raise UserError(f"{image} has two label files that differ: {source} and {beside}. Delete one.")
+                labels.used.add(beside)
+            sources[image] = source
+    return sources
+
+
+def _first_with_stem(listings: list[_TextFiles], stem: str) -> Path | None:
+    """A file that is spelt exactly so comes before one in another letter case."""
+    exact = (listing.by_stem.get(stem) for listing in listings)
+    alike = (listing.by_folded_stem.get(folded(stem)) for listing in listings)
+    return next(filter(None, exact), None) or next(filter(None, alike), None)
