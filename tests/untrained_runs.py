@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 import torch
 from helpers import DETECTORS, liven, random_image, tiny_config
 
@@ -12,7 +13,7 @@ CLASSES = ["cat", "猫", "<a, b>"]
 PIXELS = random_image(64, 64).permute(1, 2, 0).contiguous().numpy()
 # With these, a teacher is confident of more boxes in PIXELS than its caps on detections and on candidates let through.
 _CAPS = "TEST.DETECTIONS_PER_IMAGE 100 MODEL.RPN.PRE_NMS_TOPK_TEST 200 MODEL.RPN.POST_NMS_TOPK_TEST 100"
-_CAPS += " MODEL.ROI_HEADS.NMS_THRESH_TEST 0.9 TEST.FUSION_IOU 0.95"
+_CAPS += " MODEL.ROI_HEADS.NMS_THRESH_TEST 0.9 TEST.FUSION_IOU 0.95 TEST.CROWDED_SCORE 0.3"
 CROWDED = {
     "faster_rcnn": f"{_CAPS} MODEL.ANCHOR_GENERATOR.SIZES [[8],[12],[16],[24],[32]] "
     "MODEL.ROI_HEADS.SCORE_THRESH_TEST 0.3",
@@ -37,3 +38,11 @@ def write_results(folder, default=None):
     if default:
         results[default]["default"] = True
     (folder / "results.json").write_text(json.dumps(results))
+
+
+def onnx_session(model):
+    """Opens an ONNX file or its bytes on one thread. The test is skipped where ONNX Runtime has no build."""
+    onnxruntime = pytest.importorskip("onnxruntime")
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    return onnxruntime.InferenceSession(model, options)

@@ -1,1 +1,1 @@
-"""From trained teachers to detections."""
+"""Runs trained networks on images: pixels in, detections out."""

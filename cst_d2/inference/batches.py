@@ -1,14 +1,10 @@
 """Hands images to a detector a few at a time, in bounded memory, and reads the next ones meanwhile."""
 
 import logging
-import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
-from functools import partial
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 
@@ -17,63 +13,81 @@ from cst_d2.utils.errors import UserError
 from cst_d2.utils.hardware import usable_cores
 
 logger = logging.getLogger(__name__)
-Item = TypeVar("Item")
-_MOST_IMAGES, _MOST_PIXELS = 16, 50_000_000
+_MOST_IMAGES = 16  # in a batch
+_MOST_PIXELS = 50_000_000  # in a batch
+_MOST_THREADS = 8
 
 
 def batched[Item](
     items: Iterable[Item], pixels: Callable[[Item], int], most_pixels: int = _MOST_PIXELS
 ) -> Iterator[list[Item]]:
-    """Lists of consecutive `items` within `most_pixels`. A larger item is alone in its list."""
+    """Groups consecutive items into batches of at most 16.
+
+    Args:
+        items: Images, or anything that stands for them.
+        pixels: Gives the number of pixels of an item.
+        most_pixels: The limit for a batch. A larger item is alone in its batch.
+    """
     batch: list[Item] = []
-    total = 0
+    batch_pixels = 0
     for item in items:
-        total += (size := pixels(item))
-        if batch and total > most_pixels:
+        item_pixels = pixels(item)
+        if batch and batch_pixels + item_pixels > most_pixels:
             yield batch
-            batch, total = [], size
+            batch, batch_pixels = [], 0
         batch.append(item)
-        if len(batch) == _MOST_IMAGES or total >= most_pixels:
+        batch_pixels += item_pixels
+        if len(batch) == _MOST_IMAGES or batch_pixels >= most_pixels:
             yield batch
-            batch, total = [], 0
+            batch, batch_pixels = [], 0
     if batch:
         yield batch
 
 
 def area(image: np.ndarray) -> int:
+    """Returns the number of pixels of an (H, W, 3) image."""
     return image.shape[0] * image.shape[1]
 
 
 def read_batches(files: Sequence[str | Path], at_least: int | None = None) -> Iterator[dict[int, np.ndarray]]:
-    """(H, W, 3) RGB images by their positions in `files`, in order. An unreadable file is named in the log.
+    """Reads image files in batches. Threads decode the next batch while the caller works on the present one.
 
-    `at_least` is as for `read_image`.
+    Args:
+        files: The image files. One that cannot be read is named in the log and left out.
+        at_least: Lets JPEG files be decoded at a reduced size, as in `read_image`.
+
+    Yields:
+        (H, W, 3) RGB images by their positions in `files`, in order.
     """
-    read = partial(read_image, at_least=at_least)
-    sizes = ((position, _pixel_count(file)) for position, file in enumerate(files))
-    pending: dict[int, Future[np.ndarray]] = {}
-    with warnings.catch_warnings(), ThreadPoolExecutor(min(8, usable_cores())) as pool:  # threads can mix up filters
-        for batch in batched(sizes, lambda each: each[1]):
-            if pending and batch[0][1] > _MOST_PIXELS:  # too large to be read ahead
-                yield _collected(pending)
-            ready, pending = pending, {position: pool.submit(read, files[position]) for position, _ in batch}
-            if ready:
-                yield _collected(ready)
-        yield _collected(pending)
+    sized_positions = ((position, _pixel_count(file)) for position, file in enumerate(files))
+    reading: dict[int, Future[np.ndarray]] = {}
+    # `read_image` changes the warning filters for a moment, and threads could leave them changed.
+    with warnings.catch_warnings(), ThreadPoolExecutor(min(_MOST_THREADS, usable_cores())) as pool:
+        for batch in batched(sized_positions, lambda sized_position: sized_position[1]):
+            _, first_pixels = batch[0]
+            if reading and first_pixels > _MOST_PIXELS:  # too large to be read ahead
+                yield _take_images(reading)
+            earlier = reading
+            reading = {position: pool.submit(read_image, files[position], at_least=at_least) for position, _ in batch}
+            if earlier:
+                yield _take_images(earlier)
+        yield _take_images(reading)
 
 
 def _pixel_count(file: str | Path) -> int:
-    with suppress(UserError):
-        return math.prod(read_header(file)[:2])
-    return 0
+    try:
+        header = read_header(file)
+    except UserError:  # reading the pixels will report it
+        return 0
+    return header.width * header.height
 
 
-def _collected(pending: dict[int, Future[np.ndarray]]) -> dict[int, np.ndarray]:
-    """Empties `pending`, so that it holds no image any longer."""
+def _take_images(reading: dict[int, Future[np.ndarray]]) -> dict[int, np.ndarray]:
+    """Waits for the images, and empties `reading` so that it does not keep them in memory."""
     images = {}
-    for position in list(pending):
+    for position in list(reading):
         try:
-            images[position] = pending.pop(position).result()
+            images[position] = reading.pop(position).result()
         except UserError as error:
             logger.warning("Left out: %s", error)
     return images

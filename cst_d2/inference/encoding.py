@@ -12,7 +12,12 @@ from cst_d2.modeling.precision import reduced_dtype
 
 
 class Encoder:
-    """With `amp`, matrix products are in 16 bits where `device` has them. The output, and all that follows, is fp32."""
+    """Runs a detector's frozen part with the quickest kernels that a device has.
+
+    Args:
+        device: Where the detectors are.
+        amp: Whether matrix products may be in 16 bits, if the device has them. The output is always float32.
+    """
 
     def __init__(self, device: torch.device, *, amp: bool) -> None:
         dtype = reduced_dtype(device) if amp else None
@@ -23,11 +28,14 @@ class Encoder:
             self.kernels = torch.autocast(device.type, dtype, enabled=dtype is not None)
 
     def __call__(self, detector: Detector, images: Sequence[Tensor]) -> Features:
-        """As `detector.stem(images)`."""
+        """Returns what `detector.stem` gives for (3, H, W) images. A single image may come from the stem's cache."""
 
         def encode() -> Features:
             with self.kernels:
                 stem = detector.run_stem(images)
-            return Features({name: each.float() for name, each in stem.maps.items()}, stem.image_sizes)
+            float_maps = {name: feature_map.float() for name, feature_map in stem.maps.items()}
+            return Features(float_maps, stem.image_sizes)
 
-        return detector.stem_cache(encode, images[0]) if detector.stem_cache and len(images) == 1 else encode()
+        if detector.stem_cache and len(images) == 1:
+            return detector.stem_cache(encode, images[0])
+        return encode()

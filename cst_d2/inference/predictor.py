@@ -11,125 +11,201 @@ import torch
 from detectron2.config import CfgNode
 from detectron2.modeling import detector_postprocess
 from detectron2.structures import Boxes, Instances
+from torch import Tensor
 
-from cst_d2.data.mapper import to_tensor
+from cst_d2.data.images import to_tensor
 from cst_d2.ensemble.fusion import fuse
 from cst_d2.inference.batches import batched, read_batches
 from cst_d2.inference.encoding import Encoder
-from cst_d2.inference.limits import Crowding
-from cst_d2.inference.tiles import Found, Scaled, detect_large
+from cst_d2.inference.limits import Caps, Crowding, asks_for_box_count
 from cst_d2.media.images import resize, scaled_size
 from cst_d2.modeling.detector import Detector, Features
 from cst_d2.modeling.meta_arch.dense import DenseDetector
 from cst_d2.modeling.sharing import SharedStem
 from cst_d2.runs.folder import FUSED, SUPERVISED
 from cst_d2.structures.detections import Detections
+from cst_d2.tiling.detecting import ByNetwork, DetectorInput, detect_images
+from cst_d2.tiling.geometry import Tiling
 
 logger = logging.getLogger(__name__)
-_BATCH_PIXELS = {"cpu": 600_000, "cuda": 8_000_000}  # in one call of a detector
+_CPU_BATCH_PIXELS, _GPU_BATCH_PIXELS = 600_000, 8_000_000  # in one call of a detector
 
 
-def prepare_image(cfg: CfgNode, image: np.ndarray) -> Scaled:
-    """From (H, W, 3) RGB pixels to the (3, h, w) tensor at the test size, and (H, W)."""
-    size = image.shape[0], image.shape[1]
-    scaled = resize(image, *scaled_size(*size, cfg.INPUT.MIN_SIZE_TEST, cfg.INPUT.MAX_SIZE_TEST))
-    return to_tensor(scaled, cfg.INPUT.FORMAT), size
+def prepare_image(cfg: CfgNode, image: np.ndarray) -> tuple[Tensor, tuple[int, int]]:
+    """Turns (H, W, 3) RGB pixels into a detector's input.
+
+    Returns:
+        The (3, h, w) tensor at the config's test size, and the original (H, W).
+    """
+    height, width = image.shape[:2]
+    test_size = scaled_size(height, width, cfg.INPUT.MIN_SIZE_TEST, cfg.INPUT.MAX_SIZE_TEST)
+    return _as_tensor(cfg, DetectorInput(image, test_size)), (height, width)
 
 
-def as_instances(found: Detections, size: tuple[int, ...]) -> Instances:
-    """The boxes, scores and classes in Detectron2's form, for an image whose `size` is (H, W)."""
-    boxes, scores, classes = map(torch.tensor, (found.boxes, found.scores, found.classes))
-    return Instances(size, pred_boxes=Boxes(boxes), scores=scores.float(), pred_classes=classes)
+def _as_tensor(cfg: CfgNode, detector_input: DetectorInput) -> Tensor:
+    scaled = resize(detector_input.pixels, *detector_input.size)
+    return to_tensor(np.ascontiguousarray(scaled), cfg.INPUT.FORMAT)
+
+
+def as_instances(detections: Detections, size: tuple[int, ...]) -> Instances:
+    """Returns the boxes, scores and classes in Detectron2's form, for an image whose `size` is (H, W)."""
+    return Instances(
+        size,
+        pred_boxes=Boxes(torch.tensor(detections.boxes)),
+        scores=torch.tensor(detections.scores).float(),
+        pred_classes=torch.tensor(detections.classes),
+    )
 
 
 class Predictor:
-    """Its `networks` are `teacher1`; with two teachers also `teacher2` and `fused`; with controls also `supervised`.
+    """Detects objects with the networks of one run. Validation, `eval`, `predict` and `load` all go through it.
 
     Each method runs the one `network` that it is given, or else all. The frozen part runs once for all detectors.
+
+    Args:
+        cfg: The run's config.
+        teachers: One or two detectors.
+        controls: The detectors that were trained on the labelled images alone, if any.
+        threshold: The score from which a box counts as an object. With it, an image that seems to hold more objects
+            than fixed caps have room for gets a warning.
+
+    Attributes:
+        networks: The detectors of `teacher1`; with two teachers also of `teacher2` and `fused`; with controls also of
+            `supervised`.
     """
 
-    def __init__(self, cfg: CfgNode, teachers: Sequence[Detector], controls: Sequence[Detector] = ()) -> None:
-        networks = {f"teacher{number}": [teacher] for number, teacher in enumerate(teachers, start=1)}
-        networks |= {FUSED: list(teachers) * (len(teachers) > 1), SUPERVISED: list(controls)}
-        self.networks = {name: detectors for name, detectors in networks.items() if detectors}
-        self._cfg, self._stem = cfg, SharedStem([*teachers, *controls])
-        first = teachers[0]
-        self._encoder = Encoder(first.device, amp=cfg.TEST.AMP)
-        self._crowding, self._warned = Crowding.of(cfg), False
-        # The cache is for single images. On a CPU, a head on regions would round by an image's place in the batch.
-        singly = first.stem_cache or (first.device.type == "cpu" and not isinstance(first, DenseDetector))
-        self._batch_pixels = 0 if singly else _BATCH_PIXELS[first.device.type]
+    def __init__(
+        self,
+        cfg: CfgNode,
+        teachers: Sequence[Detector],
+        controls: Sequence[Detector] = (),
+        threshold: float | None = None,
+    ) -> None:
+        self.networks = {f"teacher{number}": [teacher] for number, teacher in enumerate(teachers, start=1)}
+        if len(teachers) > 1:
+            self.networks[FUSED] = list(teachers)
+        if controls:
+            self.networks[SUPERVISED] = list(controls)
+        self._cfg = cfg
+        self._stem = SharedStem([*teachers, *controls])
+        self._encoder = Encoder(teachers[0].device, amp=cfg.TEST.AMP)
+        self._batch_pixels = _batch_pixels(teachers[0])
+        self._crowding = Crowding.from_config(cfg)
+        self._threshold = None if asks_for_box_count(cfg) else threshold
+        self._has_warned = False
 
-    def __call__(self, image: np.ndarray, network: str | None = None) -> Found:
+    def __call__(self, image: np.ndarray, network: str | None = None) -> ByNetwork:
+        """Returns each network's detections in one (H, W, 3) RGB image."""
         return self.detect([image], network)[0]
 
-    def stream(self, files: Sequence[str | Path], network: str | None = None) -> Iterator[tuple[int, Found]]:
-        """The position and the detections of each file, in order. An unreadable file is only named in the log."""
+    def detect(self, images: Sequence[np.ndarray], network: str | None = None) -> list[ByNetwork]:
+        """Returns each network's detections in each (H, W, 3) RGB image. A large image may be searched in tiles."""
+        networks = {network: self.networks[network]} if network else self.networks
+        return detect_images(images, Tiling.from_config(self._cfg), partial(self._detect_inputs, networks=networks))
+
+    def stream(self, files: Sequence[str | Path], network: str | None = None) -> Iterator[tuple[int, ByNetwork]]:
+        """Yields the position and the detections of each file, in order. An unreadable one is only named in the log."""
         for images in read_batches(files):
             yield from zip(images, self.detect(list(images.values()), network), strict=True)
 
-    def detect(self, images: Sequence[np.ndarray], network: str | None = None) -> list[Found]:
-        """For (H, W, 3) RGB `images`. Validation, `eval`, `predict` and `load` all come through here."""
-        detect = partial(self.detect_scaled, network=network)
-        wholes = detect([prepare_image(self._cfg, image) for image in images])
-        return [detect_large(self._cfg, image, whole, detect) for image, whole in zip(images, wholes, strict=True)]
-
-    def detect_scaled(self, inputs: Sequence[Scaled], network: str | None = None) -> list[Found]:
-        """For `inputs` at the size that the detectors are to see. Those of one size run in batches, without padding."""
-        networks = {network: self.networks[network]} if network else self.networks
-        by_size = defaultdict(list)
-        found: dict[int, Found] = {}
-        for position, (image, _) in enumerate(inputs):
-            by_size[image.shape[1:]].append(position)
-        for positions in by_size.values():
-            for batch in batched(positions, lambda position: inputs[position][0][0].numel(), self._batch_pixels):
-                found.update(zip(batch, self._detect_batch([inputs[each] for each in batch], networks), strict=True))
-        return [found[position] for position in range(len(inputs))]
+    def _detect_inputs(self, inputs: Sequence[DetectorInput], networks: dict[str, list[Detector]]) -> list[ByNetwork]:
+        """Inputs of one size run in batches, so that none is padded to another's size."""
+        positions_by_size = defaultdict(list)
+        for position, detector_input in enumerate(inputs):
+            positions_by_size[detector_input.size].append(position)
+        results: dict[int, ByNetwork] = {}
+        for positions in positions_by_size.values():
+            for batch in batched(positions, lambda position: inputs[position].area, self._batch_pixels):
+                batch_results = self._detect_batch([inputs[position] for position in batch], networks)
+                results.update(zip(batch, batch_results, strict=True))
+        return [results[position] for position in range(len(inputs))]
 
     @torch.no_grad()
-    def _detect_batch(self, inputs: list[Scaled], networks: dict[str, list[Detector]]) -> list[Found]:
-        images = [image.to(self._cfg.MODEL.DEVICE, non_blocking=True) for image, _ in inputs]
-        view = self._stem.view(images, self._encoder)
-        detectors = dict.fromkeys(detector for members in networks.values() for detector in members)
-        found = {each: self._detections(each, view(each), [size for _, size in inputs]) for each in detectors}
-        return [
-            {name: self._fuse([found[each][position] for each in members]) for name, members in networks.items()}
-            for position in range(len(inputs))
-        ]
+    def _detect_batch(self, inputs: list[DetectorInput], networks: dict[str, list[Detector]]) -> list[ByNetwork]:
+        tensors = [_as_tensor(self._cfg, detector_input) for detector_input in inputs]
+        tensors = [tensor.to(self._cfg.MODEL.DEVICE, non_blocking=True) for tensor in tensors]
+        features_of = self._stem.view(tensors, self._encoder)
+        original_sizes = [detector_input.pixels.shape[:2] for detector_input in inputs]
 
-    def _detections(self, detector: Detector, features: Features, sizes: list[tuple[int, int]]) -> list[Detections]:
-        results, found = self._detect_with_room(detector, features), []
-        if detector.has_masks:
-            grids = (255 * detector.segment(features, results)).round().byte()
-            for result, own in zip(results, grids.split([len(each) for each in results]), strict=True):
-                result.grids = own
-        for result, size in zip(results, sizes, strict=True):
-            result = detector_postprocess(result, *size).to("cpu")
-            boxes, scores, classes = (
-                each.numpy() for each in (result.pred_boxes.tensor, result.scores, result.pred_classes)
-            )
-            found.append(Detections(boxes, scores, classes, result.grids.numpy() if detector.has_masks else None))
-        return found
-
-    def _detect_with_room(self, detector: Detector, features: Features) -> list[Instances]:
-        results, crowding = detector.detect(features), self._crowding
-        crowded = [at for at, first in enumerate(results) if crowding and crowding.is_crowded(detector, first.scores)]
-        if not (crowding and crowded):
-            return results
-        with crowding.raising(detector):
-            second = detector.detect(features)
-        room = crowding.raised.room(detector)
-        for at in crowded:
-            if not self._warned and (second[at].scores >= crowding.score).sum() > room:
-                self._warned = True
-                logger.warning("An image seems to hold over %d objects, so some may be missed.", room)
-            if crowding.finds_more(results[at].scores, second[at].scores):
-                results[at] = second[at]
+        by_detector: dict[Detector, list[Detections]] = {}
+        results: list[ByNetwork] = [{} for _ in inputs]
+        for name, detectors in networks.items():
+            for detector in detectors:
+                if detector not in by_detector:
+                    by_detector[detector] = self._run_detector(detector, features_of(detector), original_sizes)
+            for position, result in enumerate(results):
+                result[name] = self._fuse([by_detector[detector][position] for detector in detectors])
         return results
 
+    def _run_detector(
+        self, detector: Detector, features: Features, original_sizes: list[tuple[int, int]]
+    ) -> list[Detections]:
+        """Returns one detector's detections in each image of a batch, in the pixels of the original."""
+        batch = self._detect_with_room(detector, features)
+        if detector.has_masks:
+            mask_grids = (255 * detector.segment(features, batch)).round().byte()
+            counts = [len(instances) for instances in batch]
+            for instances, own_grids in zip(batch, mask_grids.split(counts), strict=True):
+                instances.mask_grids = own_grids
+        results = []
+        for instances, (height, width) in zip(batch, original_sizes, strict=True):
+            instances = detector_postprocess(instances, height, width).to("cpu")
+            detections = Detections(
+                boxes=instances.pred_boxes.tensor.numpy(),
+                scores=instances.scores.numpy(),
+                classes=instances.pred_classes.numpy(),
+                masks=instances.mask_grids.numpy() if detector.has_masks else None,
+            )
+            self._warn_if_caps_are_full(detector, detections)
+            results.append(detections)
+        return results
+
+    def _detect_with_room(self, detector: Detector, features: Features) -> list[Instances]:
+        """Detects, and for crowded images detects again with the raised caps."""
+        batch = detector.detect(features)
+        crowding = self._crowding
+        if crowding is None:
+            return batch
+        crowded = [index for index, instances in enumerate(batch) if crowding.is_crowded(detector, instances.scores)]
+        if not crowded:
+            return batch
+        with crowding.raising(detector):
+            second_batch = detector.detect(features)
+        for index in crowded:
+            if crowding.finds_more(batch[index].scores, second_batch[index].scores):
+                batch[index] = second_batch[index]
+        return batch
+
+    def _warn_if_caps_are_full(self, detector: Detector, detections: Detections) -> None:
+        if self._crowding:
+            caps, least_score, advice = self._crowding.raised, self._crowding.score, ""
+        elif self._threshold is not None:
+            caps, least_score = Caps.from_config(self._cfg), self._threshold
+            advice = " To raise the caps for such images, set TEST.CROWDED_SCORE to 0.3 in the run's config.yaml."
+        else:
+            return
+        room = caps.room(detector)
+        if not self._has_warned and (detections.scores >= least_score).sum() > room:
+            self._has_warned = True
+            logger.warning("An image seems to hold over %d objects, so some may be missed.%s", room, advice)
+
     def _fuse(self, members: list[Detections]) -> Detections:
+        """The fusion keeps to the cap on detections, unless that would cut off confident ones in a crowded image."""
         if len(members) == 1:
             return members[0]
         fused = fuse(members, iou=self._cfg.TEST.FUSION_IOU)
-        cap, scores = self._cfg.TEST.DETECTIONS_PER_IMAGE, torch.from_numpy(fused.scores)
-        return fused if self._crowding and self._crowding.finds_more(scores[:cap], scores) else fused[:cap]
+        cap = self._cfg.TEST.DETECTIONS_PER_IMAGE
+        scores = torch.from_numpy(fused.scores)
+        if self._crowding and self._crowding.finds_more(scores[:cap], scores):
+            return fused
+        return fused[:cap]
+
+
+def _batch_pixels(detector: Detector) -> int:
+    """Returns the most pixels to give a detector at once. With 0 it takes one image at a time."""
+    if detector.stem_cache:  # which holds single images
+        return 0
+    if detector.device.type != "cpu":
+        return _GPU_BATCH_PIXELS
+    # On a CPU, a head on regions would round differently by an image's place in the batch.
+    return _CPU_BATCH_PIXELS if isinstance(detector, DenseDetector) else 0

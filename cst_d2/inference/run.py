@@ -5,20 +5,20 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, cast, overload
+from typing import Any, overload
 
 import numpy as np
 import torch
 from detectron2.structures import Instances, ROIMasks
-from PIL import Image
 
-from cst_d2.config.files import load_config
+from cst_d2.config.files import load_config, override_config
 from cst_d2.ensemble.ensemble import Ensemble
-from cst_d2.inference.batches import Item, area, batched, read_batches
-from cst_d2.inference.limits import crowded_score
+from cst_d2.inference.batches import area, batched, read_batches
+from cst_d2.inference.default_network import best_of_rounds
+from cst_d2.inference.inputs import ImageInput, as_pixels
+from cst_d2.inference.limits import DEFAULT_CROWDED_SCORE
 from cst_d2.inference.predictor import Predictor, as_instances
-from cst_d2.inference.tiles import set_tiles
-from cst_d2.media.images import read_image
+from cst_d2.inference.run_tiles import learn_scale_from_labels
 from cst_d2.modeling.detector import Detector
 from cst_d2.runs.folder import FUSED, RunFolder, marked_network, read_rounds
 from cst_d2.runs.weight_files import read_weights
@@ -27,15 +27,23 @@ from cst_d2.structures.dataset import Sample
 from cst_d2.structures.detections import Detections
 from cst_d2.utils.console import progress_bar
 from cst_d2.utils.errors import UserError
-from cst_d2.utils.hardware import collector_paused, keep_freed_memory
+from cst_d2.utils.hardware import collector_paused
 
 logger = logging.getLogger(__name__)
-ImageInput = str | Path | Image.Image | np.ndarray
-Device = str | torch.device | None
+type Device = str | torch.device | None
+_UNVALIDATED_THRESHOLD = 0.5
 
 
 class Trained(ABC):
-    """A detector that gives the detections of `network` whose scores reach `threshold`."""
+    """A trained detector, as `cst_d2.load` returns it. Call it on an image, or on a list of images.
+
+    Attributes:
+        folder: Where it was loaded from.
+        classes: The names that class numbers stand for.
+        networks: The names of the networks that it holds.
+        network: The one that detects.
+        threshold: The score that a detection must reach.
+    """
 
     folder: RunFolder
     classes: list[str]
@@ -45,14 +53,15 @@ class Trained(ABC):
 
     @abstractmethod
     def detect_batch(self, images: Sequence[np.ndarray]) -> list[Detections]:
-        """The detections in each of a few `images`, which are (H, W, 3) 8-bit RGB."""
+        """Returns the detections in each of a few images, which are (H, W, 3) 8-bit RGB."""
 
     def detect(self, image: np.ndarray) -> Detections:
+        """Returns the detections in one (H, W, 3) 8-bit RGB image."""
         return self.detect_batch([image])[0]
 
     def detect_all(self, samples: Sequence[Sample]) -> list[Detections]:
-        """The detections in each sample. An image that cannot be read is named in the log, and has none."""
-        return [Detections.empty() if found is None else found for found in _each_sample(samples, self.detect_batch)]
+        """Returns the detections in each sample. An image that cannot be read is named in the log, and has none."""
+        return _detect_in_samples(samples, self.detect_batch, unreadable=Detections.empty())
 
     @overload
     def __call__(self, images: ImageInput) -> Instances: ...
@@ -61,49 +70,52 @@ class Trained(ABC):
     def __call__(self, images: Sequence[ImageInput]) -> list[Instances]: ...
 
     def __call__(self, images: ImageInput | Sequence[ImageInput]) -> Instances | list[Instances]:
-        """`Instances` for one image, or a list of them for a list of images, with boxes in the upright pixels.
+        """Detects objects, and returns them in Detectron2's form.
 
-        An image is a file, a Pillow image or an (H, W, 3) array of 8-bit RGB.
+        Args:
+            images: A file, a Pillow image or an (H, W, 3) array of 8-bit RGB; or a list of those.
+
+        Returns:
+            `Instances` for one image, or a list of them for a list. Boxes are in the pixels of the upright image.
         """
         if isinstance(images, ImageInput):
             return self([images])[0]
-        return [
-            _instances(found, pixels)
-            for batch in batched(map(_pixels, images), area)
-            for found, pixels in zip(self.detect_batch(batch), batch, strict=True)
-        ]
+        results = []
+        for batch in batched(map(as_pixels, images), area):
+            for pixels, detections in zip(batch, self.detect_batch(batch), strict=True):
+                instances = as_instances(detections, pixels.shape[:2])
+                if detections.masks is not None:
+                    instances.pred_masks = ROIMasks(torch.from_numpy(detections.masks) / 255)
+                results.append(instances)
+        return results
 
 
-def _pixels(image: ImageInput) -> np.ndarray:
-    if not isinstance(image, ImageInput):
-        raise UserError(f"An image must be a file, a Pillow image or a NumPy array, not a {type(image).__name__}.")
-    image = Path(image).expanduser() if isinstance(image, str | Path) else image
-    pixels = image if isinstance(image, np.ndarray) else read_image(image)
-    if pixels.dtype != np.uint8 or pixels.shape[2:] != (3,) or not pixels.size:
-        raise UserError(f"An image array must be (H, W, 3) 8-bit RGB, not {pixels.shape} {pixels.dtype}.")
-    return np.ascontiguousarray(pixels)
-
-
-def _instances(found: Detections, pixels: np.ndarray) -> Instances:
-    instances = as_instances(found, pixels.shape[:2])
-    if found.masks is not None:
-        instances.pred_masks = ROIMasks(torch.from_numpy(found.masks) / 255)
-    return instances
-
-
-def _each_sample(samples: Sequence[Sample], detect: Callable[[list[np.ndarray]], list[Item]]) -> list[Item | None]:
-    """What `detect` gives for each sample's image, or None if that cannot be read."""
-    found: dict[int, Item] = {}
+def _detect_in_samples[Result](
+    samples: Sequence[Sample], detect: Callable[[list[np.ndarray]], list[Result]], unreadable: Result
+) -> list[Result]:
+    """Returns what `detect` gives for each sample's image, or `unreadable`, and shows the progress."""
+    results = [unreadable] * len(samples)
     with progress_bar() as bar:
         task = bar.add_task("predicting", total=len(samples), status="")
         for images in read_batches([sample.file for sample in samples]):
-            found.update(zip(images, detect(list(images.values())), strict=True))
+            for position, result in zip(images, detect(list(images.values())), strict=True):
+                results[position] = result
             bar.advance(task, len(images))
-    return [found.get(position) for position in range(len(samples))]
+    return results
 
 
 class TrainedRun(Trained):
-    """The checkpoint that the run's results.json describes; by default, the network that is marked there."""
+    """The networks of one training, from the checkpoint that its results.json describes.
+
+    They detect exactly as they did in validation, so the figures in that file hold.
+
+    Args:
+        folder: The run's folder.
+        network: By default the one that results.json marks, or else `teacher1`.
+        threshold: By default the network's own, which had the best F1 in validation.
+        device: By default a GPU if there is one.
+        tile: The side of a large image's tiles; 0 sees every image whole. By default the run's setting.
+    """
 
     def __init__(
         self,
@@ -117,78 +129,98 @@ class TrainedRun(Trained):
         if not self.folder.config.is_file():
             raise UserError(f"{folder} is not a run's folder: it has no {self.folder.config.name}.")
         self.folder.require_known_format()
-        self.cfg = cfg = load_config(self.folder.config, [] if device is None else ["MODEL.DEVICE", str(device)])
-        set_tiles(cfg, self.folder, tile)
-        weights = read_weights(str(self.folder.result_checkpoint(cfg.TEST.RESULT)))
+        self.cfg = load_config(self.folder.config, [] if device is None else ["MODEL.DEVICE", str(device)])
+        if tile is not None:
+            override_config(self.cfg, ["INPUT.TILES.SIZE", tile])
+        learn_scale_from_labels(self.cfg, self.folder)
+
+        weights = read_weights(str(self.folder.result_checkpoint(self.cfg.TEST.RESULT)))
         if weights.classes is None:
             raise UserError(f"{weights.source} was not written by cst_d2.")
-        self.classes, self.step = weights.classes, weights.step
+        self.classes = weights.classes
+        self.step = weights.step
+        detectors = load_teachers(self.cfg, replace(weights, networks=weights.networks + weights.controls))
+        self.teachers = detectors[: len(weights.networks)]
+        self.controls = detectors[len(weights.networks) :]
+
         results = self.folder.read_results()
-        self._validation = {name: own for name, own in results.items() if own.get("step") == self.step}
-        cfg.TEST.CROWDED_SCORE = crowded_score(cfg, [own for name, own in self._validation.items() if name != FUSED])
-        detectors = load_teachers(cfg, replace(weights, networks=weights.networks + weights.controls))
-        self.teachers, self.controls = detectors[: len(weights.networks)], detectors[len(weights.networks) :]
-        keep_freed_memory(huge=False)
-        self.predictor = Predictor(cfg, self.teachers, self.controls)
+        self._validation = {name: figures for name, figures in results.items() if figures.get("step") == self.step}
+        if not self._validation:  # no figures depend on its caps, so they may be raised
+            self.cfg.TEST.CROWDED_SCORE = self.cfg.TEST.CROWDED_SCORE or DEFAULT_CROWDED_SCORE
+        teacher_threshold = self._validation.get("teacher1", {}).get("threshold")
+        self.predictor = Predictor(self.cfg, self.teachers, self.controls, teacher_threshold)
         self.networks = list(self.predictor.networks)
         self.choose(network or marked_network(results) or "teacher1", threshold)
 
     def choose(self, network: str, threshold: float | None = None) -> None:
-        """Detect with `network` from now on; by default at its own threshold."""
+        """Detects with `network` from now on; by default at its own threshold."""
         if network not in self.networks:
             raise UserError(f"{self.folder.path} has no network {network}. It has {', '.join(self.networks)}.")
-        self.network, self.threshold = network, self.threshold_of(network) if threshold is None else threshold
+        self.network = network
+        self.threshold = self.threshold_of(network) if threshold is None else threshold
 
     def threshold_of(self, network: str) -> float:
-        """The score threshold with the best F1 in validation."""
-        if "threshold" in (figures := self._validation.get(network, {})):
+        """Returns the score threshold that gave `network` the best F1 in validation."""
+        figures = self._validation.get(network, {})
+        if "threshold" in figures:
             return figures["threshold"]
-        logger.warning(
-            "The checkpoint of step %d was never validated, so %s has the threshold 0.5.", self.step, network
-        )
-        return 0.5
+        message = "The checkpoint of step %d was never validated, so %s has the threshold %.1f."
+        logger.warning(message, self.step, network, _UNVALIDATED_THRESHOLD)
+        return _UNVALIDATED_THRESHOLD
 
     @property
     def detectors(self) -> list[Detector]:
-        """Those of `network`."""
+        """The detectors of the chosen network: two for a fusion, and otherwise one."""
         return self.predictor.networks[self.network]
 
     @property
     def best_single(self) -> str:
-        """Of the networks that are one detector, the one with the highest AP in validation."""
+        """The name of the network with the highest validation AP, among those that are one detector."""
         singles = [name for name, detectors in self.predictor.networks.items() if len(detectors) == 1]
         return max(singles, key=lambda name: self._validation.get(name, {}).get("AP") or 0)
 
     def detect_batch(self, images: Sequence[np.ndarray]) -> list[Detections]:
-        return [found[self.network].above(self.threshold) for found in self.predictor.detect(images, self.network)]
+        """Returns the chosen network's detections that reach the threshold, in each (H, W, 3) RGB image."""
+        results = self.predictor.detect(images, self.network)
+        return [result[self.network].above(self.threshold) for result in results]
 
     def detect_by_network(self, samples: Sequence[Sample]) -> dict[str, list[Detections]]:
-        """For each network, the detections in each sample before any threshold."""
-        found = _each_sample(samples, self.predictor.detect)
-        return {name: [each[name] if each else Detections.empty() for each in found] for name in self.networks}
+        """Returns, for each network, the detections in each sample before any threshold."""
+        nothing = dict.fromkeys(self.predictor.networks, Detections.empty())
+        results = _detect_in_samples(samples, self.predictor.detect, unreadable=nothing)
+        return {name: [result[name] for result in results] for name in self.networks}
 
 
 class TrainedEnsemble(Trained):
-    """The fusion of the members of the best round."""
+    """The fusion of the members of `cst-d2 rounds`, in the round that is its result.
+
+    It takes the folder of the rounds, and otherwise the arguments of `TrainedRun`.
+
+    Attributes:
+        members: The members by name, as `load_member` gives them.
+    """
 
     def __init__(
         self, folder: str | Path, threshold: float | None = None, device: Device = None, tile: int | None = None
     ) -> None:
         self.folder = RunFolder(Path(folder))
         summary = read_rounds(self.folder)
-        folders = _member_folders(self.folder, summary)
-        self.members = {name: cast(TrainedRun, load_member(path, device, tile)) for name, path in folders.items()}
+        member_folders = _member_folders(self.folder, summary)
+        self.members = {name: _load_training_as_member(path, device, tile) for name, path in member_folders.items()}
         self.ensemble = Ensemble(**summary["fusion"])
-        self.classes, self.networks, self.network = summary["classes"], [FUSED], FUSED
+        self.classes = summary["classes"]
+        self.networks = [FUSED]
+        self.network = FUSED
         self.threshold = summary["rounds"][summary["result"]]["threshold"] if threshold is None else threshold
 
     def detect_batch(self, images: Sequence[np.ndarray]) -> list[Detections]:
+        """Returns the fused detections that reach the threshold, in each (H, W, 3) RGB image."""
         by_member = [member.detect_batch(images) for member in self.members.values()]
-        return [self.fuse(found, self.threshold) for found in zip(*by_member, strict=True)]
+        return [self.fuse(in_one_image, self.threshold) for in_one_image in zip(*by_member, strict=True)]
 
-    def fuse(self, found: Sequence[Detections], threshold: float) -> Detections:
-        """Fuse the members' detections in one image, and keep those that reach `threshold`."""
-        return replace(self.ensemble, threshold=threshold)(found)
+    def fuse(self, by_member: Sequence[Detections], threshold: float) -> Detections:
+        """Fuses the members' detections in one image, and keeps those that reach `threshold`."""
+        return replace(self.ensemble, threshold=threshold)(by_member)
 
 
 def _member_folders(folder: RunFolder, summary: dict[str, Any]) -> dict[str, Path]:
@@ -198,29 +230,49 @@ def _member_folders(folder: RunFolder, summary: dict[str, Any]) -> dict[str, Pat
 
 
 def load_member(folder: Path, device: Device = None, tile: int | None = None) -> Trained:
-    """A run as the input of an ensemble: without a threshold, and with its two teachers fused if it has two."""
-    run = load_run(folder, threshold=0, device=device, tile=tile)
-    run.network = FUSED if FUSED in run.networks else "teacher1"
-    return run
+    """Loads a run as the input of an ensemble: without a threshold, and with its two teachers fused if it has two.
+
+    A folder of `cst-d2 rounds` gives its ensemble.
+    """
+    if RunFolder(folder).rounds.exists():
+        return TrainedEnsemble(folder, 0, device, tile)
+    return _load_training_as_member(folder, device, tile)
 
 
 @collector_paused()  # a model may import timm
+def _load_training_as_member(folder: Path, device: Device, tile: int | None) -> TrainedRun:
+    run = TrainedRun(folder, "teacher1", 0, device, tile)
+    if FUSED in run.networks:
+        run.choose(FUSED, 0)
+    return run
+
+
+@collector_paused()
 def load_run(
     folder: str | Path,
     network: str | None = None,
     threshold: float | None = None,
     device: Device = None,
     tile: int | None = None,
-) -> Trained:
-    """The run's default network. For the folder of `cst-d2 rounds` that is the ensemble, unless a member is named."""
+) -> TrainedRun | TrainedEnsemble:
+    """Loads the folder of a training or of `cst-d2 rounds`, by default with the network that was best in validation.
+
+    The arguments are those of `TrainedRun`. For rounds, `network` is a member's name or `fused`, and a member is
+    returned as the `TrainedRun` that it is.
+    """
     if threshold is not None and not 0 <= threshold <= 1:
         raise UserError(f"The threshold must be between 0 and 1, not {threshold}.")
-    if not (run := RunFolder(Path(folder))).rounds.exists():
+    run_folder = RunFolder(Path(folder))
+    if not run_folder.rounds.exists():
         return TrainedRun(folder, network, threshold, device, tile)
-    if network is None or network == FUSED:
+
+    summary = read_rounds(run_folder)
+    network = network or best_of_rounds(summary)
+    if network == FUSED:
         return TrainedEnsemble(folder, threshold, device, tile)
-    if network not in (members := _member_folders(run, read_rounds(run))):
-        raise UserError(f"{folder} has no network {network}. It has {', '.join(members)} and {FUSED}.")
-    member = cast(TrainedRun, load_member(members[network], device, tile))
+    member_folders = _member_folders(run_folder, summary)
+    if network not in member_folders:
+        raise UserError(f"{folder} has no network {network}. It has {', '.join(member_folders)} and {FUSED}.")
+    member = _load_training_as_member(member_folders[network], device, tile)
     member.choose(member.network, threshold)
     return member

@@ -1,4 +1,8 @@
-"""Joins the detections of overlapping tiles into those of their image."""
+"""Joins the detections of overlapping tiles into those of their image.
+
+This is neither NMS nor a fusion of whole boxes: a tile may show only a part of an object, so two boxes are compared
+within the area that both tiles show, and parts are put together.
+"""
 
 from collections.abc import Iterator, Sequence
 
@@ -7,118 +11,191 @@ import numpy as np
 
 from cst_d2.structures.boxes import areas, box_iou, intersections
 from cst_d2.structures.detections import Detections
-from cst_d2.tiling.geometry import spans, windows
+from cst_d2.tiling.geometry import clip_to_window, longer_sides, spans, windows
 
-_SAME_IOU = 0.5  # of two tiles' boxes, within the area that both tiles show
-_CUT = 0.02  # a box this close to a seam, as a share of the tile's side, may be a part of its object
-_FADE = 0.2  # of a tile's side: towards a seam, its weight falls to 0 over this distance
-_POWER = 2
-
-
-def merged(parts: Sequence[Detections]) -> Detections:
-    """All of them, best first."""
-    every = _concatenated(parts)
-    return every[np.argsort(-every.scores, kind="stable")]
+CUT_MARGIN = 0.02  # of a tile's side: a box this close to a seam may be a part of its object
+_FADE = 0.2  # of a tile's side: towards a seam, the tile's weight falls to 0 over this distance
+_SAME_IOU = 0.5  # of two boxes of one object
+_INSIDE = 0.8  # the share of a box that must lie within another for it to be a part of that
 
 
-def _concatenated(parts: Sequence[Detections]) -> Detections:
-    masks = [part.masks for part in parts if part.masks is not None]
-    boxes, scores, classes = map(np.concatenate, zip(*((p.boxes, p.scores, p.classes) for p in parts), strict=True))
-    return Detections(boxes, scores, classes, np.concatenate(masks) if masks else None)
-
-
-def join_tiles(found: Sequence[Detections], width: int, height: int, side: int) -> Detections:
-    """One detection for each object, best first. `found` has those of each of the `windows`, in the image's pixels.
+def join_tiles(by_tile: Sequence[Detections], width: int, height: int, side: int) -> Detections:
+    """Returns one detection for each object in an image, best first.
 
     An object's box is the mean of those that no seam cuts, or else the box around its parts. Its score is the mean
     over all tiles that show it, one that missed it counting 0, and each tile weighted by how well it shows it. So a
     threshold means what it does on a small image, and a part that a tile mistook for an object gets a low score.
+
+    Args:
+        by_tile: The detections in each of `windows(width, height, side)`, in the pixels of the image.
+        width: Of the image.
+        height: Of the image.
+        side: Of a tile.
     """
-    tiles, every = windows(width, height, side), _concatenated(found)
-    tile = np.repeat(np.arange(len(tiles)), [len(each) for each in found])
-    first, group = np.unique(_groups(found, tiles, tile), return_inverse=True)
+    tiles = windows(width, height, side)
+    parts = _concatenated(by_tile)
+    tile_of_part = np.repeat(np.arange(len(tiles)), [len(detections) for detections in by_tile])
+    leaders, object_of_part = np.unique(_leaders(by_tile, tiles, tile_of_part), return_inverse=True)
 
-    def total(values: np.ndarray) -> np.ndarray:
-        return np.bincount(group, values, len(first))
+    # A box is trusted by its score and by its distance from the nearest seam. The image's own edges are no seams.
+    own_tiles = tiles[tile_of_part]
+    is_seam = own_tiles != [0, 0, width, height]
+    clearances = np.where(is_seam, np.abs(parts.boxes - own_tiles) / side, _FADE).min(axis=1, initial=_FADE)
+    trust = parts.scores * clearances * (clearances > CUT_MARGIN)
+    boxes = _joined_boxes(parts.boxes, trust, object_of_part, leaders)
 
-    is_seam = tiles[tile] != [0, 0, width, height]
-    clearance = np.where(is_seam, np.abs(every.boxes - tiles[tile]) / side, _FADE).min(axis=1, initial=_FADE)
-    trust = every.scores * clearance * (clearance > _CUT)
-    boxes = every.boxes[first].astype(np.float64)
-    np.minimum.at(boxes[:, :2], group, every.boxes[:, :2])
-    np.maximum.at(boxes[:, 2:], group, every.boxes[:, 2:])
-    sums, weights = np.stack([total(trust * corner) for corner in every.boxes.T], axis=1), total(trust)[:, None]
-    np.divide(sums, weights, out=boxes, where=weights > 0)
+    row_of_part, column_of_part = np.divmod(tile_of_part, len(spans(width, side)))
+    column_shares = _tile_shares(boxes[:, 0::2], width, side, object_of_part, column_of_part)
+    row_shares = _tile_shares(boxes[:, 1::2], height, side, object_of_part, row_of_part)
+    scores = np.bincount(object_of_part, column_shares * row_shares * parts.scores, len(leaders)).clip(max=1)
 
-    row, column = np.divmod(tile, len(spans(width, side)))
-    shares = _shares(boxes[:, 0::2], width, side, group, column) * _shares(boxes[:, 1::2], height, side, group, row)
-    scores, masks = total(shares * every.scores).clip(max=1).astype(np.float32), _masks(every, boxes, group)
-    return merged([Detections(boxes.astype(np.float32), scores, every.classes[first], masks)])
+    masks = _joined_masks(parts, boxes, object_of_part)
+    return best_first([Detections(boxes.astype(np.float32), scores.astype(np.float32), parts.classes[leaders], masks)])
 
 
 def with_large_objects(joined: Detections, whole: Detections, side: int) -> Detections:
-    """Adds the detections in the `whole` image that no tile can hold, in place of their large parts in `joined`."""
-    large = whole[np.ptp(whole.boxes.reshape(-1, 2, 2), axis=1).max(axis=1) > side]
-    rows = np.flatnonzero(np.ptp(joined.boxes.reshape(-1, 2, 2), axis=1).max(axis=1) > side / 2)
-    parts = joined[rows]
-    alike = parts.classes[:, None] == large.classes
-    better = (alike & (box_iou(parts.boxes, large.boxes) > _SAME_IOU) & (parts.scores[:, None] > large.scores)).any(0)
-    inside = intersections(parts.boxes, large.boxes) > 0.8 * areas(parts.boxes)[:, None]
-    replaced = (alike & inside & ~better & (parts.scores[:, None] < 2 * large.scores)).any(axis=1)
-    return merged([joined[np.delete(np.arange(len(joined)), rows[replaced])], large[~better]])
+    """Adds the objects that no tile can hold, in place of their large parts.
 
-
-def _groups(found: Sequence[Detections], tiles: np.ndarray, tile: np.ndarray) -> np.ndarray:
-    """For each detection, the position of one that stands for its object. An object has at most one in each tile."""
-    group = np.arange(len(tile))
-    members: dict[int, list[int]] = {}
-    for _, one, other in sorted(_pairs(found, tiles), reverse=True):
-        ours, theirs = (members.get(group[each], [each]) for each in (one, other))
-        if set(tile[ours]).isdisjoint(tile[theirs]):
-            group[theirs] = group[one]
-            members[group[one]] = ours + theirs
-    return group
-
-
-def _pairs(found: Sequence[Detections], tiles: np.ndarray) -> Iterator[tuple[float, int, int]]:
-    """How surely two detections in different tiles are one object, and their positions among all detections."""
-    starts = np.cumsum([0, *map(len, found)])
-    for one, window in enumerate(tiles):
-        for other in one + 1 + np.flatnonzero(intersections(window[None], tiles[one + 1 :])[0]):
-            low, high = np.maximum(window, tiles[other])[[0, 1, 0, 1]], np.minimum(window, tiles[other])[[2, 3, 2, 3]]
-            ours, theirs = (found[int(each)].boxes.clip(low, high) for each in (one, other))
-            rows, columns = np.flatnonzero(areas(ours)), np.flatnonzero(areas(theirs))
-            iou, a, b = box_iou(ours[rows], theirs[columns]), found[int(one)][rows], found[int(other)][columns]
-            row, column = np.nonzero((iou >= _SAME_IOU) & (a.classes[:, None] == b.classes))
-            sureness = iou[row, column] ** 2 * a.scores[row] * b.scores[column]
-            positions = starts[one] + rows[row], starts[other] + columns[column]
-            yield from zip(sureness.tolist(), *(each.tolist() for each in positions), strict=True)
-
-
-def _shares(extents: np.ndarray, length: int, side: int, group: np.ndarray, place: np.ndarray) -> np.ndarray:
-    """Along one axis: for each detection, the weight of its tile's `place` among those of all tiles on its object.
-
-    `extents` (objects, 2) are where each starts and ends. A weight is the mean of the tile's fading over that extent.
+    Args:
+        joined: What `join_tiles` gave.
+        whole: The detections in the whole image.
+        side: Of a tile.
     """
-    own, everyones = np.zeros(len(group)), np.zeros(len(extents))
+    large = whole[longer_sides(whole.boxes) > side]
+    part_rows = np.flatnonzero(longer_sides(joined.boxes) > side / 2)
+    parts = joined[part_rows]
+
+    # These are (parts, large objects).
+    same_class = parts.classes[:, None] == large.classes
+    same_object = same_class & (box_iou(parts.boxes, large.boxes) > _SAME_IOU)
+    part_is_better = parts.scores[:, None] > large.scores
+    part_is_not_far_better = parts.scores[:, None] < 2 * large.scores
+
+    is_added = ~(same_object & part_is_better).any(axis=0)
+    is_replaced = (same_class & lie_inside(parts.boxes, large.boxes) & is_added & part_is_not_far_better).any(axis=1)
+    kept_rows = np.delete(np.arange(len(joined)), part_rows[is_replaced])
+    return best_first([joined[kept_rows], large[is_added]])
+
+
+def best_first(groups: Sequence[Detections]) -> Detections:
+    """Returns the detections of all `groups` together, sorted by falling score."""
+    detections = _concatenated(groups)
+    return detections[np.argsort(-detections.scores, kind="stable")]
+
+
+def shares_inside(boxes: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """Returns the (A, B) shares of the areas of (A, 4) `boxes` that lie within (B, 4) `others`."""
+    return intersections(boxes, others) / areas(boxes).clip(min=1e-6)[:, None]
+
+
+def lie_inside(boxes: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """Says, as (A, B), which of (A, 4) `boxes` lie mostly within which of (B, 4) `others`."""
+    return shares_inside(boxes, others) > _INSIDE
+
+
+def _concatenated(groups: Sequence[Detections]) -> Detections:
+    masks = [group.masks for group in groups if group.masks is not None]
+    return Detections(
+        boxes=np.concatenate([group.boxes for group in groups]),
+        scores=np.concatenate([group.scores for group in groups]),
+        classes=np.concatenate([group.classes for group in groups]),
+        masks=np.concatenate(masks) if masks else None,
+    )
+
+
+def _leaders(by_tile: Sequence[Detections], tiles: np.ndarray, tile_of_part: np.ndarray) -> np.ndarray:
+    """Groups the parts into objects, the surest pairs first. An object has at most one part in each tile.
+
+    Returns:
+        For each part, the position of the part that stands for its object.
+    """
+    leaders = np.arange(len(tile_of_part))
+    members_by_leader: dict[int, list[int]] = {}
+    for _, first, second in sorted(_matching_pairs(by_tile, tiles), reverse=True):
+        first_members = members_by_leader.get(leaders[first], [first])
+        second_members = members_by_leader.get(leaders[second], [second])
+        if set(tile_of_part[first_members]).isdisjoint(tile_of_part[second_members]):
+            leaders[second_members] = leaders[first]
+            members_by_leader[leaders[first]] = first_members + second_members
+    return leaders
+
+
+def _matching_pairs(by_tile: Sequence[Detections], tiles: np.ndarray) -> Iterator[tuple[float, int, int]]:
+    """Yields how surely two detections in different tiles are one object, and their positions among all detections."""
+    offsets = np.cumsum([0, *map(len, by_tile)])
+    for first_tile, window in enumerate(tiles):
+        later_overlaps = intersections(window[None], tiles[first_tile + 1 :])[0]
+        for second_tile in (first_tile + 1 + np.flatnonzero(later_overlaps)).tolist():
+            overlap = clip_to_window(window, tiles[second_tile])
+            first_rows, first = _within(by_tile[first_tile], overlap)
+            second_rows, second = _within(by_tile[second_tile], overlap)
+            iou = box_iou(first.boxes, second.boxes)
+            rows, columns = np.nonzero((iou >= _SAME_IOU) & (first.classes[:, None] == second.classes))
+            sureness = iou[rows, columns] ** 2 * first.scores[rows] * second.scores[columns]
+            first_positions = offsets[first_tile] + first_rows[rows]
+            second_positions = offsets[second_tile] + second_rows[columns]
+            yield from zip(sureness.tolist(), first_positions.tolist(), second_positions.tolist(), strict=True)
+
+
+def _within(detections: Detections, window: np.ndarray) -> tuple[np.ndarray, Detections]:
+    """Returns the positions of the detections that reach into a window, and those detections, clipped to it."""
+    boxes = clip_to_window(detections.boxes, window)
+    rows = np.flatnonzero(areas(boxes))
+    return rows, Detections(boxes[rows], detections.scores[rows], detections.classes[rows])
+
+
+def _joined_boxes(boxes: np.ndarray, trust: np.ndarray, object_of_part: np.ndarray, leaders: np.ndarray) -> np.ndarray:
+    """Returns (objects, 4): the mean of each one's `boxes` by `trust`, or the box around them if none is trusted."""
+    joined = boxes[leaders].astype(np.float64)
+    np.minimum.at(joined[:, :2], object_of_part, boxes[:, :2])
+    np.maximum.at(joined[:, 2:], object_of_part, boxes[:, 2:])
+    weighted_sums = [np.bincount(object_of_part, trust * coordinate, len(leaders)) for coordinate in boxes.T]
+    total_trust = np.bincount(object_of_part, trust, len(leaders))[:, None]
+    return np.divide(np.stack(weighted_sums, axis=1), total_trust, out=joined, where=total_trust > 0)
+
+
+def _tile_shares(
+    extents: np.ndarray, length: int, side: int, object_of_part: np.ndarray, span_of_part: np.ndarray
+) -> np.ndarray:
+    """Along one axis, returns the share that each part's tile has among all the tiles that show its object.
+
+    A tile's weight fades towards its seams. Its weight for an object is the square of that, summed over the object.
+
+    Args:
+        extents: (objects, 2), where each starts and ends.
+        length: Of the image.
+        side: Of a tile.
+        object_of_part: (parts,) positions in `extents`.
+        span_of_part: (parts,) positions in `spans(length, side)`.
+    """
+    own_weights = np.zeros(len(object_of_part))
+    total_weights = np.zeros(len(extents))
     for index, (start, end) in enumerate(spans(length, side)):
-        edges = np.arange(start, end + 1)
-        inward = np.minimum(edges - start if start else side, end - edges if end < length else side)
-        integral = (np.broadcast_to(inward, edges.shape) / (_FADE * side)).clip(1e-3, 1).cumsum()
-        weights = np.diff(np.interp(extents, edges, integral))[:, 0] ** _POWER
-        own[place == index], everyones = weights[group[place == index]], everyones + weights
-    return own / everyones[group].clip(min=1e-30)
+        positions = np.arange(start, end + 1)
+        seam_distances = np.full(len(positions), side)
+        if start > 0:
+            seam_distances = np.minimum(seam_distances, positions - start)
+        if end < length:
+            seam_distances = np.minimum(seam_distances, end - positions)
+        cumulative_weights = (seam_distances / (_FADE * side)).clip(1e-3, 1).cumsum()
+        at_start, at_end = np.interp(extents, positions, cumulative_weights).T
+        weights = (at_end - at_start) ** 2
+        is_in_span = span_of_part == index
+        own_weights[is_in_span] = weights[object_of_part[is_in_span]]
+        total_weights += weights
+    return own_weights / total_weights[object_of_part].clip(min=1e-30)
 
 
-def _masks(parts: Detections, boxes: np.ndarray, group: np.ndarray) -> np.ndarray | None:
-    """On a grid over each of the joined `boxes`, the highest probability that any of its parts gives."""
+def _joined_masks(parts: Detections, boxes: np.ndarray, object_of_part: np.ndarray) -> np.ndarray | None:
+    """Returns, on a grid over each of the joined `boxes`, the highest probability that any of its parts gives."""
     if parts.masks is None:
         return None
     cells = parts.masks.shape[1]
     masks = np.zeros((len(boxes), cells, cells), np.uint8)
-    for mask, box, at in zip(parts.masks, parts.boxes, group, strict=True):
-        size = np.maximum(boxes[at, 2:] - boxes[at, :2], 1e-6)
-        scale, shift = (box[2:] - box[:2]) / size, (box[:2] - boxes[at, :2]) / size * cells
-        move = np.column_stack([np.diag(scale), shift + (scale - 1) / 2])
-        np.maximum(masks[at], cv2.warpAffine(mask, move, (cells, cells)), out=masks[at])
+    for part_mask, part_box, index in zip(parts.masks, parts.boxes, object_of_part, strict=True):
+        object_size = np.maximum(boxes[index, 2:] - boxes[index, :2], 1e-6)
+        scale = (part_box[2:] - part_box[:2]) / object_size
+        shift = (part_box[:2] - boxes[index, :2]) / object_size * cells
+        part_to_object = np.column_stack([np.diag(scale), shift + (scale - 1) / 2])  # between the cells' centres
+        np.maximum(masks[index], cv2.warpAffine(part_mask, part_to_object, (cells, cells)), out=masks[index])
     return masks

@@ -1,16 +1,21 @@
 """A run's named networks, and batches of images."""
 
+import json
+import shutil
+
 import numpy as np
 import pytest
 import torch
 from helpers import DETECTORS, random_image
 from PIL import Image
-from untrained_runs import CROWDED, PIXELS, write_run
+from untrained_runs import CLASSES, CROWDED, PIXELS, write_results, write_run
 
 import cst_d2
+from cst_d2.datasets.snapshot import write_coco
 from cst_d2.inference import batches
 from cst_d2.inference.batches import batched, read_batches
 from cst_d2.inference.run import load_member
+from cst_d2.structures.dataset import Annotation, Dataset, Sample
 
 
 @pytest.mark.parametrize(("controls", "twin"), [((1,), "teacher2"), ((0, 1), "fused")])
@@ -61,3 +66,32 @@ def test_files_come_in_order_without_the_broken_ones_and_a_huge_one_is_not_read_
         seen += [image[0, 0, 0] for image in images.values()]
         assert (files[18] in opened) == (18 in seen)
     assert seen == [number for number in range(20) if number != 3] and "3.png" in caplog.text
+
+
+@pytest.fixture(scope="module")
+def rounds_folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("rounds")
+    (folder / "round0").mkdir()
+    write_results(write_run(folder / "round0" / "a"))
+    shutil.copytree(folder / "round0" / "a", folder / "round0" / "b")
+    Image.fromarray(PIXELS).save(folder / "1.png")
+    sample = Sample(str(folder / "1.png"), 64, 64, (Annotation((5, 5, 30, 30), 0),))
+    write_coco(Dataset("val", CLASSES, [sample]), folder / "val.json")
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("aps", "best"), [((10, 16.2, 12.2), "b"), ((10, 11, 12.2), "fused"), ((12, 11, 12), "fused"), (None, "fused")]
+)
+def test_rounds_default_to_the_network_that_was_best_in_validation(aps, best, rounds_folder):
+    scores = aps and {name: {"AP": ap} for name, ap in zip(("a", "b", "fused"), aps, strict=True)}
+    summary = {"members": [{"name": "a"}, {"name": "b"}], "fusion": {}, "classes": CLASSES, "result": 0}
+    (rounds_folder / "rounds.json").write_text(json.dumps(summary | {"rounds": [{"threshold": 0.1, "scores": scores}]}))
+    run = cst_d2.load(rounds_folder)
+    expected = (rounds_folder, 0.1) if best == "fused" else (rounds_folder / "round0" / best, 0.4)
+    assert (run.folder.path, run.threshold) == expected
+    assert cst_d2.load(rounds_folder, "fused").members.keys() == {"a", "b"}
+    results = cst_d2.evaluate(rounds_folder, rounds_folder / "val.json")
+    assert {name: "default" in figures for name, figures in results.items()} == {
+        name: name == best for name in ("a", "b", "fused")
+    }

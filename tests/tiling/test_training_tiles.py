@@ -8,7 +8,7 @@ from helpers import TINY_ENCODER, tiny_config
 from PIL import Image
 
 import cst_d2
-from cst_d2.data.mapper import WeakStrongMapper
+from cst_d2.data.build import build_mapper
 from cst_d2.data.splits import TrainingData
 from cst_d2.datasets.generated import write_shapes
 from cst_d2.datasets.reading import read_labels
@@ -17,7 +17,7 @@ from cst_d2.planning.plan import plan_run
 from cst_d2.planning.selection import Selection
 from cst_d2.structures.dataset import Annotation, Dataset, Sample
 from cst_d2.structures.masks import Polygons
-from cst_d2.tiling.cutting import TiledData, as_trained, fullest_tile
+from cst_d2.tiling.cutting import TiledData, as_trained, random_tile
 from cst_d2.tiling.sizes import labeled_sides, unlabeled_sides
 
 TILED = "INPUT.MAX_SIZE_TRAIN 64 INPUT.TILES.LEARNED 128 INPUT.TILES.OBJECT_SIZES (0.1,0.15) INPUT.RANDOM_FLIP none"
@@ -67,16 +67,33 @@ def test_the_labels_of_tiles_lie_on_their_objects_and_those_mostly_cut_off_are_i
     tiled = TiledData(cfg, TrainingData(["a"], [Sample(str(tmp_path / "x.png"), 2048, 128, tuple(labels))], []))
     assert [len(tile.objects) for tile in tiled.data.labeled] == [2, 1, 1, 1, 0, 0, 0, 0]  # of 20 tiles
     with tiled.written():
-        views = [WeakStrongMapper.from_config(cfg).read(each, np.random.default_rng(0)) for each in tiled.data.labeled]
+        views = [build_mapper(cfg).read(each, np.random.default_rng(0)) for each in tiled.data.labeled]
     assert not (tmp_path / ".tiles").exists()
     assert views[0][1].gt_boxes.tensor.tolist() == [[5, 5, 15, 15], [62, 30, 64, 40]]
     assert views[0][1].gt_ignore.tolist() == [False, True] and not views[1][1].has("gt_ignore")
-    audited, pixels = fullest_tile(cfg, tiled.given.labeled[0], image)
-    assert [label.crowd for label in audited.annotations] == [False, True] and pixels.shape == (64, 64, 3)
     for pixels, own in views[:3]:
         x1, y1, x2, y2 = own.gt_boxes.tensor[0].int().tolist()
         shown = cv2.resize(pixels[y1:y2, x1:x2, 0], own.gt_masks.shape[1:]) > 127
         assert (shown == own.gt_masks[0].numpy()).mean() > 0.85
+
+
+def test_a_random_tile_shows_its_labels_and_marks_those_that_it_cuts_as_crowds():
+    boxes = [(x, 40, x + 20, 60) for x in range(10, 1000, 50)]
+    image = np.zeros((128, 1024, 3), np.uint8)
+    for x1, y1, x2, y2 in boxes:
+        image[y1:y2, x1:x2] = 255
+    cfg, layouts = tiny_config(TILED), set()
+    for number in range(12):
+        tile, pixels = random_tile(cfg, scene(1024, 128, *boxes, file=f"{number}.png"), image)
+        assert pixels.shape == (64, 64, 3) and tile.objects
+        for label in tile.annotations:
+            x1, y1, x2, y2 = label.box
+            assert label.crowd == (x1 < 0 or x2 > 64)
+            assert label.crowd or pixels[round(y1) : round(y2), round(x1) : round(x2)].mean() > 200
+        layouts.add(tile.annotations)
+    assert len(layouts) > 3 and any(label.crowd for labels in layouts for label in labels)
+    small = scene(128, 128, boxes[0])
+    assert random_tile(cfg, small, image[:, :128])[0] is small
 
 
 @pytest.fixture(scope="module")

@@ -1,41 +1,35 @@
 """Tiles, with a detector whose answers can be worked out: it finds the bright rectangles that are not too small."""
 
-import json
-
 import cv2
 import numpy as np
 import pytest
-from helpers import detections, tiny_config
+from helpers import detections
 
-from cst_d2.inference.montages import photo_windows
-from cst_d2.inference.predictor import prepare_image
-from cst_d2.inference.tiles import detect_large, set_tiles, trained_tile
-from cst_d2.runs.folder import RunFolder
+from cst_d2.media.images import resize
 from cst_d2.structures.detections import Detections
-from cst_d2.tiling.geometry import windows
+from cst_d2.tiling.detecting import detect_images
+from cst_d2.tiling.geometry import Tiling, windows
+from cst_d2.tiling.montages import photo_windows
 from cst_d2.tiling.seams import join_tiles
-from cst_d2.utils.errors import UserError
-from cst_d2.utils.files import write_json
-
-SIZES = "INPUT.MAX_SIZE_TEST 64 INPUT.TILES.OBJECT_SIZES (0.1,0.16)"
 
 
-def detect_in(image, settings="INPUT.TILES.LEARNED 64"):
+def detect_in(image, size=-1, learned=64):
     """The sure boxes, in rows and columns, and the pixels that the detector was given, in tiles."""
-    cfg, pixels = tiny_config(f"{SIZES} {settings}"), []
+    areas = []
 
     def detect(inputs):
         results = []
-        for tensor, (height, width) in inputs:
-            pixels.append(tensor[0].numel())
-            stats = cv2.connectedComponentsWithStats((tensor[0].numpy() > 127).astype(np.uint8), connectivity=4)[2]
-            scale = np.array([width / tensor.shape[2], height / tensor.shape[1]] * 2)
+        for pixels, (height, width) in inputs:
+            areas.append(height * width)
+            is_bright = resize(pixels, height, width)[..., 0] > 127
+            stats = cv2.connectedComponentsWithStats(is_bright.astype(np.uint8), connectivity=4)[2]
+            scale = np.array([pixels.shape[1] / width, pixels.shape[0] / height] * 2)
             rows = [[*scale * [x, y, x + w, y + h], 0.9, 0] for x, y, w, h, _ in stats[1:] if max(w, h) > 5]
             results.append({"net": detections(*rows)})
         return results
 
-    found = detect_large(cfg, image, detect([prepare_image(cfg, image)])[0], detect)["net"]
-    return sorted(found.above(0.5).boxes.round().astype(int).tolist()), sum(pixels) / 64**2
+    (result,) = detect_images([image], Tiling(size, learned, (0.1, 0.16), 64, 64), detect)
+    return sorted(result["net"].above(0.5).boxes.round().astype(int).tolist()), sum(areas) / 64**2
 
 
 def drawn(boxes, width, height):
@@ -56,15 +50,15 @@ def scattered(width, height, seed):
 def test_every_object_of_a_wide_scene_is_found_once_and_in_place(width, height):
     boxes = scattered(width, height, seed=width)
     assert detect_in(drawn(boxes, width, height))[0] == boxes
-    for whole in ("INPUT.TILES.LEARNED 64 INPUT.TILES.SIZE 0", ""):  # the second is as with a paper's config
-        found, cost = detect_in(drawn(boxes, width, height), whole)
+    for whole in ({"size": 0}, {"learned": 0}):  # the second is as with a paper's config
+        found, cost = detect_in(drawn(boxes, width, height), **whole)
         assert len(found) <= 1 and cost <= 1
-    assert detect_in(drawn(boxes, width, height), "INPUT.TILES.SIZE 64")[0] == boxes
+    assert detect_in(drawn(boxes, width, height), size=64)[0] == boxes
 
 
 def test_objects_larger_than_the_overlap_or_than_a_tile_are_found_once():
     boxes = [[30, 28, 85, 80], [100, 110, 250, 230], [140, 40, 240, 50]]
-    found, _ = detect_in(drawn(boxes, 256, 256), "INPUT.TILES.SIZE 64")
+    found, _ = detect_in(drawn(boxes, 256, 256), size=64)
     np.testing.assert_allclose(found, boxes, atol=2)
 
 
@@ -123,26 +117,3 @@ def test_objects_are_not_joined_across_the_borders_of_a_montage_but_across_a_ste
     for image, expected in ((montage, [[56, 20, 64, 28], [64, 20, 72, 28]]), (scan, [[56, 20, 72, 28]])):
         image[20:28, 56:72] = 130
         assert detect_in(image)[0] == expected
-
-
-def test_a_stored_run_gets_its_scale_from_its_labels_and_keeps_its_validation_images_whole(tmp_path):
-    folder, cfg = RunFolder(tmp_path), tiny_config()
-    set_tiles(cfg, folder, None)
-    assert cfg.INPUT.TILES.LEARNED == 0  # a run of train_net.py
-    folder.data.mkdir()
-    folder.request.write_text("{}")
-    for role, side in {"labeled": 100, "val": 600}.items():
-        labels = [{"image_id": 1, "bbox": [0, 0, 20, 20], "iscrowd": 0}]
-        content = {"images": [{"id": 1, "width": side, "height": 50}], "annotations": labels}
-        (folder.data / f"{role}.json").write_text(json.dumps(content))
-    set_tiles(cfg, folder, None)
-    assert (cfg.INPUT.TILES.LEARNED, cfg.INPUT.TILES.OBJECT_SIZES) == (400, (0.2, 0.2))
-    with pytest.raises(UserError, match="at least 32"):
-        set_tiles(cfg, folder, 4)
-
-
-@pytest.mark.parametrize(("width", "tile"), [(1000, 128), (150, 0)])
-def test_a_run_was_trained_on_tiles_if_its_usual_image_needs_them(width, tile, tmp_path):
-    (folder := RunFolder(tmp_path)).data.mkdir()
-    write_json(folder.data / "labeled.json", {"images": [{"id": 1, "width": width, "height": 100}]})
-    assert trained_tile(tiny_config("INPUT.TILES.LEARNED 128"), folder) == tile
