@@ -1,4 +1,4 @@
-"""`cst-d2 export`."""
+"""`cst-d2 export`: a run's network as an ONNX file or a stock Detectron2 model."""
 
 from pathlib import Path
 from typing import Annotated, Literal
@@ -19,4 +19,6 @@ def command(
     with importing_detectron2():
         from cst_d2.export.run import export_run, load_for_export
 
-    print(*export_run(load_for_export(run, network, kind), kind, out, batch=batch), sep="\n")
+    trained = load_for_export(run, network, kind)
+    for file in export_run(trained, kind, out, batch=batch):
+        print(file)

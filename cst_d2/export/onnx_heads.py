@@ -1,9 +1,9 @@
-"""From a pyramid to detections, for each kind of detector, in steps that survive tracing.
+"""From a pyramid to detections, for each kind of detector, in steps that can be traced.
 
-Tracing freezes every Python branch and number. So here sizes stay tensors, and nothing branches on the image.
+These steps repeat those of the detectors' own `detect`, which loops over images and branches on what it finds. They
+use the detectors' layers, and the tests hold the two to the same results.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from detectron2.structures import Boxes
 from torch import Tensor
 from torchvision.ops import nms
 
+from cst_d2.export.onnx_tracing import clip, larger_than, select, shape_of
 from cst_d2.inference.limits import Caps, Crowding
 from cst_d2.modeling.detector import Detector
 from cst_d2.modeling.meta_arch.cascade import CascadeRCNN
@@ -19,129 +20,163 @@ from cst_d2.modeling.meta_arch.dense import DenseDetector
 from cst_d2.modeling.meta_arch.faster_rcnn import FasterRCNN
 from cst_d2.utils.errors import UserError
 
-Maps = dict[str, Tensor]
-Within = Callable[..., list[Tensor]]  # from the four `Caps`, as tensors, to boxes, scores and classes
+type Maps = dict[str, Tensor]  # (1, C, H, W) by the level's name
 
 
-def shape_of(tensor: Tensor) -> Tensor:
-    return torch._shape_as_tensor(tensor)
+def detect(detector: Detector, maps: Maps, extent: Tensor, caps: Caps, crowding: Crowding | None) -> list[Tensor]:
+    """Detects in one image as `Predictor` does.
+
+    Args:
+        detector: One of this package's kinds.
+        maps: Its backbone's output.
+        extent: The width, height, width and height of the image, without padding.
+        caps: The usual caps.
+        crowding: The rule that raises them, if any.
+
+    Returns:
+        Boxes (N, 4), scores (N,) and classes (N,), best first; and masks (N, S, S) if the detector has them.
+    """
+    heads: _DenseHeads | _RegionHeads
+    if isinstance(detector, DenseDetector):
+        heads = _DenseHeads(detector, maps, extent)
+    elif isinstance(detector, FasterRCNN | CascadeRCNN):
+        heads = _RegionHeads(detector, maps, extent)
+    else:
+        raise UserError(f"There is no ONNX form of a {type(detector).__name__}.")
+
+    boxes, scores, classes = heads.detect(torch.tensor(caps))
+    if crowding:
+        # A trace cannot skip the second detection. For an ordinary image it gets caps of 1, and so costs little.
+        is_crowded = crowding.is_crowded(detector, scores)
+        second_caps = (torch.tensor(crowding.raised) * is_crowded.long()).clamp(min=1)
+        second_boxes, second_scores, second_classes = heads.detect(second_caps)
+        takes_second = is_crowded & crowding.finds_more(scores, second_scores)
+        boxes, scores, classes = select(
+            torch.cat([(~takes_second).expand_as(scores), takes_second.expand_as(second_scores)]),
+            torch.cat([boxes, second_boxes]),
+            torch.cat([scores, second_scores]),
+            torch.cat([classes, second_classes]),
+        )
+    if isinstance(detector, CascadeRCNN) and detector.has_masks:
+        return [boxes, scores, classes, _masks(detector, maps, boxes, classes)]
+    return [boxes, scores, classes]
 
 
-def count_up(count: Tensor) -> Tensor:
-    return torch.arange(count)  # type: ignore[call-overload]
+class _DenseHeads:
+    """Runs a dense detector's head once, and picks its detections within any caps."""
+
+    def __init__(self, detector: DenseDetector, maps: Maps, extent: Tensor) -> None:
+        self.detector = detector
+        self.maps = maps
+        self.extent = extent
+        self.levels = []  # for each, the log scores (cells, K) and the boxes (cells, 4) in strides
+        for name, scale in zip(detector.in_features, detector.scales.unbind(), strict=True):
+            log_scores, boxes, *_ = detector.head(maps[name], scale)
+            self.levels.append((log_scores[0].flatten(1).T, boxes[0].flatten(1).T))
+
+    def detect(self, caps: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Returns boxes, scores and classes, for the four `Caps` in a tensor."""
+        most_detections, _, _, most_cells = caps.unbind()
+        detector = self.detector
+        by_level = []
+        for (log_scores, cell_boxes), stride in zip(self.levels, detector.strides, strict=True):
+            class_count = shape_of(log_scores)[1]
+            best_log_scores, positions = _top(log_scores.reshape(-1), most_cells)
+            cells = positions.div(class_count, rounding_mode="trunc")
+            level_boxes = clip(cell_boxes[cells] * stride, self.extent)
+            by_level.append((level_boxes, best_log_scores.exp(), positions - cells * class_count))
+        boxes, scores, classes = map(torch.cat, zip(*by_level, strict=True))
+        is_usable = (scores > detector.score_floor) & larger_than(boxes, 0)
+        boxes, scores, classes = select(is_usable, boxes, scores, classes)
+        kept = _grouped_nms(boxes, scores, classes, self.extent, detector.nms_iou)[:most_detections]
+        final_boxes = detector.final_boxes(self.maps, kept, boxes, scores, classes)
+        return clip(final_boxes, self.extent), scores[kept], classes[kept]
 
 
-def clip(boxes: Tensor, extent: Tensor) -> Tensor:
-    return torch.minimum(boxes.clamp(min=0), extent)
+class _RegionHeads:
+    """Runs the RPN's head once, and the box heads on the proposals within any caps."""
+
+    def __init__(self, detector: FasterRCNN | CascadeRCNN, maps: Maps, extent: Tensor) -> None:
+        self.rpn: Any = detector.proposal_generator
+        self.stages: list[Any] = list(detector.stages) if isinstance(detector, CascadeRCNN) else [detector.roi_heads]
+        self.extent = extent
+        self.box_maps = [maps[name] for name in self.stages[0].box_in_features]
+        rpn_maps = [maps[name] for name in self.rpn.in_features]
+        self.anchors = self.rpn.anchor_generator(rpn_maps)
+        self.objectness, self.anchor_deltas = self.rpn.rpn_head(rpn_maps)
+
+    def detect(self, caps: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Returns boxes, scores and classes, for the four `Caps` in a tensor."""
+        most_detections, most_anchors, most_proposals, _ = caps.unbind()
+        proposals = self._propose(most_anchors)[:most_proposals]
+        logits_by_stage = []
+        for stage in self.stages:
+            pooled = _pool(stage.box_pooler, self.box_maps, proposals)
+            logits, deltas = stage.box_predictor(stage.box_head(pooled))
+            logits_by_stage.append(logits)
+            if stage is not self.stages[-1]:
+                proposals = clip(stage.box_predictor.box2box_transform.apply_deltas(deltas, proposals), self.extent)
+        mean_logits = torch.stack(logits_by_stage).mean(dim=0)
+        boxes, scores, classes = self._candidates(proposals, mean_logits, deltas)
+        nms_iou = self.stages[-1].box_predictor.test_nms_thresh
+        kept = _grouped_nms(boxes, scores, classes, self.extent, nms_iou)[:most_detections]
+        return boxes[kept], scores[kept], classes[kept]
+
+    def _propose(self, most_anchors: Tensor) -> Tensor:
+        """Returns (P, 4) proposals, best first, from the best anchors of each level."""
+        by_level = []
+        for level, anchors in enumerate(self.anchors):
+            logits = self.objectness[level].permute(0, 2, 3, 1).reshape(-1)
+            deltas = self.anchor_deltas[level].permute(0, 2, 3, 1).reshape(-1, 4)
+            best_logits, rows = _top(logits, most_anchors)
+            level_boxes = self.rpn.box2box_transform.apply_deltas(deltas[rows], anchors.tensor[rows])
+            by_level.append((clip(level_boxes, self.extent), best_logits, torch.full_like(rows, level)))
+        boxes, logits, levels = map(torch.cat, zip(*by_level, strict=True))
+        boxes, logits, levels = select(larger_than(boxes, self.rpn.min_box_size), boxes, logits, levels)
+        return boxes[_grouped_nms(boxes, logits, levels, self.extent, self.rpn.nms_thresh)]
+
+    def _candidates(self, proposals: Tensor, logits: Tensor, deltas: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Returns a box, a score and a class for each pair of a proposal and a class that passes the score floor."""
+        predictor = self.stages[-1].box_predictor
+        probabilities = logits.softmax(dim=1)[:, :-1]
+        pairs = (probabilities > predictor.test_score_thresh).nonzero()
+        rows, classes = pairs[:, 0], pairs[:, 1]
+        flat_positions = rows * self.stages[-1].num_classes + classes
+        is_class_agnostic = predictor.bbox_pred.out_features == 4
+        own_deltas = deltas.reshape(-1, 4)[rows if is_class_agnostic else flat_positions]
+        boxes = predictor.box2box_transform.apply_deltas(own_deltas, proposals[rows])
+        return clip(boxes, self.extent), probabilities.reshape(-1)[flat_positions], classes
 
 
-def larger_than(boxes: Tensor, side: float) -> Tensor:
-    return (boxes[:, 2] - boxes[:, 0] > side) & (boxes[:, 3] - boxes[:, 1] > side)
-
-
-def select(mask: Tensor, *tensors: Tensor) -> list[Tensor]:
-    rows = mask.nonzero()[:, 0]
-    return [tensor[rows] for tensor in tensors]
-
-
-def _grouped_nms(boxes: Tensor, scores: Tensor, groups: Tensor, extent: Tensor, iou: float) -> Tensor:
-    """Indices, best first. The groups are moved apart, so that none suppresses another."""
-    return nms(boxes + groups.float()[:, None] * (extent.max() + 1), scores, iou)
-
-
-def detect(model: Detector, maps: Maps, extent: Tensor, caps: Caps, crowding: Crowding | None) -> list[Tensor]:
-    """Boxes (N, 4), scores and classes, best first, as `Predictor` chooses them; and masks, if the model has them."""
-    if not isinstance(model, DenseDetector | FasterRCNN | CascadeRCNN):
-        raise UserError(f"There is no ONNX form of a {type(model).__name__}.")
-    within = _dense(model, maps, extent) if isinstance(model, DenseDetector) else _two_stage(model, maps, extent)
-    found = within(*torch.tensor(caps).unbind())
-    if crowding:  # a graph cannot skip the second detection, so for an ordinary image that gets caps of 1
-        crowded = crowding.is_crowded(model, found[1])
-        second = within(*(torch.tensor(crowding.raised) * crowded.long()).clamp(min=1).unbind())
-        better = crowded & crowding.finds_more(found[1], second[1])
-        wanted = torch.cat([(~better).expand_as(found[1]), better.expand_as(second[1])])
-        found = select(wanted, *map(torch.cat, zip(found, second, strict=True)))
-    if isinstance(model, CascadeRCNN) and model.has_masks:
-        # With one box more, because some of onnxruntime's layers refuse an empty batch.
-        levels = [maps[name] for name in model.stages[0].box_in_features]
-        pooled = _pool(model.mask_pooler, levels, torch.cat([found[0], extent.new_ones(1, 4)]))
-        found.append(model.mask_probabilities(pooled, torch.cat([found[2], found[2].new_zeros(1)]))[:-1])
-    return found
-
-
-def _top(values: Tensor, most: Tensor) -> tuple[Tensor, Tensor]:
-    return values.topk(torch.minimum(shape_of(values)[0], most))  # type: ignore[arg-type]
-
-
-def _dense(model: DenseDetector, maps: Maps, extent: Tensor) -> Within:
-    levels = [
-        [each[0].flatten(1).T for each in model.head(maps[name], scale)[:2]]
-        for name, scale in zip(model.in_features, model.scales.unbind(), strict=True)
-    ]
-
-    def within(detections: Tensor, _anchors: Tensor, _proposals: Tensor, per_level: Tensor) -> list[Tensor]:
-        picked = []
-        for (log_scores, corners), stride in zip(levels, model.strides, strict=True):
-            count, (best, rows) = shape_of(log_scores)[1], _top(log_scores.reshape(-1), per_level)
-            cells = rows.div(count, rounding_mode="trunc")
-            picked.append((clip(corners[cells] * stride, extent), best.exp(), rows - cells * count))
-        boxes, scores, classes = (torch.cat(part) for part in zip(*picked, strict=True))
-        boxes, scores, classes = select((scores > model.score_floor) & larger_than(boxes, 0), boxes, scores, classes)
-        kept = _grouped_nms(boxes, scores, classes, extent, model.nms_iou)[:detections]
-        return [clip(model.final_boxes(maps, kept, boxes, scores, classes), extent), scores[kept], classes[kept]]
-
-    return within
-
-
-def _two_stage(model: FasterRCNN | CascadeRCNN, maps: Maps, extent: Tensor) -> Within:
-    rpn, stages = model.proposal_generator, list(model.stages) if isinstance(model, CascadeRCNN) else [model.roi_heads]
-    inputs, levels = ([maps[name] for name in names] for names in (rpn.in_features, stages[0].box_in_features))
-    predictions = list(zip(rpn.anchor_generator(inputs), *rpn.rpn_head(inputs), strict=True))
-
-    def within(detections: Tensor, anchors: Tensor, proposals: Tensor, _per_level: Tensor) -> list[Tensor]:
-        boxes, logits = _propose(rpn, predictions, extent, anchors)[:proposals], []
-        for stage in stages:
-            scores, deltas = stage.box_predictor(stage.box_head(_pool(stage.box_pooler, levels, boxes)))
-            logits.append(scores)
-            if stage is not stages[-1]:
-                boxes = clip(stage.box_predictor.box2box_transform.apply_deltas(deltas, boxes), extent)
-        return [each[:detections] for each in _best(stages[-1], boxes, torch.stack(logits).mean(dim=0), deltas, extent)]
-
-    return within
-
-
-def _propose(rpn: Any, predictions: list[tuple[Boxes, Tensor, Tensor]], extent: Tensor, per_level: Tensor) -> Tensor:
-    """(P, 4) proposals, best first, from the anchors, logits and deltas of each level."""
-    picked = []
-    for level, (anchors, logits, deltas) in enumerate(predictions):
-        logits, deltas = logits.permute(0, 2, 3, 1).reshape(-1), deltas.permute(0, 2, 3, 1).reshape(-1, 4)
-        best, rows = _top(logits, per_level)
-        decoded = rpn.box2box_transform.apply_deltas(deltas[rows], anchors.tensor[rows])
-        picked.append((clip(decoded, extent), best, torch.full_like(rows, level)))
-    boxes, scores, levels = (torch.cat(part) for part in zip(*picked, strict=True))
-    boxes, scores, levels = select(larger_than(boxes, rpn.min_box_size), boxes, scores, levels)
-    return boxes[_grouped_nms(boxes, scores, levels, extent, rpn.nms_thresh)]
+def _masks(detector: CascadeRCNN, maps: Maps, boxes: Tensor, classes: Tensor) -> Tensor:
+    """Returns (N, S, S) probabilities. One box is added, since some of ONNX Runtime's layers refuse an empty batch."""
+    levels = [maps[name] for name in detector.stages[0].box_in_features]
+    pooled = _pool(detector.mask_pooler, levels, torch.cat([boxes, boxes.new_ones(1, 4)]))
+    return detector.mask_probabilities(pooled, torch.cat([classes, classes.new_zeros(1)]))[:-1]
 
 
 def _pool(pooler: ROIPooler, maps: list[Tensor], boxes: Tensor) -> Tensor:
-    levels = assign_boxes_to_levels(
+    """Returns what `pooler` gives for the (N, 4) boxes of one image."""
+    level_of_box = assign_boxes_to_levels(
         [Boxes(boxes)], pooler.min_level, pooler.max_level, pooler.canonical_box_size, pooler.canonical_level
     )
-    rows = [(levels == level).nonzero()[:, 0] for level in range(len(maps))]
-    pooled = [
-        pool(level, torch.cat([torch.zeros_like(boxes[own][:, :1]), boxes[own]], dim=1))
-        for pool, level, own in zip(pooler.level_poolers, maps, rows, strict=True)
-    ]
-    return torch.cat(pooled)[torch.cat(rows).float().argsort()]
+    rows_by_level, pooled_by_level = [], []
+    for level, (level_pooler, level_map) in enumerate(zip(pooler.level_poolers, maps, strict=True)):
+        rows = (level_of_box == level).nonzero()[:, 0]
+        level_boxes = boxes[rows]
+        image_indices = torch.zeros_like(level_boxes[:, :1])
+        pooled_by_level.append(level_pooler(level_map, torch.cat([image_indices, level_boxes], dim=1)))
+        rows_by_level.append(rows)
+    original_order = torch.cat(rows_by_level).float().argsort()
+    return torch.cat(pooled_by_level)[original_order]
 
 
-def _best(heads: Any, proposals: Tensor, logits: Tensor, deltas: Tensor, extent: Tensor) -> list[Tensor]:
-    predictor = heads.box_predictor
-    scores = logits.softmax(dim=1)[:, :-1]
-    found = (scores > predictor.test_score_thresh).nonzero()
-    rows, classes = found[:, 0], found[:, 1]
-    scores = scores.reshape(-1)[rows * heads.num_classes + classes]
-    own = rows if predictor.bbox_pred.out_features == 4 else rows * heads.num_classes + classes
-    boxes = clip(predictor.box2box_transform.apply_deltas(deltas.reshape(-1, 4)[own], proposals[rows]), extent)
-    kept = _grouped_nms(boxes, scores, classes, extent, predictor.test_nms_thresh)
-    return [boxes[kept], scores[kept], classes[kept]]
+def _top(values: Tensor, most: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns up to `most` of the highest (N,) values, and their positions."""
+    return values.topk(torch.minimum(shape_of(values)[0], most))  # type: ignore[arg-type]
+
+
+def _grouped_nms(boxes: Tensor, scores: Tensor, groups: Tensor, extent: Tensor, iou: float) -> Tensor:
+    """Returns the positions that NMS keeps, best first. The groups are moved apart, so that none suppresses another."""
+    offsets = groups.float()[:, None] * (extent.max() + 1)
+    return nms(boxes + offsets, scores, iou)

@@ -1,6 +1,7 @@
-"""Pillow's bilinear resize to the test size, to the last bit, in steps that survive tracing.
+"""Pillow's bilinear resize to the test size, to the last bit, in steps that can be traced.
 
-ONNX's own antialiased resize is not in every runtime. Sums are of whole numbers that float32 holds exactly.
+ONNX's own antialiased resize is not in every runtime, and not all have float64. So sizes and positions are whole
+numbers here, and sums are of whole numbers that float32 holds exactly.
 """
 
 import math
@@ -10,73 +11,92 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from cst_d2.export.onnx_heads import count_up, shape_of
+from cst_d2.export.onnx_tracing import count_up, shape_of
 from cst_d2.media.images import scaled_size
 
-_HALF = 1 << 11  # Pillow's weights have 22 bits, which are summed as two halves
+_HALF_WORD = 1 << 11  # Pillow's weights have 22 bits, which are summed as a high and a low half
 _GROUP = 8  # new rows that are made from one window of old ones
-_SIDES = 1 << 14  # images with shorter sides are scaled exactly as by `predict`; others to within a pixel
+_EXACT_SIDES = 1 << 14  # images with shorter sides get exactly the size that `predict` gives; others within a pixel
 
 
-def resize(images: Tensor, short: int, longest: int) -> Tensor:
-    """What `prepare_image` makes of (B, H, W, 3) pixels, which are whole numbers in float32."""
-    if short == 0:
-        return images
+def scaled_size_of(images: Tensor, short_side: int, max_side: int) -> Tensor:
+    """Returns the (2,) height and width that `scaled_size` gives for (B, H, W, 3) images."""
     size = shape_of(images)[1:3]
-    most, least = size.max(), size.min()
-    too_long = short * most > longest * least
-    old, new = torch.where(too_long, most, least), short + (longest - short) * too_long.long()
-    mosts, leasts = torch.tensor(_halves_rounded_down(short, longest)).T
-    down = ((mosts == most) & (leasts == least)).sum()
-    height, width = _over(2 * size * new + old - down, 2 * old).clamp(min=1).unbind()
-    # Pillow scales the width first. Runtimes transpose a matrix faster than they permute pixels.
-    columns = images.reshape(-1, 3 * images.shape[2]).T.reshape(-1, 3, *images.shape[:2])
-    return _resize_rows(_resize_rows(columns, width).permute(3, 2, 0, 1), height).transpose(0, 1)
+    longer, shorter = size.max(), size.min()
+    # The scale is new_side / old_side, of whichever side decides it.
+    is_too_long = short_side * longer > max_side * shorter
+    old_side = torch.where(is_too_long, longer, shorter)
+    new_side = short_side + (max_side - short_side) * is_too_long.long()
+    listed_longer, listed_shorter = torch.tensor(_sizes_rounded_down(short_side, max_side)).T
+    rounds_down = ((listed_longer == longer) & (listed_shorter == shorter)).sum()
+    return _divide(2 * size * new_side + old_side - rounds_down, 2 * old_side).clamp(min=1)
 
 
-def _over(dividend: Tensor, divisor: Tensor | int) -> Tensor:
+def resize(images: Tensor, size: Tensor) -> Tensor:
+    """Resizes (B, H, W, 3) images, whose values are whole numbers in float32, to a (2,) height and width."""
+    height, width = size.unbind()
+    # The width comes first, as in `media.images.resize`. Runtimes transpose a matrix faster than they permute pixels.
+    columns_first = images.reshape(-1, 3 * images.shape[2]).T.reshape(-1, 3, *images.shape[:2])  # (W, 3, B, H)
+    rows_first = _resize_first_axis(columns_first, width).permute(3, 2, 0, 1)  # (H, B, width, 3)
+    return _resize_first_axis(rows_first, height).transpose(0, 1)
+
+
+def _resize_first_axis(images: Tensor, new_count: Tensor) -> Tensor:
+    """Resizes the first of four axes, whose entries are called rows here."""
+    old_count = shape_of(images)[0]
+    group_count = _divide(new_count + _GROUP - 1, _GROUP)
+    new_rows = torch.minimum(count_up(group_count * _GROUP), new_count - 1).reshape(-1, _GROUP, 1)
+
+    # A new row is a mean of old ones, weighted by a triangle. Lengths are in 1 / (2 · new_count) of an old row.
+    centres = (2 * new_rows + 1) * old_count
+    half_width = 2 * torch.maximum(old_count, new_count)
+    window_starts = _divide((centres[:, 0] - half_width + new_count).clamp(min=0), 2 * new_count)
+    window_length = _divide(half_width + (_GROUP - 1) * old_count, new_count) + 2
+    old_rows = window_starts + count_up(window_length)  # (groups, window)
+    distances = ((2 * old_rows[:, None] + 1) * new_count - centres).abs()
+    weights = (half_width - distances).clamp(min=0) * (old_rows[:, None] < old_count).long()
+    weights = _fixed_point(weights, weights.sum(dim=2, keepdim=True))  # (groups, _GROUP, window)
+
+    high_weights = (weights / _HALF_WORD).floor()
+    low_weights = weights - high_weights * _HALF_WORD
+    windows = images.flatten(1)[torch.minimum(old_rows, old_count - 1)]
+    sums = high_weights @ windows + (low_weights @ windows / _HALF_WORD).floor()
+    rounded = (sums / _HALF_WORD + 0.5).floor()
+    return rounded.flatten(0, 1)[:new_count].reshape(-1, *images.shape[1:])
+
+
+def _divide(dividend: Tensor, divisor: Tensor | int) -> Tensor:
     return dividend.div(divisor, rounding_mode="trunc")
 
 
-def _resize_rows(images: Tensor, rows: Tensor) -> Tensor:
-    """Along the first of four axes."""
-    old = shape_of(images)[0]
-    new = torch.minimum(count_up(_over(rows + _GROUP - 1, _GROUP) * _GROUP), rows - 1).reshape(-1, _GROUP, 1)
-    # In units of 1 / (2 · rows) of an old row:
-    support, centres = 2 * torch.maximum(old, rows), (2 * new + 1) * old
-    first = _over((centres[:, 0] - support + rows).clamp(min=0), 2 * rows)
-    taps = first + count_up(_over(support + (_GROUP - 1) * old, rows) + 2)  # (groups, T): the old rows of each window
-    weights = (support - ((2 * taps[:, None] + 1) * rows - centres).abs()).clamp(min=0) * (taps[:, None] < old).long()
-    weights = _fixed_point(weights, weights.sum(dim=2, keepdim=True))
-    high = (weights / _HALF).floor()
-    windows = images.flatten(1)[torch.minimum(taps, old - 1)]
-    sums = high @ windows + ((weights - high * _HALF) @ windows / _HALF).floor()
-    return (sums / _HALF + 0.5).floor().flatten(0, 1)[:rows].reshape(-1, *images.shape[1:])
-
-
 def _fixed_point(parts: Tensor, whole: Tensor) -> Tensor:
-    """`parts / whole` in 22 bits, as float32. Where integers overflow, as OpenVINO's do, it is off by one at most."""
-    near = (parts.float() / whole.float() * _HALF**2 + 0.5).floor()
-    rest = 2 * _HALF**2 * parts + whole - 2 * whole * near.long()
-    return near + (rest >= 2 * whole).float() - (rest < 0).float()
+    """Returns `parts / whole` rounded to 22 bits, as whole numbers in float32.
+
+    An estimate is corrected by its remainder. Where integers overflow, as OpenVINO's do, it is off by one at most.
+    """
+    estimate = (parts.float() / whole.float() * _HALF_WORD**2 + 0.5).floor()
+    remainder = 2 * _HALF_WORD**2 * parts + whole - 2 * whole * estimate.long()
+    return estimate + (remainder >= 2 * whole).float() - (remainder < 0).float()
 
 
 @cache
-def _halves_rounded_down(short: int, longest: int) -> list[tuple[int, int]]:
-    """The long and short side of the sizes for which `scaled_size` rounds a half down.
+def _sizes_rounded_down(short_side: int, max_side: int) -> list[tuple[int, int]]:
+    """Lists the longer and the shorter side of the images for which `scaled_size` rounds a half down.
 
     It does so by the last bit of a float64, which a graph without that type can only look up.
     """
-    sizes = {
-        (max(side, other), min(side, other))
-        for target in {short, longest}
-        for odd in range(1, 2 * longest, 2)
-        for side in range(0, _SIDES, 2 * target // math.gcd(odd, 2 * target))
-        if 0 < (other := odd * side // (2 * target)) < _SIDES
-    }
-    keys = [(0, 0)]
-    for most, least in sorted(sizes):
-        factor = min(Fraction(short, least), Fraction(longest, most))
-        if sum(scaled_size(most, least, short, longest)) < sum((2 * factor * side + 1) // 2 for side in (most, least)):
-            keys.append((most, least))
-    return keys
+    ending_in_a_half = set()
+    for target in {short_side, max_side}:
+        for halves in range(1, 2 * max_side, 2):
+            # When `side` is scaled to `target`, `other_side` becomes `halves` / 2.
+            for side in range(0, _EXACT_SIDES, 2 * target // math.gcd(halves, 2 * target)):
+                other_side = halves * side // (2 * target)
+                if 0 < other_side < _EXACT_SIDES:
+                    ending_in_a_half.add((max(side, other_side), min(side, other_side)))
+    rounded_down = [(0, 0)]  # so that the list is never empty
+    for longer, shorter in sorted(ending_in_a_half):
+        scale = min(Fraction(short_side, shorter), Fraction(max_side, longer))
+        rounded_up = [(2 * scale * side + 1) // 2 for side in (longer, shorter)]
+        if sum(scaled_size(longer, shorter, short_side, max_side)) < sum(rounded_up):
+            rounded_down.append((longer, shorter))
+    return rounded_down

@@ -3,10 +3,10 @@
 import json
 import re
 import shutil
+from unittest.mock import ANY
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 import yaml
 from detectron2.config import get_cfg
@@ -14,9 +14,9 @@ from detectron2.engine import DefaultPredictor
 from helpers import ROOT, random_image, run_python
 from PIL import Image
 from torch.nn.functional import adaptive_avg_pool2d
-from untrained_runs import CLASSES, CROWDED, PIXELS, write_results, write_run
+from untrained_runs import CLASSES, CROWDED, PIXELS, onnx_session, write_results, write_run
 
-from cst_d2.export.onnx_resize import resize as resize_in_graph
+from cst_d2.export import onnx_resize
 from cst_d2.export.run import FORMATS, export_run, load_for_export
 from cst_d2.inference.run import TrainedRun
 from cst_d2.media.images import read_image, resize, scaled_size
@@ -48,9 +48,7 @@ def make_run(folder, settings="", network="teacher2", threshold=0.0):
 
 def open_onnx(run, file):
     assert export_run(run, "onnx", file) == [file]
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1
-    return onnxruntime.InferenceSession(file, options)
+    return onnx_session(file)
 
 
 def assert_own_detections(run, image, boxes, scores, classes):
@@ -113,21 +111,23 @@ def test_onnx_gives_empty_arrays_without_detections_or_proposals(tmp_path):
 
 
 def test_onnx_is_standard_describes_itself_and_is_written_in_silence(run, tmp_path, capfd, recwarn):
-    about = open_onnx(run, tmp_path / "new" / "model.onnx").get_modelmeta().custom_metadata_map
+    model = onnx.load(*export_run(run, "onnx", tmp_path / "new" / "model.onnx"))
     assert capfd.readouterr() == ("", "")
     assert not recwarn.list
+    assert [value.name for value in model.graph.input] == ["image"]
+    about = {entry.key: entry.value for entry in model.metadata_props}
     assert about.pop("channel_order") == "RGB"
     assert {key: json.loads(value) for key, value in about.items()} == {
         "classes": CLASSES,
         "threshold": 0.6,
         "resize": {"in_graph": True, "filter": "bilinear", "short_side": 120, "max_side": 250},
+        "tiles": {"size": -1, "learned": 0, "object_sizes": ANY, "short_side": 120, "max_side": 250},
     }
-    model = onnx.load(tmp_path / "new" / "model.onnx")
     onnx.checker.check_model(model, full_check=True)
     assert {node.domain for node in model.graph.node} == {""}
     inner = onnx.shape_inference.infer_shapes(model).graph.value_info
     types = {onnx.TensorProto.DataType.Name(value.type.tensor_type.elem_type) for value in inner}
-    assert types == {"FLOAT", "INT64", "BOOL"}  # TensorRT computes in neither UINT8 nor DOUBLE
+    assert types == {"FLOAT", "INT64", "BOOL"}
 
 
 @pytest.mark.parametrize(("short", "longest"), [(32, 32), (25, 42)])
@@ -136,24 +136,30 @@ def test_the_graph_scales_images_as_predict_does_also_where_a_side_ends_in_a_hal
     for size in sizes + [size[::-1] for size in sizes[::9]]:
         image = random_image(*size).permute(1, 2, 0)
         wanted = resize(image.numpy(), *scaled_size(*size, short, longest))
-        np.testing.assert_array_equal(resize_in_graph(image.float()[None], short, longest)[0], wanted)
+        batch = image.float()[None]
+        resized = onnx_resize.resize(batch, onnx_resize.scaled_size_of(batch, short, longest))
+        np.testing.assert_array_equal(resized[0], wanted)
 
 
 @pytest.mark.parametrize("detector", CROWDED)
-def test_exports_lose_nothing_to_the_caps(detector, tmp_path):
+def test_onnx_loses_nothing_to_the_caps(detector, tmp_path):
     run = TrainedRun(write_run(tmp_path / "run", CROWDED[detector]), threshold=0)
-    wanted, exported = run.detect(PIXELS), [open_onnx(run, tmp_path / "model.onnx").run(None, {"image": PIXELS})[1]]
-    if detector == "faster_rcnn":
-        (cfg := get_cfg()).merge_from_file(str(export_run(run, "detectron2", tmp_path / "stock")[1]))
-        exported.append(DefaultPredictor(cfg)(PIXELS[..., ::-1])["instances"].scores.numpy())
-    assert len(wanted) > 100
-    for scores in exported:
-        np.testing.assert_allclose(scores, wanted.scores, atol=5e-5, rtol=0)
+    _, scores, _ = open_onnx(run, tmp_path / "model.onnx").run(None, {"image": PIXELS})
+    assert len(scores) > 100
+    np.testing.assert_allclose(scores, run.detect(PIXELS).scores, atol=5e-5, rtol=0)
+
+
+def test_stock_detectron2_loses_nothing_to_the_caps(tmp_path):
+    run, cfg = TrainedRun(write_run(tmp_path / "run", CROWDED["faster_rcnn"]), threshold=0), get_cfg()
+    cfg.merge_from_file(str(export_run(run, "detectron2", tmp_path / "stock")[1]))
+    scores = DefaultPredictor(cfg)(PIXELS[..., ::-1])["instances"].scores.numpy()
+    assert len(scores) > 100
+    np.testing.assert_allclose(scores, run.detect(PIXELS).scores, atol=5e-5, rtol=0)
 
 
 def test_the_documented_call_reads_images_as_predict_does(tmp_path):
-    code, names = re.search(r"```python\n(.*?)```", (ROOT / "docs/export.md").read_text(), re.DOTALL)[1], {}
-    exec(code[: code.index("session = ")], names)
+    code, names = re.search(r"(import cv2\n.*?)session = ", (ROOT / "docs/export.md").read_text(), re.DOTALL)[1], {}
+    exec(code.replace("import onnxruntime\n", ""), names)
     deep = np.random.default_rng(0).integers(900, 4000, (40, 60, 3), dtype=np.uint16)
     hot, exif = deep[..., 0].copy(), Image.Exif()
     hot[5, 5], exif[0x0112] = 65535, 6
@@ -192,7 +198,7 @@ def test_nothing_is_overwritten(run, format, tmp_path):
     [("cummax", lambda image: image.cummax(0)[0]), ("adaptive", lambda image: adaptive_avg_pool2d(image.float(), 5))],
 )
 def test_an_operator_that_onnx_lacks_is_named_in_one_line(name, operator, run, tmp_path, monkeypatch, capfd):
-    monkeypatch.setattr("cst_d2.export.onnx_graph._Graph.forward", lambda self, image: (operator(image),) * 3)
+    monkeypatch.setattr("cst_d2.export.onnx_graph._Network.forward", lambda self, image, size: (operator(image),) * 3)
     with pytest.raises(UserError, match=rf"ONNX lacks: .*{name}.*\Z"):
         export_run(run, "onnx", tmp_path / "model.onnx")
     assert not any(tmp_path.iterdir()) and capfd.readouterr() == ("", "")

@@ -2,38 +2,56 @@
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 import torch
 from helpers import DETECTORS, random_image
-from untrained_runs import PIXELS, write_run
+from untrained_runs import PIXELS, onnx_session, write_run
 
 from cst_d2.ensemble.fusion import fuse
 from cst_d2.export import onnx_fusion
+from cst_d2.export.onnx_tracing import trace
 from cst_d2.export.run import export_run
 from cst_d2.inference.run import TrainedRun
 from cst_d2.modeling.meta_arch import light_gfl
 from cst_d2.structures.detections import Detections
 
+FIELDS = ["boxes", "scores", "classes", "masks"]
+INPUTS = [f"{field}{member}" for member in (1, 2) for field in FIELDS]
+
+
+class Fusion(torch.nn.Module):
+    def forward(self, *fields):
+        return tuple(onnx_fusion.fuse([fields[:4], fields[4:]], 30, None))
+
+
+@pytest.fixture(scope="module")
+def fusion_session():
+    """Traced on two boxes that do not overlap, so a loop that the trace had unrolled would fuse nothing."""
+    fields = [torch.ones(1), torch.zeros(1, dtype=torch.int64), torch.zeros(1, 2, 2)]
+    example = [tensor.clone() for x in (0.0, 5.0) for tensor in (torch.tensor([[x, 0, x + 1, 1]]), *fields)]
+    axes = {name: [f"{name}_count"] for name in INPUTS + FIELDS}
+    model = trace(Fusion(), dict(zip(INPUTS, example, strict=True)), FIELDS, axes)
+    onnx_fusion.insert_loop(model, 0.55)
+    return onnx_session(model.SerializeToString())
+
 
 @pytest.mark.parametrize("seed", range(20))
-def test_the_graphs_fusion_is_that_of_ensemble_boxes_also_in_long_chains(seed):
+def test_the_graphs_fusion_is_that_of_ensemble_boxes_also_in_long_chains(seed, fusion_session):
     rng, members = np.random.default_rng(seed), []
     for count in rng.integers(0, 60, 2) * (seed > 0):
         corners = rng.uniform(0, 12, (count, 2))
         boxes = np.hstack([corners, corners + rng.uniform(10, 20, (count, 2))]).astype(np.float32)
-        masks = rng.integers(0, 256, (count, 2, 2), np.uint8)
+        masks = rng.integers(0, 256, (count, 2, 2)).astype(np.float32)
         members.append(Detections(boxes, rng.random(count, np.float32), rng.integers(0, 2, count), masks))
     wanted = fuse(members, iou=0.55)[:30]
-    found = onnx_fusion.fuse([list(map(torch.tensor, vars(each).values())) for each in members], 0.55, 30, None)
-    for own, expected in zip(found, vars(wanted).values(), strict=True):
-        np.testing.assert_allclose(own, expected, atol=1e-4)
+    arrays = [getattr(member, field) for member in members for field in FIELDS]
+    outputs = fusion_session.run(None, dict(zip(INPUTS, arrays, strict=True)))
+    for field, output in zip(FIELDS, outputs, strict=True):
+        np.testing.assert_allclose(output, getattr(wanted, field), atol=1e-4)
 
 
 def in_onnxruntime(file):
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1
-    session = onnxruntime.InferenceSession(file, options)
+    session = onnx_session(file)
     return lambda images: session.run(None, {"images": images})
 
 
