@@ -1,4 +1,4 @@
-"""`cst-d2 eval`."""
+"""`cst-d2 eval`: a run's figures on labelled data."""
 
 import json
 from pathlib import Path

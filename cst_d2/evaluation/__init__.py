@@ -1,1 +1,1 @@
-"""Scoring detections against labels."""
+"""Scores detections against labels: AP, F1 and thresholds, and the paper's diagnostics."""

@@ -1,101 +1,160 @@
-"""COCO-style AP, from labels in memory: nothing is cached, so nothing goes stale.
+"""COCO-style AP of boxes and of masks, from labels in memory.
 
 This is pycocotools' algorithm on whole arrays, and the tests hold its figures to those of pycocotools itself. That
 library and faster-coco-eval both need a Python object for each box, which takes longer than all the work here.
 """
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
-from pycocotools import mask as rle
+from pycocotools import mask as coco_masks
 
-from cst_d2.evaluation.matching import Batch, batches
+from cst_d2.evaluation.matching import ImageBatch, Pairs, image_batches
 from cst_d2.structures.boxes import areas
-from cst_d2.structures.dataset import Sample
+from cst_d2.structures.dataset import Annotation, Sample
 from cst_d2.structures.detections import Detections
 from cst_d2.structures.mask_grids import encode
-from cst_d2.structures.masks import Polygons
+from cst_d2.structures.masks import Mask, Polygons
 
-_IOUS, _RECALLS = np.linspace(0.5, 0.95, 10), np.linspace(0, 1, 101)
-_SIZES = np.array([[0, 1e5], [0, 32], [32, 96], [96, 1e5]]) ** 2  # the areas of all, small, medium and large objects
+_IOUS = np.linspace(0.5, 0.95, 10)
+_IOU_50, _IOU_75 = 0, 5  # positions in `_IOUS`
+_RECALLS = np.linspace(0, 1, 101)
+_AREA_RANGES = np.array([[0, 1e5], [0, 32], [32, 96], [96, 1e5]]) ** 2
+_ALL, _SMALL, _MEDIUM, _LARGE = range(4)  # positions in `_AREA_RANGES`
 _WRONG, _RIGHT, _IGNORED = np.arange(3, dtype=np.int8)
 
 
-def _judged(batch: Batch, pairs: tuple[np.ndarray, ...]) -> tuple[np.ndarray, ...]:
-    """Detections' scores, classes and verdicts, (D, size, IoU); labels' classes and where they count, (L, size)."""
-
-    def fits(values: np.ndarray) -> np.ndarray:
-        return (values[:, None] >= _SIZES[:, 0]) & (values[:, None] <= _SIZES[:, 1])
-
-    stated = np.array([label.area for label in batch.labels], dtype=float)
-    counted = fits(np.where(np.isnan(stated), areas(batch.boxes), stated)) & ~batch.crowd[:, None]
-    verdicts = np.where(fits(areas(batch.found.boxes)), _WRONG, _IGNORED)[:, :, None].repeat(len(_IOUS), axis=2)
-    involved, labels = batch.match(pairs, _IOUS, counted)
-    matched = np.where(counted, _RIGHT, _IGNORED)[labels, np.arange(len(_SIZES))[:, None]]
-    verdicts[involved] = np.where(labels >= 0, matched, verdicts[involved])
-    return batch.found.scores, batch.found.classes, verdicts, batch.classes, counted
-
-
-def _precision(parts: Iterable[Batch], pairs: Callable[[Batch], tuple[np.ndarray, ...]], classes: int) -> np.ndarray:
-    """The mean over the recall levels, by IoU, class and size; NaN where there is no object."""
-    judged = zip(*(_judged(batch, pairs(batch)) for batch in parts), strict=True)
-    scores, found, verdicts, labels, counted = map(np.concatenate, judged)
-    precision = np.full((len(_IOUS), classes, len(_SIZES)), np.nan)
-    for category in np.unique(labels):
-        own = np.flatnonzero(found == category)
-        ranked = verdicts[own[np.argsort(-scores[own], kind="stable")]].transpose(1, 2, 0).copy()
-        for size, objects in enumerate(counted[labels == category].sum(axis=0)):
-            needed = (np.arange(1, objects + 1) / objects).searchsorted(_RECALLS)  # hits, less one, for each level
-            for at, row in enumerate(ranked[size] if objects else ()):
-                ranks = 1 + np.flatnonzero(row[row != _IGNORED])
-                best_from_here = np.maximum.accumulate((np.arange(1, len(ranks) + 1) / ranks)[::-1])[::-1]
-                precision[at, category, size] = best_from_here[needed[needed < len(ranks)]].sum() / len(_RECALLS)
-    return precision
-
-
-def _percent(precision: np.ndarray) -> float | None:
-    known = precision[~np.isnan(precision)]
-    return float(100 * known.mean()) if known.size else None
-
-
 def coco_ap(samples: Sequence[Sample], detections: Sequence[Detections], classes: Sequence[str]) -> dict[str, Any]:
-    """AP, AP50, AP75, AP by size and by class, from 0 to 100; None where there is no object to find."""
-    precision = _precision(batches(samples, detections), lambda batch: batch.pairs(_IOUS[0]), len(classes))
+    """Scores boxes. Unlike pycocotools, it takes any number of detections in an image.
+
+    Args:
+        samples: The labelled images.
+        detections: Those in each image.
+        classes: The names of the classes.
+
+    Returns:
+        `AP`, `AP50`, `AP75`, `APs`, `APm`, `APl` and `AP_per_class`, from 0 to 100, or None where there is no object.
+    """
+    judged = (_judge(batch, batch.pairs(_IOUS[0])) for batch in image_batches(samples, detections))
+    precisions = _average_precisions(judged, len(classes))
     return {
-        "AP": _percent(precision[..., 0]),
-        "AP50": _percent(precision[0, :, 0]),
-        "AP75": _percent(precision[5, :, 0]),
-        **{name: _percent(precision[..., size]) for size, name in enumerate(("APs", "APm", "APl"), start=1)},
-        "AP_per_class": {name: _percent(precision[:, index, 0]) for index, name in enumerate(classes)},
+        "AP": _percent(precisions[:, :, _ALL]),
+        "AP50": _percent(precisions[_IOU_50, :, _ALL]),
+        "AP75": _percent(precisions[_IOU_75, :, _ALL]),
+        "APs": _percent(precisions[:, :, _SMALL]),
+        "APm": _percent(precisions[:, :, _MEDIUM]),
+        "APl": _percent(precisions[:, :, _LARGE]),
+        "AP_per_class": {name: _percent(precisions[:, index, _ALL]) for index, name in enumerate(classes)},
     }
 
 
-def _mask_pairs(batch: Batch) -> tuple[np.ndarray, ...]:
-    """As `Batch.pairs`, by the masks' IoU. A crowd without a mask fills its box."""
-    pairs, first_row, first_column = [(np.zeros(0, np.int64), np.zeros(0, np.int64), np.zeros(0))], 0, 0
-    for sample, found in zip(batch.samples, batch.detections, strict=True):
-        if found.masks is not None and len(found) and (labels := sample.annotations):
-            size = sample.height, sample.width
-            masks = (
-                each.mask or Polygons.of([np.take(each.box, [0, 1, 2, 1, 2, 3, 0, 3]).tolist()]) for each in labels
-            )
-            codes = [encode(grid, box, *size).as_coco() for grid, box in zip(found.masks, found.boxes, strict=True)]
-            iou = rle.iou(codes, [mask.encoded(*size) for mask in masks if mask], [each.crowd for each in labels])
-            rows, columns = np.nonzero((iou >= _IOUS[0]) & (found.classes[:, None] == [a.category for a in labels]))
-            pairs.append((first_row + rows, first_column + columns, iou[rows, columns]))
-        first_row, first_column = first_row + len(found), first_column + len(sample.annotations)
-    return tuple(map(np.concatenate, zip(*pairs, strict=True)))
+def mask_ap(samples: Sequence[Sample], detections: Sequence[Detections], class_count: int) -> dict[str, Any]:
+    """Scores masks, on the images in which every object has one.
 
-
-def mask_ap(samples: Sequence[Sample], detections: Sequence[Detections], classes: int) -> dict[str, Any]:
-    """On the images in which every object has a mask. Nothing if there is no such object, or no detected mask."""
-    usable = [
-        (sample, found)
-        for sample, found in zip(samples, detections, strict=True)
-        if found.masks is not None and all(label.mask for label in sample.objects)
-    ]
-    if not any(sample.annotations for sample, _ in usable):
+    Returns:
+        `mask_AP`, `mask_AP50` and `mask_AP75`; or nothing, if no label or no detection has a mask.
+    """
+    usable_samples, usable_detections = [], []
+    for sample, image_detections in zip(samples, detections, strict=True):
+        if image_detections.masks is not None and all(label.mask for label in sample.objects):
+            usable_samples.append(sample)
+            usable_detections.append(image_detections)
+    if not any(sample.annotations for sample in usable_samples):
         return {}
-    precision = _precision(batches(*zip(*usable, strict=True)), _mask_pairs, classes)[..., 0]
-    return {"mask_AP": _percent(precision), "mask_AP50": _percent(precision[0]), "mask_AP75": _percent(precision[5])}
+    judged = (_judge(batch, _mask_pairs(batch)) for batch in image_batches(usable_samples, usable_detections))
+    precisions = _average_precisions(judged, class_count)[:, :, _ALL]
+    return {
+        "mask_AP": _percent(precisions),
+        "mask_AP50": _percent(precisions[_IOU_50]),
+        "mask_AP75": _percent(precisions[_IOU_75]),
+    }
+
+
+class _Judged(NamedTuple):
+    """What the matching made of D detections and L labels."""
+
+    scores: np.ndarray  # (D,)
+    classes: np.ndarray  # (D,)
+    verdicts: np.ndarray  # (D, area ranges, IoUs): `_WRONG`, `_RIGHT` or `_IGNORED`
+    label_classes: np.ndarray  # (L,)
+    is_counted: np.ndarray  # (L, area ranges)
+
+
+def _judge(batch: ImageBatch, pairs: Pairs) -> _Judged:
+    stated_areas = np.array([label.area for label in batch.labels], dtype=float)  # NaN where a file states none
+    label_areas = np.where(np.isnan(stated_areas), areas(batch.label_boxes), stated_areas)
+    is_counted = _in_area_ranges(label_areas) & ~batch.is_crowd[:, None]
+
+    # Without a label, a detection is wrong in the ranges of its own area. With one, it is right where that counts.
+    detections = batch.detections
+    unmatched_verdicts = np.where(_in_area_ranges(areas(detections.boxes)), _WRONG, _IGNORED)
+    verdicts = unmatched_verdicts[:, :, None].repeat(len(_IOUS), axis=2)
+    involved, labels = batch.match(pairs, _IOUS, is_counted)
+    area_ranges = np.arange(len(_AREA_RANGES))[:, None]
+    matched_verdicts = np.where(is_counted, _RIGHT, _IGNORED)[labels, area_ranges]
+    verdicts[involved] = np.where(labels >= 0, matched_verdicts, verdicts[involved])
+    return _Judged(detections.scores, detections.classes, verdicts, batch.label_classes, is_counted)
+
+
+def _in_area_ranges(box_areas: np.ndarray) -> np.ndarray:
+    return (box_areas[:, None] >= _AREA_RANGES[:, 0]) & (box_areas[:, None] <= _AREA_RANGES[:, 1])
+
+
+def _average_precisions(by_batch: Iterable[_Judged], class_count: int) -> np.ndarray:
+    """Returns (IoUs, classes, area ranges): the mean precision over the recall levels, or NaN without an object."""
+    judged = _Judged(*map(np.concatenate, zip(*by_batch, strict=True)))
+    precisions = np.full((len(_IOUS), class_count, len(_AREA_RANGES)), np.nan)
+    for category in np.unique(judged.label_classes):
+        rows = np.flatnonzero(judged.classes == category)
+        rows = rows[np.argsort(-judged.scores[rows], kind="stable")]
+        ranked_verdicts = judged.verdicts[rows].transpose(1, 2, 0).copy()
+        object_counts = judged.is_counted[judged.label_classes == category].sum(axis=0)
+        for area_range in np.flatnonzero(object_counts):
+            objects = object_counts[area_range]
+            hits_for_recalls = (np.arange(1, objects + 1) / objects).searchsorted(_RECALLS)
+            for iou_index, verdicts in enumerate(ranked_verdicts[area_range]):
+                precisions[iou_index, category, area_range] = _mean_precision(verdicts, hits_for_recalls)
+    return precisions
+
+
+def _mean_precision(verdicts: np.ndarray, hits_for_recalls: np.ndarray) -> float:
+    """Takes the verdicts by falling score, and for each recall level the index of the hit that reaches it."""
+    hit_ranks = 1 + np.flatnonzero(verdicts[verdicts != _IGNORED] == _RIGHT)
+    precisions = np.arange(1, len(hit_ranks) + 1) / hit_ranks
+    best_from_here = np.maximum.accumulate(precisions[::-1])[::-1]
+    reached = hits_for_recalls[hits_for_recalls < len(hit_ranks)]
+    return best_from_here[reached].sum() / len(_RECALLS)
+
+
+def _percent(precisions: np.ndarray) -> float | None:
+    known = precisions[~np.isnan(precisions)]
+    return float(100 * known.mean()) if known.size else None
+
+
+def _mask_pairs(batch: ImageBatch) -> Pairs:
+    """Returns the pairs of a detection and a label of its class whose masks reach the lowest IoU."""
+    parts = [Pairs(np.zeros(0, np.int64), np.zeros(0, np.int64), np.zeros(0))]
+    first_detection, first_label = 0, 0
+    for sample, detections in zip(batch.samples, batch.by_image, strict=True):
+        labels = sample.annotations
+        if detections.masks is not None and len(detections) and labels:
+            size = sample.height, sample.width
+            grids_and_boxes = zip(detections.masks, detections.boxes, strict=True)
+            detected_masks = [encode(grid, box, *size).as_coco() for grid, box in grids_and_boxes]
+            label_masks = [_mask_of(label).encoded(*size) for label in labels]
+            iou = coco_masks.iou(detected_masks, label_masks, [label.crowd for label in labels])
+            same_class = detections.classes[:, None] == [label.category for label in labels]
+            rows, columns = np.nonzero((iou >= _IOUS[0]) & same_class)
+            parts.append(Pairs(first_detection + rows, first_label + columns, iou[rows, columns]))
+        first_detection += len(detections)
+        first_label += len(labels)
+    return Pairs(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+def _mask_of(label: Annotation) -> Mask:
+    """A crowd without a mask fills its box."""
+    x1, y1, x2, y2 = label.box
+    mask = label.mask or Polygons.of([[x1, y1, x2, y1, x2, y2, x1, y2]])
+    assert mask is not None
+    return mask

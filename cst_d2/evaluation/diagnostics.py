@@ -1,6 +1,7 @@
 """The paper's Figures 1 and 5: how tightly teachers and students are coupled, and how good the pseudo-labels are."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,84 +15,116 @@ from cst_d2.inference.predictor import prepare_image
 from cst_d2.semisup.cycle import CycleSelfTraining
 from cst_d2.structures.dataset import Sample
 from cst_d2.structures.detections import Detections
+from cst_d2.tiling.cutting import random_tile
 
-_PROBED = 8  # unlabelled images
-_GROUPS = 10  # of pseudo-labels, by consistency
+_COUPLING_IMAGES = 8  # unlabelled images on which teachers and students are compared
+_MOST_GROUPS, _LEAST_GROUP_SIZE = 10, 10  # of pseudo-labels, by consistency
 
 
 def pseudo_label(cfg: CfgNode, model: CycleSelfTraining, image: np.ndarray) -> tuple[Detections, np.ndarray]:
-    """Teacher 1's N pseudo-labels for an (H, W, 3) RGB image, in its pixels, and their consistencies (N,)."""
-    labels = model.label([prepare_image(cfg, image)[0].to(cfg.MODEL.DEVICE)])[0][0].to("cpu")
+    """Labels an (H, W, 3) RGB image as teacher 1 does in training.
+
+    Returns:
+        The N pseudo-labels, in the image's pixels, and their (N,) consistencies.
+    """
+    tensor, (height, width) = prepare_image(cfg, image)
+    (labels,) = model.label([tensor.to(cfg.MODEL.DEVICE)])[0]
+    labels = labels.to("cpu")
     labels = labels[~labels.gt_ignore]
-    boxes = labels.gt_boxes.tensor.float().numpy() * np.tile(np.divide(image.shape[:2], labels.image_size)[::-1], 2)
-    return Detections(boxes, labels.scores.float().numpy(), labels.gt_classes.numpy()), labels.gt_weights.numpy()
+    detections = Detections(
+        boxes=labels.gt_boxes.tensor.float().numpy(),
+        scores=labels.scores.float().numpy(),
+        classes=labels.gt_classes.numpy(),
+    )
+    seen_height, seen_width = labels.image_size
+    return detections.rescaled((seen_width, seen_height), (width, height)), labels.gt_weights.numpy()
 
 
 @dataclass(frozen=True)
 class Audit:
-    """Teacher 1's pseudo-labels against true labels. A right one has the class of an object, and IoU 0.5 with it."""
+    """Teacher 1's N pseudo-labels against true labels. A right one has the class of an object, and IoU 0.5 with it."""
 
-    right: np.ndarray  # for each pseudo-label
-    consistency: np.ndarray
-    objects: int
+    right: np.ndarray  # (N,) booleans
+    consistency: np.ndarray  # (N,)
+    objects: int  # how many the true labels have
 
     def figures(self) -> dict[str, float]:
+        """Returns the recall of the pseudo-labels for the log, and their precision if there are any."""
         precision = {"pseudo/precision": float(self.right.mean())} if len(self.right) else {}
         return precision | {"pseudo/recall": float(self.right.sum() / max(self.objects, 1))}
 
     def by_consistency(self) -> list[tuple[float, float, int]]:
-        """Mean consistency, share of right ones and count, in groups of equal size from the least consistent up."""
+        """Divides the pseudo-labels into groups of equal size, from the least consistent up.
+
+        Returns:
+            For each group its mean consistency, its share of right labels, and its size.
+        """
+        if not len(self.right):
+            return []
         order = self.consistency.argsort(kind="stable")
-        groups = np.array_split(order, int(np.clip(len(order) // 10, 1, _GROUPS)))
-        return [(float(self.consistency[at].mean()), float(self.right[at].mean()), len(at)) for at in groups if len(at)]
+        group_count = min(max(1, len(order) // _LEAST_GROUP_SIZE), _MOST_GROUPS)
+        return [
+            (float(self.consistency[group].mean()), float(self.right[group].mean()), len(group))
+            for group in np.array_split(order, group_count)
+        ]
 
 
 def audit(cfg: CfgNode, model: CycleSelfTraining, samples: Sequence[Sample]) -> Audit:
+    """Checks teacher 1's pseudo-labels on labelled images. Of an image that training would cut, it takes one tile."""
     right: list[bool] = []
     consistency: list[float] = []
     objects = 0
-    for sample, image in readable(samples):
-        found, weights = pseudo_label(cfg, model, image)
-        matches = match_objects(found, sample)
-        right += (matches[matches != IN_CROWD] >= 0).tolist()
-        consistency += weights[matches != IN_CROWD].tolist()
+    for whole_sample, whole_image in readable(samples):
+        sample, image = random_tile(cfg, whole_sample, whole_image)
+        detections, weights = pseudo_label(cfg, model, image)
+        matches = match_objects(detections, sample)
+        counts = matches != IN_CROWD
+        right += (matches[counts] >= 0).tolist()
+        consistency += weights[counts].tolist()
         objects += len(sample.objects)
     return Audit(np.array(right, dtype=bool), np.array(consistency), objects)
 
 
-def _weight_distance(first: nn.Module, second: nn.Module) -> float:
-    norms = [torch.dist(one, other) for one, other in zip(first.parameters(), second.parameters(), strict=True)]
-    return float(torch.stack(norms).norm())
-
-
 @torch.no_grad()
 def coupling(cfg: CfgNode, model: CycleSelfTraining, unlabeled: Sequence[Sample]) -> dict[str, float]:
-    """Each teacher against each student, under names such as `kl/T1-S2`.
+    """Compares each teacher with each student.
 
-    The Euclidean distance of their weights (Figure 1a); and on the teacher's pseudo-boxes in a few fixed images, the
-    mean distance of their features (5a) and the mean KL divergence of the student's classes from the teacher's (5b).
+    Returns:
+        Under names such as `kl/T1-S2`: the Euclidean `weight_distance` (Figure 1a); and on the teacher's pseudo-boxes
+        in a few fixed images, the mean `feature_distance` (5a) and the mean `kl` divergence of the student's classes
+        from the teacher's (5b).
     """
-    teachers = {f"T{number}": teacher for number, teacher in enumerate(model.teachers, start=1)}
-    students = {f"S{number}": student for number, student in enumerate(model.students, start=1)}
-    networks = teachers | students
-    values: dict[str, list[Tensor]] = {}
-    for _, pixels in readable(spread(unlabeled, _PROBED)):
-        images = [prepare_image(cfg, pixels)[0].to(cfg.MODEL.DEVICE)]
-        view = model.stem.view(images)
-        features = {name: view(network) for name, network in networks.items()}
-        for teacher, (labels,) in zip(teachers, model.label(images), strict=True):
-            if not len(boxes := labels.gt_boxes[~labels.gt_ignore]):
-                continue
-            vectors = {name: networks[name].embed(features[name], [boxes]) for name in (teacher, *students)}
-            classes = {name: networks[name].classify(features[name], [boxes]) for name in (teacher, *students)}
-            for student in students:
-                p, q = classes[teacher], classes[student].clamp(min=1e-12)
-                distances = (vectors[teacher] - vectors[student]).norm(dim=1)
-                values.setdefault(f"feature_distance/{teacher}-{student}", []).append(distances)
-                values.setdefault(f"kl/{teacher}-{student}", []).append(torch.xlogy(p, p / q).sum(dim=1))
-    weights = {
-        f"weight_distance/{one}-{other}": _weight_distance(teacher, student)
-        for one, teacher in teachers.items()
-        for other, student in students.items()
-    }
-    return weights | {name: float(torch.cat(parts).mean()) for name, parts in values.items()}
+    figures = {}
+    for teacher_number, teacher in enumerate(model.teachers, start=1):
+        for student_number, student in enumerate(model.students, start=1):
+            figures[f"weight_distance/T{teacher_number}-S{student_number}"] = _weight_distance(teacher, student)
+    by_name = defaultdict(list)
+    for _, image in readable(spread(unlabeled, _COUPLING_IMAGES)):
+        tensor, _ = prepare_image(cfg, image)
+        for name, by_box in _box_differences(model, tensor.to(cfg.MODEL.DEVICE)):
+            by_name[name].append(by_box)
+    return figures | {name: float(torch.cat(parts).mean()) for name, parts in by_name.items()}
+
+
+def _weight_distance(first: nn.Module, second: nn.Module) -> float:
+    distances = [torch.dist(one, other) for one, other in zip(first.parameters(), second.parameters(), strict=True)]
+    return float(torch.stack(distances).norm())
+
+
+def _box_differences(model: CycleSelfTraining, image: Tensor) -> Iterator[tuple[str, Tensor]]:
+    """Yields the name of a figure, and its value on each of a teacher's pseudo-boxes in a (3, H, W) image."""
+    features_of = model.stem.view([image])
+    features = {network: features_of(network) for network in (*model.teachers, *model.students)}
+    teachers_and_labels = zip(model.teachers, model.label([image]), strict=True)
+    for teacher_number, (teacher, (labels,)) in enumerate(teachers_and_labels, start=1):
+        boxes = labels.gt_boxes[~labels.gt_ignore]
+        if not len(boxes):
+            continue
+        teacher_vectors = teacher.embed(features[teacher], [boxes])
+        teacher_classes = teacher.classify(features[teacher], [boxes])
+        for student_number, student in enumerate(model.students, start=1):
+            student_vectors = student.embed(features[student], [boxes])
+            student_classes = student.classify(features[student], [boxes]).clamp(min=1e-12)
+            pair = f"T{teacher_number}-S{student_number}"
+            yield f"feature_distance/{pair}", (teacher_vectors - student_vectors).norm(dim=1)
+            yield f"kl/{pair}", torch.xlogy(teacher_classes, teacher_classes / student_classes).sum(dim=1)

@@ -1,107 +1,34 @@
-"""Runs the teachers over data sets and feeds `DatasetEvaluator`s. Each process takes its share of the images."""
+"""Scores the networks of a run on data sets. Each process detects in its share of the images."""
 
-import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
 from detectron2.config import CfgNode
-from detectron2.data import DatasetCatalog
-from detectron2.evaluation import DatasetEvaluator, DatasetEvaluators
-from detectron2.structures import BoxMode, Instances
+from detectron2.evaluation import DatasetEvaluator
 from detectron2.utils import comm
 
+from cst_d2.evaluation.evaluators import run_evaluators, standard_inputs
 from cst_d2.evaluation.scores import Results, score
-from cst_d2.inference.predictor import Predictor, as_instances, prepare_image
-from cst_d2.media.images import read_image
+from cst_d2.inference.predictor import Predictor
 from cst_d2.modeling.detector import Detector
 from cst_d2.structures.dataset import MAY_VANISH, Dataset
 from cst_d2.structures.detections import Detections
-from cst_d2.structures.mask_grids import under_box
+from cst_d2.tiling.detecting import ByNetwork
 from cst_d2.utils.errors import UserError
 
 type Evaluators = DatasetEvaluator | list[DatasetEvaluator]
-EvaluatorBuilder = Callable[[CfgNode, str], Evaluators]
+type EvaluatorBuilder = Callable[[CfgNode, str], Evaluators]  # takes the name of a data set
+_FEW_IMAGES = 10  # may be unreadable, however small the data set is
 
 
 @dataclass
 class Evaluation:
+    """What the networks of a run detected in one data set, and their figures."""
+
     dataset: Dataset  # the images that could be read
     detections: dict[str, list[Detections]]  # by network, then by image
     results: Results
-
-
-class ScoreEvaluator(DatasetEvaluator):
-    """This project's own scores. It takes an input's `position` in `dataset`, and an output's `detections`."""
-
-    def __init__(self, dataset: Dataset) -> None:
-        self._whole = dataset
-
-    def reset(self) -> None:
-        self._found: dict[int, Detections] = {}
-
-    def process(self, inputs: list[dict[str, Any]], outputs: list[dict[str, Any]]) -> None:
-        self._found |= {one["position"]: other["detections"] for one, other in zip(inputs, outputs, strict=True)}
-
-    def evaluate(self) -> dict[str, Any]:
-        """On the first process, also sets `dataset` to the images that were processed, and their `detections`."""
-        shards, samples = comm.gather(self._found), self._whole.samples
-        if not comm.is_main_process():
-            return {}
-        merged = dict(sorted(item for shard in shards for item in shard.items()))
-        if not merged or len(samples) - len(merged) > max(10, MAY_VANISH * len(samples)):
-            raise UserError(f"Only {len(merged):,} of the {len(samples):,} images of {self._whole.name} could be read.")
-        self.dataset = replace(self._whole, samples=[samples[position] for position in merged])
-        self.detections = list(merged.values())
-        return score(self.dataset, self.detections)
-
-
-class _Input(dict[str, Any]):
-    """Detectron2's input for one image. Its `image` is read if it is asked for."""
-
-    cfg: CfgNode
-
-    def __missing__(self, key: str) -> torch.Tensor:
-        if key != "image":
-            raise KeyError(key)
-        return prepare_image(self.cfg, read_image(self["file_name"]))[0]
-
-
-def _standard_inputs(cfg: CfgNode, dataset: Dataset) -> list[_Input]:
-    """The `image_id` is that of a registered data set's records, VOC's file stem, or else the image's position."""
-    registered = dataset.name in DatasetCatalog and not dataset.voc_year
-    records = {record["file_name"]: record for record in DatasetCatalog.get(dataset.name)} if registered else {}
-    inputs = []
-    for position, sample in enumerate(dataset.samples):
-        labels = [
-            {"bbox": list(a.box), "bbox_mode": BoxMode.XYXY_ABS, "category_id": a.category, "iscrowd": int(a.crowd)}
-            for a in sample.annotations
-        ]
-        image_id = Path(sample.file).stem if dataset.voc_year else position
-        own = _Input(file_name=sample.file, height=sample.height, width=sample.width, annotations=labels)
-        own.update({"image_id": image_id} | records.get(sample.file, {}))
-        own.cfg = cfg
-        inputs.append(own)
-    return inputs
-
-
-def _standard_output(found: Detections, height: int, width: int) -> dict[str, Instances]:
-    instances = as_instances(found, (height, width))
-    if found.masks is not None:
-        masks = np.zeros((len(found), height, width), bool)
-        for mask, grid, box in zip(masks, found.masks, found.boxes, strict=True):
-            window, inside = under_box(grid, box, height, width)
-            mask[window] = inside
-        instances.pred_masks = torch.from_numpy(masks)
-    return {"instances": instances}
-
-
-def _plain(figures: dict[str, Any]) -> dict[str, Any]:
-    """As JSON can hold them: NumPy's and PyTorch's numbers become Python's, and NaN becomes None."""
-    return json.loads(json.dumps(figures, default=lambda value: value.tolist()), parse_constant=lambda _: None)
 
 
 def evaluate(
@@ -111,35 +38,34 @@ def evaluate(
     evaluators: Evaluators | None = None,
     controls: Sequence[Detector] = (),
 ) -> Evaluation | None:
-    """Every process must call this. The first one gets the evaluation, and the others None.
+    """Scores each teacher, their fusion and the control on a data set. Every process must call this.
 
-    `evaluators` get Detectron2's standard inputs and outputs, for one network after the other. Their figures are added
-    to this project's own. `controls` are scored as the network `supervised`.
+    Args:
+        cfg: The run's config.
+        teachers: One or two detectors.
+        dataset: The labelled images.
+        evaluators: Detectron2 evaluators, which are run for one network after the other. Their figures are added to
+            this project's own.
+        controls: The detectors that are scored as the network `supervised`.
+
+    Returns:
+        The evaluation on the first process, and None on the others.
     """
     predictor = Predictor(cfg, teachers, controls)
-    positions = range(comm.get_rank(), len(dataset.samples), comm.get_world_size())
-    outputs = predictor.stream([dataset.samples[position].file for position in positions])
-    shard = {positions[at]: found for at, found in outputs}
+    own_positions = range(comm.get_rank(), len(dataset.samples), comm.get_world_size())
+    own_files = [dataset.samples[position].file for position in own_positions]
+    own_share = {own_positions[index]: result for index, result in predictor.stream(own_files)}
 
-    own = ScoreEvaluator(dataset)
-    others = DatasetEvaluators(evaluators if isinstance(evaluators, list) else [evaluators])
-    inputs = _standard_inputs(cfg, dataset) if evaluators else []
-    detections, results = {}, {}
-    for network in predictor.networks:
-        own.reset()
-        own.process([{"position": each} for each in shard], [{"detections": each[network]} for each in shard.values()])
-        figures, more = own.evaluate(), {}
-        if evaluators:
-            others.reset()
-            for position, found in shard.items():
-                image = inputs[position]
-                others.process([image], [_standard_output(found[network], image["height"], image["width"])])
-            more = _plain(others.evaluate())
-        if comm.is_main_process():
-            if taken := more.keys() & {*figures, "step", "default"}:  # as if the evaluator had given a task's name
-                more = {key: more[key] for key in more if key not in taken} | {"evaluator": {k: more[k] for k in taken}}
-            detections[network], results[network] = own.detections, figures | more
-    return Evaluation(own.dataset, detections, results) if results else None
+    shares = comm.gather(own_share)
+    evaluation = _score_shares(dataset, shares) if comm.is_main_process() else None
+    if evaluators:
+        inputs = standard_inputs(cfg, dataset)
+        for network in predictor.networks:
+            outputs = [(inputs[position], result[network]) for position, result in own_share.items()]
+            further_figures = run_evaluators(evaluators if isinstance(evaluators, list) else [evaluators], outputs)
+            if evaluation:
+                _add_figures(evaluation.results[network], further_figures)
+    return evaluation
 
 
 def evaluate_each(
@@ -149,6 +75,30 @@ def evaluate_each(
     build_evaluator: EvaluatorBuilder,
     controls: Sequence[Detector] = (),
 ) -> list[Evaluation]:
-    """`evaluate` on each data set. The list is empty on all processes but the first."""
-    found = (evaluate(cfg, teachers, each, build_evaluator(cfg, each.name), controls) for each in datasets)
-    return list(filter(None, found))
+    """Calls `evaluate` for each data set. The list is empty on all processes but the first."""
+    evaluations = [
+        evaluate(cfg, teachers, dataset, build_evaluator(cfg, dataset.name), controls) for dataset in datasets
+    ]
+    return [evaluation for evaluation in evaluations if evaluation]
+
+
+def _score_shares(dataset: Dataset, shares: list[dict[int, ByNetwork]]) -> Evaluation:
+    """Takes each process's detections, by the position of their image in the data set."""
+    by_position = {position: result for share in shares for position, result in share.items()}
+    positions = sorted(by_position)
+    total = len(dataset.samples)
+    if not positions or total - len(positions) > max(_FEW_IMAGES, MAY_VANISH * total):
+        raise UserError(f"Only {len(positions):,} of the {total:,} images of {dataset.name} could be read.")
+    readable = replace(dataset, samples=[dataset.samples[position] for position in positions])
+    networks = by_position[positions[0]].keys()
+    detections = {network: [by_position[position][network] for position in positions] for network in networks}
+    return Evaluation(readable, detections, {network: score(readable, detections[network]) for network in networks})
+
+
+def _add_figures(figures: dict[str, Any], further_figures: dict[str, Any]) -> None:
+    """Adds an evaluator's figures to this project's own. Those whose names are taken go under `evaluator`."""
+    taken_names = {*figures, "step", "default"}
+    clashing = {name: value for name, value in further_figures.items() if name in taken_names}
+    figures |= {name: value for name, value in further_figures.items() if name not in taken_names}
+    if clashing:
+        figures["evaluator"] = clashing

@@ -1,6 +1,7 @@
-"""Which detections are right, by COCO's rule, and the figures that follow at IoU 0.5: F1, a threshold, mean IoU."""
+"""Decides which detections are right, by COCO's rule, for many images at once."""
 
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -8,134 +9,207 @@ from cst_d2.structures.boxes import overlapping_pairs
 from cst_d2.structures.dataset import Sample, as_arrays
 from cst_d2.structures.detections import Detections
 
-FALSE_ALARM, IN_CROWD = -1, -2
-_BATCH = 200_000  # the most pairs of a detection and a label, unless one image has more
+FALSE_ALARM, IN_CROWD = -1, -2  # in place of a label's position
+_BATCH_PAIRS = 200_000  # the most pairs of a detection and a label in a batch, unless one image has more
 
 
-class Batch:
-    """The D detections and L labels of several images, as flat arrays, so that no step loops over images."""
+class Pairs(NamedTuple):
+    """P pairs of a detection and a label that overlap, as (P,) arrays."""
 
-    def __init__(self, samples: Sequence[Sample], detections: Sequence[Detections], *, same_class: bool = True) -> None:
-        self.samples, self.detections = samples, detections
+    detections: np.ndarray  # positions in the batch
+    labels: np.ndarray
+    iou: np.ndarray
+
+
+class ImageBatch:
+    """The D detections and L labels of several images, as flat arrays, so that no step loops over images.
+
+    Args:
+        samples: The labelled images.
+        by_image: The detections in each.
+        same_class: Whether a detection can only match a label of its own class.
+    """
+
+    def __init__(self, samples: Sequence[Sample], by_image: Sequence[Detections], *, same_class: bool = True) -> None:
+        self.samples = samples
+        self.by_image = by_image
         self.labels = [label for sample in samples for label in sample.annotations]
-        self.boxes, self.classes = as_arrays(self.labels)
-        self.crowd = np.array([label.crowd for label in self.labels], dtype=bool)
-        every = [Detections.empty(), *detections]  # which makes all values 64 bits wide
-        self.found = Detections(
-            *(np.concatenate([getattr(each, name) for each in every]) for name in ("boxes", "scores", "classes"))
+        self.label_boxes, self.label_classes = as_arrays(self.labels)
+        self.is_crowd = np.array([label.crowd for label in self.labels], dtype=bool)
+        parts = [Detections.empty(), *by_image]  # the empty one makes all values 64 bits wide
+        self.detections = Detections(
+            boxes=np.concatenate([part.boxes for part in parts]),
+            scores=np.concatenate([part.scores for part in parts]),
+            classes=np.concatenate([part.classes for part in parts]),
         )
+        # Only a detection and a label of one group can match. A group is an image, or one class in an image.
         images = np.arange(len(samples))
-        # Only a detection and a label of one group can match.
-        self.groups = (
-            images.repeat([len(each) for each in detections]) + same_class * len(samples) * self.found.classes,
-            images.repeat([len(each.annotations) for each in samples]) + same_class * len(samples) * self.classes,
+        self._detection_groups = images.repeat([len(detections) for detections in by_image])
+        self._label_groups = images.repeat([len(sample.annotations) for sample in samples])
+        if same_class:
+            self._detection_groups += len(samples) * self.detections.classes
+            self._label_groups += len(samples) * self.label_classes
+
+    def pairs(self, least_iou: float, *, crowds: bool = True) -> Pairs:
+        """Returns the pairs whose boxes reach `least_iou`. Unless `crowds`, a crowd is a box like any other."""
+        # Most detections are of a class that their image lacks.
+        candidates = np.flatnonzero(np.isin(self._detection_groups, self._label_groups))
+        groups = self._detection_groups[candidates], self._label_groups
+        rows, labels, iou = overlapping_pairs(
+            self.detections.boxes[candidates], self.label_boxes, least_iou, groups, self.is_crowd if crowds else None
         )
+        return Pairs(candidates[rows], labels, iou)
 
-    def pairs(self, least: float, *, crowds: bool = True) -> tuple[np.ndarray, ...]:
-        """Positions of detections and of labels, and their IoUs. Unless `crowds`, a crowd is a box like any other."""
-        near = np.flatnonzero(np.isin(*self.groups))  # most detections are of a class that their image lacks
-        groups, crowd = (self.groups[0][near], self.groups[1]), self.crowd if crowds else None
-        rows, columns, iou = overlapping_pairs(self.found.boxes[near], self.boxes, least, groups, crowd)
-        return near[rows], columns, iou
+    def match(self, pairs: Pairs, thresholds: np.ndarray, counted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Lets each detection take a label, the best score first.
 
-    def match(
-        self, pairs: tuple[np.ndarray, ...], thresholds: np.ndarray, counted: np.ndarray
-    ) -> tuple[np.ndarray, ...]:
-        """The N detections that occur in `pairs`, and the label that each takes or FALSE_ALARM, as (N, R, T).
+        A detection takes the free label with the highest IoU, and a counted one before any other. A crowd region is
+        always free.
 
-        That is for each of T IoU `thresholds`, and for each of R choices of the labels that are `counted`, (L, R).
-        The best score chooses first. It takes the free label with the highest IoU, a counted one before any other.
-        A crowd region is always free.
+        Args:
+            pairs: The candidates.
+            thresholds: (T,) IoUs that a match must reach. Each is a matching of its own.
+            counted: (L, R): R choices of the labels that count, such as COCO's size ranges. So is each of these.
+
+        Returns:
+            The (N,) positions of the detections that occur in `pairs`, and for each the position of the label that it
+            takes or `FALSE_ALARM`, as (N, R, T).
         """
-        rows, columns, iou = pairs
-        involved, rows = np.unique(rows, return_inverse=True)
-        groups = self.groups[0][involved]
-        order = np.lexsort((-self.found.scores[involved], groups))
-        turns = np.empty_like(order)  # the best detections of all groups choose at once, then the second best, ...
-        turns[order] = np.arange(len(order)) - groups[order].searchsorted(groups[order])
-        order = np.lexsort((columns, iou, rows, turns[rows]))
+        involved, row_of_pair = np.unique(pairs.detections, return_inverse=True)
+        # Groups do not compete. So the best detections of all groups choose in one turn, then the second best, ...
+        turn_of_pair = self._ranks_in_group(involved)[row_of_pair]
+        pair_order = np.lexsort((pairs.labels, pairs.iou, row_of_pair, turn_of_pair))
+        turns = np.split(pair_order, _run_starts(turn_of_pair[pair_order]))[1:]
+
         matches = np.empty((len(involved), counted.shape[1], len(thresholds)), np.int32)
-        free = np.ones((len(self.labels), *matches.shape[1:]), dtype=bool)
-        for turn in np.split(order, np.flatnonzero(np.diff(turns[rows[order]], prepend=-1)))[1:]:
-            labels, starts = columns[turn], np.flatnonzero(np.diff(rows[turn], prepend=-1))
-            liking = np.arange(1, len(turn) + 1)[:, None] + len(turn) * counted[labels]
-            possible = free[labels] & (iou[turn, None, None] >= thresholds)
-            best = np.maximum.reduceat(liking.astype(np.int32)[:, :, None] * possible, starts)
-            matches[rows[turn[starts]]] = chosen = np.concatenate([[FALSE_ALARM], labels, labels])[best]
-            at = np.nonzero(best)
-            free[chosen[at], at[1], at[2]] = self.crowd[chosen[at]]
+        is_free = np.ones((len(self.labels), *matches.shape[1:]), dtype=bool)
+        for turn in turns:
+            labels = pairs.labels[turn]
+            first_pairs = _run_starts(row_of_pair[turn])  # of each detection, whose pairs come by rising IoU
+            # A pair's preference is its number in the turn, from 1. A counted label adds the length of the turn.
+            preferences = np.arange(1, len(turn) + 1)[:, None] + len(turn) * counted[labels]
+            is_possible = is_free[labels] & (pairs.iou[turn, None, None] >= thresholds)
+            best = np.maximum.reduceat(preferences.astype(np.int32)[:, :, None] * is_possible, first_pairs)
+            label_by_preference = np.concatenate([[FALSE_ALARM], labels, labels])
+            chosen = label_by_preference[best]
+            matches[row_of_pair[turn[first_pairs]]] = chosen
+
+            choosers, ranges, levels = np.nonzero(best)
+            taken = chosen[choosers, ranges, levels]
+            is_free[taken, ranges, levels] = self.is_crowd[taken]
         return involved, matches
 
-    def matches(self) -> np.ndarray:
-        """At IoU 0.5, for each detection its position among the labels that are no crowds, FALSE_ALARM or IN_CROWD."""
-        involved, chosen = self.match(self.pairs(0.5), np.array([0.5]), ~self.crowd[:, None])
-        positions = np.append(np.where(self.crowd, IN_CROWD, (~self.crowd).cumsum() - 1), FALSE_ALARM)
-        matches = np.full(len(self.found), FALSE_ALARM)
-        matches[involved] = positions[chosen.ravel()]
-        return matches
+    def matched_objects(self) -> np.ndarray:
+        """Matches at IoU 0.5.
+
+        Returns:
+            (D,): each detection's position among the labels that are no crowds, `FALSE_ALARM` or `IN_CROWD`.
+        """
+        is_object = ~self.is_crowd
+        involved, labels = self.match(self.pairs(0.5), np.array([0.5]), is_object[:, None])
+        result_by_label = np.where(is_object, is_object.cumsum() - 1, IN_CROWD)
+        result_by_label = np.append(result_by_label, FALSE_ALARM)  # which is what the position -1 then gives
+        results = np.full(len(self.detections), FALSE_ALARM)
+        results[involved] = result_by_label[labels.ravel()]
+        return results
+
+    def _ranks_in_group(self, positions: np.ndarray) -> np.ndarray:
+        """Ranks the detections at `positions` within their groups: 0 for the best score, 1 for the next, and so on."""
+        groups = self._detection_groups[positions]
+        order = np.lexsort((-self.detections.scores[positions], groups))
+        group_starts = groups[order].searchsorted(groups[order])
+        ranks = np.empty_like(order)
+        ranks[order] = np.arange(len(order)) - group_starts
+        return ranks
 
 
-def batches(samples: Sequence[Sample], detections: Sequence[Detections]) -> Iterator[Batch]:
-    start = size = 0
-    for at, (sample, found) in enumerate(zip(samples, detections, strict=True)):
-        own = (1 + len(sample.annotations)) * (1 + len(found))
-        if size and size + own > _BATCH:
-            yield Batch(samples[start:at], detections[start:at])
-            start, size = at, 0
-        size += own
-    yield Batch(samples[start:], detections[start:])
+def _run_starts(values: np.ndarray) -> np.ndarray:
+    """Returns the positions at which a run of equal values begins. The values must not be negative."""
+    return np.flatnonzero(np.diff(values, prepend=-1))
 
 
-def match_objects(found: Detections, sample: Sample, *, same_class: bool = True) -> np.ndarray:
-    """For each detection, its position in `sample.objects`, FALSE_ALARM or IN_CROWD."""
-    return Batch([sample], [found], same_class=same_class).matches()
+def image_batches(samples: Sequence[Sample], by_image: Sequence[Detections]) -> Iterator[ImageBatch]:
+    """Divides images and their detections into batches of bounded memory."""
+    start, batch_pairs = 0, 0
+    for position, (sample, detections) in enumerate(zip(samples, by_image, strict=True)):
+        image_pairs = (1 + len(sample.annotations)) * (1 + len(detections))
+        if batch_pairs and batch_pairs + image_pairs > _BATCH_PAIRS:
+            yield ImageBatch(samples[start:position], by_image[start:position])
+            start, batch_pairs = position, 0
+        batch_pairs += image_pairs
+    yield ImageBatch(samples[start:], by_image[start:])
 
 
-def _verdicts(samples: Sequence[Sample], detections: Sequence[Detections]) -> tuple[np.ndarray, ...]:
-    """The score and class of each detection outside the crowds, and whether it is right; and each object's class."""
+def match_objects(detections: Detections, sample: Sample, *, same_class: bool = True) -> np.ndarray:
+    """Matches in one image at IoU 0.5.
+
+    Returns:
+        For each detection its position in `sample.objects`, `FALSE_ALARM` or `IN_CROWD`.
+    """
+    return ImageBatch([sample], [detections], same_class=same_class).matched_objects()
+
+
+class _Verdicts(NamedTuple):
+    """At IoU 0.5: the detections of all images that lie in no crowd, and the objects."""
+
+    scores: np.ndarray
+    classes: np.ndarray
+    is_right: np.ndarray
+    object_classes: np.ndarray
+
+
+def _verdicts(samples: Sequence[Sample], by_image: Sequence[Detections]) -> _Verdicts:
     parts = []
-    for batch in batches(samples, detections):
-        counted = (matches := batch.matches()) != IN_CROWD
-        found = batch.found
-        parts.append(
-            (found.scores[counted], found.classes[counted], matches[counted] >= 0, batch.classes[~batch.crowd])
-        )
-    return tuple(map(np.concatenate, zip(*parts, strict=True)))
+    for batch in image_batches(samples, by_image):
+        matches = batch.matched_objects()
+        counts = matches != IN_CROWD
+        scores, classes = batch.detections.scores[counts], batch.detections.classes[counts]
+        parts.append(_Verdicts(scores, classes, matches[counts] >= 0, batch.label_classes[~batch.is_crowd]))
+    return _Verdicts(*map(np.concatenate, zip(*parts, strict=True)))
 
 
-def best_f1(samples: Sequence[Sample], detections: Sequence[Detections]) -> tuple[float, float]:
-    """The highest F1 over all classes together, and the score threshold that gives it (0.5 if nothing is right)."""
-    scores, _, right, objects = _verdicts(samples, detections)
-    if not right.any():
+def best_f1(samples: Sequence[Sample], by_image: Sequence[Detections]) -> tuple[float, float]:
+    """Returns the highest F1 at IoU 0.5 over all classes together, and the score threshold that gives it.
+
+    If no detection is right, they are 0 and 0.5.
+    """
+    verdicts = _verdicts(samples, by_image)
+    if not verdicts.is_right.any():
         return 0.0, 0.5
-    order = np.argsort(-scores)
-    f1 = 2 * right[order].cumsum() / (np.arange(1, len(order) + 1) + len(objects))
-    scores = scores[order]
+    order = np.argsort(-verdicts.scores)
+    scores = verdicts.scores[order]
+    hits = verdicts.is_right[order].cumsum()
+    f1 = 2 * hits / (np.arange(1, len(order) + 1) + len(verdicts.object_classes))
     f1[:-1][scores[:-1] == scores[1:]] = 0  # no threshold parts equal scores
     best = int(f1.argmax())
-    # Half-way to the next score: the same detections, and a margin for rounding and for other images.
+    # Half-way to the next score gives the same detections, with a margin for rounding and for other images.
     return float(f1[best]), float(scores[best : best + 2].mean())
 
 
-def precision_recall_f1(samples: Sequence[Sample], detections: Sequence[Detections]) -> dict[str, float]:
-    """Over all classes together, from 0 to 1. Every detection counts, whatever its score."""
-    _, _, verdicts, labels = _verdicts(samples, detections)
-    right, found, objects = int(verdicts.sum()), len(verdicts), len(labels)
-    return {"precision": right / max(found, 1), "recall": right / objects, "F1": 2 * right / (found + objects)}
+def precision_recall_f1(samples: Sequence[Sample], by_image: Sequence[Detections]) -> dict[str, float]:
+    """Returns the figures at IoU 0.5 over all classes together, from 0 to 1. Every detection counts."""
+    verdicts = _verdicts(samples, by_image)
+    hits = int(verdicts.is_right.sum())
+    detected = len(verdicts.is_right)
+    objects = len(verdicts.object_classes)
+    return {"precision": hits / max(detected, 1), "recall": hits / objects, "F1": 2 * hits / (detected + objects)}
 
 
-def macro_f1(samples: Sequence[Sample], detections: Sequence[Detections], classes: int) -> float:
-    """The mean F1 of the classes that have an object or a detection. Every detection counts, whatever its score."""
-    _, found, right, objects = _verdicts(samples, detections)
-    hits, both = (np.bincount(each, minlength=classes) for each in (found[right], np.append(found, objects)))
-    return float((2 * hits[both > 0] / both[both > 0]).mean())
+def macro_f1(samples: Sequence[Sample], by_image: Sequence[Detections], class_count: int) -> float:
+    """Returns the mean F1 at IoU 0.5 of the classes that have an object or a detection. Every detection counts."""
+    verdicts = _verdicts(samples, by_image)
+    hits = np.bincount(verdicts.classes[verdicts.is_right], minlength=class_count)
+    detected_and_objects = np.bincount(np.append(verdicts.classes, verdicts.object_classes), minlength=class_count)
+    occurs = detected_and_objects > 0
+    return float((2 * hits[occurs] / detected_and_objects[occurs]).mean())
 
 
-def mean_iou(samples: Sequence[Sample], detections: Sequence[Detections]) -> float:
-    """Over all objects, the highest IoU with a detection of the same class; 0 for an object that has none."""
+def mean_iou(samples: Sequence[Sample], by_image: Sequence[Detections]) -> float:
+    """Returns the mean, over all objects, of the highest IoU with a detection of the same class, or 0 without one."""
     parts = []
-    for batch in batches(samples, detections):
-        _, columns, iou = batch.pairs(1e-9)
-        np.maximum.at(best := np.zeros(len(batch.labels)), columns, iou)
-        parts.append(best[~batch.crowd])
+    for batch in image_batches(samples, by_image):
+        pairs = batch.pairs(1e-9)
+        best_iou = np.zeros(len(batch.labels))
+        np.maximum.at(best_iou, pairs.labels, pairs.iou)
+        parts.append(best_iou[~batch.is_crowd])
     return float(np.concatenate(parts).mean())

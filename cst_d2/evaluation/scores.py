@@ -12,9 +12,12 @@ from cst_d2.structures.dataset import Dataset
 from cst_d2.structures.detections import Detections
 from cst_d2.utils.errors import UserError
 
-Results = dict[str, dict[str, Any]]
-"""By network (`teacher1`, `teacher2`, `fused`), then by metric."""
-_LEGEND = {
+type Results = dict[str, dict[str, Any]]  # by network (`teacher1`, `teacher2`, `fused`), then by the figure's name
+
+_AP_COLUMNS = ("AP", "AP50", "AP75", "APs", "APm", "APl", "VOC_AP50", "mask_AP", "mask_AP50")
+_THRESHOLD_COLUMNS = ("threshold", "precision", "recall", "F1")
+_EGG_COLUMNS = ("mIoU", "mF1")
+_LEGENDS = {
     "VOC_AP50": "VOC_AP50 is Pascal VOC's own metric.",
     "recall": "Precision, recall and F1 are at IoU 0.5, for the boxes whose scores reach the threshold.",
     "mIoU": "mIoU is this project's own, not the egg challenge's.",
@@ -22,6 +25,7 @@ _LEGEND = {
 
 
 def require_scorable(dataset: Dataset, classes: Sequence[str]) -> None:
+    """Raises a `UserError` unless the data set has exactly a model's `classes`, and at least one box."""
     if dataset.classes != list(classes):
         raise UserError(f"{dataset.name} has the classes {dataset.classes}, but the model has {list(classes)}.")
     if not any(sample.objects for sample in dataset.samples):
@@ -29,7 +33,12 @@ def require_scorable(dataset: Dataset, classes: Sequence[str]) -> None:
 
 
 def score(dataset: Dataset, detections: Sequence[Detections]) -> dict[str, Any]:
-    """AP over all the `detections` of each sample, the best F1, and the score threshold that gives it."""
+    """Returns the AP figures, the best `F1`, and the score `threshold` that gives it.
+
+    Args:
+        dataset: The labelled images.
+        detections: Those in each image, before any threshold.
+    """
     figures = coco_ap(dataset.samples, detections, dataset.classes)
     figures |= mask_ap(dataset.samples, detections, len(dataset.classes))
     if dataset.voc_year:
@@ -39,27 +48,44 @@ def score(dataset: Dataset, detections: Sequence[Detections]) -> dict[str, Any]:
 
 
 def score_boxes(dataset: Dataset, detections: Sequence[Detections], kept: Sequence[Detections]) -> dict[str, Any]:
-    """`score`, and the egg challenge's two figures for the detections that a threshold has `kept`."""
-    samples, figures = dataset.samples, score(dataset, detections)
-    return figures | {"mIoU": mean_iou(samples, kept), "mF1": macro_f1(samples, kept, len(dataset.classes))}
+    """Returns what `score` does, and the egg challenge's `mIoU` and `mF1` of the detections that a threshold `kept`."""
+    figures = score(dataset, detections)
+    figures["mIoU"] = mean_iou(dataset.samples, kept)
+    figures["mF1"] = macro_f1(dataset.samples, kept, len(dataset.classes))
+    return figures
 
 
 def at_threshold(
     figures: dict[str, Any], dataset: Dataset, kept: Sequence[Detections], threshold: float
 ) -> dict[str, Any]:
-    """`figures` with the precision, recall and F1 of what a given `threshold` has `kept`. The tuned F1 is renamed."""
+    """Adds the precision, recall and F1 at a threshold that was chosen elsewhere.
+
+    Args:
+        figures: What `score` gave. Its F1 and threshold were tuned on this data, and get `tuned_` before their names.
+        dataset: The labelled images.
+        kept: The detections in each image that reach the threshold.
+        threshold: That threshold.
+    """
     tuned = {"tuned_F1": figures["F1"], "tuned_threshold": figures["threshold"]}
     return figures | precision_recall_f1(dataset.samples, kept) | {"threshold": threshold} | tuned
 
 
 def format_results(results: Results, heading: str = "network") -> str:
-    """A text table with a row for each entry of `results`, and a legend."""
+    """Returns a text table with a row for each network, and a legend. `heading` is that of the first column."""
     present = {key for figures in results.values() for key in figures}
-    digits = dict.fromkeys(("AP", "AP50", "AP75", "APs", "APm", "APl", "VOC_AP50", "mask_AP", "mask_AP50"), ".2f")
-    digits |= dict.fromkeys(("threshold", "precision", "recall", "F1") if "recall" in present else (), ".3f")
-    columns = {key: form for key, form in (digits | {"mIoU": ".3f", "mF1": ".3f"}).items() if key in present}
-    rows = [[name, *map(figures.get, columns)] for name, figures in results.items()]
-    style = {"floatfmt": ["", *columns.values()], "colalign": ["left", *["right"] * len(columns)], "missingval": "–"}
-    legend = ["AP is COCO-style.", *(text for key, text in _LEGEND.items() if key in present)]
-    legend += [f"`predict` uses {name}." for name, figures in results.items() if figures.get("default")]
-    return f"{tabulate(rows, [heading, *columns], 'plain', disable_numparse=[0], **style)}\n{' '.join(legend)}"
+    # Without `recall`, the F1 and its threshold were tuned on this very data, and are not shown.
+    threshold_columns = _THRESHOLD_COLUMNS if "recall" in present else ()
+    columns = [key for key in (*_AP_COLUMNS, *threshold_columns, *_EGG_COLUMNS) if key in present]
+    table = tabulate(
+        [[network, *map(figures.get, columns)] for network, figures in results.items()],
+        headers=[heading, *columns],
+        tablefmt="plain",
+        floatfmt=["", *(".2f" if key in _AP_COLUMNS else ".3f" for key in columns)],
+        colalign=["left", *["right"] * len(columns)],
+        missingval="–",
+        disable_numparse=[0],
+    )
+    legend = ["AP is COCO-style."]
+    legend += [text for key, text in _LEGENDS.items() if key in present]
+    legend += [f"`predict` uses {network}." for network, figures in results.items() if figures.get("default")]
+    return f"{table}\n{' '.join(legend)}"

@@ -4,38 +4,56 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from cst_d2.evaluation.matching import batches
+from cst_d2.evaluation.matching import ImageBatch, image_batches
 from cst_d2.structures.dataset import Sample
 from cst_d2.structures.detections import Detections
 
 
 def voc_ap50(samples: Sequence[Sample], detections: Sequence[Detections], *, eleven_point: bool) -> float | None:
-    """The mean over the classes that occur, from 0 to 100. VOC2007 takes 11 recall points; later years take all."""
-    parts = []
-    for batch in batches(samples, detections):
-        difficult = np.array([label.difficult for label in batch.labels], dtype=bool)
-        # Our boxes start one pixel before VOC's, which is the kit's "+ 1" in each width and height.
-        rows, columns, iou = batch.pairs(np.nextafter(0.5, 1), crowds=False)
-        order = np.lexsort((columns, -iou, rows))
-        best = order[np.diff(rows[order], prepend=-1) > 0]  # each detection's nearest label, even if that is taken
-        best = best[np.argsort(-batch.found.scores[rows[best]], kind="stable")]
-        right, counted = np.zeros(len(batch.found), dtype=bool), np.ones(len(batch.found), dtype=bool)
-        right[rows[best][np.unique(columns[best], return_index=True)[1]]] = True
-        counted[rows[best]] = ~difficult[columns[best]]
-        found = batch.found[counted]
-        parts.append((found.scores, found.classes, right[counted], batch.classes[~difficult]))
-    scores, classes, right, objects = map(np.concatenate, zip(*parts, strict=True))
+    """Returns the mean AP50 of the classes that occur, from 0 to 100, or None if there is no object.
+
+    Args:
+        samples: The labelled images.
+        detections: Those in each image.
+        eleven_point: Whether to take 11 recall levels, as VOC2007 does. Later years take all.
+    """
+    by_batch = [_judge(batch) for batch in image_batches(samples, detections)]
+    scores, classes, is_right, object_classes = map(np.concatenate, zip(*by_batch, strict=True))
     order = np.argsort(-scores, kind="stable")
-    values = [
-        _average_precision(right[order[classes[order] == category]], total, eleven_point)
-        for category, total in zip(*np.unique(objects, return_counts=True), strict=True)
-    ]
-    return float(100 * np.mean(values)) if values else None
+    classes, is_right = classes[order], is_right[order]
+    by_class = []
+    for category, objects in zip(*np.unique(object_classes, return_counts=True), strict=True):
+        by_class.append(_average_precision(is_right[classes == category], objects, eleven_point))
+    return float(100 * np.mean(by_class)) if by_class else None
 
 
-def _average_precision(right: np.ndarray, objects: int, eleven_point: bool) -> float:
-    hits = right.cumsum()
-    recall, precision = hits / objects, hits / np.arange(1, len(hits) + 1)
+def _judge(batch: ImageBatch) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    """Returns the scores and classes of the detections that count, which are right, and the classes of the objects."""
+    is_difficult = np.array([label.difficult for label in batch.labels], dtype=bool)
+    # Our boxes start one pixel before VOC's, which is the kit's "+ 1" in each width and height.
+    pairs = batch.pairs(np.nextafter(0.5, 1), crowds=False)
+
+    # A detection claims its nearest label, even if that is taken. Of the claims on a label, the best score is right.
+    order = np.lexsort((pairs.labels, -pairs.iou, pairs.detections))
+    claims = order[np.diff(pairs.detections[order], prepend=-1) > 0]
+    claims = claims[np.argsort(-batch.detections.scores[pairs.detections[claims]], kind="stable")]
+    claimants, claimed_labels = pairs.detections[claims], pairs.labels[claims]
+    _, first_claims = np.unique(claimed_labels, return_index=True)
+
+    is_right = np.zeros(len(batch.detections), dtype=bool)
+    is_right[claimants[first_claims]] = True
+    counts = np.ones(len(batch.detections), dtype=bool)
+    counts[claimants] = ~is_difficult[claimed_labels]
+    counted = batch.detections[counts]
+    return counted.scores, counted.classes, is_right[counts], batch.label_classes[~is_difficult]
+
+
+def _average_precision(is_right: np.ndarray, objects: int, eleven_point: bool) -> float:
+    """Takes the verdicts on one class's detections, by falling score."""
+    hits = is_right.cumsum()
+    recall = hits / objects
+    precision = hits / np.arange(1, len(hits) + 1)
     if eleven_point:
         return float(np.mean([precision[recall >= level].max(initial=0) for level in np.arange(0, 1.1, 0.1)]))
-    return float(np.diff(recall, prepend=0) @ np.maximum.accumulate(precision[::-1])[::-1])
+    best_from_here = np.maximum.accumulate(precision[::-1])[::-1]
+    return float(np.diff(recall, prepend=0) @ best_from_here)

@@ -61,7 +61,7 @@ def evaluated(samples, detections):
 
 @pytest.mark.parametrize("seed", range(6))
 def test_ties_crowds_and_size_ranges_score_as_in_pycocotools(seed, monkeypatch):
-    monkeypatch.setattr("cst_d2.evaluation.matching._BATCH", (1, 600, 10**6)[seed % 3])
+    monkeypatch.setattr("cst_d2.evaluation.matching._BATCH_PAIRS", (1, 600, 10**6)[seed % 3])
     rng = np.random.default_rng(seed)
     samples, detections = zip(*(scene(rng) for _ in range(20)), strict=True)
     scorer, ours = evaluated(samples, detections), coco_ap(samples, detections, "abcd")
