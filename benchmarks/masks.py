@@ -17,6 +17,7 @@ from cst_d2.pseudo_masks.write import write_masks
 
 
 def main() -> None:
+    """Print a row of a Markdown table for each data set and model."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, nargs="+", help="label files with true masks")
     parser.add_argument("--models", nargs="+", default=[DEFAULT_MODEL, ELLIPSE])
@@ -27,14 +28,15 @@ def main() -> None:
         labels = [(sample, label) for sample in dataset.samples for label in sample.annotations]
         for model in args.models:
             with tempfile.TemporaryDirectory() as scratch:
-                write_coco(dataset, boxes := Path(scratch, "boxes.json"), masks=False)
+                boxes, out = Path(scratch, "boxes.json"), Path(scratch, "masks.json")
+                write_coco(dataset, boxes, masks=False)
                 start = time.perf_counter()
-                write_masks(boxes, out := Path(scratch, "masks.json"), model)
+                write_masks(boxes, out, model)
                 seconds = (time.perf_counter() - start) / len(dataset.samples)
-                made = json.loads(out.read_bytes())["annotations"]
+                entries = json.loads(out.read_bytes())["annotations"]
             ious = [
                 rle.iou([entry["segmentation"]], [label.mask.encoded(sample.height, sample.width)], [0]).item()
-                for entry, (sample, label) in zip(made, labels, strict=True)
+                for entry, (sample, label) in zip(entries, labels, strict=True)
                 if label.mask and not label.crowd
             ]
             print(f"| {data.name} | {model} | {len(ious)} | {np.mean(ious):.3f} | {seconds:.2f} |", flush=True)

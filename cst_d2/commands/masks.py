@@ -1,4 +1,4 @@
-"""`cst-d2 masks`."""
+"""The options of `cst-d2 masks`, which makes masks from boxes."""
 
 from pathlib import Path
 from typing import Annotated

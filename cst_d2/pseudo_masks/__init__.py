@@ -1,1 +1,1 @@
-"""Masks from boxes."""
+"""Masks from boxes by SAM 2, and better boxes from those masks."""

@@ -1,4 +1,7 @@
-"""How far the labelled boxes of each class lie outside other boxes: those of a detector, or those of masks."""
+"""Measures, for each class, how far the labelled boxes lie outside other boxes: a detector's, or those of masks.
+
+Margins are the four distances left, top, right and bottom, as shares of a box's width or height.
+"""
 
 from collections.abc import Callable, Sequence
 
@@ -8,58 +11,90 @@ from cst_d2.structures.boxes import box_iou
 from cst_d2.structures.dataset import Sample, as_arrays
 from cst_d2.structures.detections import Detections
 
-LEAST_IOU = 0.5  # of two boxes of one object
+SAME_OBJECT_IOU = 0.5  # two boxes that overlap by more are taken to be of one object
 _PRIOR_BOXES = 10  # all classes together count as so many further boxes of each class
-_FIT_IMAGES, _FIT_BOXES = 30, 8  # at most; the boxes are those of one image
+_MOST_IMAGES = 30
+_MOST_BOXES_PER_IMAGE = 8
 _OUTWARDS = np.array([-1, -1, 1, 1])
 
 
-def _sides(boxes: np.ndarray) -> np.ndarray:
-    """(N, 4): width, height, width, height."""
+def _side_lengths(boxes: np.ndarray) -> np.ndarray:
+    """Return (N, 4): the width, height, width and height of each box."""
     return np.tile(boxes[:, 2:] - boxes[:, :2], 2).clip(min=1e-6)
 
 
 def grown(boxes: np.ndarray, margins: np.ndarray) -> np.ndarray:
-    """Both are (N, 4). The margins are left, top, right and bottom, as shares of a box's width or height."""
-    return boxes + margins * _OUTWARDS * _sides(boxes)
+    """Return the (N, 4) XYXY `boxes`, each enlarged by its row of the (N, 4) `margins`."""
+    return boxes + margins * _OUTWARDS * _side_lengths(boxes)
 
 
-def fit_margins(truth: np.ndarray, boxes: np.ndarray, own: np.ndarray, classes: int) -> np.ndarray:
-    """(K, 4): by class, the median margins that make (N, 4) `boxes` their `truth`. `own` (N,) are their classes."""
-    if not len(truth):
-        return np.zeros((classes, 4))
-    outside = (truth - boxes) * _OUTWARDS / _sides(boxes)
-    return np.array([pooled(np.median, outside, own == each) for each in range(classes)])
+def fit_margins(true_boxes: np.ndarray, boxes: np.ndarray, classes: np.ndarray, class_count: int) -> np.ndarray:
+    """Find the median margins that turn boxes into their labels, for each class.
+
+    Args:
+        true_boxes: (N, 4) XYXY labels.
+        boxes: (N, 4) XYXY, the box that belongs to each label.
+        classes: (N,), the class of each label.
+        class_count: The number of classes, K.
+
+    Returns:
+        (K, 4) margins, which are zero if N is.
+    """
+    if not len(true_boxes):
+        return np.zeros((class_count, 4))
+    margins = (true_boxes - boxes) * _OUTWARDS / _side_lengths(boxes)
+    return np.array([pooled(np.median, margins, classes == category) for category in range(class_count)])
 
 
 def fitting_samples(samples: Sequence[Sample]) -> list[Sample]:
-    """The few labelled images to fit on: in turn, one more of the class that the fewest of them show."""
-    left = {sample.file: (sample, {label.category for label in sample.objects}) for sample in samples if sample.objects}
-    shown = dict.fromkeys(sorted({category for _, own in left.values() for category in own}), 0)
+    """Choose up to 30 labelled images to fit on. Each next one shows the class that the fewest chosen ones show."""
+    remaining = {sample.file: sample for sample in samples if sample.objects}
+    classes_in = {file: {label.category for label in sample.objects} for file, sample in remaining.items()}
+    image_counts = dict.fromkeys(sorted(set().union(*classes_in.values())), 0)
     chosen: list[Sample] = []
-    while left and len(chosen) < _FIT_IMAGES:
-        rarest = min(shown, key=shown.__getitem__)
-        if not (file := next((file for file, (_, own) in left.items() if rarest in own), None)):
-            del shown[rarest]
+    while remaining and len(chosen) < _MOST_IMAGES:
+        rarest = min(image_counts, key=image_counts.__getitem__)
+        file = next((file for file in remaining if rarest in classes_in[file]), None)
+        if file is None:
+            del image_counts[rarest]
             continue
-        sample, own = left.pop(file)
-        chosen.append(sample)
-        shown.update({category: shown[category] + 1 for category in own})
+        chosen.append(remaining.pop(file))
+        for category in classes_in[file]:
+            image_counts[category] += 1
     return chosen
 
 
-def matched(found: Detections, sample: Sample) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """A few of the sample's boxes, with each class in turn; their classes; and the detected box nearest to each."""
-    boxes, classes = as_arrays(sample.objects)
-    boxes = boxes.clip(0, (sample.width, sample.height) * 2)  # those of a tile may reach beyond it
-    iou = np.column_stack([box_iou(boxes, found.boxes), np.zeros(len(boxes))])
-    rows = np.flatnonzero(iou.max(axis=1) > LEAST_IOU)
-    turn = np.tril(classes[rows, None] == classes[rows]).sum(axis=1)
-    rows = rows[turn.argsort(kind="stable")[:_FIT_BOXES]]
-    return boxes[rows], classes[rows], found.boxes[iou[rows].argmax(axis=1)]
+def matched(detections: Detections, sample: Sample) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Pair up to 8 labels of an image with the detections that overlap them most. The classes take turns.
+
+    Returns:
+        The (N, 4) labelled boxes, their (N,) classes, and the (N, 4) detected boxes.
+    """
+    true_boxes, classes = as_arrays(sample.objects)
+    true_boxes = true_boxes.clip(0, (sample.width, sample.height) * 2)  # those of a tile may reach beyond it
+    no_detection = np.zeros(len(true_boxes))
+    iou = np.column_stack([box_iou(true_boxes, detections.boxes), no_detection])
+    detected = np.flatnonzero(iou.max(axis=1) > SAME_OBJECT_IOU)
+
+    rank_in_class = np.tril(classes[detected, None] == classes[detected]).sum(axis=1)
+    chosen = detected[rank_in_class.argsort(kind="stable")[:_MOST_BOXES_PER_IMAGE]]
+    return true_boxes[chosen], classes[chosen], detections.boxes[iou[chosen].argmax(axis=1)]
 
 
-def pooled(average: Callable[..., np.ndarray], values: np.ndarray, own: np.ndarray) -> np.ndarray:
-    """The `average` of the rows `own`, drawn towards that of all rows where they are few."""
-    overall, share = average(values, axis=0), own.sum() / (own.sum() + _PRIOR_BOXES)
-    return overall + share * (average(values[own], axis=0) - overall) if share else overall
+def pooled(average: Callable[..., np.ndarray], values: np.ndarray, in_class: np.ndarray) -> np.ndarray:
+    """Average the rows of one class, drawn towards the average of all rows where the class has few.
+
+    Args:
+        average: `np.mean` or `np.median`.
+        values: (N, D).
+        in_class: (N,) booleans that mark the rows of the class.
+
+    Returns:
+        (D,).
+    """
+    overall = average(values, axis=0)
+    count = in_class.sum()
+    if not count:
+        return overall
+    trust = count / (count + _PRIOR_BOXES)
+    return overall + trust * (average(values[in_class], axis=0) - overall)
