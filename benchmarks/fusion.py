@@ -6,22 +6,24 @@ from pathlib import Path
 
 from cst_d2.data.catalog import load_datasets
 from cst_d2.ensemble.fusion import fuse
-from cst_d2.evaluation.evaluate import evaluate
 from cst_d2.evaluation.scores import score
 from cst_d2.inference.run import TrainedRun
 
 
 def main() -> None:
+    """Print the AP of each teacher, and of their fusion at each IoU."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("run", type=Path)
     run = TrainedRun(parser.parse_args().run, "fused")
-    evaluation = evaluate(run.cfg, run.teachers, load_datasets(run.cfg.DATASETS.TEST, scoring=True))
-    assert evaluation
-    cap, teachers = run.cfg.TEST.DETECTIONS_PER_IMAGE, ("teacher1", "teacher2")
-    print(*(f"{name}  {evaluation.results[name]['AP']:.2f}" for name in teachers), sep="\n")
+    dataset = load_datasets(run.cfg.DATASETS.TEST, scoring=True)
+    detections = run.detect_by_network(dataset.samples)
+    for name in ("teacher1", "teacher2"):
+        print(f"{name}  {score(dataset, detections[name])['AP']:.2f}")
+
+    pairs = list(zip(detections["teacher1"], detections["teacher2"], strict=True))
     for iou in (0.5, 0.55, 0.6, 0.65, 0.7, 0.8):
-        pairs = zip(*(evaluation.detections[name] for name in teachers), strict=True)
-        print(f"IoU {iou:.2f}  {score(evaluation.dataset, [fuse(pair, iou=iou)[:cap] for pair in pairs])['AP']:.2f}")
+        fused = [fuse(pair, iou=iou)[: run.cfg.TEST.DETECTIONS_PER_IMAGE] for pair in pairs]
+        print(f"IoU {iou:.2f}  {score(dataset, fused)['AP']:.2f}")
 
 
 if __name__ == "__main__":

@@ -14,16 +14,16 @@ from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from statistics import mean
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from cst_d2 import CycleTrainer
 from cst_d2.config.models import DEFAULT_MODEL
 from cst_d2.data.splits import TrainingData
 from cst_d2.datasets.reading import list_splits, read_labels
-from cst_d2.engine.trainer import CycleTrainer
 from cst_d2.evaluation.scores import score
 from cst_d2.inference.predictor import Predictor
 from cst_d2.media.images import read_image
@@ -32,7 +32,7 @@ from cst_d2.planning.selection import Selection
 from cst_d2.structures.dataset import Sample
 from cst_d2.structures.detections import Detections
 from cst_d2.structures.features import Features
-from cst_d2.suggesting.doubt import class_amounts, class_weakness
+from cst_d2.suggesting.doubt import Doubts, class_amounts, class_weakness
 from cst_d2.suggesting.patches import PatchEncoder, Patches
 from cst_d2.suggesting.ranking import rank
 from cst_d2.suggesting.vocabulary import describe
@@ -42,11 +42,11 @@ SETS = {"blood4": ("blood_cells", 4, 256), "pcb20": ("pcb_defects", 20, 256), "a
 """The folder, the number of labelled images, and the long side that the detector sees."""
 ARMS = ("random", "suggested", "same_boxes", "round_random", "round_run", "round_no_doubt")
 _POOL, _DRAWN, _ROUND, _VALIDATED, _SCORED = 450, 300, 150, 30, 130  # images
-Kept = TypeVar("Kept")
-Detect = Callable[[list[Sample]], list[Detections]]
+type Detect = Callable[[list[Sample]], list[Detections]]
 
 
-def kept[Kept](file: Path, make: Callable[[], Kept]) -> Kept:
+def cached[Value](file: Path, make: Callable[[], Value]) -> Value:
+    """Return what `file` holds. If it does not exist yet, `make` that and store it."""
     if not file.exists():
         content = pickle.dumps(make())
         with replacing(file) as stream:
@@ -55,40 +55,50 @@ def kept[Kept](file: Path, make: Callable[[], Kept]) -> Kept:
 
 
 def converted(features: Features, dtype: torch.dtype) -> Features:
-    return Features({name: each.to(dtype) for name, each in features.maps.items()}, features.image_sizes)
+    """Return the features in another precision."""
+    return Features({name: level.to(dtype) for name, level in features.maps.items()}, features.image_sizes)
 
 
 def shuffled(samples: list[Sample], seed: int) -> list[Sample]:
-    return [samples[at] for at in np.random.default_rng(seed).permutation(len(samples))]
+    """Return the samples in the order that `seed` decides."""
+    return [samples[position] for position in np.random.default_rng(seed).permutation(len(samples))]
 
 
 class Experiment:
-    """On one data set. Labels of the pool are read only to train on the chosen images, and to count their boxes."""
+    """The runs on one data set. The pool's labels serve only to train on the chosen images, and to count boxes."""
 
     def __init__(self, data: Path, out: Path, name: str, steps: int) -> None:
         folder, self.count, self.side = SETS[name]
-        self.out, self.steps, labels = out / name, steps, data / folder / "data.yaml"
+        self.out = out / name
+        self.steps = steps
+        labels = data / folder / "data.yaml"
         self.out.mkdir(parents=True, exist_ok=True)
         splits = {split: read_labels(labels, split=split, decode=False) for split in list_splits(labels)}
-        self.dataset, val = splits["train"], shuffled(splits["val"].samples, 0)
-        self.pool, self.validated = shuffled(self.dataset.samples, 0)[:_POOL], val[:_VALIDATED]
+        self.dataset = splits["train"]
+        self.pool = shuffled(self.dataset.samples, 0)[:_POOL]
+        val = shuffled(splits["val"].samples, 0)
+        self.validated = val[:_VALIDATED]
         self.scored = ((splits["test"].samples if "test" in splits else []) + val[_VALIDATED:])[:_SCORED]
         self._stems: dict[str, Features] = {}
 
     @cached_property
     def patches(self) -> dict[str, Patches]:
+        """The encoded images of the pool, by file."""
+
         def encode() -> dict[str, Patches]:
-            encoder = PatchEncoder()
+            encoder = PatchEncoder.pretrained()
             return {sample.file: encoder(read_image(sample.file)) for sample in self.pool}
 
-        return kept(self.out / "patches.pkl", encode)
+        return cached(self.out / "patches.pkl", encode)
 
-    def ranked(self, pool: list[Sample], labeled: list[Sample], *of_run: np.ndarray) -> Iterator[Sample]:
+    def ranked(self, pool: list[Sample], labeled: list[Sample], doubts: Doubts | None = None) -> Iterator[Sample]:
+        """Order `pool` as `cst-d2 suggest` does."""
         both = pool + labeled
         contents = describe(self.patches[sample.file] for sample in both)
-        return (both[at] for at in rank(contents, np.arange(len(both)) >= len(pool), *of_run))
+        return (both[row] for row in rank(contents, np.arange(len(both)) >= len(pool), doubts))
 
     def choose(self, arm: str, seed: int) -> list[Sample]:
+        """Return the images that one of the `ARMS` labels."""
         drawn = shuffled(self.pool, 1 + seed)[:_DRAWN]
         first = drawn[: self.count]
         if arm == "random":
@@ -97,17 +107,19 @@ class Experiment:
             return list(islice(self.ranked(drawn, []), self.count))
         if arm == "same_boxes":
             order = list(islice(self.ranked(drawn, []), 3 * self.count))
-            return order[: 1 + np.abs(np.cumsum([len(each.objects) for each in order]) - boxes(first)).argmin()]
+            running_counts = np.cumsum([len(sample.objects) for sample in order])
+            return order[: 1 + np.abs(running_counts - count_boxes(first)).argmin()]
         rest = [sample for sample in shuffled(self.pool[:_ROUND], 100 + seed) if sample not in first]
         if arm == "round_random":
             return first + rest[: self.count // 2]
-        of_run = []
+        doubts = None
         if arm == "round_run":
-            figures, found = self.start(seed)
+            figures, detections = self.start(seed)
             classes = self.dataset.classes
-            doubts = [class_amounts(found[each.file], figures["threshold"], len(classes)) for each in rest + first]
-            of_run = [np.stack(doubts), class_weakness(figures, classes)]
-        return first + list(islice(self.ranked(rest, first, *of_run), self.count // 2))
+            threshold = figures["threshold"]
+            amounts = [class_amounts(detections[sample.file], threshold, len(classes)) for sample in rest + first]
+            doubts = Doubts(np.stack(amounts), class_weakness(figures, classes))
+        return first + list(islice(self.ranked(rest, first, doubts), self.count // 2))
 
     def start(self, seed: int, detect: Detect | None = None) -> tuple[dict[str, Any], dict[str, Detections]]:
         """The validation figures of the `random` run, and its detections in its own images and in the round's pool."""
@@ -115,14 +127,15 @@ class Experiment:
         def ask() -> tuple[dict[str, Any], dict[str, Detections]]:
             assert detect, "The round starts from the arm `random`. Run that first."
             samples = self.pool[:_ROUND] + self.choose("random", seed)
-            found = {sample.file: own for sample, own in zip(samples, detect(samples), strict=True)}
-            return score(replace(self.dataset, samples=self.validated), detect(self.validated)), found
+            by_file = dict(zip((sample.file for sample in samples), detect(samples), strict=True))
+            return score(replace(self.dataset, samples=self.validated), detect(self.validated)), by_file
 
-        return kept(self.out / f"start{seed}.pkl", ask)
+        return cached(self.out / f"start{seed}.pkl", ask)
 
     def train(self, samples: list[Sample], seed: int) -> Detect:
         """The default recipe, supervised, without checkpoints or validation. Gives the last step's teacher."""
-        labeled, none = (replace(self.dataset, samples=each) for each in (samples, []))
+        labeled = replace(self.dataset, samples=samples)
+        none = replace(self.dataset, samples=[])
         settings = [
             *("SEED", seed, "SOLVER.MAX_ITER", self.steps, "INPUT.MAX_SIZE_TEST", self.side),
             *("INPUT.CACHE.VIEWS_PER_STEP", 0.25, "DATALOADER.NUM_WORKERS", 0, "OUTPUT_DIR", self.out / "unused"),
@@ -148,7 +161,9 @@ class Experiment:
         return lambda asked: [detect_one(sample.file) for sample in asked]
 
     def run(self, arm: str, seed: int) -> None:
-        if (file := self.out / f"{arm}{seed}.json").exists():
+        """Choose, train and score, unless the result is stored already."""
+        file = self.out / f"{arm}{seed}.json"
+        if file.exists():
             return
         began, samples = time.process_time(), self.choose(arm, seed)
         files = [sample.file for sample in samples]
@@ -156,29 +171,35 @@ class Experiment:
         if result.get("files") != files:  # `same_boxes` may be the very same images
             detect = self.train(samples, seed)
             figures = score(replace(self.dataset, samples=self.scored), detect(self.scored))
-            result = {key: figures[key] for key in ("AP", "AP_per_class")} | {"boxes": boxes(samples), "files": files}
+            result = {key: figures[key] for key in ("AP", "AP_per_class")} | {
+                "boxes": count_boxes(samples),
+                "files": files,
+            }
             if arm == "random":
                 self.start(seed, detect)
         write_json(file, result)
         print(f"{file}: AP {result['AP']:.1f} in {time.process_time() - began:.0f} s", file=sys.stderr, flush=True)
 
 
-def boxes(samples: list[Sample]) -> int:
+def count_boxes(samples: list[Sample]) -> int:
+    """Return how many objects the samples hold."""
     return sum(len(sample.objects) for sample in samples)
 
 
 def table(out: Path) -> Iterator[str]:
+    """Yield the lines of a Markdown table of the stored results."""
     yield "| Data | Arm | Images | Boxes | AP |"
     yield "|---" * 5 + "|"
     for name in SETS:
         for arm in ARMS:
             if runs := [load_json(file) for file in sorted((out / name).glob(f"{arm}[0-9]*.json"))]:
                 sizes = f"{mean(len(run['files']) for run in runs):.0f} | {mean(run['boxes'] for run in runs):.0f}"
-                each = ", ".join(f"{run['AP']:.1f}" for run in runs)
-                yield f"| {name} | {arm} | {sizes} | **{mean(run['AP'] for run in runs):.1f}** ({each}) |"
+                by_seed = ", ".join(f"{run['AP']:.1f}" for run in runs)
+                yield f"| {name} | {arm} | {sizes} | **{mean(run['AP'] for run in runs):.1f}** ({by_seed}) |"
 
 
 def main() -> None:
+    """Make the runs that are missing, and print the table."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="holds blood_cells, pcb_defects and aquarium, as YOLO")
     parser.add_argument("--out", type=Path, default=Path("output/suggest"), help="another one for other --steps")

@@ -20,6 +20,8 @@ _OFFLINE = {"COLLECT_ANALYTICS": "0", "LATEST_VERSION_CHECK": "0", "SENTRY_DSN":
 
 
 class Server:
+    """The API of a running Label Studio. Call it with an HTTP method, a path and the options of `requests`."""
+
     def __init__(self, port: int, token: str) -> None:
         self._address, self._session = f"http://127.0.0.1:{port}", requests.Session()
         self._session.trust_env = False
@@ -34,7 +36,7 @@ class Server:
 
 @contextmanager
 def serving(program: Path, home: Path, root: Path) -> Iterator[Server]:
-    """`home` keeps the database, so that a second start is quick. Local files are served from `root`."""
+    """Run Label Studio on loopback, with its database in `home` and serving the local files under `root`."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     home.mkdir(exist_ok=True)
@@ -64,7 +66,8 @@ def label(server: Server, batch: Path, *, upload: bool) -> dict[str, bytes]:
     config = (batch / "label_config.xml").read_text()
     config = config.replace("</RectangleLabels>", f'<Label value="{NEW_CLASS}"/></RectangleLabels>')
     number = server("POST", "/api/projects", json={"title": batch.name, "label_config": config}).json()["id"]
-    project, written = f"/api/projects/{number}", json.loads((batch / "tasks.json").read_text())
+    project = f"/api/projects/{number}"
+    written = json.loads((batch / "tasks.json").read_text())
     files = [batch.parent / unquote(task["data"]["image"].partition("?d=")[2]) for task in written]
     if upload:
         for file in files:
@@ -73,10 +76,11 @@ def label(server: Server, batch: Path, *, upload: bool) -> dict[str, bytes]:
         server("POST", "/api/storages/localfiles", json={"project": number, "path": str(batch), "title": "images"})
         server("POST", f"{project}/import", files={"file": ("tasks.json", (batch / "tasks.json").read_bytes())})
     tasks = sorted(server("GET", f"{project}/tasks").json(), key=lambda task: task["id"])
-    for task, own, file in zip(tasks, written, files, strict=True):
+    for task, written_task, file in zip(tasks, written, files, strict=True):
         if not upload:
             assert server("GET", task["data"]["image"]).content == file.read_bytes(), f"{file} is not served"
-        regions, action = (own if upload else task)["predictions"][0]["result"], action_on(file.name)
+        regions = (written_task if upload else task)["predictions"][0]["result"]
+        action = action_on(file.name)
         if action == "corrected":
             sides = [regions[0]["original_width"], regions[0]["original_height"]] * 2
             keys = ("x", "y", "width", "height")

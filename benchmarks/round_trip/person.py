@@ -9,4 +9,5 @@ REVIEWED = ("corrected", "accepted", "empty")
 
 
 def action_on(name: str) -> str:
+    """Return what the person does to the image of this name."""
     return next(action for action in (*REVIEWED, "skipped", "untouched", "draft") if action in name)

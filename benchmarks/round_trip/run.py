@@ -22,10 +22,13 @@ from PIL import Image
 from tabulate import tabulate
 
 import cst_d2
-from cst_d2.datasets.reading import find_images, read_labels
+from cst_d2.datasets.paths import find_images
+from cst_d2.datasets.reading import read_labels
+from cst_d2.outputs.labelling_tools import one_box_per_object
 from cst_d2.planning.selection import select_images
 from cst_d2.splitting.identity import shared_images
 from cst_d2.structures.dataset import Dataset, Sample, as_arrays
+from cst_d2.structures.detections import Detections
 from cst_d2.utils.errors import UserError
 
 
@@ -40,26 +43,34 @@ def prepare(run: Path, images: Path, work: Path) -> None:
 
 
 def use_the_tools(batch: Path, exports: Path, program: Path, python: Path) -> None:
+    """Work through `batch` in both tools, and put each of their exports into a folder of its own under `exports`."""
     with serving(program, exports.parent / "home", batch.parent) as server:
         for way in ("local", "uploaded"):
             for kind, content in label(server, batch, upload=way == "uploaded").items():
-                (folder := exports / f"{way}_{kind}").mkdir(parents=True)
+                folder = exports / f"{way}_{kind}"
+                folder.mkdir(parents=True)
                 if content.startswith(b"PK"):
                     ZipFile(io.BytesIO(content)).extractall(folder)
                 else:
                     (folder / "export.json").write_bytes(content)
-    ZipFile(batch / "cvat.zip").extractall(unpacked := exports.parent / "cvat")
+    unpacked = exports.parent / "cvat"
+    ZipFile(batch / "cvat.zip").extractall(unpacked)
     subprocess.run([python, Path(__file__).with_name("cvat_part.py"), unpacked, exports], check=True)
 
 
 def is_right(sample: Sample, classes: list[str], predicted: Sample, model_classes: list[str]) -> bool:
     """Whether the boxes are those that the person left, within what the format rounds away."""
-    action, (x, y, width, height) = action_on(Path(predicted.file).name), NEW_BOX
-    expected = [(model_classes[each.category], each.box) for each in predicted.annotations] * (action != "empty")
-    if action == "corrected":
+    action = action_on(Path(predicted.file).name)
+    boxes, categories = as_arrays(predicted.annotations)  # best first
+    shown = one_box_per_object(Detections(boxes, -np.arange(len(boxes)), categories))
+    expected = [(model_classes[category], box) for category, box in zip(shown.classes, shown.boxes, strict=True)]
+    if action == "empty":
+        expected = []
+    elif action == "corrected":
+        x, y, width, height = NEW_BOX
         expected[0] = NEW_CLASS, (x, y, x + width, y + height)
     boxes, categories = as_arrays(sample.annotations)
-    return [classes[each] for each in categories] == [name for name, _ in expected] and np.allclose(
+    return [classes[category] for category in categories] == [name for name, _ in expected] and np.allclose(
         boxes, np.reshape([box for _, box in expected], (-1, 4)), rtol=0, atol=2 if "VOC" in sample.file else 0.1
     )
 
@@ -78,6 +89,7 @@ def check(export: Path, old: Path, val: Path, batch: Path, predicted: Dataset) -
 
 
 def main(run: Path, images: Path, work: Path, program: Path, python: Path) -> None:
+    """Make the round trip, print how each export reads back, and train on two of them."""
     batch, exports = work / "elsewhere" / "batch", work / "exports"
     if not batch.exists():
         prepare(run, images, work)
@@ -95,11 +107,12 @@ def main(run: Path, images: Path, work: Path, program: Path, python: Path) -> No
     print(tabulate(rows, ["export", "corrected, of 3", "accepted", "confirmed empty", "unreviewed", "wrong"]))
 
     for name in ("local_JSON", "cvat_XML"):
-        shutil.rmtree(out := work / "runs" / name, ignore_errors=True)
+        out = work / "runs" / name
+        shutil.rmtree(out, ignore_errors=True)
         labeled, settings = [old, exports / name], {"SOLVER.MAX_ITER": 2, "DATALOADER.NUM_WORKERS": 0}
         cst_d2.train(labeled=labeled, images=batch, val=val, init=run, out=out, settings=settings)
-    for each in (run, *(work / "runs").iterdir()):
-        print(each.name, json.loads((each / "results.json").read_text())["teacher1"]["AP_per_class"])
+    for folder in (run, *(work / "runs").iterdir()):
+        print(folder.name, json.loads((folder / "results.json").read_text())["teacher1"]["AP_per_class"])
     sys.exit(any(row[1] != 3 or row[4] or row[5] for row in rows))
 
 

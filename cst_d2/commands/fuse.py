@@ -1,4 +1,4 @@
-"""`cst-d2 fuse`."""
+"""The options of `cst-d2 fuse`, which fuses the boxes of several models."""
 
 from pathlib import Path
 from typing import Annotated, Literal
@@ -22,7 +22,7 @@ def command(
     prune_iou: Annotated[float | None, Option(help="Of boxes that overlap by more, the best stays. [1]")] = None,
     fill_empty: Annotated[bool | None, Option(help="Give an image left empty the best box of any input.")] = None,
     fallback: Annotated[Path | None, Option(help="The one input that fills empty images.")] = None,
-    kind: Annotated[PredictionFormat | None, Option("--format", help="By default that of the first input.")] = None,
+    file_format: Annotated[PredictionFormat | None, Option("--format", help="By default the first input's.")] = None,
     data: Annotated[Path | None, Option("--data", metavar="DATA", help="Labels that say what the ids mean.")] = None,
     split: ScoredSplit = None,
     images: Annotated[Path | None, Option(help="The images of --data, or without it those that runs predict.")] = None,
@@ -45,4 +45,6 @@ def command(
         prune_iou=prune_iou,
         fill_empty=fill_empty,
     )
-    fuse_files(inputs, out, ensemble, kind=kind, data=data, split=split, images=images, overwrite=overwrite)
+    fuse_files(
+        inputs, out, ensemble, file_format=file_format, data=data, split=split, images=images, overwrite=overwrite
+    )

@@ -1,4 +1,4 @@
-"""`cst-d2 predict`."""
+"""The options of `cst-d2 predict`, which detects objects in images and videos."""
 
 from enum import Enum
 from pathlib import Path
@@ -9,7 +9,7 @@ from typer import Argument, Option
 from cst_d2.commands.options import Corners, Run, Tile, importing_detectron2
 from cst_d2.outputs.writers import WRITERS
 
-Labels = Enum("Labels", {name: name for name in WRITERS})  # type: ignore[misc]
+OutputFormat = Enum("OutputFormat", {name: name for name in WRITERS})  # type: ignore[misc]
 _FORMAT_HELP = "By default coco for images, and csv and counts for videos. May be repeated."
 
 
@@ -17,7 +17,7 @@ def command(
     run: Run,
     inputs: Annotated[list[Path], Argument(metavar="IMAGES_OR_VIDEOS...", help="Files and folders.")],
     out: Annotated[Path, Option(metavar="DIR", help="A new or empty folder.")],
-    formats: Annotated[list[Labels] | None, Option("--format", help=_FORMAT_HELP)] = None,
+    formats: Annotated[list[OutputFormat] | None, Option("--format", help=_FORMAT_HELP)] = None,
     network: Annotated[str | None, Option(help="teacher1, teacher2, fused or supervised; by default the best.")] = None,
     threshold: Annotated[float | None, Option(help="By default the one with the best F1 in validation.")] = None,
     pictures: Annotated[bool, Option(help="Draw the boxes on copies of the images and videos.")] = True,
@@ -30,5 +30,6 @@ def command(
         from cst_d2 import load
         from cst_d2.outputs.predict import predict_files
 
-    names = [choice.value for choice in formats or ()]
-    predict_files(load(run, network, threshold, tile=tile, corners=corners), inputs, out, names, pictures, fps)
+    detector = load(run, network, threshold, tile=tile, corners=corners)
+    format_names = [choice.value for choice in formats or ()]
+    predict_files(detector, inputs, out, format_names, pictures, fps)

@@ -1,4 +1,4 @@
-"""`cst-d2 score`."""
+"""The options of `cst-d2 score`, which scores a prediction file against labels."""
 
 import json
 from pathlib import Path
@@ -22,4 +22,10 @@ def command(
     from cst_d2.evaluation.scores import format_results
 
     figures = score_file(predictions, data, split, images, threshold)
-    print(json.dumps(figures, indent=2) if as_json else format_results({predictions.name: figures}, "file"))
+    if as_json:
+        print(json.dumps(figures, indent=2))
+    elif "cut_at" in figures:
+        print(format_results({f"{predictions.name}, cut at {figures['cut_at']:.3g}": figures}, "file"))
+        print(figures["AP_note"])
+    else:
+        print(format_results({predictions.name: figures}, "file"))

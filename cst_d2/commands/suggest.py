@@ -1,4 +1,4 @@
-"""`cst-d2 suggest`."""
+"""The options of `cst-d2 suggest`, which chooses the next images to label."""
 
 import json
 from pathlib import Path

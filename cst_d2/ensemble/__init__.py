@@ -1,1 +1,1 @@
-"""Weighted boxes fusion, and the prediction files that it reads and writes."""
+"""Weighted boxes fusion, and the prediction files that it reads, joins and writes. None of it needs PyTorch."""

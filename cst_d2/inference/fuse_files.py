@@ -3,11 +3,14 @@
 import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from cst_d2.datasets.data_files import files_of_data
 from cst_d2.datasets.listing import Listing, read_listing
 from cst_d2.datasets.reading import read_unlabeled
+from cst_d2.datasets.seal import seal
 from cst_d2.ensemble.ensemble import EGGS, Ensemble
 from cst_d2.ensemble.joining import joint_listing, place
 from cst_d2.ensemble.prediction_files import ImagePredictions, Predictions, read_predictions, write_predictions
@@ -17,29 +20,47 @@ from cst_d2.utils.files import require_new
 from cst_d2.utils.parallel import in_processes
 
 logger = logging.getLogger(__name__)
+_UNKNOWN_SIDE = 10**9  # of an image whose size no input states, so that no box is clipped to it
 
 
-def choose_ensemble(inputs: Sequence[Path], preset: str | None, fallback: Path | None, **given: Any) -> Ensemble:
-    """The preset, or else the defaults, with those of the `given` settings that are not None."""
+def choose_ensemble(inputs: Sequence[Path], preset: str | None, fallback: Path | None, **settings: Any) -> Ensemble:
+    """Turn the options of `cst-d2 fuse` into a checked `Ensemble`.
+
+    Args:
+        inputs: The prediction files and runs, which are the ensemble's members.
+        preset: `eggs` to start from the egg paper's settings, or None to start from the defaults.
+        fallback: The path, name or stem of the input that fills empty images.
+        settings: Fields of `Ensemble` to change. Those that are None are left as they are.
+    """
     ensemble = EGGS if preset else Ensemble(fill_empty=fallback is not None)
-    ensemble = replace(ensemble, **{name: value for name, value in given.items() if value is not None})
+    ensemble = replace(ensemble, **{name: value for name, value in settings.items() if value is not None})
     ensemble.check(len(inputs))
     if fallback:
-        named = [at for at, path in enumerate(inputs) if path.resolve() == fallback.resolve()]
-        named = named or [at for at, path in enumerate(inputs) if str(fallback) in (path.name, path.stem)]
-        if len(named) != 1:
-            raise UserError(f"--fallback {fallback} must name exactly one of the inputs.")
-    elif preset and ensemble.fill_empty:
-        named = [at for at, path in enumerate(inputs) if "tood" in path.name.lower()]
-        named = named or [at for at, path in enumerate(inputs) if "tood" in path.parent.name.lower()]
-        if len(named) != 1:
-            raise UserError(
-                f"--preset {preset} fills empty images from TOOD, but {len(named)} inputs have that in their name. "
-                "Name one with --fallback, or pass --no-fill-empty."
-            )
-    else:
-        return ensemble
-    return replace(ensemble, fallback=named[0])
+        return replace(ensemble, fallback=_index_of_fallback(inputs, fallback))
+    if preset and ensemble.fill_empty:
+        return replace(ensemble, fallback=_index_of_tood(inputs))
+    return ensemble
+
+
+def _index_of_fallback(inputs: Sequence[Path], fallback: Path) -> int:
+    by_path = [index for index, path in enumerate(inputs) if path.resolve() == fallback.resolve()]
+    by_name = [index for index, path in enumerate(inputs) if str(fallback) in (path.name, path.stem)]
+    indices = by_path or by_name
+    if len(indices) != 1:
+        raise UserError(f"--fallback {fallback} must name exactly one of the inputs.")
+    return indices[0]
+
+
+def _index_of_tood(inputs: Sequence[Path]) -> int:
+    by_name = [index for index, path in enumerate(inputs) if "tood" in path.name.lower()]
+    by_folder = [index for index, path in enumerate(inputs) if "tood" in path.parent.name.lower()]
+    indices = by_name or by_folder
+    if len(indices) != 1:
+        raise UserError(
+            f"--preset eggs fills empty images from TOOD, but {len(indices)} inputs have that in their name. "
+            "Name one with --fallback, or pass --no-fill-empty."
+        )
+    return indices[0]
 
 
 def fuse_files(
@@ -47,71 +68,101 @@ def fuse_files(
     out: Path,
     ensemble: Ensemble,
     *,
-    kind: str | None = None,
+    file_format: str | None = None,
     data: Path | None = None,
     split: str | None = None,
     images: Path | None = None,
     overwrite: bool = False,
 ) -> None:
-    """Runs predict the images of `data`, or without it those in the folder `images`."""
-    require_new(out, overwrite, [*inputs, *filter(None, [data])])
-    paths = [path for path in inputs if not path.is_dir()]
-    files = dict(zip(paths, in_processes(read_predictions, paths, fewest=1), strict=True))
+    """Fuse the boxes of several models into one prediction file.
+
+    Args:
+        inputs: Prediction files, and folders of runs. A run predicts the images of `data`, or else of `images`.
+        out: The file to write.
+        ensemble: How the boxes are fused.
+        file_format: `coco`, `challenge` or `labels`. By default it is that of the first input with an image.
+        data: Labels that say what the ids of images and classes mean.
+        split: The split of `data`.
+        images: The folder with the images.
+        overwrite: Whether `out` may exist already. It may never be an input.
+    """
+    require_new(out, overwrite, chain(inputs, files_of_data(data, images) if data else ()))
     listing = read_listing(data, split, images) if data else None
-    if runs := [path for path in inputs if path not in files]:
-        if not (shown := listing or (images and Listing.of(read_unlabeled(images, videos=False)))):
-            raise UserError(f"{runs[0]} is a folder. To fuse a run, name the images with --images or --data.")
-        files |= _predict(runs, shown)
-    members = [files[path] for path in inputs]
-    kind = kind or next((member for member in members if member.images), members[0]).format
-    if not listing:
+    members = _read_members(inputs, listing, images)
+    members_with_images = [member for member in members if member.images]
+    file_format = file_format or (members_with_images or members)[0].format
+    if listing is None:
         listing = joint_listing(members)
-        _require_known(kind, members, listing)
-    elif kind != "labels" and not listing.dataset.class_ids:
-        raise UserError(f"The {kind} format numbers the classes, and {data} does not. Use --format labels.")
+        _require_enough_for_format(file_format, members_with_images, listing)
+    elif file_format != "labels" and not listing.dataset.class_ids:
+        raise UserError(f"The {file_format} format numbers the classes, and {data} does not. Use --format labels.")
 
-    sizes = []
+    classes = listing.dataset.classes
+    by_image = list(zip(*(place(member, listing) for member in members), strict=True))
+    box_counts = []
 
-    def fused() -> Iterator[Detections]:
-        """Each image is written while later ones are still being fused."""
-        for found in in_processes(ensemble, list(zip(*(place(member, listing) for member in members), strict=True))):
-            sizes.append(len(found))
-            yield found
+    def fused_images() -> Iterator[Detections]:
+        """Yield each image's result, so that it is written while later ones are still being fused."""
+        for sample, fused in zip(listing.dataset.samples, in_processes(ensemble, by_image), strict=True):
+            box_counts.append(len(fused))
+            if file_format == "labels":  # which could pass for a person's
+                fused = seal(fused, classes, (sample.width or _UNKNOWN_SIDE, sample.height or _UNKNOWN_SIDE))
+            yield fused
 
-    write_predictions(out, kind, listing, fused())
-    counts = f"{sum(sizes):,} boxes in {sum(map(bool, sizes)):,} of {len(sizes):,} images"
-    logger.info("%s are in %s, in the %s format.", counts, out, kind)
-
-
-def _require_known(kind: str, members: Sequence[Predictions], listing: Listing) -> None:
-    """Ids or names that were made up would be scored against the wrong images."""
-    telling = [member for member in members if member.images]
-    formats, ids = {member.format for member in telling}, listing.image_ids
-    made_up = "the data's category ids" * any(not member.true_category_ids for member in telling)
-    lacking = {
-        "coco": "the data's image ids" * ("labels" in formats or None in ids or len(set(ids)) < len(ids)),
-        "challenge": "file names" * (None in listing.names) or made_up,
-        "labels": "file and class names" * bool(formats - {"labels"}),
-    }[kind]
-    if lacking:
-        raise UserError(f"The {kind} format has {lacking}, which these inputs lack. Name their labels with --data.")
+    cuts = [ensemble.threshold, ensemble.min_score, ensemble.abstain_below, *(member.threshold for member in members)]
+    name_classes = not listing.is_data and any(member.class_names for member in members)
+    write_predictions(out, file_format, listing, fused_images(), threshold=max(cuts), name_classes=name_classes)
+    filled_count = sum(count > 0 for count in box_counts)
+    summary = f"{sum(box_counts):,} boxes in {filled_count:,} of {len(box_counts):,} images"
+    logger.info("%s are in %s, in the %s format.", summary, out, file_format)
 
 
-def _predict(folders: Sequence[Path], listing: Listing) -> dict[Path, Predictions]:
-    from cst_d2.inference.run import load_member  # files alone need no Detectron2
+def _read_members(inputs: Sequence[Path], listing: Listing | None, images: Path | None) -> list[Predictions]:
+    """Read each input that is a file, and let each run predict."""
+    files = [path for path in inputs if not path.is_dir()]
+    runs = [path for path in inputs if path.is_dir()]
+    by_path = dict(zip(files, in_processes(read_predictions, files, fewest=1), strict=True))
+    if runs:
+        if listing is None and images:
+            listing = Listing.of(read_unlabeled(images, videos=False))
+        if listing is None:
+            raise UserError(f"{runs[0]} is a folder. To fuse a run, name the images with --images or --data.")
+        by_path |= {run: _predict(run, listing) for run in runs}
+    return [by_path[path] for path in inputs]
+
+
+def _predict(run_folder: Path, listing: Listing) -> Predictions:
+    from cst_d2.inference.run import load_member  # files alone need no PyTorch
 
     samples = listing.dataset.samples
-    if missing := [sample.file for sample in samples if not Path(sample.file).is_file()]:
+    missing = [sample.file for sample in samples if not Path(sample.file).is_file()]
+    if missing:
         raise UserError(
             f"{len(missing):,} images, such as {missing[0]}, were not found. Name their folder with --images."
         )
-    predictions = {}
-    for folder in folders:
-        run = load_member(folder)
-        images = [
-            ImagePredictions(name, None, (sample.width, sample.height), found)
-            for name, sample, found in zip(listing.names, samples, run.detect_all(samples), strict=True)
-        ]
-        ids = [str(number) for number in range(1, len(run.classes) + 1)]
-        predictions[folder] = Predictions(folder, "labels", images, ids, run.classes)
-    return predictions
+    run = load_member(run_folder)
+    images = [
+        ImagePredictions(name, None, (sample.width, sample.height), detections)
+        for name, sample, detections in zip(listing.names, samples, run.detect_all(samples), strict=True)
+    ]
+    category_ids = [str(number) for number in range(1, len(run.classes) + 1)]
+    return Predictions(run_folder, "labels", images, category_ids, run.classes)
+
+
+def _require_enough_for_format(file_format: str, members: Sequence[Predictions], listing: Listing) -> None:
+    """Refuse a format whose ids or names would have to be made up, since they would be scored wrongly."""
+    input_formats = {member.format for member in members}
+    image_ids = listing.image_ids
+    has_true_image_ids = "labels" not in input_formats and len(set(image_ids) - {None}) == len(image_ids)
+
+    if file_format == "coco" and not has_true_image_ids:
+        lacking = "the data's image ids"
+    elif file_format == "challenge" and None in listing.names:
+        lacking = "file names"
+    elif file_format == "challenge" and not all(member.true_category_ids for member in members):
+        lacking = "the data's category ids"
+    elif file_format == "labels" and input_formats - {"labels"}:
+        lacking = "file and class names"
+    else:
+        return
+    raise UserError(f"The {file_format} format has {lacking}, which these inputs lack. Name their labels with --data.")

@@ -1,18 +1,20 @@
 """`--corners`: a run's detections, with their boxes moved towards SAM 2's masks for the classes where that helps."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import asdict
-from typing import cast
 
 import numpy as np
-from detectron2.config import CfgNode
 
 from cst_d2.data.catalog import load_dataset
-from cst_d2.inference.run import Trained, TrainedEnsemble, TrainedRun, load_run
+from cst_d2.inference.run import Trained, TrainedEnsemble, TrainedRun, load_member, load_run
 from cst_d2.pseudo_masks.corners import Corners
+from cst_d2.pseudo_masks.margins import fitting_samples
 from cst_d2.pseudo_masks.segmenters import DEFAULT_MODEL, Sam2
+from cst_d2.runs.folder import read_rounds
+from cst_d2.runs.history import read_history
+from cst_d2.splitting.identity import find_copies, identify_images
 from cst_d2.structures.dataset import Sample
 from cst_d2.structures.detections import Detections
 from cst_d2.utils.digests import digest
@@ -23,46 +25,108 @@ logger = logging.getLogger(__name__)
 
 
 class Snapped(Trained):
-    """The run's validation images decide how far each class is moved. corners.json keeps that for the next time."""
+    """A detector whose boxes SAM 2 corrects. Its network is called like the run's, with `+corners` added.
 
-    def __init__(self, run: Trained) -> None:
-        self._run, self.folder, self.classes, self.threshold = run, run.folder, run.classes, run.threshold
+    How far each class is moved is fitted on validation images that the detector never trained on, because it is too
+    exact on the others. The run's corners.json keeps the fit for the next time.
+
+    Args:
+        run: The detector to correct.
+
+    Raises:
+        UserError: If SAM 2 cannot be loaded, or if there is no stored fit and no validation image.
+    """
+
+    def __init__(self, run: TrainedRun | TrainedEnsemble) -> None:
+        self._run = run
+        self.folder = run.folder
+        self.classes = run.classes
+        self.threshold = run.threshold
         self.network = f"{run.network}+corners"
         self.networks = [self.network]
-        members = list(run.members.values()) if isinstance(run, TrainedEnsemble) else [cast(TrainedRun, run)]
-        cfg = members[0].cfg
-        model, side = cfg.SEMISUPNET.CORNERS.MODEL or DEFAULT_MODEL, cfg.SEMISUPNET.CORNERS.SIZE
-        self._sam = Sam2(model, side, cfg.MODEL.DEVICE)
-        version = digest([(member.step, member.folder.read_results()) for member in members])[:12]
-        key = f"{run.network} {version}; {model} at {side}"
-        if key not in (fitted := load_json(self.folder.corners)):
-            fitted[key] = asdict(self._fit(cfg))
-            with suppress(OSError):  # the folder may be another user's
-                write_json(self.folder.corners, fitted)
-        self._corners = Corners(**fitted[key])
+
+        self._members = list(run.members.values()) if isinstance(run, TrainedEnsemble) else [run]
+        self._cfg = self._members[0].cfg
+        self._sam_model = self._cfg.SEMISUPNET.CORNERS.MODEL or DEFAULT_MODEL
+        self._sam = Sam2(self._sam_model, self._cfg.SEMISUPNET.CORNERS.SIZE, self._cfg.MODEL.DEVICE)
+        self._corners = self._stored_or_new_fit()
         logger.info("%s", self._corners.describe(self.classes))
 
-    def _fit(self, cfg: CfgNode) -> Corners:
-        """With the run's own threshold and tiles, whatever this caller has asked for."""
-        names = [*map(str, self.folder.data.glob("val.json")), *cfg.DATASETS.TEST]
-        network = None if isinstance(self._run, TrainedEnsemble) else self._run.network
-        run = load_run(self.folder.path, network, device=cfg.MODEL.DEVICE)
-        try:
-            if not names:
-                raise UserError("It had none.")
-            samples = load_dataset(names[0]).samples
-            return Corners.fit(samples, lambda _, image: run.detect(image), len(self.classes), self._sam.mask_boxes)
-        except UserError as error:
-            raise UserError(
-                f"The first use of --corners needs the validation images of {self.folder.path}. {error}"
-            ) from error
-
-    def snap_all(self, found: Sequence[Detections], samples: Sequence[Sample]) -> list[Detections]:
-        """For detections before the threshold. Those under half of it stay as they are, since each box costs a mask."""
-        return self._corners.snap_all(found, samples, self._sam.mask_boxes, self.threshold / 2)
-
     def detect_batch(self, images: Sequence[np.ndarray]) -> list[Detections]:
+        """Return the corrected detections in each (H, W, 3) RGB image."""
         return [
-            self._corners.snap(found, image, self._sam.mask_boxes)
-            for found, image in zip(self._run.detect_batch(images), images, strict=True)
+            self._corners.snap(detections, image, self._sam.mask_boxes)
+            for detections, image in zip(self._run.detect_batch(images), images, strict=True)
         ]
+
+    def snap_all(self, detections: Sequence[Detections], samples: Sequence[Sample]) -> list[Detections]:
+        """Correct the detections that the run had in each sample before its threshold.
+
+        Those under half the threshold stay as they are, since each box costs a mask.
+        """
+        return self._corners.snap_all(detections, samples, self._sam.mask_boxes, self.threshold / 2)
+
+    def _stored_or_new_fit(self) -> Corners:
+        fits = load_json(self.folder.corners)
+        key = self._fit_key()
+        if key not in fits:
+            try:
+                fits[key] = asdict(self._fit())
+            except UserError as error:
+                message = f"The first use of --corners needs the validation images of {self.folder.path}. {error}"
+                raise UserError(message) from error
+            with suppress(OSError):  # the folder may be another user's
+                write_json(self.folder.corners, fits)
+        return Corners(**fits[key])
+
+    def _fit_key(self) -> str:
+        """Name all that a fit depends on, so that a stored one is never used for another checkpoint."""
+        version = digest([(member.step, member.folder.read_results()) for member in self._members])[:12]
+        key = f"{self._run.network} {version}; {self._sam_model} at {self._cfg.SEMISUPNET.CORNERS.SIZE}"
+        if self._trained_on_validation():
+            return f"{key}; by round 0"
+        if not (self.folder.data / "val.json").exists():
+            return f"{key}; on the test set"
+        return key
+
+    def _fit(self) -> Corners:
+        detect, trained_run = self._detector_to_fit()
+        samples = fitting_samples(load_dataset(self._validation_set(), scoring=True).samples)
+        images = identify_images(sample.file for sample in samples)
+        trained_on = find_copies(read_history(trained_run.folder).labeled, images)
+        unseen = [sample for sample in samples if sample.file not in trained_on]
+        if not unseen:
+            raise UserError("It has none with a box that it was not also trained on.")
+        return Corners.fit(unseen, lambda _, image: detect(image), len(self.classes), self._sam.mask_boxes)
+
+    def _validation_set(self) -> str:
+        """Return the file or the name of the labels that the run was validated on."""
+        if (self.folder.data / "val.json").exists():
+            return str(self.folder.data / "val.json")
+        if not self._cfg.DATASETS.TEST:
+            raise UserError("It had none.")
+        return self._cfg.DATASETS.TEST[0]
+
+    def _trained_on_validation(self) -> bool:
+        """Whether this is an ensemble whose later rounds added the validation images to their training."""
+        if not isinstance(self._run, TrainedEnsemble):
+            return False
+        summary = read_rounds(self.folder)
+        return summary["result"] > 0 and not summary["rounds"][summary["result"]]["scores"]
+
+    def _detector_to_fit(self) -> tuple[Callable[[np.ndarray], Detections], Trained]:
+        """Load the detector anew, with its own threshold and tiles whatever this caller has asked for.
+
+        Returns:
+            Its function from an image to detections, and a run that knows which images it was trained on.
+        """
+        run, device = self._run, self._cfg.MODEL.DEVICE
+        if isinstance(run, TrainedRun):
+            fresh_run = load_run(self.folder.path, run.network, device=device)
+            return fresh_run.detect, fresh_run
+
+        summary = read_rounds(self.folder)
+        number = 0 if self._trained_on_validation() else summary["result"]
+        members = [load_member(self.folder.member(number, name), device) for name in run.members]
+        threshold = summary["rounds"][number]["threshold"]
+        return lambda image: run.fuse([member.detect(image) for member in members], threshold), members[0]

@@ -1,60 +1,81 @@
-"""Writers of what Label Studio and CVAT import. Neither names a path of this computer."""
+"""The writers of what Label Studio and CVAT import. Neither names a path of this computer."""
 
 import json
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import count
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from tempfile import TemporaryFile
 from typing import Any
 from urllib.parse import quote
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 from zipfile import ZipFile
 
-import numpy as np
-
-from cst_d2.datasets.labels import class_name
-from cst_d2.datasets.paths import absolute
-from cst_d2.datasets.review import UNREVIEWED, sealed
+from cst_d2.datasets.parsers import class_name
+from cst_d2.datasets.paths import absolute, folded
+from cst_d2.datasets.review import UNREVIEWED
+from cst_d2.datasets.seal import CVAT, seal
+from cst_d2.ensemble.fusion import prune
+from cst_d2.outputs.names import flat_name
 from cst_d2.outputs.prediction import Prediction, Write
 from cst_d2.structures.coco import MODEL_LABELLED
+from cst_d2.structures.detections import Detections
 from cst_d2.utils.files import replacing, write_text
-from cst_d2.utils.output_folders import SLASH
+from cst_d2.utils.output_folders import IMAGES, SLASH
 
-_PLACEHOLDER = ["object"]  # both tools need a class before a box can be drawn
+_PLACEHOLDER_CLASSES = ["object"]  # both tools need a class before a box can be drawn
+_SAME_OBJECT_IOU = 0.5
+_LONGEST_FILE_NAME = 255  # in bytes, on the usual file systems
+
+
+def one_box_per_object(detections: Detections) -> Detections:
+    """Keep the best of the boxes that lie on one object, whatever their classes.
+
+    AP rewards a second guess at an object's class or corners. A person would have to find it under the first one.
+    """
+    return prune(detections, _SAME_OBJECT_IOU)
 
 
 @contextmanager
 def label_studio(out: Path, classes: list[str]) -> Iterator[Write]:
-    """`tasks.json` and `label_config.xml`. The boxes are predictions, which become labels when a person submits them.
+    """Write `tasks.json` and `label_config.xml` into `out`.
 
-    Label Studio serves the images as local files, from the folder that holds `out`.
+    The boxes are predictions, which become labels when a person submits them. Label Studio serves the images as local
+    files, from the folder that holds `out`.
     """
+    out = absolute(out)
+    write_text(out / "label_config.xml", _xml_text(_label_studio_view(classes or _PLACEHOLDER_CLASSES)))
+    separator = "\n"
 
     def write(image: Prediction) -> None:
-        path = image.place_for_browser(absolute(out)).relative_to(absolute(out).parent)
-        task: dict[str, Any] = {"data": {"image": f"/data/local-files/?d={quote(bytes(path))}"}}
+        nonlocal separator
+        served_path = PurePosixPath(*image.copy_for_browser(out).relative_to(out.parent).parts)
+        task: dict[str, Any] = {"data": {"image": f"/data/local-files/?d={quote(bytes(served_path))}"}}
         if classes:
-            task["predictions"] = [{"model_version": MODEL_LABELLED["description"], "result": _regions(image, classes)}]
-        file.write(f"{',' * bool(next(numbers))}\n{json.dumps(task)}".encode())
+            regions = _label_studio_regions(image, classes)
+            task["predictions"] = [{"model_version": MODEL_LABELLED["description"], "result": regions}]
+        file.write(f"{separator}{json.dumps(task)}".encode())
+        separator = ",\n"
 
-    view = Element("View")
-    SubElement(view, "Image", name="image", value="$image", zoom="true", zoomControl="true")
-    labels = SubElement(view, "RectangleLabels", name="label", toName="image", canRotate="false")
-    for name in classes or _PLACEHOLDER:
-        SubElement(labels, "Label", value=name)
-    write_text(out / "label_config.xml", _xml(view))
-    numbers = count()
     with replacing(out / "tasks.json") as file:
         file.write(b"[")
         yield write
         file.write(b"\n]\n")
 
 
-def _regions(image: Prediction, classes: list[str]) -> list[dict[str, Any]]:
-    """Coordinates are percentages of the image."""
+def _label_studio_view(classes: list[str]) -> Element:
+    view = Element("View")
+    SubElement(view, "Image", name="image", value="$image", zoom="true", zoomControl="true")
+    labels = SubElement(view, "RectangleLabels", name="label", toName="image", canRotate="false")
+    for name in classes:
+        SubElement(labels, "Label", value=name)
+    return view
+
+
+def _label_studio_regions(image: Prediction, classes: list[str]) -> list[dict[str, Any]]:
+    """Return a region for each object. Its coordinates are percentages of the image's sides."""
     width, height = image.size
+    detections = one_box_per_object(image.detections)
+    rows = zip(detections.boxes.tolist(), detections.scores.tolist(), detections.classes.tolist(), strict=True)
     return [
         {
             "id": f"box{number}",
@@ -74,61 +95,84 @@ def _regions(image: Prediction, classes: list[str]) -> list[dict[str, Any]]:
                 "rectanglelabels": [classes[category]],
             },
         }
-        for number, ((x1, y1, x2, y2), score, category) in enumerate(image.rows())
+        for number, ((x1, y1, x2, y2), score, category) in enumerate(rows)
     ]
 
 
 @contextmanager
 def cvat(out: Path, classes: list[str]) -> Iterator[Write]:
-    """`cvat.zip`, a data set in the format "CVAT for images 1.1".
+    """Write `cvat.zip` into `out`: a data set in the format "CVAT for images 1.1".
 
-    CVAT's exports do not say which images a person has looked at. So each image gets a tag, and its boxes are `sealed`.
+    CVAT's exports do not say which images a person has looked at. So each image gets a tag, and its boxes are sealed.
     """
+    stems: set[str] = set()
+    image_count = 0
 
     def write(image: Prediction) -> None:
-        placed = image.place_for_browser(out)
-        name = re.sub(r"[\x00-\x1f\ud800-\udfff]", "_", placed.relative_to(out).as_posix().removeprefix("images/"))
-        name = name.replace("/", SLASH)  # a project's import looks for images in one folder only
-        archive.write(placed, f"images/{name}")
-        width, height = map(str, image.size)
-        node = Element("image", id=str(next(numbers)), name=name, width=width, height=height)
-        names = [class_name(classes[category]) for category in image.found.classes]
-        boxes = sealed(np.minimum(image.found.boxes, np.tile(image.size, 2) - 0.1), names)  # so that none is clipped
-        for box, label in zip(boxes, names, strict=True):
-            corners = {key: f"{value:.2f}" for key, value in zip(("xtl", "ytl", "xbr", "ybr"), box, strict=True)}
-            SubElement(node, "box", corners, label=label, source="auto", occluded="0", z_order="0")
-        SubElement(node, "tag", label=UNREVIEWED, source="auto")
-        nodes.write(_xml(node).encode())
+        nonlocal image_count
+        copy = image.copy_for_browser(out)
+        name = _cvat_name(copy.relative_to(out).as_posix().removeprefix(f"{IMAGES}/"), image_count, stems)
+        archive.write(copy, f"images/{name}")
+        image_nodes.write(_xml_text(_cvat_image(image, image_count, name, classes)).encode())
+        image_count += 1
 
-    labels = [{"name": name, "type": "any"} for name in classes or _PLACEHOLDER] + [{"name": UNREVIEWED, "type": "tag"}]
-    numbers = count()
     with (
         replacing(out / "cvat.zip") as file,
         ZipFile(file, "w", strict_timestamps=False) as archive,
-        TemporaryFile(dir=out) as nodes,  # a zip file is written one member at a time
+        TemporaryFile(dir=out) as image_nodes,  # a zip file is written one member at a time, and the XML comes last
     ):
         yield write
-        meta = _tree("meta", {"task": {"size": next(numbers), "mode": "annotation", "labels": labels}})
         with archive.open("annotations.xml", "w", force_zip64=True) as xml:
             xml.write(b'<?xml version="1.0" encoding="utf-8"?>\n<annotations>\n<version>1.1</version>\n')
-            xml.write(_xml(meta).encode())
-            nodes.seek(0)
-            xml.writelines(nodes)
+            xml.write(_xml_text(_cvat_meta(classes or _PLACEHOLDER_CLASSES, image_count)).encode())
+            image_nodes.seek(0)
+            xml.writelines(image_nodes)
             xml.write(b"</annotations>\n")
 
 
-def _tree(tag: str, content: Any) -> Element:
-    """From JSON's types to XML. The items of a list such as `labels` are each a `label`."""
-    node = Element(tag)
-    if isinstance(content, dict):
-        node.extend([_tree(*child) for child in content.items()])
-    elif isinstance(content, list):
-        node.extend([_tree(tag[:-1], item) for item in content])
-    else:
-        node.text = str(content)
+def _cvat_name(path: str, number: int, taken_stems: set[str]) -> str:
+    """Name an image in the archive by its `path`, and add the name's stem to `taken_stems`.
+
+    If the name is taken, or too long to be unpacked, the image's `number` takes the place of its outer folders.
+    """
+    name = flat_name(path)
+    if _folded_stem(name) in taken_stems or len(name.encode()) > _LONGEST_FILE_NAME:
+        prefix = f"{number}{SLASH}"
+        while len(f"{prefix}{name}".encode()) > _LONGEST_FILE_NAME:
+            name = name.partition(SLASH)[2] or name[1:]
+        name = prefix + name
+    taken_stems.add(_folded_stem(name))
+    return name
+
+
+def _folded_stem(name: str) -> str:
+    return folded(PurePosixPath(name).stem)
+
+
+def _cvat_image(image: Prediction, number: int, name: str, classes: list[str]) -> Element:
+    width, height = image.size
+    node = Element("image", id=str(number), name=name, width=str(width), height=str(height))
+    detections = seal(one_box_per_object(image.detections), classes, image.size, CVAT)
+    for box, category in zip(detections.boxes, detections.classes, strict=True):
+        corners = {key: f"{value:.2f}" for key, value in zip(("xtl", "ytl", "xbr", "ybr"), box, strict=True)}
+        SubElement(node, "box", corners, label=class_name(classes[category]), source="auto", occluded="0", z_order="0")
+    SubElement(node, "tag", label=UNREVIEWED, source="auto")
     return node
 
 
-def _xml(node: Element) -> str:
+def _cvat_meta(classes: list[str], image_count: int) -> Element:
+    meta = Element("meta")
+    task = SubElement(meta, "task")
+    SubElement(task, "size").text = str(image_count)
+    SubElement(task, "mode").text = "annotation"
+    labels = SubElement(task, "labels")
+    for name, label_type in [*((name, "any") for name in classes), (UNREVIEWED, "tag")]:
+        label = SubElement(labels, "label")
+        SubElement(label, "name").text = name
+        SubElement(label, "type").text = label_type
+    return meta
+
+
+def _xml_text(node: Element) -> str:
     indent(node)
     return tostring(node, encoding="unicode") + "\n"

@@ -1,44 +1,35 @@
 """`cst-d2 predict`: images, videos and folders in; results and annotated copies out."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from rich.progress import Progress
 
-from cst_d2.datasets.paths import absolute, relative_names
+from cst_d2.datasets.paths import folded
 from cst_d2.datasets.unlabeled import find_media
 from cst_d2.inference.batches import area, batched, read_batches
 from cst_d2.inference.run import Trained
+from cst_d2.media.frames import Stack, open_frames
 from cst_d2.media.images import VIDEO_SUFFIXES
 from cst_d2.media.video import Video, frame_name
 from cst_d2.outputs.drawing import annotated
+from cst_d2.outputs.names import output_names, without_own_outputs
 from cst_d2.outputs.prediction import Prediction, Write, with_folder
 from cst_d2.outputs.video import writing_video
 from cst_d2.outputs.writers import WRITERS, as_text, writing_table
 from cst_d2.utils.console import progress_bar
 from cst_d2.utils.errors import UserError
-from cst_d2.utils.output_folders import OUTPUT_MARKER, PICTURES
+from cst_d2.utils.output_folders import PICTURES, VIDEOS, mark_as_output, require_empty
 
 logger = logging.getLogger(__name__)
-_VIDEOS = "videos"
-_IMAGE_FORMATS, _VIDEO_FORMATS = ["coco"], ["csv", "counts"]  # the defaults; a data set of every frame would be huge
-
-
-def output_names(files: Sequence[Path]) -> list[PurePosixPath]:
-    """Each file's path below the folder that all share, changed where two files would get one YOLO label file."""
-    names, taken = [], set()
-    for relative in relative_names(files):
-        # YOLO finds a label file by replacing the last `images` of a path, which must be ours.
-        name = PurePosixPath(*(part + "_" * (part.lower() == "images") for part in relative.split("/")))
-        while (key := (str(name.with_suffix("")).casefold(), name.suffix.lower() in VIDEO_SUFFIXES)) in taken:
-            name = name.with_stem(f"{name.stem}_{name.suffix[1:]}")
-        taken.add(key)
-        names.append(name)
-    return names
+_DEFAULT_IMAGE_FORMATS = ["coco"]
+_DEFAULT_VIDEO_FORMATS = ["csv", "counts"]  # a data set of every frame would be huge
 
 
 def predict_files(
@@ -49,121 +40,178 @@ def predict_files(
     pictures: bool = True,
     fps: float | None = None,
 ) -> Path:
-    """Detect in the images and videos of `inputs`, and write the `formats` into the new or empty folder `out`.
+    """Detect objects in images and videos, and write the results into a folder.
 
-    With `fps`, only so many frames of each second of video are looked at. Returns `out`.
+    Args:
+        run: The detector.
+        inputs: Images, videos and folders. A file that cannot be read is left out with a warning.
+        out: A new or empty folder.
+        formats: Keys of `WRITERS`. By default images get `coco`, and videos `csv` and `counts`.
+        pictures: Whether to also write the images and videos with their boxes drawn on them.
+        fps: How many frames to look at in each second of video. By default all.
+
+    Returns:
+        `out`.
     """
-    if unknown := [name for name in formats if name not in WRITERS]:
-        raise UserError(f"The format must be one of {', '.join(WRITERS)}, not {unknown[0]}.")
+    for name in formats:
+        if name not in WRITERS:
+            raise UserError(f"The format must be one of {', '.join(WRITERS)}, not {name}.")
     if fps is not None and not fps > 0:
         raise UserError(f"--fps must be above 0, not {fps:g}.")
     require_empty(out)
-    if own := [path for path in inputs if is_own_output(path)]:
-        logger.warning("Left out: %d inputs that an earlier `cst-d2 predict` wrote, such as %s.", len(own), own[0])
-    images, videos = find_media([path for path in inputs if path not in own])
-    if not (images or videos):
+    images, sequences = find_media(without_own_outputs(inputs))  # a sequence is a video, or an image of many frames
+    if not (images or sequences):
         raise UserError(f"There is no image or video in {', '.join(map(str, inputs))}.")
 
-    names = output_names(images + videos)
-    with progress_bar() as bar, ExitStack() as stack:
-        task = bar.add_task("predicting", total=len(images), status="")
-        job = _Job(run, out, stack, pictures, lambda **fields: bar.update(task, **fields))
-        job.images(images, names, formats or _IMAGE_FORMATS + _VIDEO_FORMATS * bool(videos))
-        folders = {str(name.parent).casefold() for name in names}
-        for file, name in zip(videos, names[len(images) :], strict=True):
-            folder = name.with_name(frame_name(name.name, 0).rpartition("_frame_")[0])
-            while str(folder).casefold() in folders:
-                folder = folder.with_name(f"{folder.name}_")
-            folders.add(str(folder).casefold())
+    names = output_names(images + sequences)
+    has_video = any(file.suffix.lower() in VIDEO_SUFFIXES for file in sequences)
+    video_formats = formats or _DEFAULT_VIDEO_FORMATS
+    image_formats = formats or _DEFAULT_IMAGE_FORMATS + (_DEFAULT_VIDEO_FORMATS if has_video else [])
+
+    with progress_bar() as bar, ExitStack() as open_files:
+        output = _Output(run, out, pictures, open_files, bar)
+        output.add_images(images, names[: len(images)], image_formats)
+        taken_folders = {folded(str(name.parent)) for name in names}
+        for file, name in zip(sequences, names[len(images) :], strict=True):
+            folder = _claim_frame_folder(name, taken_folders)
             try:
-                job.video(Video(file), name, folder, formats or _VIDEO_FORMATS, fps)
+                sequence = open_frames(file)
+                if isinstance(sequence, Stack):
+                    output.add_stack(sequence, name, folder, image_formats)
+                else:
+                    output.add_video(sequence, name, folder, video_formats, fps)
             except UserError as error:
                 if len(names) == 1:
                     raise
                 logger.warning("Left out: %s", error)
-    if not job.files:
-        raise UserError(f"None of the {'files' if videos else 'images'} could be read.")
-    counts = {"images": job.done - job.frames, "frames": job.frames}
-    done = " and ".join(f"{count:,} {kind}" for kind, count in counts.items() if count)
-    unread = f" {len(names) - job.files:,} more files could not be read." * (len(names) > job.files)
-    source = f"{run.network}, scores from {run.threshold:.2f}"
-    logger.info("%s boxes in %s (%s) are in %s.%s", f"{job.boxes:,}", done, source, out, unread)
+
+    if not output.file_count:
+        raise UserError(f"None of the {'files' if sequences else 'images'} could be read.")
+    logger.info("%s", output.summary(unread_count=len(names) - output.file_count))
     return out
 
 
-def require_empty(out: Path) -> None:
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise UserError(f"{out} is not empty, and may hold corrected labels. Choose another --out.")
+def _claim_frame_folder(name: PurePosixPath, taken_folders: set[str]) -> PurePosixPath:
+    """Choose the folder in which the frames of the file `name` are named, and add it to `taken_folders`."""
+    folder = name.with_name(frame_name(name.name, 0).rpartition("_frame_")[0])
+    while folded(str(folder)) in taken_folders:
+        folder = folder.with_name(f"{folder.name}_")
+    taken_folders.add(folded(str(folder)))
+    return folder
 
 
-def is_own_output(path: Path) -> bool:
-    """An output folder, or any of its pictures: a shell's wildcard names them along with the user's images."""
-    path = absolute(path)
-    folders = [path, *(folder.parent for folder in (path, *path.parents) if folder.name in (PICTURES, _VIDEOS))]
-    return any((folder / OUTPUT_MARKER).exists() for folder in folders)
+class _Frame(NamedTuple):
+    number: int
+    seconds: float
+    pixels: np.ndarray
 
 
-class _Job:
-    """Writes nothing before the first detections, so that a job that fails at once leaves `out` free for the next."""
+def _decoded_frames(sequence: Video | Stack, fps: float | None) -> Iterator[_Frame]:
+    """Yield every frame, or with `fps` the first one in each span of 1 / `fps` seconds."""
+    last_span = -1.0
+    for frame in sequence.frames():
+        span = (frame.seconds + 1e-3) * fps // 1 if fps else frame.number
+        if span > last_span:
+            last_span = span
+            yield _Frame(frame.number, frame.seconds, frame.pixels())
 
-    def __init__(self, run: Trained, out: Path, stack: ExitStack, pictures: bool, show: Callable[..., None]) -> None:
-        self._run, self._out, self._stack, self._pictures, self._show = run, out, stack, pictures, show
+
+class _Output:
+    """The folder that is being written.
+
+    Nothing is written before the first detections, so a job that fails at once leaves the folder free for the next.
+    """
+
+    def __init__(self, run: Trained, out: Path, pictures: bool, open_files: ExitStack, bar: Progress) -> None:
+        self._run = run
+        self._out = out
+        self._draws_pictures = pictures
+        self._open_files = open_files
+        self._bar = bar
+        self._task = bar.add_task("predicting", status="")
         self._writers: dict[str, Write] = {}
-        self.files = self.frames = self.done = self.boxes = 0
+        self.file_count = 0  # of the inputs that were read
+        self._image_count = 0
+        self._frame_count = 0
+        self._box_count = 0
 
-    def images(self, files: list[Path], names: list[PurePosixPath], formats: Sequence[str]) -> None:
+    def add_images(self, files: Sequence[Path], names: Sequence[PurePosixPath], formats: Sequence[str]) -> None:
+        """Detect in image files, and write the results under their `names`."""
+        self._bar.update(self._task, total=len(files))
         for images in read_batches(files):
-            for position, found in zip(list(images), self._run.detect_batch(list(images.values())), strict=True):
-                self._image(Prediction(files[position], names[position], images.pop(position), found), formats)
+            batch_detections = self._run.detect_batch(list(images.values()))
+            for position, detections in zip(list(images), batch_detections, strict=True):
+                # With `pop`, a large image is freed before the next one is read.
+                self._add_image(Prediction(files[position], names[position], images.pop(position), detections), formats)
+                self.file_count += 1
 
-    def _image(self, image: Prediction, formats: Sequence[str]) -> None:
-        self._write(image, formats)
-        self.files += 1
-        if self._pictures:
-            file = with_folder(self._out / PICTURES / image.name.with_suffix(".jpg"))
-            annotated(image.pixels, image.found, self._run.classes).save(file, quality=90)
+    def add_stack(self, stack: Stack, name: PurePosixPath, folder: PurePosixPath, formats: Sequence[str]) -> None:
+        """Detect in each frame of an image file that has several. They count as images in `folder`."""
+        self._bar.update(self._task, description=name.name, completed=0, total=round(stack.seconds * stack.rate))
+        for image, _ in self._predict_frames(stack, name, folder, fps=None):
+            self._add_image(image, formats)
+        self.file_count += 1
 
-    def video(
+    def add_video(
         self, video: Video, name: PurePosixPath, folder: PurePosixPath, formats: Sequence[str], fps: float | None
     ) -> None:
-        """Its frames are named as images in `folder`."""
-        rate, add = min(video.rate, fps or video.rate), None
-        self._show(description=name.name, completed=0, total=round(video.seconds * rate) or None)
-        with ExitStack() as stack:
-            for batch in batched(_frames(video, fps), lambda frame: area(frame[2])):
-                detections = self._run.detect_batch([pixels for *_, pixels in batch])
-                for (number, seconds, pixels), found in zip(batch, detections, strict=True):
-                    image = Prediction(video.file, folder / frame_name(name.name, number), pixels, found, number)
-                    self._write(image, formats)
-                    self._times.writerow([as_text(str(image.name)), as_text(str(name)), number, f"{seconds:.3f}"])
-                    self.frames += 1
-                    if self._pictures:
-                        copy = self._out / _VIDEOS / name.with_suffix(".mp4")
-                        add = add or stack.enter_context(writing_video(with_folder(copy), rate))
-                        add(annotated(pixels, found, self._run.classes, steady=True), seconds)
-        self.files += 1
+        """Detect in the frames of a video, which are named as images in `folder`."""
+        rate = min(video.rate, fps or video.rate)
+        self._bar.update(self._task, description=name.name, completed=0, total=round(video.seconds * rate) or None)
+        with ExitStack() as open_video:
+            add_picture = None
+            for image, seconds in self._predict_frames(video, name, folder, fps):
+                self._write(image, formats)
+                self._frame_table.writerow(
+                    [as_text(str(image.name)), as_text(str(name)), image.frame, f"{seconds:.3f}"]
+                )
+                self._frame_count += 1
+                if not self._draws_pictures:
+                    continue
+                if add_picture is None:
+                    file = with_folder(self._out / VIDEOS / name.with_suffix(".mp4"))
+                    add_picture = open_video.enter_context(writing_video(file, rate))
+                add_picture(annotated(image.pixels, image.detections, self._run.classes, steady=True), seconds)
+        self.file_count += 1
 
-    @cached_property
-    def _times(self) -> Any:
-        return self._stack.enter_context(
-            writing_table(self._out / "frames.csv", ["image", "video", "frame", "seconds"])
-        )
+    def summary(self, unread_count: int) -> str:
+        """Say what was found, by which network, and where it is."""
+        counts = {"images": self._image_count, "frames": self._frame_count}
+        looked_at = " and ".join(f"{count:,} {kind}" for kind, count in counts.items() if count)
+        detector = f"{self._run.network}, scores from {self._run.threshold:.2f}"
+        text = f"{self._box_count:,} boxes in {looked_at} ({detector}) are in {self._out}."
+        return f"{text} {unread_count:,} more files could not be read." if unread_count else text
+
+    def _predict_frames(
+        self, sequence: Video | Stack, name: PurePosixPath, folder: PurePosixPath, fps: float | None
+    ) -> Iterator[tuple[Prediction, float]]:
+        """Yield each frame's prediction, and its time in seconds."""
+        for frames in batched(_decoded_frames(sequence, fps), lambda frame: area(frame.pixels)):
+            batch_detections = self._run.detect_batch([frame.pixels for frame in frames])
+            for frame, detections in zip(frames, batch_detections, strict=True):
+                image_name = folder / frame_name(name.name, frame.number)
+                yield Prediction(sequence.file, image_name, frame.pixels, detections, frame.number), frame.seconds
+
+    def _add_image(self, image: Prediction, formats: Sequence[str]) -> None:
+        self._write(image, formats)
+        self._image_count += 1
+        if self._draws_pictures:
+            file = with_folder(self._out / PICTURES / image.name.with_suffix(".jpg"))
+            annotated(image.pixels, image.detections, self._run.classes).save(file, quality=90)
 
     def _write(self, image: Prediction, formats: Sequence[str]) -> None:
-        if not self.done:
-            with_folder(self._out / OUTPUT_MARKER).touch()
+        if not self._writers:
+            mark_as_output(self._out)
+        image = replace(image, threshold=self._run.threshold)
         for name in dict.fromkeys(formats):
             if name not in self._writers:
-                self._writers[name] = self._stack.enter_context(WRITERS[name](self._out, self._run.classes))
+                self._writers[name] = self._open_files.enter_context(WRITERS[name](self._out, self._run.classes))
             self._writers[name](image)
-        self.done, self.boxes = self.done + 1, self.boxes + len(image.found)
-        self._show(advance=1, status=f"{self.boxes:,} boxes")
+        self._box_count += len(image.detections)
+        self._bar.update(self._task, advance=1, status=f"{self._box_count:,} boxes")
 
-
-def _frames(video: Video, fps: float | None) -> Iterator[tuple[int, float, np.ndarray]]:
-    """Number, seconds and pixels of every frame, or of the first in each span of 1 / `fps` seconds."""
-    last = -1.0
-    for frame in video.frames():
-        if (span := (frame.seconds + 1e-3) * fps // 1 if fps else frame.number) > last:
-            last = span
-            yield frame.number, frame.seconds, frame.pixels()
+    @cached_property
+    def _frame_table(self) -> Any:
+        """The writer of `frames.csv`, which gives each frame's video and time."""
+        header = ["image", "video", "frame", "seconds"]
+        return self._open_files.enter_context(writing_table(self._out / "frames.csv", header))

@@ -1,7 +1,7 @@
-"""One image with its detections, as the writers get it, and the image's file in an output folder."""
+"""One image with its detections, as the writers get it."""
 
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
@@ -10,59 +10,77 @@ from PIL import Image
 
 from cst_d2.media.images import read_header
 from cst_d2.structures.detections import Detections
-from cst_d2.utils.output_folders import CONVERTED
+from cst_d2.utils.output_folders import CONVERTED, IMAGES
+
+_JPEG_SUFFIXES = (".jpg", ".jpeg")
+_PHOTO_SUFFIXES = (*_JPEG_SUFFIXES, ".heic", ".heif")
+_PLAIN_PNG_KINDS = (b"\x08\x00", b"\x08\x02")  # the header's depth and colour type: 8-bit grey, and 8-bit RGB
 
 
 @dataclass(frozen=True)
 class Prediction:
-    file: Path  # the image, or the video
-    name: PurePosixPath  # relative, with an image's suffix, and unique even without it
-    pixels: np.ndarray  # (H, W, 3) RGB
-    found: Detections
-    frame: int | None = None  # its number in the video
+    """An image, or a frame of a video, with what was detected in it.
+
+    Attributes:
+        file: The image or video that the user gave.
+        name: What the output calls it. It is relative, has an image's suffix, and is unique even without that.
+        pixels: (H, W, 3) RGB, upright.
+        detections: Those in `pixels`.
+        frame: Its number within `file`, if that holds several frames.
+        threshold: The score under which detections were left out.
+    """
+
+    file: Path
+    name: PurePosixPath
+    pixels: np.ndarray
+    detections: Detections
+    frame: int | None = None
+    threshold: float = 0.0
 
     @property
     def size(self) -> tuple[int, int]:
-        """Width and height."""
+        """The width and height."""
         return self.pixels.shape[1], self.pixels.shape[0]
 
-    def rows(self) -> Iterator[tuple[list[float], float, int]]:
-        """The corners, score and class of each detection."""
-        return zip(self.found.boxes.tolist(), self.found.scores.tolist(), self.found.classes.tolist(), strict=True)
-
-    def place(self, out: Path) -> Path:
-        """Put the image into `out/images`, so that the folder is a whole data set on any computer. Returns the file."""
-        if (target := with_folder(out / "images" / self.name)).exists():
+    def copy_into(self, out: Path) -> Path:
+        """Put the image into `out/images`, so that the folder is a whole data set, and return the new file."""
+        target = with_folder(out / IMAGES / self.name)
+        if target.exists():  # another writer has asked for it already
             return target
-        if self.frame is not None:
-            return self._save(target)
-        shutil.copyfile(self.file, target)  # never a link, through which an edit would reach the original
+        if self.frame is None:
+            shutil.copyfile(self.file, target)  # never a link, through which an edit would reach the original
+        else:
+            self._save_pixels(target)
         return target
 
-    def place_for_browser(self, out: Path) -> Path:
-        """As `place`, but what a browser would not show as the detector saw it goes to `out/converted` instead."""
-        if self.frame is not None or self._is_plain():
-            return self.place(out)
-        is_photo = self.name.suffix.lower() in (".jpg", ".jpeg", ".heic", ".heif")
-        target = with_folder(out / CONVERTED / self.name.with_suffix(".jpg" if is_photo else ".png"))
-        return target if target.exists() else self._save(target)
+    def copy_for_browser(self, out: Path) -> Path:
+        """Return a copy in `out` that a browser shows as the detector saw it; in `out/converted` if need be."""
+        if self.frame is not None or self._is_shown_as_is():
+            return self.copy_into(out)
+        suffix = ".jpg" if self.name.suffix.lower() in _PHOTO_SUFFIXES else ".png"
+        target = with_folder(out / CONVERTED / self.name.with_suffix(suffix))
+        if not target.exists():
+            self._save_pixels(target)
+        return target
 
-    def _is_plain(self) -> bool:
+    def _is_shown_as_is(self) -> bool:
         """Whether the file is an upright JPEG or PNG of 8 bits without transparency, and is named as one."""
         with self.file.open("rb") as file:
-            start = file.read(26)
-        is_jpeg = self.name.suffix.lower() in (".jpg", ".jpeg") and start.startswith(b"\xff\xd8")
-        is_png = self.name.suffix.lower() == ".png" and start[1:4] == b"PNG" and start[24:] in (b"\x08\0", b"\x08\x02")
-        return (is_jpeg or is_png) and read_header(self.file).orientation == 1
+            header = file.read(26)
+        suffix = self.name.suffix.lower()
+        is_jpeg = suffix in _JPEG_SUFFIXES and header.startswith(b"\xff\xd8")
+        is_plain_png = suffix == ".png" and header[1:4] == b"PNG" and header[24:] in _PLAIN_PNG_KINDS
+        return (is_jpeg or is_plain_png) and read_header(self.file).orientation == 1
 
-    def _save(self, target: Path) -> Path:
+    def _save_pixels(self, target: Path) -> None:
         Image.fromarray(self.pixels).save(target, quality=95, compress_level=1)
-        return target
 
 
-Write = Callable[[Prediction], None]
+type Write = Callable[[Prediction], None]
+"""What a writer yields: the function that takes each image in turn."""
 
 
 def with_folder(file: Path) -> Path:
+    """Make the folder that `file` is to lie in, and return `file`."""
     file.parent.mkdir(parents=True, exist_ok=True)
     return file

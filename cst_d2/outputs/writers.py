@@ -1,7 +1,8 @@
-"""The output formats of `predict`. To add one, write a function like these and list it in WRITERS.
+"""The output formats of `predict`. To add one, write a function like these and list it in `WRITERS`.
 
 A writer is a context manager. It gets the output folder and the class names, and yields a function that is called
-with the `Prediction` of each image.
+with the `Prediction` of each image. Boxes that could be taken for labels are sealed, so that later commands know them
+for a model's wherever they are copied to.
 """
 
 import csv
@@ -13,82 +14,116 @@ from typing import Any
 import numpy as np
 import yaml
 
-from cst_d2.datasets.review import mark_model_labelled
+from cst_d2.datasets.seal import seal
+from cst_d2.ensemble.image_matching import split_of_file
+from cst_d2.ensemble.prediction_files import SPLIT_KEY, THRESHOLD_KEY
 from cst_d2.outputs.labelling_tools import cvat, label_studio
 from cst_d2.outputs.prediction import Prediction, Write, with_folder
 from cst_d2.structures.coco import MODEL_LABELLED, detection_entries, writing_coco
 from cst_d2.utils.files import write_text
+from cst_d2.utils.output_folders import IMAGES
 
 
 @contextmanager
 def _coco(out: Path, classes: list[str]) -> Iterator[Write]:
-    def write(image: Prediction) -> None:
-        add(str(image.name), *image.size, detection_entries(image.found, range(1, len(classes) + 1), *image.size))
-        image.place(out)
+    """Write `predictions.json`, a COCO data set with scores. Its `info` has what `cst-d2 score` needs to know."""
+    category_ids = range(1, len(classes) + 1)
+    info: dict[str, Any] = dict(MODEL_LABELLED)  # it is written last
+    splits = set()
 
-    with writing_coco(out / "predictions.json", classes, MODEL_LABELLED) as add:
+    def write(image: Prediction) -> None:
+        entries = detection_entries(seal(image.detections, classes, image.size), category_ids, *image.size)
+        add_image(str(image.name), *image.size, entries)
+        image.copy_into(out)
+        info[THRESHOLD_KEY] = float(image.threshold)
+        splits.add(split_of_file(image.file))
+
+    with writing_coco(out / "predictions.json", classes, info) as add_image:
         yield write
-    mark_model_labelled(out, out / "predictions.json")
+        if len(splits) == 1 and None not in splits:  # several splits show in the images' names
+            info[SPLIT_KEY] = splits.pop()
 
 
 @contextmanager
 def _yolo(out: Path, classes: list[str]) -> Iterator[Write]:
-    """Without scores: labelling tools refuse a sixth column."""
+    """Write a YOLO data set. It has no scores, because labelling tools refuse a sixth column."""
 
     def write(image: Prediction) -> None:
-        lines = []
-        for (x1, y1, x2, y2), _, category in image.rows():
-            values = np.divide(((x1 + x2) / 2, (y1 + y2) / 2, x2 - x1, y2 - y1), 2 * image.size)
-            lines.append(f"{category} {' '.join(f'{value:.6f}' for value in values)}\n")
-        (file := with_folder(out / "labels" / image.name.with_suffix(".txt"))).write_text("".join(lines))
-        mark_model_labelled(out, file)
-        image.place(out)
+        detections = seal(image.detections, classes, image.size)
+        top_left, bottom_right = detections.boxes[:, :2], detections.boxes[:, 2:]
+        centres = (top_left + bottom_right) / 2 / image.size
+        sides = (bottom_right - top_left) / image.size
+        lines = [
+            f"{category} {x:.10f} {y:.10f} {width:.10f} {height:.10f}\n"
+            for category, (x, y), (width, height) in zip(detections.classes, centres, sides, strict=True)
+        ]
+        with_folder(out / "labels" / image.name.with_suffix(".txt")).write_text("".join(lines))
+        image.copy_into(out)
 
     # ultralytics refuses a file without `val`. Our own reader takes one that repeats `train` for none.
-    description = {"train": "images", "val": "images", "names": dict(enumerate(classes))}
+    description = {"train": IMAGES, "val": IMAGES, "names": dict(enumerate(classes))}
     write_text(out / "data.yaml", f"# Model-labelled by cst_d2\n{yaml.safe_dump(description, allow_unicode=True)}")
     for folder in (out, out / "labels"):  # where Label Studio has it, and where LabelImg looks
         write_text(with_folder(folder / "classes.txt"), "".join(f"{name}\n" for name in classes))
     yield write
 
 
-def as_text(cell: str) -> str:
-    """A spreadsheet would run a cell that starts like a formula."""
-    return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) or cell.startswith(("\t", "\r")) else cell
-
-
-@contextmanager
-def writing_table(path: Path, header: list[str]) -> Iterator[Any]:
-    """A `csv.writer`. The file has a byte order mark, without which Excel misreads names that are not Latin."""
-    with path.open("w", encoding="utf-8-sig", errors="replace", newline="") as file:
-        table = csv.writer(file)
-        table.writerow(header)
-        yield table
-
-
 @contextmanager
 def _csv(out: Path, classes: list[str]) -> Iterator[Write]:
+    """Write `predictions.csv`, with a row for each box."""
+
+    def write(image: Prediction) -> None:
+        name = as_text(str(image.name))
+        detections = seal(image.detections, classes, image.size)
+        for box, score, category in zip(detections.boxes, detections.scores, detections.classes, strict=True):
+            corners = [f"{value:.4f}" for value in box]
+            table.writerow([name, as_text(classes[category]), f"{score:.5f}", *corners])
+
     with writing_table(out / "predictions.csv", ["image", "class", "score", "x1", "y1", "x2", "y2"]) as table:
-        yield lambda image: table.writerows(
-            [as_text(str(image.name)), as_text(classes[category]), f"{score:.5f}", *(f"{value:.2f}" for value in box)]
-            for box, score, category in image.rows()
-        )
+        yield write
 
 
 @contextmanager
 def _counts(out: Path, classes: list[str]) -> Iterator[Write]:
-    def write(image: Prediction) -> None:
-        counts = np.bincount(image.found.classes, minlength=len(classes))
-        table.writerow([as_text(str(image.name)), *counts.tolist(), len(image.found)])
+    """Write `counts.csv`, with a row for each image and a column for each class."""
 
-    columns: list[str] = []
-    for name in map(as_text, classes):
-        taken = {"image", "total", *columns}
-        while name in taken:  # programs look columns up by their names
-            name, taken = f"{name} (class)", taken | {*classes}
-        columns.append(name)
-    with writing_table(out / "counts.csv", ["image", *columns, "total"]) as table:
+    def write(image: Prediction) -> None:
+        counts = np.bincount(image.detections.classes, minlength=len(classes))
+        table.writerow([as_text(str(image.name)), *counts.tolist(), len(image.detections)])
+
+    with writing_table(out / "counts.csv", ["image", *_class_columns(classes), "total"]) as table:
         yield write
+
+
+def _class_columns(classes: list[str]) -> list[str]:
+    """Give each class a heading that no other column has, since programs look columns up by name."""
+    columns: list[str] = []
+    for name in classes:
+        heading = as_text(name)
+        taken = {"image", "total", *columns}
+        if heading in taken:
+            while heading in taken or heading in classes:
+                heading += " (class)"
+        columns.append(heading)
+    return columns
+
+
+def as_text(cell: str) -> str:
+    """Put a `'` before a table's cell that a spreadsheet would otherwise run as a formula."""
+    is_formula = cell.lstrip().startswith(("=", "+", "-", "@")) or cell.startswith(("\t", "\r"))
+    return f"'{cell}" if is_formula else cell
+
+
+@contextmanager
+def writing_table(path: Path, header: list[str]) -> Iterator[Any]:
+    """Yield a `csv.writer` for a new file that starts with `header`.
+
+    The file has a byte order mark, without which Excel misreads names that are not Latin.
+    """
+    with path.open("w", encoding="utf-8-sig", errors="replace", newline="") as file:
+        table = csv.writer(file)
+        table.writerow(header)
+        yield table
 
 
 WRITERS: dict[str, Callable[[Path, list[str]], AbstractContextManager[Write]]] = {

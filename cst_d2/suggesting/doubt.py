@@ -1,38 +1,55 @@
-"""Where a run is unsure, and which of its classes are weak."""
+"""What a trained run would learn from an image: most from the boxes that it is unsure of, in its weakest classes.
+
+docs/suggest.md has the measured gain over choosing by coverage alone.
+"""
 
 import copy
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from cst_d2.inference.run import Trained, TrainedRun
-from cst_d2.runs.folder import FUSED
+from cst_d2.inference.run import Trained
 from cst_d2.structures.detections import Detections
 
 
-def class_amounts(found: Detections, threshold: float, classes: int) -> np.ndarray:
-    """For each class, what its detections would teach: (C,). A box counts 1 at the `threshold`, and ½ if it is sure."""
-    amounts = np.interp(found.scores, [threshold / 2, threshold, 1], [0, 1, 0.5])
-    return np.bincount(found.classes, amounts, classes).astype(np.float32)
+class Doubts(NamedTuple):
+    """A run's doubts about N images, for C classes."""
+
+    amounts: np.ndarray  # (N, C): the `class_amounts` of each image
+    weakness: np.ndarray  # (C,): the `class_weakness`
+
+
+def class_amounts(detections: Detections, threshold: float, class_count: int) -> np.ndarray:
+    """Count the detections of each class, weighted by doubt.
+
+    A box counts 1 at the run's `threshold`. That falls to ½ at a score of 1, and to 0 at half the threshold.
+
+    Returns:
+        (C,) amounts.
+    """
+    amounts = np.interp(detections.scores, [threshold / 2, threshold, 1], [0, 1, 0.5])
+    return np.bincount(detections.classes, amounts, class_count).astype(np.float32)
 
 
 def class_weakness(figures: dict[str, Any], classes: list[str]) -> np.ndarray:
-    """From a network's validation `figures`, the AP that each class lacks: (C,). One that was not scored lacks all."""
-    return np.array([101 - (figures.get("AP_per_class", {}).get(name) or 0) for name in classes], np.float32)
+    """Return (C,): 101 less the AP of each class in a network's validation `figures`, or 101 if it has none."""
+    class_aps = figures.get("AP_per_class", {})
+    return np.array([101 - (class_aps.get(name) or 0) for name in classes], np.float32)
 
 
-class Doubt:
-    """Called on (H, W, 3) RGB pixels, it gives the `class_amounts`.
+class DoubtMeter:
+    """Measures the doubts of a run's network about one image at a time.
 
-    Several teachers are fused. A box on whose presence, class or corners they disagree then gets a middling score.
+    Attributes:
+        weakness: The (C,) `class_weakness` of that network.
     """
 
     def __init__(self, run: Trained) -> None:
-        self._run = run = copy.copy(run)
-        if isinstance(run, TrainedRun) and FUSED in run.networks and run.network != FUSED:
-            run.choose(FUSED)
-        self._threshold, run.threshold = run.threshold, run.threshold / 2
+        self._threshold = run.threshold
+        self._run = copy.copy(run)  # the caller's keeps its threshold
+        self._run.threshold = run.threshold / 2
         self.weakness = class_weakness(run.folder.read_results().get(run.network, {}), run.classes)
 
     def __call__(self, image: np.ndarray) -> np.ndarray:
+        """Return the (C,) `class_amounts` of an (H, W, 3) RGB image."""
         return class_amounts(self._run.detect(image), self._threshold, len(self.weakness))

@@ -11,84 +11,125 @@ import numpy as np
 from cst_d2.inference.batches import read_batches
 from cst_d2.inference.run import Trained, load_run
 from cst_d2.media.images import read_image
-from cst_d2.outputs.predict import require_empty
+from cst_d2.outputs.labelling_tools import cvat, label_studio
 from cst_d2.outputs.prediction import Prediction
-from cst_d2.outputs.writers import WRITERS
-from cst_d2.splitting.history import History, read_history
+from cst_d2.runs.folder import RunFolder, read_rounds
+from cst_d2.runs.history import History, inherited_history, read_history
 from cst_d2.splitting.identity import Identity
 from cst_d2.structures.detections import Detections
-from cst_d2.suggesting.doubt import Doubt
+from cst_d2.suggesting.doubt import DoubtMeter, Doubts
 from cst_d2.suggesting.patches import SIDE, PatchEncoder, Patches
-from cst_d2.suggesting.pool import Pool, distinct, draw_pool, list_pool
+from cst_d2.suggesting.pool import Pool, draw_pool, list_pool, without_repeats
 from cst_d2.suggesting.ranking import rank
 from cst_d2.suggesting.sheet import FIRST_SHEET, contact_sheets
 from cst_d2.suggesting.vocabulary import describe
-from cst_d2.utils.console import progress_bar
+from cst_d2.utils.console import ROUTINE, progress_bar
 from cst_d2.utils.errors import UserError
-from cst_d2.utils.hardware import keep_freed_memory
-from cst_d2.utils.output_folders import OUTPUT_MARKER
+from cst_d2.utils.output_folders import mark_as_output, require_empty
 
 logger = logging.getLogger(__name__)
+_LEAST_CANDIDATES = 2000  # by default
+_CANDIDATES_PER_CHOICE = 5
+_LOG_PERIOD = 50  # images
 
 
 def suggest_files(
     inputs: Sequence[Path], count: int, out: Path, run: Path | None = None, candidates: int | None = None
 ) -> list[Path]:
-    """Choose `count` of the images in `inputs`, and write them into the new or empty folder `out`.
+    """Choose the images that are most worth labelling, and write them for Label Studio and CVAT.
 
-    At most `candidates` images are compared. Returns the chosen files among the inputs, best first.
+    Args:
+        inputs: Images, videos and folders.
+        count: How many images to choose.
+        out: A new or empty folder.
+        run: The folder of a run or of rounds. Its images are left out, its doubts count, and it gives pre-labels.
+        candidates: Of a larger pool, only a random sample of this size is compared.
+
+    Returns:
+        The chosen files among the inputs, best first.
     """
     if count < 1:
         raise UserError(f"--count must be at least 1, not {count}.")
-    if (most := max(2000, 5 * count) if candidates is None else candidates) < count:
-        raise UserError(f"--candidates must be at least --count, which is {count}, not {most}.")
+    if candidates is None:
+        candidates = max(_LEAST_CANDIDATES, _CANDIDATES_PER_CHOICE * count)
+    if candidates < count:
+        raise UserError(f"--candidates must be at least --count, which is {count}, not {candidates}.")
     require_empty(out)
-    trained, names = load_run(run) if run else None, list_pool(inputs)
-    pool = draw_pool(list(names), most, read_history(trained.folder) if trained else History())
+
+    detector = load_run(run) if run else None
+    names = list_pool(inputs)
+    pool = draw_pool(list(names), candidates, _images_seen_by(RunFolder(run)) if run else History())
     if not pool.candidates:
-        raise UserError(f"No image of {', '.join(map(str, inputs[:3]))}{', …' * (len(inputs) > 3)} can be suggested.")
+        named = ", ".join(map(str, inputs[:3])) + (", …" if len(inputs) > 3 else "")
+        raise UserError(f"No image of {named} can be suggested.")
     out.mkdir(parents=True, exist_ok=True)  # if that fails, then before the long part
-    files = [Path(image.file) for image in islice(distinct(_ranked(pool, trained), pool.candidates), count)]
-    if len(files) < count:
-        logger.warning("Only %d distinct images are left to suggest.", len(files))
-    require_empty(out)
-    _write({file: names[file] for file in files}, out, trained)
-    return files
+
+    best_first = without_repeats(_ranked_candidates(pool, detector), pool.candidates)
+    chosen = [Path(image.file) for image in islice(best_first, count)]
+    if len(chosen) < count:
+        logger.warning("Only %d distinct images are left to suggest.", len(chosen))
+    require_empty(out)  # minutes may have passed
+    _write_batch({file: names[file] for file in chosen}, out, detector)
+    return chosen
 
 
-def _ranked(pool: Pool, run: Trained | None) -> Iterator[Identity]:
-    keep_freed_memory()
+def _images_seen_by(folder: RunFolder) -> History:
+    """Return the record of a run, or of the first round of `cst-d2 rounds`.
+
+    Later rounds also train on images that only a model has labelled, and those are still worth a person's labels.
+    """
+    if not folder.rounds.exists():
+        return read_history(folder)
+    return inherited_history(folder.member(0, member["name"]) for member in read_rounds(folder)["members"])
+
+
+def _ranked_candidates(pool: Pool, detector: Trained | None) -> Iterator[Identity]:
+    """Encode the pool, and return its readable candidates, best first."""
     images = pool.candidates + pool.labeled + pool.held_out
-    encoder, doubt = PatchEncoder(), Doubt(run) if run else None
-    positions, doubts = [], []
+    first_labeled = len(pool.candidates)
+    first_held_out = first_labeled + len(pool.labeled)
+    encoder = PatchEncoder.of_run(detector) if detector else PatchEncoder.pretrained()
+    doubt_meter = DoubtMeter(detector) if detector else None
+    read_positions = []  # in `images`
+    class_amounts = np.zeros((len(images), len(detector.classes) if detector else 0), np.float32)
 
-    def encoded() -> Iterator[Patches]:
-        logger.info("Looking at %s images.", f"{len(images):,}")
-        with progress_bar() as bar:
-            task = bar.add_task("encoding", total=len(images), status="")
-            for batch in read_batches([image.file for image in images], at_least=None if run else SIDE):
-                for position, pixels in batch.items():
-                    positions.append(position)
-                    doubts.extend([doubt(pixels)] if doubt else [])
-                    yield encoder(pixels)
-                    bar.advance(task)
+    def encoded_images() -> Iterator[Patches]:
+        for position, pixels in _read_with_progress(images, at_least=None if detector else SIDE):
+            read_positions.append(position)
+            if doubt_meter and position < first_held_out:
+                class_amounts[position] = doubt_meter(pixels)
+            yield encoder(pixels)
 
-    contents, read = describe(encoded()), np.array(positions)
-    of_run = (np.stack(doubts), doubt.weakness) if doubt else ()
-    for amounts in (contents.amounts, *of_run[:1]):  # a held-out image has taught nothing, but keeps its likes away
-        amounts[read >= len(images) - len(pool.held_out)] = 0
-    return (images[read[at]] for at in rank(contents, read >= len(pool.candidates), *of_run))
+    contents = describe(encoded_images())
+    positions = np.array(read_positions)
+    contents.amounts[positions >= first_held_out] = 0  # such an image has taught nothing, but keeps its likes away
+    doubts = Doubts(class_amounts[positions], doubt_meter.weakness) if doubt_meter else None
+    return (images[positions[row]] for row in rank(contents, positions >= first_labeled, doubts))
 
 
-def _write(names: dict[Path, PurePosixPath], out: Path, run: Trained | None) -> None:
-    (out / OUTPUT_MARKER).touch()
-    with ExitStack() as stack:
-        formats = WRITERS["label-studio"], WRITERS["cvat"], contact_sheets
-        writers = [stack.enter_context(each(out, run.classes if run else [])) for each in formats]
+def _read_with_progress(images: list[Identity], at_least: int | None) -> Iterator[tuple[int, np.ndarray]]:
+    """Yield the position and the pixels of each readable image. `at_least` is as for `read_image`."""
+    logger.info("Looking at %s images.", f"{len(images):,}")
+    with progress_bar() as bar:
+        task = bar.add_task("encoding", total=len(images), status="")
+        for batch in read_batches([image.file for image in images], at_least=at_least):
+            for position, pixels in batch.items():
+                yield position, pixels
+                bar.advance(task)
+                if (position + 1) % _LOG_PERIOD == 0:
+                    logger.info("%d of %d images are done.", position + 1, len(images), extra=ROUTINE)
+
+
+def _write_batch(names: dict[Path, PurePosixPath], out: Path, detector: Trained | None) -> None:
+    """Write the chosen files under their `names`, with the detector's boxes if there is one."""
+    mark_as_output(out)
+    classes = detector.classes if detector else []
+    with ExitStack() as open_files:
+        writers = [open_files.enter_context(writer(out, classes)) for writer in (label_studio, cvat, contact_sheets)]
         for file, name in names.items():
             pixels = read_image(file)
-            image = Prediction(file, name, pixels, run.detect(pixels) if run else Detections.empty())
-            image.place(out)
+            image = Prediction(file, name, pixels, detector.detect(pixels) if detector else Detections.empty())
+            image.copy_into(out)
             for write in writers:
                 write(image)
     logger.info("%d images are in %s, for Label Studio and CVAT. See %s.", len(names), out, out / FIRST_SHEET)

@@ -1,4 +1,4 @@
-"""The folders that `predict` and `suggest` write, as later commands know them."""
+"""The folders that `predict` and `suggest` write, and how later commands know them."""
 
 import os
 import re
@@ -7,37 +7,74 @@ from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
-OUTPUT_MARKER = ".cst_d2_output"  # an empty file in each folder that `predict` writes
-PICTURES = "pictures"  # in such a folder: copies of the images with boxes drawn on them
-CONVERTED = "converted"  # in such a folder: copies of the images that a browser cannot show
+from cst_d2.utils.errors import UserError
+
+OUTPUT_MARKER = ".cst_d2_output"  # an empty file in each output folder
+IMAGES = "images"  # its subfolder with copies of the images
+CONVERTED = "converted"  # with upright PNGs or JPEGs of those that a browser cannot show
+PICTURES = "pictures"  # with the images and their boxes drawn on them
+VIDEOS = "videos"  # likewise for videos
 SLASH = "~~"  # stands for / in the image names that CVAT is given
 
 
+def require_empty(out: Path) -> None:
+    """Raise a `UserError` unless `out` is a new or an empty folder."""
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise UserError(f"{out} is not empty, and may hold corrected labels. Choose another --out.")
+
+
+def mark_as_output(out: Path) -> None:
+    """Make the folder `out` if it is new, and mark it so that later commands do not take its images for the user's."""
+    out.mkdir(parents=True, exist_ok=True)
+    (out / OUTPUT_MARKER).touch()
+
+
 def output_around(path: Path) -> Path | None:
-    """The folder that `predict` or `suggest` wrote, if `path` is one or lies in one."""
-    return next((each for each in (path, *path.parents) if os.path.exists(each / OUTPUT_MARKER)), None)  # noqa: PTH110
+    """Return the output folder that `path` is or lies in, if there is one."""
+    for folder in (path, *path.parents):
+        if os.path.exists(folder / OUTPUT_MARKER):  # noqa: PTH110  (Path.exists may raise on a name that is too long)
+            return folder
+    return None
 
 
 def as_originals(files: Sequence[str]) -> list[str]:
-    """The images that `suggest` or `predict` wrote, or CVAT exported, get the folders that they came from."""
-    in_output = cache(lambda folder: output_around(Path(folder)) is not None)
-    parts = [os.path.split(file) for file in files]
-    tails = {
-        at: re.split(f"/(?:images|{CONVERTED})/", name if SLASH in name else file)[-1]
-        for at, (file, (folder, name)) in enumerate(zip(files, parts, strict=True))
-        if SLASH in name or in_output(folder)
-    }
+    """Give copies of images the paths of their originals, so that they count as being from the same source.
 
-    def kinds(name: str) -> tuple[str, str]:
-        return (stem := name.rpartition(".")[0]), re.sub(r"\d+", "0", stem)
+    A copy is a file in an output folder, or one that CVAT exported with `SLASH` in its name. It is put into the folder
+    of the other `files` that holds its name, or a name that differs only in its numbers. If there is no such folder,
+    it keeps only its path within the output.
 
-    homes: dict[str, dict[str, None]] = defaultdict(dict)  # the folders that hold a name, or one of its series
-    for at, (folder, name) in enumerate(parts if tails else ()):
-        for kind in kinds(name) if at not in tails else ():
-            homes[kind][folder] = None
+    Returns:
+        One path for each of `files`. Those that are no copies are unchanged.
+    """
+    is_in_output = cache(lambda folder: output_around(Path(folder)) is not None)
+    copies = {}  # from a position in `files` to the path within the output
+    for position, file in enumerate(files):
+        folder, name = os.path.split(file)
+        if SLASH in name:
+            copies[position] = name.replace(SLASH, "/").removeprefix(f"{CONVERTED}/")
+        elif is_in_output(folder):
+            copies[position] = re.split(f"/(?:{IMAGES}|{CONVERTED})/", file.replace(os.sep, "/"))[-1]
+    if not copies:
+        return list(files)
+
+    folders_with: dict[str, dict[str, None]] = defaultdict(dict)  # each value is an ordered set
+    for position, file in enumerate(files):
+        if position not in copies:
+            folder, name = os.path.split(file)
+            for pattern in _stem_and_series(name):
+                folders_with[pattern][folder] = None
+
     originals = list(files)
-    for at, tail in tails.items():
-        below, name = os.path.split("/" + tail.replace(SLASH, "/").removeprefix(f"{CONVERTED}/"))
-        fitting = (home for kind in kinds(name) for home in homes[kind] if home.endswith(below.rstrip("/")))
-        originals[at] = f"{next(fitting, below)}/{name}"
+    for position, inner_path in copies.items():
+        inner_folder, name = os.path.split(f"/{inner_path}")
+        folders = (folder for pattern in _stem_and_series(name) for folder in folders_with[pattern])
+        fitting = (folder for folder in folders if folder.replace(os.sep, "/").endswith(inner_folder.rstrip("/")))
+        originals[position] = f"{next(fitting, inner_folder)}/{name}"
     return originals
+
+
+def _stem_and_series(name: str) -> tuple[str, str]:
+    """Return a file's stem, and the same with every number set to 0."""
+    stem = name.rpartition(".")[0]
+    return stem, re.sub(r"\d+", "0", stem)

@@ -8,11 +8,15 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from helpers import SHARED, detections, needs_shared, run_python, sample
+from PIL import Image
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
+from typer.testing import CliRunner
 
+from cst_d2.commands.app import app
 from cst_d2.datasets.generated import write_shapes
-from cst_d2.ensemble.ensemble import EGGS, Ensemble, prune
+from cst_d2.ensemble.ensemble import EGGS, Ensemble
+from cst_d2.ensemble.fusion import prune
 from cst_d2.evaluation.matching import macro_f1, mean_iou
 from cst_d2.evaluation.score_file import score_file
 from cst_d2.inference.fuse_files import choose_ensemble, fuse_files
@@ -111,9 +115,9 @@ def test_fused_results_score_as_in_pycocotools_and_the_same_in_every_format(tmp_
         for name in ("a.json", "b.json")
     ]
     for kind in ("coco", "challenge", "labels"):
-        fuse_files(inputs, tmp_path / f"{kind}.json", Ensemble(), kind=kind, data=data)
+        fuse_files(inputs, tmp_path / f"{kind}.json", Ensemble(), file_format=kind, data=data)
     fuse_files(inputs, tmp_path / "alone.json", Ensemble())
-    fuse_files([tmp_path / "labels.json"], tmp_path / "converted.json", Ensemble(iou=1), kind="challenge")
+    fuse_files([tmp_path / "labels.json"], tmp_path / "converted.json", Ensemble(iou=1), file_format="challenge")
     with contextlib.redirect_stdout(io.StringIO()):
         (coco := COCO(data)).dataset["info"] = {}
         scorer = COCOeval(coco, coco.loadRes(str(tmp_path / "alone.json")), "bbox")
@@ -165,6 +169,7 @@ def test_named_classes_are_joined_on_their_names(tmp_path):
         ([{"image_id": 7, "category_id": 0, "bbox": BOX}], "no score"),
         (labels("one/a.jpg", classes=["cat"]), r"has the classes \['cat'\]"),
         ({"boxes": []}, "holds no predictions"),
+        ([box(7) | {"category_name": name} for name in ("egg", "cyst")], "box 2, .* both egg and cyst"),
         ([3], "box 1, cannot be read"),
     ],
 )
@@ -179,10 +184,10 @@ def test_fuse_guesses_nothing_and_overwrites_nothing(tmp_path):
     for inputs, options, message in [
         ([named, numbered], {}, "names its images"),
         ([named, whole], {}, "names its classes"),
-        ([named], {"kind": "coco"}, "has the data's image ids"),
-        ([whole], {"kind": "coco"}, "has the data's image ids"),
-        ([whole], {"kind": "challenge"}, "has the data's category ids"),
-        ([numbered], {"kind": "challenge"}, "has file names"),
+        ([named], {"file_format": "coco"}, "has the data's image ids"),
+        ([whole], {"file_format": "coco"}, "has the data's image ids"),
+        ([whole], {"file_format": "challenge"}, "has the data's category ids"),
+        ([numbered], {"file_format": "challenge"}, "has file names"),
         ([named, tmp_path], {}, "name the images"),
     ]:
         with pytest.raises(UserError, match=message):
@@ -205,3 +210,44 @@ def test_fuse_guesses_nothing_and_overwrites_nothing(tmp_path):
     ]:
         with pytest.raises(UserError, match=message):
             choose_ensemble([named, numbered], "eggs", None, **options)
+
+
+def test_a_class_name_on_each_box_counts_for_more_than_its_id_also_after_fusing(tmp_path):
+    data = saved(tmp_path / "d.json", labels("a.jpg", first_class=1))
+    first = saved(tmp_path / "a.json", [box(7, 0) | {"category_name": "egg"}])
+    second = saved(tmp_path / "b.json", [box(7, 2, 0.5) | {"category_name": "Egg"}])
+    fuse_files([first, second], fused := tmp_path / "fused.json", Ensemble())
+    numbers_as_names = saved(tmp_path / "c.json", [box(7, 1) | {"category_name": "1"}])
+    for file in (first, second, fused, numbers_as_names):
+        figures = score_file(file, data)
+        assert (figures["AP"], figures["boxes"]) == (pytest.approx(100), 1)
+
+
+def test_results_of_megadetector_are_named(tmp_path):
+    image = {"file": "a.jpg", "detections": [{"category": "1", "conf": 0.9, "bbox": [0.1, 0.1, 0.2, 0.2]}]}
+    results = saved(tmp_path / "md.json", {"images": [image], "detection_categories": {"1": "egg"}})
+    with pytest.raises(UserError, match="MegaDetector"):
+        score_file(results, saved(tmp_path / "d.json", labels("a.jpg")))
+
+
+@pytest.mark.parametrize(("lowest_score", "cut_at"), [(0.001, None), (0.051, None), (0.25, 0.25)])
+def test_ap_of_a_file_without_weak_boxes_says_so_beside_the_figure(lowest_score, cut_at, tmp_path):
+    file = saved(tmp_path / "p.json", [box(7), box(7, score=lowest_score)])
+    arguments = ["score", str(file), "--data", str(saved(tmp_path / "d.json", labels("a.jpg")))]
+    assert json.loads(CliRunner().invoke(app, [*arguments, "--json"]).stdout).get("cut_at") == cut_at
+    _, row, *notes = CliRunner().invoke(app, arguments).stdout.splitlines()
+    assert ("cut at 0.25" in row) == ("--threshold 0" in notes[-1]) == bool(cut_at)
+
+
+def test_a_fusion_of_cut_files_is_cut_too(tmp_path):
+    Image.new("RGB", (100, 100)).save(tmp_path / "a.jpg")
+    whole = labels("a.jpg")
+    whole["annotations"].append(box(7, 1, score=0.01))
+    inputs = [
+        saved(tmp_path / "a.json", whole),
+        saved(tmp_path / "b.json", whole | {"info": {"score_threshold": 0.005}}),
+    ]
+    fuse_files(inputs, tmp_path / "fused.json", Ensemble())
+    assert score_file(tmp_path / "fused.json", inputs[0])["cut_at"] == 0.005
+    with pytest.raises(UserError, match="model-labelled"):
+        score_file(inputs[0], tmp_path / "fused.json")

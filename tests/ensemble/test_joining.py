@@ -1,7 +1,6 @@
 """Predictions are scored on the right images, in the right pixels and with the right classes."""
 
 import json
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -54,15 +53,6 @@ def test_a_join_across_other_folders_is_announced(tmp_path, caplog):
     assert figures["boxes"] == 1 and "day/1.png is taken for night/1.png" in caplog.text
 
 
-def test_the_output_of_predict_is_not_scored_against_namesakes_of_its_images(tmp_path):
-    picture(tmp_path / "test" / "1.png")
-    predictions = saved(tmp_path / "out" / "predictions.json", coco())
-    (tmp_path / "out" / "images").mkdir()
-    Path(tmp_path, "out", "images", "1.png").symlink_to(picture(tmp_path / "train" / "1.png", colour="red"))
-    with pytest.raises(UserError, match="in another split"):
-        score_file(predictions, saved(tmp_path / "test" / "labels.json", coco()))
-
-
 @pytest.mark.parametrize("on_disk", [None, 1, 0.5, 3])
 def test_predictions_and_labels_are_compared_in_one_frame(on_disk, tmp_path):
     if on_disk:
@@ -73,7 +63,7 @@ def test_predictions_and_labels_are_compared_in_one_frame(on_disk, tmp_path):
         assert score_file(saved(tmp_path / "p.json", content), labels)["AP"] == pytest.approx(100)
 
     inputs = [saved(tmp_path / f"{scale}.json", coco(scale=scale)) for scale in (2, 4)]
-    fuse_files(inputs, tmp_path / "fused.json", Ensemble(), kind="coco", data=labels)
+    fuse_files(inputs, tmp_path / "fused.json", Ensemble(), file_format="coco", data=labels)
     assert [each["bbox"] for each in json.loads((tmp_path / "fused.json").read_text())] == [pytest.approx(BOX)]
 
 

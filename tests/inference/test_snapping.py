@@ -3,6 +3,7 @@
 import json
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,6 +15,9 @@ from cst_d2.datasets.reading import read_labels
 from cst_d2.datasets.snapshot import write_coco
 from cst_d2.inference.run import TrainedRun
 from cst_d2.media.images import read_image
+from cst_d2.pseudo_masks.corners import Corners
+from cst_d2.runs.folder import RunFolder
+from cst_d2.runs.history import record_images
 from cst_d2.structures.boxes import box_iou
 from cst_d2.structures.dataset import as_arrays
 from cst_d2.structures.detections import Detections
@@ -67,3 +71,46 @@ def test_once_fitted_it_needs_no_validation_images(val, tmp_path):
     (tmp_path / "run/corners.json").unlink()
     with pytest.raises(UserError, match="needs the validation images"):
         cst_d2.load(tmp_path / "run", corners=True)
+
+
+def fitted_files(folder, monkeypatch):
+    """Load with corners, and return the names of the images that the fit was given and the runs that detected."""
+    names, runs = [], set()
+    detect_batch = TrainedRun.detect_batch
+    monkeypatch.setattr(
+        TrainedRun, "detect_batch", lambda run, images: runs.add(run.folder.path) or detect_batch(run, images)
+    )
+
+    def fit(samples, detect, class_count, _):
+        names.extend(Path(sample.file).name for sample in samples)
+        detect(samples[0], read_image(samples[0].file))
+        return Corners([[0] * 4] * class_count, [0] * class_count)
+
+    monkeypatch.setattr(Corners, "fit", fit)
+    cst_d2.load(folder, corners=True)
+    return sorted(names), runs
+
+
+def test_the_fit_takes_the_val_split_less_what_was_trained_on(val, tmp_path, monkeypatch):
+    for number, sample in enumerate(val.samples):
+        split = "train" if number < 3 else "val"
+        for kind in ("images", "labels"):
+            (tmp_path / "set" / kind / split).mkdir(parents=True, exist_ok=True)
+        shutil.copy(sample.file, tmp_path / "set/images" / split / f"{split}{number}.png")
+        (tmp_path / "set/labels" / split / f"{split}{number}.txt").write_text("0 0.5 0.5 0.2 0.2")
+    (data := tmp_path / "set/data.yaml").write_text("train: images/train\nval: images/val\nnames: [cat]")
+    run = write_run(tmp_path / "other", f"DATASETS.TEST ('{data}',)")
+    record_images(RunFolder(run), val.samples[:4], [], [])
+    assert fitted_files(run, monkeypatch)[0] == ["val4.png", "val5.png"]
+
+
+@pytest.mark.parametrize(("scores", "fitted_round"), [(None, "round0"), ({"fused": {"AP": 50}}, "round1")])
+def test_rounds_that_trained_on_validation_are_fitted_by_round_0(scores, fitted_round, val, tmp_path, monkeypatch):
+    rounds = tmp_path / "rounds"
+    shutil.copytree(tmp_path / "run/data", rounds / "data")
+    for name in ("round0", "round1"):
+        shutil.copytree(tmp_path / "run", rounds / name / "only")
+    results = [{"threshold": 0.5, "scores": {"fused": {"AP": 40}}}, {"threshold": 0.5, "scores": scores}]
+    summary = {"members": [{"name": "only"}], "fusion": {}, "rounds": results, "result": 1, "classes": val.classes}
+    (rounds / "rounds.json").write_text(json.dumps(summary))
+    assert fitted_files(rounds, monkeypatch)[1] == {rounds / fitted_round / "only"}

@@ -1,7 +1,5 @@
 """Whatever is done to an output, the user's own files stay as they are."""
 
-import shutil
-
 import pytest
 from clips import panning, write_video
 from helpers import TINY_VIT
@@ -10,8 +8,11 @@ from untrained_runs import write_run
 
 import cst_d2
 from cst_d2.datasets.generated import write_shapes
+from cst_d2.ensemble.ensemble import Ensemble
+from cst_d2.inference.fuse_files import fuse_files
 from cst_d2.outputs.writers import WRITERS
 from cst_d2.pseudo_masks.write import write_masks
+from cst_d2.utils.errors import UserError
 
 
 @pytest.fixture(scope="module")
@@ -36,7 +37,7 @@ def contents(*folders):
     return {file: file.read_bytes() for folder in folders for file in folder.rglob("*") if file.is_file()}
 
 
-@pytest.mark.parametrize("command", ["predict", "masks"])
+@pytest.mark.parametrize("command", ["predict", "suggest", "masks"])
 def test_writing_to_every_file_of_an_output_changes_no_input(command, run, inputs, tmp_path):
     before = contents(inputs, run)
     out = tmp_path / "out"
@@ -53,5 +54,18 @@ def test_writing_to_every_file_of_an_output_changes_no_input(command, run, input
         with file.open("r+b") as stream:  # in place, as an image editor does
             stream.write(b"edited")
     assert contents(inputs, run) == before
-    shutil.rmtree(out)
-    assert contents(inputs, run) == before
+
+
+@pytest.mark.parametrize("target", ["labels/0001.txt", "images/0001.png", "data.yaml"])
+def test_overwrite_never_replaces_a_file_of_the_data(target, tmp_path):
+    write_shapes(tmp_path / "images", 1, 0, size=64).unlink()
+    (tmp_path / "labels").mkdir()
+    (tmp_path / "labels/0001.txt").write_text("0 0.5 0.5 0.25 0.25\n")
+    (tmp_path / "data.yaml").write_text("train: images\nnames: [egg]\n")
+    (tmp_path / "none.json").write_text("[]")
+    before = contents(tmp_path)
+    with pytest.raises(UserError, match="also an input"):
+        write_masks(tmp_path, tmp_path / target, "ellipse", overwrite=True)
+    with pytest.raises(UserError, match="also an input"):
+        fuse_files([tmp_path / "none.json"], tmp_path / target, Ensemble(), data=tmp_path, overwrite=True)
+    assert contents(tmp_path) == before

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,8 +17,10 @@ import cst_d2
 from cst_d2.commands.app import app
 from cst_d2.config.files import load_config
 from cst_d2.datasets.reading import list_splits
+from cst_d2.ensemble.ensemble import Ensemble
 from cst_d2.evaluation.rescore import score_run
 from cst_d2.evaluation.score_file import score_file
+from cst_d2.inference.fuse_files import fuse_files
 from cst_d2.inference.limits import Caps, make_room
 from cst_d2.inference.predictor import Predictor
 from cst_d2.inference.run import TrainedRun
@@ -44,6 +47,17 @@ def photos(tmp_path):
     (tmp_path / "photos").mkdir()
     Image.fromarray(PIXELS).save(tmp_path / "photos" / "1.png")
     return tmp_path / "photos"
+
+
+def one_label(folder):
+    """Write a COCO file with one box in the folder's 1.png."""
+    content = {
+        "images": [{"id": 1, "file_name": "1.png", "width": 64, "height": 64}],
+        "categories": [{"id": number, "name": name} for number, name in enumerate(CLASSES)],
+        "annotations": [{"id": 1, "image_id": 1, "category_id": 0, "bbox": [8, 8, 20, 20]}],
+    }
+    (folder / "labels.json").write_text(json.dumps(content))
+    return folder / "labels.json"
 
 
 @pytest.mark.parametrize("name", CROWDED)
@@ -167,8 +181,39 @@ def test_the_command_prints_the_packages_version():
     assert name == "cst-d2" and f'version = "{version}"' in (ROOT / "pyproject.toml").read_text()
 
 
-def test_eval_warns_of_labels_that_are_as_a_model_wrote_them_also_in_a_copy(folder, detector, photos, tmp_path, caplog):
+def test_the_output_of_predict_is_no_truth_to_score_against_wherever_it_is_copied(folder, detector, photos, tmp_path):
     out = cst_d2.predict(detector, photos, out=tmp_path / "out")
-    (out / "copy.json").write_bytes((out / "predictions.json").read_bytes())
-    cst_d2.evaluate(folder, out / "copy.json")
-    assert "model-labelled and unchanged" in caplog.text
+    copy = shutil.copy(out / "predictions.json", photos / "labels.json")
+    with pytest.raises(UserError, match="model-labelled and unchanged"):
+        cst_d2.evaluate(folder, copy)
+    with pytest.raises(UserError, match="model-labelled and unchanged"):
+        cst_d2.score(out / "predictions.json", copy)
+
+
+def test_score_says_that_the_output_of_predict_is_cut_at_its_threshold(folder, photos, tmp_path, caplog):
+    labels = one_label(photos)
+    out = cst_d2.predict(cst_d2.load(folder, threshold=0.02), photos, out=tmp_path / "out", pictures=False)
+    figures = cst_d2.score(out / "predictions.json", labels)
+    assert figures["cut_at"] == 0.02 and "cst-d2 eval" in figures["AP_note"] and figures["AP_note"] in caplog.text
+
+
+def test_the_output_of_predict_is_never_joined_to_namesakes_in_silence(detector, tmp_path, caplog):
+    outputs = {}
+    for name, pixels in {"train": PIXELS, "test": PIXELS[::-1], "val": PIXELS, "monday": PIXELS[:, ::-1]}.items():
+        (folder := tmp_path / "data" / name).mkdir(parents=True)
+        Image.fromarray(pixels).save(folder / "1.png")
+        one_label(folder)
+        outputs[name] = predict_files(detector, [folder], tmp_path / f"of_{name}", pictures=False) / "predictions.json"
+
+    def joined(predictions, split):
+        caplog.clear()
+        return score_file(predictions, tmp_path / "data" / split / "labels.json")["boxes"] > 0
+
+    assert joined(outputs["train"], "train") and "differ" not in caplog.text
+    assert joined(outputs["train"], "val") and "differ" not in caplog.text  # the very same image
+    assert joined(outputs["monday"], "test") and "the two files differ" in caplog.text
+    for predictions in (outputs["train"], Path(shutil.copy(outputs["train"], tmp_path / "moved.json"))):
+        with pytest.raises(UserError, match="in another split"):
+            joined(predictions, "test")
+        with pytest.raises(UserError, match="in another split"):
+            fuse_files([outputs["test"], predictions], tmp_path / "fused.json", Ensemble())

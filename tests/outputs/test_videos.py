@@ -59,3 +59,12 @@ def test_a_folder_of_images_and_videos_with_a_broken_one_and_fewer_frames(detect
     with pytest.raises(UserError, match=r"b\.mp4 cannot be read as a video"):
         predict_files(detector, [tmp_path / "in" / "b.mp4"], tmp_path / "none")
     assert not (tmp_path / "none").exists()
+
+
+def test_the_pages_of_a_tiff_are_predicted_as_images(detector, tmp_path):
+    first, *others = map(Image.fromarray, frames := panning(5))
+    first.save(tmp_path / "stack.tif", save_all=True, append_images=others)
+    out = predict_files(detector, [tmp_path / "stack.tif"], tmp_path / "out")
+    names = [image["file_name"] for image in json.loads((out / "predictions.json").read_text())["images"]]
+    assert len(names) == 5 and gap(np.array(Image.open(out / "images" / names[4])), frames[4]) < 10
+    assert len(list(out.glob("pictures/*/*.jpg"))) == 5 and not (out / "videos").exists()

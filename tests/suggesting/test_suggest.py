@@ -10,7 +10,7 @@ import pytest
 import timm
 import torch
 from clips import panning, write_video
-from helpers import TINY_ENCODER
+from helpers import TINY_ENCODER, TINY_VIT
 from pictures import labeled, photos, save, start
 from PIL import Image
 from typer.testing import CliRunner
@@ -18,10 +18,12 @@ from untrained_runs import CLASSES, write_results, write_run
 
 import cst_d2
 from cst_d2.commands.app import app
-from cst_d2.splitting.history import History
+from cst_d2.ensemble.fusion import prune
+from cst_d2.media.images import read_image
+from cst_d2.runs.history import History
 from cst_d2.splitting.identity import Identity
 from cst_d2.structures.detections import Detections
-from cst_d2.suggesting.doubt import Doubt, class_amounts, class_weakness
+from cst_d2.suggesting.doubt import Doubts, class_amounts, class_weakness
 from cst_d2.suggesting.patches import PatchEncoder, Patches
 from cst_d2.suggesting.pool import draw_pool
 from cst_d2.suggesting.ranking import rank
@@ -35,7 +37,7 @@ def vit(monkeypatch, tmp_path):
     model = timm.create_model(TINY_ENCODER, dynamic_img_size=True, depth=1).eval()
     monkeypatch.setattr("cst_d2.suggesting.patches.create_pretrained", lambda *_, **__: model)
     monkeypatch.setattr("cst_d2.suggesting.patches._GRID", 6)
-    monkeypatch.setattr("cst_d2.suggesting.vocabulary._POINTS", 1000)
+    monkeypatch.setattr("cst_d2.suggesting.vocabulary._LEARNING_PATCHES", 1000)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     return model
 
@@ -47,7 +49,7 @@ def pool_of(folder, numbers):
 def test_the_attention_is_that_of_timms_unfused_layer(vit):
     vit.blocks[-1].attn.fused_attn, seen = False, []
     vit.blocks[-1].attn.attn_drop.register_forward_hook(lambda _, __, weights: seen.append(weights))
-    patches = PatchEncoder()(np.random.default_rng(0).integers(0, 256, (40, 160, 3), np.uint8))
+    patches = PatchEncoder.pretrained()(np.random.default_rng(0).integers(0, 256, (40, 160, 3), np.uint8))
     wanted = seen[0][0, :, 0, 1:].float()
     assert patches.features.shape == (3, 12, 64)
     np.testing.assert_allclose(patches.attention.ravel(), (wanted / wanted.sum(1, keepdim=True)).mean(0), rtol=0.01)
@@ -55,7 +57,7 @@ def test_the_attention_is_that_of_timms_unfused_layer(vit):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_a_few_images_cover_the_rare_kinds_of_objects_and_pass_over_empty_ones(seed, monkeypatch):
-    monkeypatch.setattr("cst_d2.suggesting.vocabulary._IMAGES", 50)  # the last ten come one at a time
+    monkeypatch.setattr("cst_d2.suggesting.vocabulary._LEARNING_IMAGES", 50)  # the last ten come one at a time
     rng = np.random.default_rng(seed)
     looks, kinds = np.eye(96)[:5], rng.permutation([0] * 20 + [1] * 28 + [2, 3, 4] * 4)  # 0 is the background
 
@@ -83,8 +85,8 @@ def test_doubts_count_most_in_weak_classes_and_in_those_with_few_labels():
     weakness = class_weakness({"AP_per_class": {"a": 81, "b": 21, "c": None}}, ["a", "b", "c"])
     assert weakness.tolist() == [20, 80, 101]
     same, first = Contents(np.ones((4, 1)), np.ones(1), np.eye(4)), np.arange(4) == 0
-    assert list(rank(same, first, np.array([[0, 0], [0, 0], [1, 0], [0, 1]]), weakness[:2])) == [3, 2, 1]
-    assert list(rank(same, first, np.array([[0, 9], [0, 0], [1, 0], [0, 1]]), weakness[:2])) == [2, 3, 1]
+    assert list(rank(same, first, Doubts(np.array([[0, 0], [0, 0], [1, 0], [0, 1]]), weakness[:2]))) == [3, 2, 1]
+    assert list(rank(same, first, Doubts(np.array([[0, 9], [0, 0], [1, 0], [0, 1]]), weakness[:2]))) == [2, 3, 1]
 
 
 def test_the_command_is_repeatable_and_gives_each_picture_once(tmp_path, monkeypatch):
@@ -124,11 +126,37 @@ def test_a_run_rules_out_its_ancestors_images_even_when_moved_and_gives_its_boxe
     assert sorted(chosen) == new
     detector, tasks = cst_d2.load(run), json.loads((tmp_path / "out" / "tasks.json").read_text())
     for file, task in zip(chosen, tasks, strict=True):
-        (prediction,), wanted = task["predictions"], [CLASSES[each] for each in detector(file).pred_classes]
+        (prediction,) = task["predictions"]
+        wanted = [CLASSES[category] for category in prune(detector.detect(read_image(file)), 0.5).classes]
         assert "model-labelled" in prediction["model_version"].lower() and "annotations" not in task
         assert [box["value"]["rectanglelabels"][0] for box in prediction["result"]] == wanted
     assert any(task["predictions"][0]["result"] for task in tasks)
-    assert Doubt(detector)._run.network == "fused" and (detector.network, detector.threshold) == ("teacher2", 0.5)
+
+
+def test_a_run_that_holds_its_encoder_needs_no_download(tmp_path, monkeypatch):
+    monkeypatch.delattr("cst_d2.suggesting.patches.create_pretrained")
+    run = write_run(tmp_path / "run", TINY_VIT)
+    files = pool_of(tmp_path / "pool", range(2))
+    assert sorted(cst_d2.suggest(tmp_path / "pool", count=2, run=run, out=tmp_path / "out")) == files
+
+    detector = cst_d2.load(run)
+    ours = PatchEncoder.of_run(detector)._vit.parameters()
+    theirs = detector.teachers[0].backbone.bottom_up.parameters()
+    assert sorted(weight.max().item() for weight in ours) == sorted(weight.max().item() for weight in theirs)
+
+
+def test_rounds_rule_out_what_a_person_labelled_and_not_what_a_model_did(tmp_path):
+    val = labeled(tmp_path / "v", photos([2]))
+    start(tmp_path / "first", labeled=labeled(tmp_path / "a", photos([0, 1])), val=val)
+    start(tmp_path / "second", labeled=labeled(tmp_path / "b", photos([0, 1, 3])), val=val)
+    rounds = tmp_path / "rounds"
+    for number, record in enumerate(["first", "second"]):
+        (rounds / f"round{number}").mkdir(parents=True)
+        shutil.copytree(tmp_path / record / "data", write_run(rounds / f"round{number}" / "only") / "data")
+    summary = {"members": [{"name": "only"}], "fusion": {}, "rounds": [{"threshold": 0.5, "scores": None}] * 2}
+    (rounds / "rounds.json").write_text(json.dumps(summary | {"result": 1, "classes": CLASSES}))
+    files = pool_of(tmp_path / "pool", range(5))
+    assert sorted(cst_d2.suggest(tmp_path / "pool", count=5, run=rounds, out=tmp_path / "out")) == files[3:]
 
 
 def test_a_near_copy_comes_last_though_identity_takes_it_for_another_picture(tmp_path):
@@ -149,7 +177,7 @@ def test_frames_of_videos_are_suggested_beside_images(tmp_path):
 
 
 def test_only_a_sample_of_a_large_pool_is_opened(tmp_path, monkeypatch):
-    monkeypatch.setattr("cst_d2.suggesting.pool._BLOCK", 1)
+    monkeypatch.setattr("cst_d2.suggesting.pool._LEAST_BATCH", 1)
     monkeypatch.setattr("cst_d2.suggesting.pool._readable", lambda files: opened.extend(files) or identify(files))
     opened, files = [], [tmp_path / f"{number}.jpg" for number in range(10_000)]
 
