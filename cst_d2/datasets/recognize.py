@@ -7,10 +7,10 @@ from typing import NamedTuple, Protocol
 from cst_d2.datasets.formats import coco, cvat, darknet, foreign, label_studio, labelme, spreadsheets, table, voc, yolo
 from cst_d2.datasets.formats.finder import Finder
 from cst_d2.datasets.labels import Files, Labels
-from cst_d2.datasets.leftovers import note_unused_images, note_unused_labels
 from cst_d2.datasets.paths import absolute, suffix_of, walk
 from cst_d2.datasets.split_names import TRAINING, in_order, mentioned_split, split_name, splits_of_paths
 from cst_d2.datasets.splits import apply_split_tables, assign_splits, drop_placeholders
+from cst_d2.datasets.unread import note_unused_images, note_unused_labels
 from cst_d2.media.images import IMAGE_SUFFIXES
 from cst_d2.utils.errors import UserError
 from cst_d2.utils.hardware import collector_paused

@@ -210,3 +210,10 @@ def test_coco_files_of_one_image_each_are_joined_by_class_name(tmp_path):
     dataset = read_labels(tmp_path, split="train")
     assert [dataset.classes[sample.annotations[0].category] for sample in dataset.samples] == ["cat", "ant"]
     assert (list_splits(tmp_path), dataset.problems) == (["train", "test"], [])
+
+
+def test_a_name_from_cvat_leads_back_to_its_folder(tmp_path):
+    for name in ("day1/a~~b.jpg", "day2/a~~b.jpg", "day2/c.jpg"):
+        picture(tmp_path / "pool" / name)
+    export = cvat(tmp_path / "annotations.xml", ["day2~~a~~b.jpg", "day2~~c.jpg"])
+    assert files(read_labels(export, images=tmp_path / "pool"), tmp_path / "pool") == ["day2/a~~b.jpg", "day2/c.jpg"]

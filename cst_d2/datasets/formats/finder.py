@@ -13,7 +13,7 @@ from cst_d2.datasets.path_index import PathIndex
 from cst_d2.datasets.paths import absolute, descend, each_once, folded, parts, suffix_of, walk
 from cst_d2.datasets.split_names import innermost_split, mentioned_split, split_name
 from cst_d2.media.images import HEIF_SUFFIXES, IMAGE_SUFFIXES
-from cst_d2.utils.output_folders import CONVERTED, PICTURES, SLASH, output_around
+from cst_d2.utils.output_folders import CONVERTED, IMAGES, PICTURES, SLASH, output_around
 
 LABEL_FOLDERS = ("annotations", "annotation", "labels", "xml", "xmls", "json", "jsons", "csv")
 
@@ -59,9 +59,8 @@ class Finder:
             hits |= group_hits or self._locate_uploads(group, places, search_root, any_suffix)
 
         for position, name in enumerate(names):
-            if search_root and position not in hits and SLASH in name:  # we sent it to CVAT with its folders so
-                original = parts(name)[-1].replace(SLASH, "/")
-                hits |= _present({position: self._tree(search_root).file(original, any_suffix)})
+            if search_root and position not in hits and SLASH in name:
+                hits |= _present({position: self._tree(search_root).sent_to_cvat(parts(name)[-1], any_suffix)})
         return [hits.get(position) for position in range(len(names))]
 
     def _locate_groups(self, names: _Names, places: Sequence[Path], any_suffix: bool) -> _Hits:
@@ -184,6 +183,15 @@ class _Tree(_Listing):
         files = (file for file in walk(root, IMAGE_SUFFIXES) if not _is_spare(file, output_of(file.parent)))
         depth = len(root.parts)
         super().__init__(root, ["/".join(file.parts[depth:]) for file in files])
+        self._cvat_index = cache(self._index_without_slash_marks)
+
+    def sent_to_cvat(self, name: str, any_suffix: bool) -> Path | None:
+        """Return the image that `cvat.zip` gave this name, in which `SLASH` stands for each slash of its path."""
+        return only_one(self._files(self._cvat_index(any_suffix).find(name.replace(SLASH, "/"))))
+
+    def _index_without_slash_marks(self, any_suffix: bool) -> PathIndex:
+        """A file's own name may have the mark too."""
+        return PathIndex((name.replace(SLASH, "/") for name in self.image_names), any_suffix=any_suffix)
 
 
 def only_one(files: Sequence[Path]) -> Path | None:
@@ -287,7 +295,7 @@ def _is_spare(file: Path, output: Path | None) -> bool:
     if not output:
         return False
     folder, *rest = file.relative_to(output).parts
-    if folder == "images":
+    if folder == IMAGES:
         converted = output.joinpath(CONVERTED, *rest)
         return converted.with_suffix(".png").exists() or converted.with_suffix(".jpg").exists()
     return folder == PICTURES
