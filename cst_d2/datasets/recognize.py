@@ -60,7 +60,7 @@ class Source(NamedTuple):
         path: What the format reads. With `parts`, the folder that holds them.
         root: What the user named.
         files: The files in `root`, if that is a folder.
-        parts: The label files, if there are several, each with its split. None has one if each is about one image.
+        parts: The label files, if there are several, each with its split, or all with None if they are not splits.
     """
 
     format: str

@@ -13,7 +13,7 @@ from cst_d2.datasets.path_index import PathIndex
 from cst_d2.datasets.paths import absolute, descend, each_once, folded, parts, suffix_of, walk
 from cst_d2.datasets.split_names import innermost_split, mentioned_split, split_name
 from cst_d2.media.images import HEIF_SUFFIXES, IMAGE_SUFFIXES
-from cst_d2.utils.output_folders import CONVERTED, IMAGES, PICTURES, SLASH, output_around
+from cst_d2.utils.output_folders import CONVERTED, PICTURES, SLASH, output_around
 
 LABEL_FOLDERS = ("annotations", "annotation", "labels", "xml", "xmls", "json", "jsons", "csv")
 
@@ -244,9 +244,12 @@ def usual_places(label_file: Path, images: Path | None) -> list[Path]:
 
 
 def split_folders(root: Path, split: str) -> list[Path]:
-    """Return the folders in `root` and in its `images/` that are named after a split, such as `Valid/` for val."""
+    """Return the folders in `root` and in its `images/` that are named after a split, such as `Valid/` for val.
+
+    A numbered one, such as `test2/`, may be only a part or a version of the split, and does not count.
+    """
     folders = (*root.glob("*/"), *descend(root, "images").glob("*/"))
-    return [folder for folder in folders if split_name(folder.name) == split]
+    return [folder for folder in folders if split_name(folder.name) == split and not re.search(r"\d", folder.name)]
 
 
 def _folder_and_name(path: str) -> tuple[str, str]:
@@ -295,7 +298,7 @@ def _is_spare(file: Path, output: Path | None) -> bool:
     if not output:
         return False
     folder, *rest = file.relative_to(output).parts
-    if folder == IMAGES:
+    if folder == "images":
         converted = output.joinpath(CONVERTED, *rest)
         return converted.with_suffix(".png").exists() or converted.with_suffix(".jpg").exists()
     return folder == PICTURES

@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -154,7 +155,8 @@ def read_table(file: Path, header: Header) -> Table:
 
 def as_number(text: str, decimal_mark: str) -> float:
     """Parse a cell with the `Table.decimal_mark` of its column. Raises ValueError if it is no number."""
-    whole, _, decimals = _SPACES_IN_NUMBER.sub("", text).replace("−", "-").partition(decimal_mark)
+    plain = unicodedata.normalize("NFKC", text).replace("−", "-")
+    whole, _, decimals = _SPACES_IN_NUMBER.sub("", plain).partition(decimal_mark)
     grouping_mark = "," if decimal_mark == "." else "."
     if _GROUPED[grouping_mark].fullmatch(whole):
         whole = whole.replace(grouping_mark, "")
