@@ -41,15 +41,16 @@ def test_a_crowded_image_gets_the_boxes_of_a_model_without_caps(name, tmp_path):
 def test_a_stored_run_scores_what_it_scored_in_validation(crowded_score, tmp_path):
     folder = write_run(tmp_path / "run", f"{CROWDED['faster_rcnn']} TEST.CROWDED_SCORE {crowded_score}")
     unvalidated = cst_d2.load(folder, threshold=0)
-    detections = unvalidated.detect(PIXELS)[:120]
-    assert len(detections) > 100  # so fixed caps miss some of these labels
+    assert len(unvalidated(PIXELS)) > 100
+    cfg = load_config(folder / "config.yaml")
+    detections = Predictor(cfg, unvalidated.teachers)(PIXELS)["teacher1"]  # as labels, so that other caps score worse
     rows = zip(detections.boxes.astype(float).tolist(), detections.classes.tolist(), strict=True)
     labels = tuple(Annotation(tuple(box), category) for box, category in rows if min(np.subtract(box[2:], box[:2])) > 2)
     Image.fromarray(PIXELS).save(tmp_path / "1.png")
     dataset = Dataset("val", CLASSES, [Sample(str(tmp_path / "1.png"), 64, 64, labels)])
     write_coco(dataset, tmp_path / "val.json")
 
-    validation = evaluate(load_config(folder / "config.yaml"), unvalidated.teachers, dataset)
+    validation = evaluate(cfg, unvalidated.teachers, dataset)
     save_results(unvalidated.folder, [validation], 1, "teacher1")
     assert validation.results["teacher1"]["F1"] > 0.5
     results = cst_d2.evaluate(folder, tmp_path / "val.json")
