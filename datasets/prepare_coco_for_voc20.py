@@ -16,6 +16,7 @@ VOC_CLASSES = {
 
 
 def main() -> None:
+    """Write the list beside COCO's annotations."""
     folder = Path(os.environ.get("DETECTRON2_DATASETS", "datasets")).expanduser() / "coco" / "annotations"
     coco = json.loads((folder / "instances_train2017.json").read_bytes())
     categories = {category["id"] for category in coco["categories"] if category["name"] in VOC_CLASSES}

@@ -9,6 +9,7 @@ from cst_d2.utils.errors import exit_on_user_error
 
 
 def main() -> None:
+    """Write both files beside the challenge's labels."""
     folder = datasets_root() / "eggs"
     parts = hold_out(read_labels(folder / "labels.json", decode=False), 0.15)
     for name, part in zip(("train", "val"), parts, strict=True):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from cst_d2.datasets.labels import Labels, Record
 from cst_d2.datasets.paths import folded, parts
-from cst_d2.datasets.review import with_states
+from cst_d2.datasets.review import Reviewed, with_states
 from cst_d2.datasets.stated_sizes import Mismatch, find_mismatch, upright_annotations
 from cst_d2.media.images import Header, UnreadableImage, count_frames, read_header
 from cst_d2.splitting.identity import inspect_images
@@ -37,20 +37,21 @@ def assemble(labels: Labels, *, decode: bool) -> Dataset:
     records = _with_own_image(labels.records, problems)
     files = [str(record.file) for record in records]
     headers = [header for _, header in inspect_images(files)] if decode else map(_header_or_cause, files)
-    images, turned_files = [], []
+    images, may_be_turned = [], []
     for record, file, header in zip(records, files, headers, strict=True):
         if isinstance(header, str):
             cause = header.strip().rstrip(".")
             problems.append(Problem(file, f"cannot be read as an image ({cause}); left out", (file,)))
-        else:
-            images.append((record, _sample(record, header, problems)))
-            if header.orientation != 1 and record.annotations and not any(record.size):
-                turned_files.append(file)
+            continue
+        images.append((record, _sample(record, header, problems)))
+        # A stated size shows whether the labelling tool heeded EXIF. The tools that mark reviews are known to.
+        if header.orientation != 1 and record.annotations and not (any(record.size) or isinstance(record, Reviewed)):
+            may_be_turned.append(file)
 
-    if turned_files and labels.tool is None:  # the tools that are known by their exports heed EXIF
+    if may_be_turned:
         message = (
-            f"labelled images that EXIF turns: {len(turned_files):,}, such as {turned_files[0]}. The labels state no "
-            "size, so they are taken to be of the upright image. If their tool ignored EXIF, they miss their objects"
+            f"labelled images that EXIF turns: {len(may_be_turned):,}, such as {may_be_turned[0]}. The labels state "
+            "no size, so they are taken to be of the upright image. If their tool ignored EXIF, they miss their objects"
         )
         problems.append(Problem(str(labels.path), message))
     if decode:

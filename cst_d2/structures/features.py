@@ -8,8 +8,14 @@ from torch import Tensor
 
 @dataclass
 class Features:
-    """What the frozen part, or the whole backbone, made of a batch of N images."""
+    """What a detector's frozen part, or its whole backbone, made of a batch of N images.
 
-    maps: dict[str, Tensor]  # each (N, C, H, W)
-    image_sizes: list[tuple[int, int]]  # height and width, before padding
-    memo: dict[str, Any] = field(default_factory=dict)  # a cache for what the heads compute from `maps`
+    Attributes:
+        maps: Each (N, C, H, W) feature map, by its name.
+        image_sizes: Each image's height and width before padding.
+        memo: What the heads have computed from `maps`, so that they need not compute it twice.
+    """
+
+    maps: dict[str, Tensor]
+    image_sizes: list[tuple[int, int]]
+    memo: dict[str, Any] = field(default_factory=dict)

@@ -1,4 +1,4 @@
-"""How large an input may be. docs/limits.md states these."""
+"""How large an input may be. docs/limits.md states these limits."""
 
 from pathlib import Path
 
@@ -6,42 +6,46 @@ import yaml
 
 from cst_d2.utils.errors import UserError
 
-MOST_PIXELS = 178_956_970  # as in Pillow
-MOST_LEVELS = 100  # of YAML and XML
-_MEGABYTES = {".json": 4000, ".xml": 16, ".yaml": 4, ".yml": 4}
-_OTHER_MEGABYTES = 256  # lists of images, YOLO labels
-_MOST_UNFOLDED = 8_000_000  # letters of YAML, with its aliases written out
+MOST_PIXELS = 178_956_970  # of an image, as in Pillow
+MOST_LEVELS = 100  # of nesting, in YAML and XML
+_MEGABYTES_BY_SUFFIX = {".json": 4000, ".xml": 16, ".yaml": 4, ".yml": 4}
+_OTHER_MEGABYTES = 256  # for lists of images, tables and YOLO labels
+_MOST_LETTERS = 8_000_000  # of YAML, with its aliases written out
 
 
 def read_limited(file: Path, megabytes: int | None = None) -> bytes:
-    most = megabytes or _MEGABYTES.get(file.suffix.lower(), _OTHER_MEGABYTES)
-    if (size := file.stat().st_size / 1e6) > most:
-        raise UserError(f"{file} has {size:,.0f} MB, and the limit for such a file is {most:,} MB.")
+    """Return a file's content, or raise a UserError if it is larger than `megabytes` or than its suffix allows."""
+    limit = megabytes or _MEGABYTES_BY_SUFFIX.get(file.suffix.lower(), _OTHER_MEGABYTES)
+    size = file.stat().st_size / 1e6
+    if size > limit:
+        raise UserError(f"{file} has {size:,.0f} MB, and the limit for such a file is {limit:,} MB.")
     return file.read_bytes()
 
 
 def read_yaml_text(file: Path) -> bytes:
-    """The content, if it is not nested too deeply and its aliases do not multiply it."""
+    """Return a YAML file's content, or raise a UserError if it is nested too deeply or its aliases multiply it."""
     content = read_limited(file)
-    anchored: dict[str | None, int] = {}
-    around: list[tuple[str | None, int]] = []  # each open list or mapping's anchor, and the length before it
-    length = 0
+    letters = 0  # so far, if the aliases were written out
+    letters_of_anchor: dict[str | None, int] = {}
+    open_collections: list[tuple[str | None, int]] = []  # each list's or mapping's anchor, and the letters before it
     for event in yaml.parse(content, yaml.BaseLoader):
-        if isinstance(event, yaml.AliasEvent):
-            length += anchored.get(event.anchor, _MOST_UNFOLDED)  # or else it lies inside what it repeats
-        elif isinstance(event, yaml.ScalarEvent):
-            anchored[event.anchor] = 1 + len(event.value)
-            length += 1 + len(event.value)
-        elif isinstance(event, yaml.CollectionStartEvent):
-            around.append((event.anchor, length))
-            length += 1
-        elif isinstance(event, yaml.CollectionEndEvent):
-            anchor, before = around.pop()
-            anchored[anchor] = length - before
-        if len(around) > MOST_LEVELS:
+        match event:
+            case yaml.AliasEvent():
+                # An anchor that is not complete yet would contain its own alias, without end.
+                letters += letters_of_anchor.get(event.anchor, _MOST_LETTERS)
+            case yaml.ScalarEvent():
+                letters_of_anchor[event.anchor] = 1 + len(event.value)
+                letters += 1 + len(event.value)
+            case yaml.CollectionStartEvent():
+                open_collections.append((event.anchor, letters))
+                letters += 1
+            case yaml.CollectionEndEvent():
+                anchor, letters_before = open_collections.pop()
+                letters_of_anchor[anchor] = letters - letters_before
+        if len(open_collections) > MOST_LEVELS:
             raise UserError(f"{file} is nested more than {MOST_LEVELS} levels deep.")
-        if length > _MOST_UNFOLDED:
+        if letters > _MOST_LETTERS:
             raise UserError(
-                f"{file} has an alias that is undefined, or that makes it over {_MOST_UNFOLDED:,} letters long."
+                f"{file} has an alias that is undefined, or that makes it over {_MOST_LETTERS:,} letters long."
             )
     return content
