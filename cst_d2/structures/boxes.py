@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 _MOST_PAIRS = 20_000_000  # of a detection and a label that overlap
-_PAIRS_AT_ONCE = 50_000
+_AT_ONCE = 50_000  # pairs that are compared
 
 
 def areas(boxes: np.ndarray) -> np.ndarray:
@@ -51,7 +51,7 @@ def overlapping_pairs(
         For each of the P pairs, its (P,) position in `first`, its (P,) position in `second`, and its (P,) IoU.
     """
     order, starts, counts = _candidates(first, second, *groups)
-    chunk_of_box = counts.cumsum() // _PAIRS_AT_ONCE
+    chunk_of_box = counts.cumsum() // _AT_ONCE
     chunks = np.split(np.arange(len(first)), 1 + np.flatnonzero(np.diff(chunk_of_box)))
     pairs, total = [], 0
     for chunk in chunks:
