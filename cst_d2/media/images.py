@@ -314,10 +314,4 @@ def resize(image: np.ndarray, height: int, width: int, *, exact: bool = True) ->
         return image
     if not exact and height >= image.shape[0] and width >= image.shape[1]:
         return cv2.resize(image, (width, height), interpolation=cv2.INTER_LINEAR)
-    # The width comes first, as in an exported ONNX graph. Pillow would choose the order by the sizes.
-    picture = Image.fromarray(image)
-    if width != picture.width:
-        picture = picture.resize((width, picture.height), Image.Resampling.BILINEAR)
-    if height != picture.height:
-        picture = picture.resize((width, height), Image.Resampling.BILINEAR)
-    return np.asarray(picture)
+    return np.asarray(Image.fromarray(image).resize((width, height), Image.Resampling.BILINEAR))
