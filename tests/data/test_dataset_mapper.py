@@ -43,7 +43,8 @@ def test_an_unlabelled_image_needs_only_its_file_name():
 
 @pytest.mark.parametrize("grouping", [False, True])
 def test_it_works_in_detectron2s_loader(grouping):
-    cfg = tiny_config(f"SOLVER.IMS_PER_BATCH 3 DATALOADER.ASPECT_RATIO_GROUPING {grouping}")
+    cfg = tiny_config(f"DATALOADER.ASPECT_RATIO_GROUPING {grouping}")
+    cfg.SOLVER.IMS_PER_BATCH = 3
     pairs = next(iter(build_detection_train_loader(cfg, mapper=WeakStrongMapper(cfg))))
     assert [weak["file_name"] == strong["file_name"] for weak, strong in pairs] == [True] * 3
     views = next(iter(build_detection_train_loader(cfg, mapper=WeakStrongMapper(cfg), collate_fn=both_views)))

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from cst_d2.modeling.kernels.folding import folding
 
+BODY_PREFIX = "backbone.bottom_up."
 LAST = "last"  # the entry of the maps that the next layer reads
 
 
