@@ -190,6 +190,3 @@ def _spans_overlap(start: float, end: float, other_start: float, other_end: floa
     shared = min(end, other_end) - max(start, other_start)
     covered = max(end, other_end) - min(start, other_start)
     return shared > covered / 4
-
-
-from cst_d2.datasets.stated_sizes import as_stated  # noqa: E402, F401  (until pseudo_masks imports it from there)

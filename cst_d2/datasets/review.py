@@ -5,15 +5,11 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
-
-import numpy as np
 
 from cst_d2.datasets.labels import Labels, Record
 from cst_d2.datasets.parsers import looks_like
-from cst_d2.datasets.seal import CVAT, FINE, has_seal, seal
+from cst_d2.datasets.seal import CVAT, FINE, has_seal
 from cst_d2.structures.dataset import Annotation, Dataset, LabelState, Sample
-from cst_d2.structures.detections import Detections
 from cst_d2.utils.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -111,12 +107,3 @@ def _is_cvat_export(labels: Labels) -> bool:
     is_voc_export = looks_like(labels.path / "labelmap.txt", rb"label:color_rgb")
     is_coco_or_xml_export = looks_like(label_file, rb'"occluded"\s*:|<annotations[\s>]')
     return is_yolo_export or is_voc_export or is_coco_or_xml_export
-
-
-def sealed(boxes: np.ndarray, names: Sequence[str]) -> np.ndarray:
-    """To be deleted."""
-    return seal(Detections(boxes, np.ones(len(boxes)), np.arange(len(boxes))), names, (10**9, 10**9), CVAT).boxes
-
-
-def mark_model_labelled(out: Path, file: Path) -> None:
-    """To be deleted."""

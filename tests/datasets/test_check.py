@@ -6,9 +6,10 @@ import pytest
 from helpers import SHARED, needs_shared, sample
 from PIL import Image
 
-from cst_d2.datasets.check import check_data, format_summary, summarize
+from cst_d2.datasets.check import check_data
 from cst_d2.datasets.classes import align_classes
 from cst_d2.datasets.reading import read_labels
+from cst_d2.datasets.summary import format_summary, summarize
 from cst_d2.splitting.identity import shared_images
 from cst_d2.structures.dataset import Dataset, Problem
 

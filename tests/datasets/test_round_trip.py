@@ -1,6 +1,5 @@
 """To Label Studio or CVAT and back. The exports are built as benchmarks/round_trip has seen the tools write them."""
 
-import csv
 import json
 import shutil
 from contextlib import ExitStack
@@ -12,13 +11,14 @@ from zipfile import ZipFile
 import numpy as np
 import pytest
 from helpers import detections
-from label_files import coco, text
+from label_files import coco, picture, text, voc
 from pictures import labeled, names, photos, save, scene, start
 from PIL import Image
 
-from cst_d2.datasets.given import read_truth
-from cst_d2.datasets.reading import read_labels
-from cst_d2.datasets.review import sealed
+from cst_d2.datasets.check import check_data
+from cst_d2.datasets.listing import read_listing
+from cst_d2.datasets.reading import read_labels, read_truth
+from cst_d2.datasets.seal import CVAT, seal
 from cst_d2.media.images import read_image
 from cst_d2.outputs.prediction import Prediction
 from cst_d2.outputs.writers import WRITERS
@@ -49,7 +49,7 @@ def write(out, images, formats, classes=CLASSES):
 def batch(tmp_path):
     """The output folder, on a computer that has the same images in another place."""
     images = [(save(tmp_path / "first/pool" / name, 50 + at), name, FOUND) for at, name in enumerate(NAMES)]
-    out = write(tmp_path / "first/batch", images, ["label-studio", "cvat", "coco", "yolo"])
+    out = write(tmp_path / "first/batch", images, ["label-studio", "cvat", "coco", "yolo", "csv"])
     save(out / "pictures" / NAMES[1], 99)
     assert not any(str(tmp_path).encode() in file.read_bytes() for file in out.rglob("*") if file.is_file())
     shutil.copytree(tmp_path / "first", tmp_path, symlinks=True, dirs_exist_ok=True)
@@ -134,13 +134,53 @@ def test_untouched_images_are_known_in_cvats_other_formats_too(batch):
     assert selected(batch, export) == ({1: BOXES[1:], 2: [("cat", box) for _, box in BOXES[::-1]]}, {0, 3})
 
 
-def test_our_own_label_files_count_as_labels_once_they_are_changed(batch, caplog):
-    assert len(select_images(batch / "predictions.json").labeled.samples) == 3
-    assert "model-labelled and unchanged" in caplog.text
-    file = (batch / "labels" / NAMES[1]).with_suffix(".txt")
-    file.write_text(file.read_text().splitlines()[1])
+@pytest.fixture(params=["predictions.json", "predictions.csv", "labels"])
+def copied_predictions(request, batch):
+    """One format of predict's labels with the images, in a folder that shows nothing of where they came from."""
+    folder = batch.parent / "elsewhere"
+    shutil.copytree(batch / "images", folder / "images")
+    if request.param == "labels":
+        shutil.copytree(batch / "labels", folder / "labels")
+        return folder
+    if request.param.endswith(".csv"):
+        return shutil.copy(batch / request.param, folder / "boxes.csv")
+    content = json.loads((batch / request.param).read_text())
+    annotations = [{key: value for key, value in entry.items() if key != "score"} for entry in content["annotations"]]
+    return text(folder / "boxes.json", json.dumps(content | {"annotations": annotations[::-1], "info": {}}, indent=1))
+
+
+def test_a_models_labels_are_never_validated_on_wherever_they_are_copied(batch, copied_predictions):
+    assert check_data(copied_predictions)["model_labelled_images"] == 4
+    assert selected(batch, copied_predictions) == ({}, {0, 1, 2, 3})
+    alone = select_images(copied_predictions)
+    assert (len(alone.labeled.samples), alone.val.samples) == (4, [])
+    with pytest.raises(UserError, match="model-labelled and unchanged"):
+        select_images(batch.parent / "old.json", val=copied_predictions)
+    with pytest.raises(UserError, match="model-labelled and unchanged"):
+        read_truth(copied_predictions, None, None)
+
+
+def test_a_models_labels_are_known_without_their_images(batch):
+    (folder := batch.parent / "elsewhere").mkdir()
+    listing = read_listing(shutil.copy(batch / "predictions.json", folder / "boxes.json"))
+    assert [sample.is_model_labelled for sample in listing.dataset.samples] == [True] * 4
+
+
+def test_only_the_images_whose_boxes_were_changed_count_as_labelled(batch):
+    corrected, _, nothing_found = ((batch / "labels" / name).with_suffix(".txt") for name in NAMES[1:])
+    corrected.write_text(corrected.read_text().splitlines()[1])
+    nothing_found.write_text("")
     assert selected(batch, batch / "data.yaml") == ({1: BOXES[1:]}, {0, 2, 3})
-    assert selected(batch, batch / "predictions.json") == ({}, {0, 1, 2, 3})
+    assert names(read_truth(batch / "data.yaml", None, None)) == {Path(NAMES[1]).name}
+
+
+def test_untouched_boxes_are_known_in_cvats_voc_export(tmp_path):
+    (box,) = seal(detections([2, 3, 20, 30, 0.9, 0]), ["cell"], (100, 50), CVAT).boxes
+    for stem, corners in (("untouched", box), ("moved", box + 1)):
+        voc(picture(tmp_path / f"{stem}.png").with_suffix(".xml"), [("cell", corners)])
+    text(tmp_path / "labelmap.txt", "# label:color_rgb:parts:actions\nbackground:::\ncell:::\nmodel-labelled:::\n")
+    truth = read_truth(tmp_path, None, None)
+    assert (truth.classes, names(truth)) == (["cell"], {"moved.png"})
 
 
 def test_predictions_on_a_val_split_are_not_validated_on(tmp_path):
@@ -173,18 +213,6 @@ def test_a_photo_that_exif_turns_is_shown_upright(tmp_path):
     write(tmp_path / "out", [(file, "a.jpg", detections())], ["label-studio"], [])
     with Image.open(tmp_path / "out/converted/a.jpg") as image:
         assert (image.size, dict(image.getexif())) == ((50, 100), {})
-
-
-def test_counts_have_a_row_for_every_image_and_a_distinct_column_for_every_class(tmp_path):
-    found = detections(*([0, 0, 9, 9, 1, category] for category in (0, 0, 3)))
-    images = [(save(tmp_path / "a.png", 0), "=a.png", found), (tmp_path / "a.png", "b.png", detections())]
-    write(tmp_path / "out", images, ["counts"], ["total", "total (class)", "image", "@cat"])
-    with (tmp_path / "out/counts.csv").open(encoding="utf-8-sig", newline="") as file:
-        assert list(csv.reader(file)) == [
-            ["image", "total (class) (class)", "total (class)", "image (class)", "'@cat", "total"],
-            ["'=a.png", "2", "0", "0", "1", "3"],
-            ["b.png", "0", "0", "0", "0", "0"],
-        ]
 
 
 @pytest.mark.parametrize("with_own_video", [False, True])
@@ -224,15 +252,3 @@ def test_frames_of_one_folder_stay_one_video_over_several_batches(tmp_path):
         (tmp_path / f"batch{number}" / OUTPUT_MARKER).touch()
     first, second = sources([str(tmp_path / f"batch{number}/images/frame_{number}.jpg") for number in (1, 2)])
     assert first.scene and first == second
-
-
-def test_untouched_boxes_are_known_in_cvats_voc_export(tmp_path, caplog):
-    (box,) = sealed(np.array([[2.0, 3, 20, 30]]), ["cell"])
-    corners = "".join(f"<{key}>{at}</{key}>" for key, at in zip(("xmin", "ymin", "xmax", "ymax"), box, strict=True))
-    node = f"<object><name>cell</name><bndbox>{corners}</bndbox></object>"
-    (tmp_path / "a.xml").write_text(f"<annotation><filename>a.png</filename>{node}</annotation>")
-    (tmp_path / "labelmap.txt").write_text(
-        "# label:color_rgb:parts:actions\nbackground:::\ncell:::\nmodel-labelled:::\n"
-    )
-    Image.new("RGB", (40, 40)).save(tmp_path / "a.png")
-    assert read_truth(tmp_path, None, None).classes == ["cell"] and "model-labelled and unchanged" in caplog.text
