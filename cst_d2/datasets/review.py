@@ -95,7 +95,7 @@ def _has_model_boxes(record: Record, sample: Sample, classes: list[str], through
     if record.relative:
         width, height = sample.width, sample.height
         boxes = [(x1 * width, y1 * height, x2 * width, y2 * height) for x1, y1, x2, y2 in boxes]
-    return has_seal(boxes, names, CVAT if through_cvat else FINE)
+    return has_seal(boxes, names, FINE) or (through_cvat and has_seal(boxes, names, CVAT))
 
 
 def _is_cvat_export(labels: Labels) -> bool:

@@ -122,7 +122,8 @@ def _note_list(labels: Labels, file: Path, has_splits: bool) -> None:
     suffix = file.suffix.lower()
     is_named_as_split = split_name(file.stem) or "split" in file.stem.lower()
     if is_named_as_split and not has_splits and suffix in (".txt", ".csv", ".json"):
-        labels.note(file, "may state splits, but is not read. Give each split as a list of images, such as test.txt")
+        advice = "Give each split as a list of images, such as test.txt, or as a table with a header"
+        labels.note(file, f"may state splits, but is not read. {advice}")
     elif suffix in LIST_SUFFIXES and is_class_list(file):
         with labels.skipping(file):
             names = set(listed_names(file)) - {"__ignore__", "_background_"}  # which LabelMe reserves
