@@ -4,23 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from cst_d2.datasets.parsers import (  # noqa: F401
-    MALFORMED,
-    class_name,
-    describe_fault,
-    each_object,
-    fault_message,
-    flag,
-    id_text,
-    looks_like,
-    parse_lazily,
-    parsing,
-    read_json,
-    read_lazily,
-    read_lines,
-    read_xml,
-    stated_size,
-)
+from cst_d2.datasets.parsers import MALFORMED, class_name, describe_fault, fault_message
 from cst_d2.datasets.split_names import in_order
 from cst_d2.structures.dataset import Annotation, Problem
 from cst_d2.utils.errors import UserError

@@ -1,5 +1,6 @@
 """Parses JSON, XML and text files within the input limits, and turns their faults into messages that name the file."""
 
+import csv
 import io
 import json
 import math
@@ -27,6 +28,7 @@ MALFORMED = (
     RecursionError,
     MemoryError,
     OSError,
+    csv.Error,
     ElementTree.ParseError,
     YAMLError,
 )

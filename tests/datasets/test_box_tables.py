@@ -90,6 +90,7 @@ def test_an_unnamed_layout_is_told_by_the_images_and_said(read, columns, layout,
     [
         ('image,label,bbox\na.jpg,cat,"[10, 20, 40, 30]"', "ambiguous: bbox could be two corners.*bbox_xyxy"),
         ("image,label,x,y,width,height\na.jpg,cat,30,20,10,10", "ambiguous: x, y, width, height .*xmin and ymin"),
+        (f'{HEADER},note\na.jpg,cat,10,20,40,30,"big\nb.jpg,cat,10,20,40,30,', "cannot be read: unexpected end"),
         ("image,label\na.jpg,cat", "lacks a column for the box"),
         ("a.jpg,10,20,40,30,cat", "lacks a column for the image"),
         (f"{HEADER},class\na.jpg,cat,10,20,40,30,dog", "several columns called class"),

@@ -4,7 +4,7 @@ import csv
 import io
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -84,8 +84,8 @@ class Table:
             splits = _named_splits(values, key in _SPLIT_COLUMNS) or _flagged_splits(values, key)
             if splits:
                 return splits
-        column = self.header.column(["split"])
-        stated = sorted(set(self.values(column)) - {""}) if column is not None else []
+        split_column = self.header.column(["split"])
+        stated = [] if split_column is None else sorted(set(self.values(split_column)) - {""})
         if len(stated) > 1:
             raise UserError(
                 f"{self.file} has a split column with the values {', '.join(stated[:5])}, which do not say which "
@@ -131,7 +131,7 @@ def read_header(file: Path) -> Header | None:
     candidates = []
     for number, line in enumerate(lines, start=1):
         for delimiter in _DELIMITERS:
-            names = [name.strip() for name in next(_cells([line], delimiter))]
+            names = [name.strip() for name in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
             keys = [_column_key(name) for name in names]
             if not set(keys).isdisjoint(_IMAGE_COLUMNS):
                 candidates.append(Header(names, keys, delimiter, number))
@@ -141,15 +141,16 @@ def read_header(file: Path) -> Header | None:
 
 def read_table(file: Path, header: Header) -> Table:
     """Read the rows below a table's header, less blank rows and repeats of the header."""
-    lines = read_text(file).split("\n")[header.line :]
-    reader = _cells((f"{line}\n" for line in lines), header.delimiter)
+    lines = io.StringIO(read_text(file)).readlines()[header.line :]
+    # Unless it is strict, a stray quotation mark would make one cell of all the rows after it.
+    reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=True, strict=True)
     rows = []
     with parsing(file):
         for raw_cells in reader:
             cells = [_FORMULA_GUARD.sub("", cell.strip()) for cell in raw_cells]
             cells += [""] * (len(header.names) - len(cells))
             if any(cells) and cells != header.names:
-                rows.append(Row(header.line + reader.line_num, cells))  # type: ignore[attr-defined]
+                rows.append(Row(header.line + reader.line_num, cells))
     return Table(file, header, rows)
 
 
@@ -166,10 +167,6 @@ def as_number(text: str, decimal_mark: str) -> float:
     except ValueError:
         pass
     raise ValueError(f'"{text}" is not a number')
-
-
-def _cells(lines: Iterable[str], delimiter: str) -> Iterator[list[str]]:
-    return csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
 
 
 def _column_key(name: str) -> str:
