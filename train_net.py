@@ -12,7 +12,7 @@ from cst_d2.engine.launch import argument_parser, launch_main
 
 
 def setup(args: Namespace) -> CfgNode:
-    """Runs once in every process. Add your own keys and register your data sets before `merge_config`."""
+    """Returns the config. Add your own keys and register your data sets before `merge_config`."""
     cfg = get_cfg()
     add_cst_config(cfg)
     merge_config(cfg, args.config_file, args.opts)
@@ -21,6 +21,7 @@ def setup(args: Namespace) -> CfgNode:
 
 
 def main(args: Namespace) -> None:
+    """Runs once in every process. Register your own hooks with the trainer before `train`."""
     cfg = setup(args)
     if args.eval_only:
         evaluate_weights(cfg, CycleTrainer.build_evaluator)

@@ -18,6 +18,7 @@ from cst_d2.config.files import load_config
 from cst_d2.data.loader import Batch
 from cst_d2.data.splits import TrainingData
 from cst_d2.structures.dataset import Sample
+from cst_d2.utils.hardware import keep_freed_memory
 from cst_d2.utils.resources import CONFIGS
 
 TRUE_BOXES, PSEUDO_BOXES, CLASSES = 7, 5, 80  # 7 is COCO's mean
@@ -117,21 +118,20 @@ def _use_stock_kernels() -> None:
         "modeling.build.speed_up_convolutions": lambda model: model.to(memory_format=torch.channels_last),
         "modeling.roi_heads.roi_heads.pool": lambda pooler, maps, boxes: pooler(maps, list(map(Boxes, boxes))),
         "modeling.proposal_generator.rpn.runs_on_patches": lambda head: False,
-        "engine.trainer.keep_freed_memory": lambda: None,
     }.items():
         mock.patch(f"cst_d2.{name}", stock).start()
 
 
 def product_trainer(workload: Workload, *, pairs: int) -> Any:
-    """A `CycleTrainer` whose networks behave like trained ones."""
-    from cst_d2.engine.trainer import CycleTrainer  # here, so that its imports do not count in the plain step's memory
+    """Returns a `Trainer` whose networks behave like trained ones."""
+    from cst_d2.engine.trainer import Trainer  # here, so that its imports do not count in the plain step's memory
 
     if workload.stock_kernels:
         _use_stock_kernels()
+    else:
+        keep_freed_memory()  # as the commands do
     samples = [Sample("never read", workload.width, workload.height)]
-    trainer = CycleTrainer(
-        workload.settings(pairs=pairs), TrainingData(list(map(str, range(CLASSES))), samples, samples)
-    )
+    trainer = Trainer(workload.settings(pairs=pairs), TrainingData(list(map(str, range(CLASSES))), samples, samples))
     for student, teacher in zip(trainer.model.students, trainer.model.teachers, strict=True):
         # One backbone for all, as with pretrained weights.
         student.backbone.bottom_up.load_state_dict(trainer.model.students[0].backbone.bottom_up.state_dict())

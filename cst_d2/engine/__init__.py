@@ -1,1 +1,1 @@
-"""The training loop and what surrounds it."""
+"""The training loop and what surrounds it: hooks, writers, processes and signals. Start at trainer.py."""

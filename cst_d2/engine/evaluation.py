@@ -2,11 +2,14 @@
 
 import copy
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from detectron2.engine import HookBase
 from detectron2.utils import comm
-from torch import nn
+from torch import Tensor, nn
 
+from cst_d2.config.schedule import burn_in_steps
 from cst_d2.data.samples import spread
 from cst_d2.evaluation.diagnostics import Audit, audit
 from cst_d2.evaluation.evaluate import Evaluation, evaluate_each
@@ -18,86 +21,127 @@ from cst_d2.runs.folder import SUPERVISED
 from cst_d2.runs.weight_files import read_file
 
 logger = logging.getLogger(__name__)
-_AUDITED = 100  # validation images on which the pseudo-labels are checked
+_AUDITED_IMAGES = 100  # of the validation set, on which the pseudo-labels are checked
 
 
 class EvaluationHook(HookBase):
-    """Every TEST.EVAL_PERIOD steps and after the last. The first of DATASETS.TEST chooses the best checkpoint."""
+    """Evaluates every TEST.EVAL_PERIOD steps and after the last. The first test set chooses the best checkpoint.
+
+    The teachers and the control each keep their own best step. results.json describes the last evaluation, or with
+    TEST.RESULT best, the best checkpoint. All processes detect, and only the first gets the scores.
+    """
 
     def before_train(self) -> None:
+        """In a resumed run, makes up for scores that are missing, or that were made with other settings."""
         trainer = self.trainer
-        self._settings = scoring_settings(trainer.cfg)
         best = trainer.run_checkpointer.best.get("teachers")
-        lost = trainer.cfg.TEST.RESULT == "best" and not trainer.folder.results.exists()
-        stale = best is not None and trainer.test_sets and (best.settings != self._settings or lost)
-        if comm.all_gather(bool(stale))[0]:
+        if comm.all_gather(self._must_score_again(best))[0]:
             logger.info("Scoring the best checkpoint, of step %d, with the present settings.", best.step)
             with trainer.stop.immediate(trainer.step):
-                self._score_best()
+                self._score_best_checkpoint()
         self.after_step()  # a checkpoint comes before its evaluation, so a resumed run repeats that
 
     def after_step(self) -> None:
+        """Evaluates the present teachers if that is due."""
         trainer = self.trainer
         if not trainer.evaluation_due:
             return
         with trainer.stop.immediate(trainer.step):
-            mixed = self._record(evaluations) if (evaluations := self._evaluate()) else False
-            if trainer.model.controls and comm.all_gather(mixed)[0]:
-                self._score_best()
+            evaluations = self._evaluate()
+            best_mixes_steps = bool(evaluations) and self._record(evaluations)
+            if trainer.control.teachers and comm.all_gather(best_mixes_steps)[0]:
+                self._score_best_checkpoint()
 
-    def _record(self, evaluations: list[Evaluation]) -> bool:
-        """Returns whether the results are still to be written, since only the teachers or only the control improved."""
-        trainer, best_counts = self.trainer, self.trainer.cfg.TEST.RESULT == "best"
-        better = self._save_if_best(evaluations, trainer.step, trainer.step)
-        trainer.write_scalars(as_scalars(evaluations))
-        for each in evaluations:
-            shown = ", ".join(f"{network} {figures['AP']:.2f}" for network, figures in each.results.items())
-            where = f" on {each.dataset.name}" * (len(evaluations) > 1)
-            mark = " (best so far)" * ("teachers" in better and each is evaluations[0])
-            logger.info("Step %d, COCO-style AP%s: %s%s", trainer.step, where, shown, mark)
-        if checked := self._audit(evaluations[0], trainer.step):
-            trainer.write_scalars(checked.figures())
-        if better == trainer.run_checkpointer.best.keys() or not best_counts:
-            self._save_results(evaluations, checked, trainer.step)
+    @property
+    def _results_are_of_best(self) -> bool:
+        return self.trainer.cfg.TEST.RESULT == "best"
+
+    def _must_score_again(self, best: Best | None) -> bool:
+        trainer = self.trainer
+        if best is None or not trainer.test_sets:
             return False
-        return bool(better)
-
-    def _score_best(self) -> None:
-        """Score the best checkpoint with the present settings."""
-        trainer, model = self.trainer, self.trainer.model
-        networks = nn.ModuleDict({"teachers": model.teachers, "controls": model.controls})
-        best, present = read_file(trainer.folder.best), copy.deepcopy(networks.state_dict())
-        networks.load_state_dict(best["model"])
-        model.stem.share()  # loading gave each network a frozen part of its own
-        try:
-            if evaluations := self._evaluate():
-                if trainer.cfg.TEST.RESULT == "best":
-                    self._save_results(evaluations, self._audit(evaluations[0], best["step"]), best["step"])
-                self._save_if_best(evaluations, best["step"], best.get("control", best)["step"])
-        finally:
-            networks.load_state_dict(present)
-            model.stem.share()
+        results_are_lost = self._results_are_of_best and not trainer.folder.results.exists()
+        return results_are_lost or best.settings != scoring_settings(trainer.cfg)
 
     def _evaluate(self) -> list[Evaluation]:
         trainer = self.trainer
         return evaluate_each(
-            trainer.cfg, trainer.model.teachers, trainer.test_sets, trainer.build_evaluator, trainer.model.controls
+            trainer.cfg, trainer.model.teachers, trainer.test_sets, trainer.build_evaluator, trainer.control.teachers
         )
 
-    def _save_if_best(self, evaluations: list[Evaluation], step: int, control_step: int) -> set[str]:
-        results = dict(evaluations[0].results)
+    def _record(self, evaluations: list[Evaluation]) -> bool:
+        """Logs the present step's scores, and updates the best checkpoint and results.json.
+
+        Returns:
+            Whether results.json is still to be written. That is so if only the teachers or only the control have
+            improved, since the best checkpoint then holds two steps that were never scored together.
+        """
+        trainer = self.trainer
+        improved = self._save_if_best(evaluations[0], trainer.step, trainer.step)
+        trainer.write_scalars(as_scalars(evaluations))
+        self._log(evaluations, is_best="teachers" in improved)
+        label_audit = self._audit(evaluations[0], trainer.step)
+        if label_audit:
+            trainer.write_scalars(label_audit.figures())
+
+        all_improved = improved == trainer.run_checkpointer.best.keys()
+        if all_improved or not self._results_are_of_best:
+            self._save_results(evaluations, label_audit, trainer.step)
+            return False
+        return bool(improved)
+
+    def _log(self, evaluations: list[Evaluation], *, is_best: bool) -> None:
+        for position, evaluation in enumerate(evaluations):
+            scores = ", ".join(f"{network} {figures['AP']:.2f}" for network, figures in evaluation.results.items())
+            where = f" on {evaluation.dataset.name}" if len(evaluations) > 1 else ""
+            remark = " (best so far)" if is_best and position == 0 else ""
+            logger.info("Step %d, COCO-style AP%s: %s%s", self.trainer.step, where, scores, remark)
+
+    def _score_best_checkpoint(self) -> None:
+        best = read_file(self.trainer.folder.best)
+        step = best["step"]
+        control_step = best["control"]["step"] if "control" in best else step
+        with self._teachers_replaced(best["model"]):
+            evaluations = self._evaluate()
+            if not evaluations:
+                return
+            if self._results_are_of_best:
+                self._save_results(evaluations, self._audit(evaluations[0], step), step)
+            self._save_if_best(evaluations[0], step, control_step)
+
+    @contextmanager
+    def _teachers_replaced(self, state: dict[str, Tensor]) -> Iterator[None]:
+        """Within this block the teachers, and those of the control, have the weights in `state`."""
+        networks = self.trainer.networks
+        teachers = nn.ModuleDict({"teachers": networks.teachers, "controls": networks.controls})
+        present_state = copy.deepcopy(teachers.state_dict())
+        teachers.load_state_dict(state)
+        networks.stem.share()  # loading gives each network a frozen part of its own
+        try:
+            yield
+        finally:
+            teachers.load_state_dict(present_state)
+            networks.stem.share()
+
+    def _save_if_best(self, evaluation: Evaluation, step: int, control_step: int) -> set[str]:
+        """Returns which of `teachers` and `controls` have reached their best AP, and so were saved."""
+        cfg = self.trainer.cfg
+        results = dict(evaluation.results)
         control = results.pop(SUPERVISED, None)
-        choosing = counterpart(results) if control else default_network(self.trainer.cfg, results)
-        scored = {"teachers": Best(results[choosing]["AP"], step, self._settings)}
-        scored |= {"controls": Best(control["AP"], control_step, self._settings)} if control else {}
+        network = counterpart(results) if control else default_network(cfg, results)
+        scored = {"teachers": Best(results[network]["AP"], step, scoring_settings(cfg))}
+        if control:
+            scored["controls"] = Best(control["AP"], control_step, scoring_settings(cfg))
         return self.trainer.run_checkpointer.save_if_best(scored)
 
     def _audit(self, evaluation: Evaluation, step: int) -> Audit | None:
+        """Compares the pseudo-labels of some validation images with their true labels, unless none are used yet."""
         trainer = self.trainer
-        samples = spread(evaluation.dataset.samples, _AUDITED)
-        return audit(trainer.cfg, trainer.model, samples) if step > trainer.model.burn_in else None
+        if step <= burn_in_steps(trainer.cfg):
+            return None
+        return audit(trainer.cfg, trainer.model, spread(evaluation.dataset.samples, _AUDITED_IMAGES))
 
-    def _save_results(self, evaluations: list[Evaluation], checked: Audit | None, step: int) -> None:
-        network = default_network(self.trainer.cfg, evaluations[0].results)
-        save_results(self.trainer.folder, evaluations, step, network)
-        self.trainer.save_evidence(evaluations[0], checked)
+    def _save_results(self, evaluations: list[Evaluation], label_audit: Audit | None, step: int) -> None:
+        trainer = self.trainer
+        save_results(trainer.folder, evaluations, step, default_network(trainer.cfg, evaluations[0].results))
+        trainer.after_results(evaluations[0], label_audit)

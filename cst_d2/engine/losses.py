@@ -5,51 +5,79 @@ from typing import Any
 
 import torch
 from detectron2.utils import comm
-from torch import distributed
+from torch import Tensor, distributed
 
-from cst_d2.semisup.cycle import Outcome
+from cst_d2.semisup.pseudo_labels import PseudoLabels
+from cst_d2.semisup.terms import LossTerm
 
 
 class LossMeter:
+    """Gathers the figures of training steps without waiting for a GPU. `classes` are the names of the classes."""
+
     def __init__(self, classes: list[str]) -> None:
         self._classes = classes
-        self.steps = 0  # that the sums are of; the trainer counts them
-        self._losses: dict[str, Any] = defaultdict(float)
-        self._pseudo: Any = 0.0  # images labelled, sum of consistencies, then boxes of each class
+        self._reset()
 
-    def add(self, outcome: Outcome) -> None:
-        for name, loss in outcome.losses.items():
-            self._losses[name] += loss
-        if images := [image for labels in outcome.pseudo_labels for image in labels]:
-            sure = (~torch.cat([image.gt_ignore for image in images])).float()
-            weights = torch.cat([image.gt_weights for image in images]) * sure
-            classes = torch.cat([image.gt_classes for image in images])
-            counts = weights.new_zeros(len(self._classes)).index_add_(0, classes, sure)
-            self._pseudo += torch.cat([weights.new_full((1,), len(images)), weights.sum()[None], counts])
+    def _reset(self) -> None:
+        self._steps = 0
+        self._losses: dict[str, Any] = defaultdict(float)
+        self._label_sums: Tensor | None = None  # the images, the consistencies, and then the boxes of each class
+
+    def add(self, term: LossTerm) -> None:
+        """Adds a term's losses, without α, under names such as `student1/labeled/loss_cls`."""
+        for name, loss in term.losses.items():
+            self._losses[f"{term.name}/{name}"] += loss.detach() * term.share
+
+    def add_pseudo_labels(self, pseudo_labels: PseudoLabels) -> None:
+        """Counts the pseudo-labels of a micro-batch that are not ignored, over all teachers."""
+        images = [labels for of_teacher in pseudo_labels for labels in of_teacher]
+        is_sure = (~torch.cat([labels.gt_ignore for labels in images])).float()
+        consistencies = torch.cat([labels.gt_weights for labels in images]) * is_sure
+        classes = torch.cat([labels.gt_classes for labels in images])
+        boxes_by_class = consistencies.new_zeros(len(self._classes)).index_add_(0, classes, is_sure)
+        sums = torch.cat([consistencies.new_full((1,), len(images)), consistencies.sum()[None], boxes_by_class])
+        self._label_sums = sums if self._label_sums is None else self._label_sums + sums
+
+    def finish_step(self) -> None:
+        """Counts one more step for the means."""
+        self._steps += 1
 
     def means(self) -> dict[str, float]:
-        """The means over the steps since the last call and over all processes, every one of which must call this."""
+        """Returns the means since the last call, over all processes, by their names in the log.
+
+        Every process must call this.
+        """
         names = list(self._losses)
         sums = torch.stack(list(self._losses.values()))
-        if isinstance(self._pseudo, torch.Tensor):
-            sums = torch.cat([sums, self._pseudo])
+        if self._label_sums is not None:
+            sums = torch.cat([sums, self._label_sums])  # so that one all-reduce and one wait serve both
         if comm.get_world_size() > 1:
             distributed.all_reduce(sums)
         values = sums.tolist()
-        self._losses.clear()
-        steps, self.steps, self._pseudo = self.steps, 0, 0.0
+        loss_sums, label_sums = values[: len(names)], values[len(names) :]
 
-        means = {name: total / steps for name, total in zip(names, values, strict=False)}
-        students = len({name.partition("/")[0] for name in names if name.startswith("student")})
-        for branch in ("labeled", "unlabeled", "control"):
-            if terms := [means[name] for name in names if name.split("/")[1] == branch]:
-                means[f"loss/{branch}"] = sum(terms) / students
-        if len(values) > len(names):
-            images, consistency, *counts = values[len(names) :]
-            means["pseudo/per_image"] = sum(counts) / images
-            means |= {
-                f"pseudo_per_image/{name}": count / images for name, count in zip(self._classes, counts, strict=True)
-            }
-            if sum(counts):
-                means["pseudo/consistency"] = consistency / sum(counts)
+        losses = {name: total / self._steps for name, total in zip(names, loss_sums, strict=True)}
+        self._reset()
+        return losses | _branch_totals(losses) | self._label_means(label_sums)
+
+    def _label_means(self, sums: list[float]) -> dict[str, float]:
+        if not sums:
+            return {}
+        images, consistency, *boxes_by_class = sums
+        boxes = sum(boxes_by_class)
+        means = {"pseudo/per_image": boxes / images}
+        for name, count in zip(self._classes, boxes_by_class, strict=True):
+            means[f"pseudo_per_image/{name}"] = count / images
+        if boxes:
+            means["pseudo/consistency"] = consistency / boxes
         return means
+
+
+def _branch_totals(losses: dict[str, float]) -> dict[str, float]:
+    """Returns the mean student's whole loss in each branch, as `loss/labeled`, `loss/unlabeled` and `loss/control`."""
+    student_count = len({name.partition("/")[0] for name in losses if name.startswith("student")})
+    totals: dict[str, float] = defaultdict(float)
+    for name, loss in losses.items():
+        branch = name.split("/")[1]
+        totals[f"loss/{branch}"] += loss / student_count
+    return dict(totals)

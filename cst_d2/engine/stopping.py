@@ -1,4 +1,4 @@
-"""SIGTERM and Ctrl-C: a step is finished and saved first."""
+"""Handles SIGTERM and Ctrl-C, so that a step is finished and saved before the run ends."""
 
 import os
 import signal
@@ -12,75 +12,93 @@ import torch
 from detectron2.utils import comm
 from torch import distributed
 
+from cst_d2.engine.timeouts import PATIENCE
 from cst_d2.utils.errors import Stopped
-
-PATIENCE = timedelta(hours=1)  # the others wait this long while the first process scores an evaluation
 
 
 @contextmanager
 def on_stop_signals(handle: Callable[[int], None]) -> Iterator[None]:
-    numbers = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
-    before = {number: signal.signal(number, lambda number, _frame: handle(number)) for number in numbers}
+    """Within this block, SIGTERM and Ctrl-C call `handle` with their number. In other threads it does nothing."""
+    is_main_thread = threading.current_thread() is threading.main_thread()
+    earlier_handlers = {}
+    for number in (signal.SIGTERM, signal.SIGINT) if is_main_thread else ():
+        earlier_handlers[number] = signal.signal(number, lambda received, _frame: handle(received))
     try:
         yield
     finally:
-        for number, handler in before.items():
+        for number, handler in earlier_handlers.items():
             signal.signal(number, handler)
 
 
 class StopRequest:
-    """Holds back SIGTERM and Ctrl-C until a step is saved. Every process has one, and makes the same calls."""
+    """Holds back SIGTERM and Ctrl-C until a step is saved. Every process has one, and makes the same calls.
 
-    def __init__(self) -> None:
-        self._signal = 0
-        self._saved: int | None = None
+    Args:
+        timeout: How long a process waits for the others in `agreed`.
+    """
+
+    def __init__(self, timeout: timedelta = PATIENCE) -> None:
+        self._signal = 0  # the number of the signal that has come
+        self._saved_step: int | None = None  # set while a signal may stop the run at once
         # Over gloo, so that asking does not wait for a GPU.
-        self._group = distributed.new_group(backend="gloo", timeout=PATIENCE) if comm.get_world_size() > 1 else None
-
-    def _receive(self, number: int) -> None:
-        again = number == self._signal == signal.SIGINT
-        self._signal = number if number == signal.SIGINT else self._signal or number
-        if again or self._saved is not None:
-            raise Stopped(number, self._saved)
+        self._group = distributed.new_group(backend="gloo", timeout=timeout) if comm.get_world_size() > 1 else None
 
     @contextmanager
     def deferred(self) -> Iterator[None]:
-        """Within this block a signal is only noted, but a second Ctrl-C stops at once."""
+        """Within this block a signal is only noted, but a second Ctrl-C raises `Stopped` at once."""
         with on_stop_signals(self._receive):
             yield
         if self._signal:  # it came after the last step
             raise Stopped(self._signal)
 
     def agreed(self) -> int:
-        """The signal that any process has received, or 0. It waits for all of them."""
+        """Waits for all processes, and returns the number of a signal that any has received, or 0."""
         number = torch.tensor(self._signal)
         if self._group:
             distributed.all_reduce(number, distributed.ReduceOp.MAX, self._group)
         return int(number)
 
     @contextmanager
-    def immediate(self, saved: int) -> Iterator[None]:
-        """Within this block a signal stops at once. For long work after the checkpoint of step `saved`."""
-        if number := self.agreed():  # and by now the checkpoint is whole
-            raise Stopped(number, saved)
-        report = sys.unraisablehook
-
-        def send_again(swallowed: sys.UnraisableHookArgs) -> None:
-            """Python drops what is raised in a finaliser, or in a hook around a fork."""
-            if isinstance(stop := swallowed.exc_value, Stopped):
-                threading.Timer(0.05, os.kill, (os.getpid(), stop.number)).start()
-            else:
-                report(swallowed)
-
+    def immediate(self, saved_step: int) -> Iterator[None]:
+        """Within this block a signal raises `Stopped` at once. It is for long work after `saved_step` is saved."""
+        agreed_signal = self.agreed()  # by now the checkpoint is whole
+        if agreed_signal:
+            raise Stopped(agreed_signal, saved_step)
         try:
-            self._saved, sys.unraisablehook = saved, send_again
-            if self._signal:
-                raise Stopped(self._signal, saved)
-            yield
-            self.agreed()
+            with _resending_swallowed_stops():
+                self._saved_step = saved_step
+                if self._signal:
+                    raise Stopped(self._signal, saved_step)
+                yield
+                self.agreed()
         except Exception:
             if self._signal:  # the signal has also ended a loader worker or another process
-                raise Stopped(self._signal, saved) from None
+                raise Stopped(self._signal, saved_step) from None
             raise
         finally:
-            self._saved, sys.unraisablehook = None, report
+            self._saved_step = None
+
+    def _receive(self, number: int) -> None:
+        is_second_ctrl_c = number == self._signal == signal.SIGINT
+        if number == signal.SIGINT or not self._signal:
+            self._signal = number
+        if is_second_ctrl_c or self._saved_step is not None:
+            raise Stopped(number, self._saved_step)
+
+
+@contextmanager
+def _resending_swallowed_stops() -> Iterator[None]:
+    """Sends a signal again if Python drops its `Stopped`, as it does in a finaliser or a hook around a fork."""
+    earlier_hook = sys.unraisablehook
+
+    def resend(swallowed: sys.UnraisableHookArgs) -> None:
+        if isinstance(swallowed.exc_value, Stopped):
+            threading.Timer(0.05, os.kill, (os.getpid(), swallowed.exc_value.number)).start()
+        else:
+            earlier_hook(swallowed)
+
+    sys.unraisablehook = resend
+    try:
+        yield
+    finally:
+        sys.unraisablehook = earlier_hook

@@ -1,1 +1,1 @@
-"""Optimisers, and the update of the students."""
+"""Optimisers, and the update of the students from the gradients of all micro-batches and processes."""

@@ -1,187 +1,184 @@
 """From the gradients of a step's micro-batches, on all processes, to new weights for the students."""
 
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from detectron2.config import CfgNode
-from detectron2.layers import FrozenBatchNorm2d
-from detectron2.solver import build_lr_scheduler, get_default_optimizer_params
+from detectron2.solver import build_lr_scheduler
 from detectron2.utils import comm
 from torch import Tensor, distributed, nn
 
-from cst_d2.modeling.precision import reduced_dtype
-from cst_d2.runs.weight_files import BACKBONE
-from cst_d2.solver.muon import Muon
+from cst_d2.solver.build import build_optimizer
+from cst_d2.solver.precision import Precision
 from cst_d2.utils.errors import UserError
 
-
-def _flat_gradient(student: nn.Module) -> Tensor:
-    """Make every gradient a view of one buffer. A layer that a micro-batch did not reach then has zeros, not None."""
-    parameters = [parameter for parameter in student.parameters() if parameter.requires_grad]
-    sizes = [parameter.numel() for parameter in parameters]
-    flat = parameters[0].new_zeros(sum(sizes))
-    for parameter, part in zip(parameters, flat.split(sizes), strict=True):
-        parameter.grad = part.as_strided(parameter.shape, parameter.stride())
-    return flat
-
-
-def _in_memory_order(parameter: Tensor) -> Tensor:
-    """A contiguous view of a weight and its gradient. The CPU's fused AdamW copies any other gradient at each step."""
-    if parameter.dim() != 4:
-        return parameter
-    view = parameter.detach().permute(0, 2, 3, 1)
-    view.grad = parameter.grad.permute(0, 2, 3, 1)  # type: ignore[union-attr]
-    return view
-
-
-def _permuted(state: dict[str, Any], *order: int) -> dict[str, Any]:
-    """An optimiser's state with the axes of its convolutions' moments in another order."""
-    moments = {
-        index: {name: each.permute(order) if getattr(each, "ndim", 0) == 4 else each for name, each in own.items()}
-        for index, own in state["state"].items()
-    }
-    return state | {"state": moments}
-
-
-def _hidden_weights(students: nn.Module) -> set[int]:
-    """The ids of the matrices and kernels, less those that give a detector's outputs."""
-    outputs = ("logits.", "class_probe.", "box_predictor.")
-    named = students.named_parameters()
-    return {id(each) for name, each in named if each.dim() > 1 and not any(part in name for part in outputs)}
-
-
-def build_optimizer(cfg: CfgNode, students: nn.Module) -> torch.optim.Optimizer:
-    """Fused SGD, fused AdamW or Muon, for students whose gradients `StudentOptimizer` has allocated."""
-    solver = cfg.SOLVER
-    pretrained = {id(parameter) for name, parameter in students.named_parameters() if BACKBONE in name}
-    decays = solver.WEIGHT_DECAY, solver.WEIGHT_DECAY_NORM
-    norms = {
-        id(p) for module in students.modules() if isinstance(module, FrozenBatchNorm2d) for p in module.parameters()
-    }
-    hidden = _hidden_weights(students) if solver.OPTIMIZER == "muon" else set()
-    # Detectron2 0.6 makes a group of each parameter, which defeats the fused kernel.
-    groups: dict[tuple[float, float, bool], list[Tensor]] = defaultdict(list)
-    for group in get_default_optimizer_params(
-        students, solver.BASE_LR, *decays, solver.BIAS_LR_FACTOR, solver.WEIGHT_DECAY_BIAS
-    ):
-        for parameter in group["params"]:
-            factor = solver.BACKBONE_LR_FACTOR if id(parameter) in pretrained else 1.0
-            decay = solver.WEIGHT_DECAY_NORM if id(parameter) in norms else group["weight_decay"]
-            groups[group["lr"] * factor, decay, id(parameter) in hidden].append(_in_memory_order(parameter))
-    merged = [{"params": members, "lr": lr, "weight_decay": decay} for (lr, decay, _), members in groups.items()]
-    if solver.OPTIMIZER == "muon":
-        marked = [group | {"muon": is_hidden} for group, (*_, is_hidden) in zip(merged, groups, strict=True)]
-        dtype = reduced_dtype(torch.device(cfg.MODEL.DEVICE)) if solver.AMP.ENABLED else None
-        return Muon(marked, solver.BASE_LR, solver.MOMENTUM, dtype if dtype is torch.bfloat16 else None)
-    if solver.OPTIMIZER == "adamw":
-        return torch.optim.AdamW(merged, solver.BASE_LR, fused=True)
-    optimizer = torch.optim.SGD(merged, solver.BASE_LR, solver.MOMENTUM, nesterov=solver.NESTEROV, fused=True)
-    for members in groups.values():
-        for parameter in members:  # the fused kernel would leave these uninitialised if the first step is skipped
-            optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
-    return optimizer
+_TO_MEMORY_ORDER, _TO_WEIGHT_ORDER = (0, 2, 3, 1), (0, 3, 1, 2)  # of the axes of a channels-last kernel
 
 
 class StudentOptimizer:
-    """Steps any number of networks. It makes one all-reduce for each, however many micro-batches an update has."""
+    """Accumulates the gradients of any number of networks, sums them over the processes, and applies them.
+
+    It takes the place of `DistributedDataParallel`, and makes one all-reduce for each network, however many backward
+    passes an update has. It also applies the schedule, the clipping and fp16's loss scale.
+
+    Args:
+        cfg: The run's config.
+        students: The networks to train.
+        build: Returns PyTorch's optimiser, once the gradients are allocated. By default it is `build_optimizer`'s.
+
+    Attributes:
+        skipped: A scalar on the device: the updates left out because their gradient was not finite.
+        skipped_in_a_row: The same, since the last update that was applied.
+    """
 
     def __init__(
-        self, cfg: CfgNode, students: Sequence[nn.Module], build: Callable[[], torch.optim.Optimizer] | None = None
+        self, cfg: CfgNode, students: Iterable[nn.Module], build: Callable[[], torch.optim.Optimizer] | None = None
     ) -> None:
-        self._gradients = [_flat_gradient(student) for student in students]
-        self._students = list(students)
-        self._sums = [(each, each.grad) for each in nn.ModuleList(students).parameters() if each.grad is not None]
-        self._all_reduces: dict[nn.Module, Any] = {}  # that this update has started
-        self._device = self._gradients[0].device
-        self.dtype = reduced_dtype(self._device) if cfg.SOLVER.AMP.ENABLED else None
-        self.optimizer = build() if build else build_optimizer(cfg, nn.ModuleList(students))
-        self.scaler = torch.amp.GradScaler(self._device.type, enabled=self.dtype is torch.float16)
-        self._base_lr = cfg.SOLVER.BASE_LR
+        networks = nn.ModuleList(students)
+        self._flat_gradients = {student: _allocate_flat_gradient(student) for student in networks}
+        self._accumulators = [(weight, weight.grad) for weight in networks.parameters() if weight.grad is not None]
+        self._reduced_students: set[nn.Module] = set()  # whose all-reduce this update has started
+        self._running_all_reduces: list[Any] = []
+
+        self.precision = Precision.from_config(cfg)
+        self.optimizer = build() if build else build_optimizer(cfg, networks)
         self.scheduler = build_lr_scheduler(cfg, self.optimizer)
-        clip = cfg.SOLVER.CLIP_GRADIENTS
-        self._max_norm: float | None = clip.CLIP_VALUE if clip.ENABLED else None
-        self._norm_type: float = clip.NORM_TYPE
-        self.skipped = torch.zeros((), device=self._device)  # updates left out for a non-finite gradient
-        self.skipped_in_a_row = torch.zeros((), device=self._device)
-        self._loss = torch.zeros((), device=self._device)  # of this step, in fp16 training
+        self._base_lr = cfg.SOLVER.BASE_LR
+        self._clipping = cfg.SOLVER.CLIP_GRADIENTS
+
+        device = self.precision.device
+        self.scaler = torch.amp.GradScaler(device.type, enabled=self.precision.dtype is torch.float16)
+        self.skipped = torch.zeros((), device=device)
+        self.skipped_in_a_row = torch.zeros((), device=device)
+        self._step_loss = torch.zeros((), device=device)  # kept only in fp16
 
     @property
     def lr(self) -> float:
         """The present learning rate of the weights that have no factor on SOLVER.BASE_LR, or else the nearest."""
         return min(self.optimizer.param_groups, key=lambda group: abs(group["initial_lr"] - self._base_lr))["lr"]
 
-    def autocast(self) -> torch.autocast:
-        # Its cache would hand a weight that was first cast without a gradient to a call that needs one.
-        return torch.autocast(self._device.type, self.dtype, enabled=self.dtype is not None, cache_enabled=False)
-
     def backward(self, loss: Tensor) -> None:
-        """Add the gradients of `loss` to the update's, all in one call. Autograd would launch one for each weight."""
-        for parameter, _ in self._sums:
-            parameter.grad = None
-        with torch.autocast(self._device.type, enabled=False):
+        """Adds the gradients of the scalar `loss` to those of the update."""
+        # Autograd would launch one addition for each weight. So it is given none to add to, and one call adds them all.
+        for weight, _ in self._accumulators:
+            weight.grad = None
+        with torch.autocast(self.precision.device.type, enabled=False):
             self.scaler.scale(loss).backward()
-        if reached := [(total, parameter.grad) for parameter, total in self._sums if parameter.grad is not None]:
-            torch._foreach_add_(*zip(*reached, strict=True))
-        for parameter, total in self._sums:
-            parameter.grad = total
+        accumulators, new_gradients = [], []
+        for weight, accumulator in self._accumulators:
+            if weight.grad is not None:
+                accumulators.append(accumulator)
+                new_gradients.append(weight.grad)
+            weight.grad = accumulator
+        if accumulators:
+            torch._foreach_add_(accumulators, new_gradients)
         if self.scaler.is_enabled():
-            self._loss += loss.detach()
+            self._step_loss += loss.detach()
 
     def start_all_reduce(self, student: nn.Module) -> None:
-        """Start summing a network's finished gradient over the processes, while the next network's is computed.
+        """Starts to sum one network's finished gradient over the processes, while other work goes on.
 
-        Every process must name the networks in the same order. `step` does it for those that were not named.
+        Every process must name the networks in the same order. It is a sum, since each loss is weighted by its share.
         """
-        if comm.get_world_size() > 1 and student not in self._all_reduces:
-            gradient = self._gradients[self._students.index(student)]  # each loss was already weighted by its share
-            self._all_reduces[student] = distributed.all_reduce(gradient, async_op=True)
+        if comm.get_world_size() > 1 and student not in self._reduced_students:
+            self._reduced_students.add(student)
+            self._running_all_reduces.append(distributed.all_reduce(self._flat_gradients[student], async_op=True))
 
-    def step(self, step: int) -> None:
-        """Apply and clear the gradients. If any is not finite, on any process, all processes keep their weights."""
-        for student in self._students:
+    def finish_all_reduce(self) -> None:
+        """Returns once every network's gradient is summed over the processes."""
+        for student in self._flat_gradients:
             self.start_all_reduce(student)
-        if self._all_reduces and self.scaler.is_enabled():
-            distributed.all_reduce(self._loss)
-        while self._all_reduces:
-            self._all_reduces.popitem()[1].wait()
-        self.scaler.unscale_(self.optimizer)
-        norms = torch.stack([torch.linalg.vector_norm(gradient, self._norm_type) for gradient in self._gradients])
-        if self._max_norm is not None:
-            torch._foreach_mul_(self._gradients, list((self._max_norm / (norms + 1e-6)).clamp(max=1)))
+        while self._running_all_reduces:
+            self._running_all_reduces.pop().wait()
 
-        self.scheduler.last_epoch = step  # the learning rate follows from the step alone
+    def step(self, steps_done: int) -> None:
+        """Applies and clears the gradients. If any is not finite, on any process, all processes keep their weights.
+
+        Args:
+            steps_done: The number of steps before this one, from which alone the learning rate follows.
+        """
+        self.finish_all_reduce()
+        self._reduced_students.clear()
+        gradients = list(self._flat_gradients.values())
+        self.scaler.unscale_(self.optimizer)
+        norms = torch.stack([torch.linalg.vector_norm(gradient, self._clipping.NORM_TYPE) for gradient in gradients])
+        if self._clipping.ENABLED:
+            factors = (self._clipping.CLIP_VALUE / (norms + 1e-6)).clamp(max=1)
+            torch._foreach_mul_(gradients, list(factors))
+
+        self.scheduler.last_epoch = steps_done
         for group, lr in zip(self.optimizer.param_groups, self.scheduler.get_lr(), strict=True):
             group["lr"] = lr
         failed = (~norms.isfinite().all()).float()
-        if all(group.get("fused") for group in self.optimizer.param_groups):  # no need to wait for the device
-            self.optimizer.found_inf = failed  # type: ignore[attr-defined]  # makes a fused step do nothing
+        if all(group.get("fused") for group in self.optimizer.param_groups):
+            # A fused step reads this flag on the device, so there is no need to wait for it.
+            self.optimizer.found_inf = failed  # type: ignore[attr-defined]
             self.optimizer.step()
         elif not failed:
             self.optimizer.step()
-        counted = failed
-        if self.scaler.is_enabled():  # it finds its scale by overflowing now and then, which is no divergence
-            routine = self._loss.isfinite() & (self.scaler.scale(torch.ones_like(failed)) > 1)
-            counted = failed * ~routine
-            self._loss.zero_()
+        self._count_failure(failed)
         self.scaler.update()
-        self.skipped += counted
-        self.skipped_in_a_row.add_(counted).mul_(failed)
-        torch._foreach_zero_(self._gradients)
+        torch._foreach_zero_(gradients)
+
+    def _count_failure(self, failed: Tensor) -> None:
+        """Counts a skipped update, unless the loss scaler caused it. That finds its scale by overflowing at times."""
+        diverged = failed
+        if self.scaler.is_enabled():
+            if comm.get_world_size() > 1:
+                distributed.all_reduce(self._step_loss)
+            scale = self.scaler.scale(torch.ones_like(failed))  # `get_scale` would wait for the device
+            is_overflow = self._step_loss.isfinite() & (scale > 1)
+            diverged = failed * ~is_overflow
+            self._step_loss.zero_()
+        self.skipped += diverged
+        self.skipped_in_a_row.add_(diverged).mul_(failed)
 
     def state_dict(self) -> dict[str, Any]:
-        optimizer = _permuted(self.optimizer.state_dict(), 0, 3, 1, 2)  # moments have the shapes of their weights
+        """Returns what a checkpoint holds of it. The moments have the shapes of their weights."""
+        optimizer = _permute_moments(self.optimizer.state_dict(), _TO_WEIGHT_ORDER)
         return {"optimizer": optimizer, "scaler": self.scaler.state_dict(), "skipped": self.skipped}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        settings = self.optimizer.state_dict()["param_groups"]  # momentum and decay are the config's
-        if [group["params"] for group in settings] != [group["params"] for group in state["optimizer"]["param_groups"]]:
-            raise UserError(  # the moments are stored by position
+        """Restores what `state_dict` gave. Settings such as momentum and weight decay stay those of the config.
+
+        Raises:
+            UserError: If the config groups the weights otherwise, since the moments are stored by position.
+        """
+        groups = self.optimizer.state_dict()["param_groups"]
+        stored_groups = state["optimizer"]["param_groups"]
+        if [group["params"] for group in groups] != [group["params"] for group in stored_groups]:
+            raise UserError(
                 "The run cannot be resumed with these SOLVER.BACKBONE_LR_FACTOR, BIAS_LR_FACTOR and WEIGHT_DECAY keys: "
                 "they group the weights otherwise than at its start."
             )
-        self.optimizer.load_state_dict(_permuted(state["optimizer"], 0, 2, 3, 1) | {"param_groups": settings})
+        stored = _permute_moments(state["optimizer"], _TO_MEMORY_ORDER)
+        self.optimizer.load_state_dict(stored | {"param_groups": groups})
         if state["scaler"]:  # empty if it was saved on hardware that needs none
             self.scaler.load_state_dict(state["scaler"])
         self.skipped.copy_(state["skipped"])
+
+
+def _allocate_flat_gradient(student: nn.Module) -> Tensor:
+    """Makes every gradient of `student` a view of one buffer, and returns that.
+
+    A layer that no micro-batch has reached then has zeros, not None, and all processes reduce the same tensor.
+    """
+    weights = [weight for weight in student.parameters() if weight.requires_grad]
+    sizes = [weight.numel() for weight in weights]
+    flat_gradient = weights[0].new_zeros(sum(sizes))
+    for weight, part in zip(weights, flat_gradient.split(sizes), strict=True):
+        weight.grad = part.as_strided(weight.shape, weight.stride())
+    return flat_gradient
+
+
+def _permute_moments(state: dict[str, Any], axes: tuple[int, ...]) -> dict[str, Any]:
+    """Returns an optimiser's state with the axes of its kernels' moments in another order."""
+
+    def permuted(value: Any) -> Any:
+        return value.permute(axes) if isinstance(value, Tensor) and value.dim() == 4 else value
+
+    moments = {}
+    for position, weight_state in state["state"].items():
+        moments[position] = {name: permuted(value) for name, value in weight_state.items()}
+    return state | {"state": moments}

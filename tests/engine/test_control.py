@@ -53,7 +53,7 @@ def test_the_control_keeps_its_own_best_step_and_is_the_default_if_it_wins(
     states, evaluate = [], evaluation.EvaluationHook._evaluate
 
     def scripted(hook):
-        state = hook.trainer.model.state_dict()
+        state = hook.trainer.networks.state_dict()
         states.append({name: head(state, f"{name}.1") for name in ("teachers", "controls")})
         teachers, controls = ([torch.equal(each[name], states[-1][name]) for each in states] for name in states[-1])
         (done,) = evaluate(hook)

@@ -1,5 +1,6 @@
 """The trainer as a researcher extends it."""
 
+import copy
 import json
 import re
 
@@ -8,7 +9,7 @@ import torch
 from detectron2.engine import HookBase, TrainerBase, hooks
 from detectron2.modeling import BACKBONE_REGISTRY
 from detectron2.utils.events import CommonMetricPrinter, JSONWriter
-from helpers import GUESSING, ROOT, metrics, same_tensors, tiny_config
+from helpers import GUESSING, ROOT, metrics, random_batch, same_tensors, tiny_config
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import cst_d2
@@ -24,7 +25,7 @@ pytestmark = pytest.mark.usefixtures("shapes")
 
 @pytest.fixture(autouse=True)
 def without_report(monkeypatch):
-    monkeypatch.setattr("cst_d2.engine.trainer.write_report", lambda runs: None)
+    monkeypatch.setattr("cst_d2.report.trainer.write_report", lambda runs: None)
 
 
 def test_the_examples_in_the_docs_train(tmp_path, monkeypatch):
@@ -115,6 +116,23 @@ def test_stock_hooks_and_writers_and_another_optimiser_work_and_resume(tmp_path)
     ]
     stock = [json.loads(line) for line in (tmp_path / "whole" / "stock.json").read_text().splitlines()]
     assert [line["iteration"] for line in stock if "teacher1/AP" in line and "loss/labeled" in line] == [1, 2]
+
+
+def test_an_optimiser_for_the_students_also_trains_the_control(tmp_path):
+    trainer = Customised(tiny_config("SEMISUPNET.CONTROL True", "OUTPUT_DIR", tmp_path))
+    (student, _), (control, _) = trainer.model.students, trainer.control.students
+    start = copy.deepcopy(control.state_dict())
+    trainer.run_step([random_batch(unlabeled=False)])
+    assert same_tensors(control.state_dict(), student.state_dict()) and not same_tensors(control.state_dict(), start)
+    trainer.run_step([random_batch()])
+    assert not same_tensors(control.state_dict(), student.state_dict())
+
+
+def test_the_trainer_leaves_the_hosts_allocator_alone(tmp_path, monkeypatch):
+    libraries = []
+    monkeypatch.setattr("ctypes.CDLL", lambda name, *_, **__: libraries.append(name))
+    CycleTrainer(tiny_config("SOLVER.MAX_ITER 1 DATASETS.TEST ()", "OUTPUT_DIR", tmp_path)).train()
+    assert None not in libraries  # that is the C library, whose `mallopt` only the commands call
 
 
 def test_a_hook_whose_state_could_not_be_loaded_spoils_no_checkpoint(tmp_path):

@@ -10,7 +10,9 @@ import signal
 import time
 from contextlib import closing
 
+import cv2
 import faults
+import numpy as np
 import pytest
 import torch
 from helpers import same_tensors, tiny_config
@@ -19,6 +21,7 @@ from cst_d2.data.catalog import load_dataset
 from cst_d2.data.loader import MicroBatches
 from cst_d2.data.workers import loading
 from cst_d2.datasets.generated import write_shapes
+from cst_d2.engine.failures import explaining_failures
 from cst_d2.engine.jobs import build_trainer, evaluate_weights, train
 from cst_d2.engine.stopping import StopRequest
 from cst_d2.inference.run import TrainedRun
@@ -55,8 +58,7 @@ def finished(tmp_path_factory):
 
 
 @pytest.fixture
-def root(finished, tmp_path, monkeypatch):
-    monkeypatch.setattr("cst_d2.engine.trainer.write_report", lambda runs: None)
+def root(finished, tmp_path):
     return shutil.copytree(finished, tmp_path / "moved")
 
 
@@ -210,7 +212,7 @@ def test_one_missing_image_of_thousands_keeps_its_place_in_the_split(shapes, mon
     assert len(load_dataset("coco_2017_train").samples) == 2001 and "lost.png" in caplog.text
 
 
-@pytest.mark.parametrize("where", ["trainer.CycleTrainer.run_step", "evaluation.evaluate_each"])
+@pytest.mark.parametrize("where", ["trainer.Trainer.run_step", "evaluation.evaluate_each"])
 def test_running_out_of_device_memory_names_the_setting(where, root, monkeypatch):
     def out_of_memory(*_):
         raise torch.OutOfMemoryError
@@ -218,6 +220,21 @@ def test_running_out_of_device_memory_names_the_setting(where, root, monkeypatch
     monkeypatch.setattr(f"cst_d2.engine.{where}", out_of_memory)
     with pytest.raises(UserError, match=r"Lower SOLVER.IMG_PER_PASS \(now 4\)"):
         train(config(root, "SOLVER.MAX_ITER 5"), resume=True)
+
+
+@pytest.mark.parametrize(
+    "allocate",
+    [
+        lambda: np.empty(2**60, np.uint8),
+        lambda: torch.empty(2**58),
+        lambda: cv2.resize(np.eye(1), (2**28, 2**28)),
+    ],
+    ids=["numpy", "torch", "opencv"],
+)
+def test_running_out_of_host_memory_names_the_setting(allocate):
+    message = r"The machine ran out of memory. Lower INPUT.CACHE.MEGABYTES \(now 7\)"
+    with pytest.raises(UserError, match=message), explaining_failures(tiny_config("INPUT.CACHE.MEGABYTES 7")):
+        allocate()
 
 
 def test_steps_leave_no_tensors_behind(root):

@@ -9,16 +9,19 @@ import torch
 from detectron2.utils.events import EventStorage
 from helpers import GUESSING, metrics, same_tensors, tiny_config
 
+from cst_d2.datasets.generated import write_shapes
 from cst_d2.engine.hooks import ProgressHook
 from cst_d2.engine.jobs import evaluate_weights, train
-from cst_d2.evaluation import evaluate
+from cst_d2.evaluation import diagnostics, evaluate
+from cst_d2.report import evidence
+from cst_d2.report.trainer import train_and_report
 
 pytestmark = pytest.mark.usefixtures("shapes")
 
 
 @pytest.fixture
 def config(tmp_path, monkeypatch):
-    monkeypatch.setattr("cst_d2.engine.trainer.write_report", lambda runs: None)
+    monkeypatch.setattr("cst_d2.report.trainer.write_report", lambda runs: None)
     return lambda settings: tiny_config(f"SEMISUPNET.BURN_UP_STEP 9 {settings}", "OUTPUT_DIR", tmp_path)
 
 
@@ -37,11 +40,11 @@ def read(file):
 @pytest.mark.parametrize(("result", "default", "best"), [("best", "teacher2", (1, 40)), ("last", "teacher1", (2, 20))])
 def test_the_best_network_chooses_the_checkpoint_unless_the_run_is_the_papers(result, default, best, config, scored):
     scored += [10, 40, 30, 20, 25, 35]
-    folder = train(config(f"SOLVER.MAX_ITER 2 TEST.EVAL_PERIOD 1 TEST.RESULT {result}")).folder
-    results, saved, evidence = read(folder.results), torch.load(folder.best), read(folder.evidence)["validation"]
+    folder = train_and_report(config(f"SOLVER.MAX_ITER 2 TEST.EVAL_PERIOD 1 TEST.RESULT {result}")).folder
+    results, saved, shown = read(folder.results), torch.load(folder.best), read(folder.evidence)["validation"]
     assert [network for network in results if results[network].get("default")] == [default]
     assert (saved["step"], saved["AP"]) == (results[default]["step"], results[default]["AP"]) == best
-    assert (evidence["network"], evidence["scores"]["AP"]) == (default, best[1]) and default in evidence["examples"][0]
+    assert (shown["network"], shown["scores"]["AP"]) == (default, best[1]) and default in shown["examples"][0]
 
 
 def test_a_resume_with_another_test_size_scores_the_best_checkpoint_again(config, scored):
@@ -72,6 +75,24 @@ def test_each_test_set_is_scored_by_itself(config, tmp_path):
     assert (val["fused"]["images"], other["fused"]["images"]) == (5, 8) and val == read(folder.results)
     line = metrics(tmp_path)[1]
     assert val["fused"]["AP"] == line["fused/AP"] != line["coco_2017_train/fused/AP"] == other["fused"]["AP"]
+
+
+def test_a_tiled_run_audits_and_shows_the_pseudo_labels_of_tiles(tmp_path, monkeypatch):
+    data = [[str(write_shapes(tmp_path / name, 2, seed, size=192))] for seed, name in enumerate(("train", "val"))]
+    settings = "INPUT.TILES.SIZE 96 INPUT.MAX_SIZE_TRAIN 96 SEMISUPNET.BURN_UP_STEP 0 SOLVER.MAX_ITER 1"
+    settings += " SEMISUPNET.PAIRS 1 SEMISUPNET.DCR.ENABLED False"
+    cfg = tiny_config(settings, "DATASETS.TRAIN", data[0], "DATASETS.TEST", data[1], "OUTPUT_DIR", tmp_path / "run")
+    sizes, pseudo_label = {"audit": set(), "gallery": set()}, diagnostics.pseudo_label
+    for use, module in (("audit", diagnostics), ("gallery", evidence)):
+
+        def noting_size(cfg, model, image, use=use):
+            sizes[use].add(image.shape[:2])
+            return pseudo_label(cfg, model, image)
+
+        monkeypatch.setattr(module, "pseudo_label", noting_size)
+    monkeypatch.setattr("cst_d2.report.trainer.write_report", lambda runs: None)
+    train_and_report(cfg)
+    assert sizes == {"audit": {(96, 96)}, "gallery": {(96, 96)}}
 
 
 def test_the_time_left_does_not_follow_a_slow_evaluation(tmp_path, monkeypatch):

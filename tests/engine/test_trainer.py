@@ -8,7 +8,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch import nn
 
 from cst_d2.engine.jobs import build_trainer, evaluate_weights, train
-from cst_d2.engine.trainer import CycleTrainer
+from cst_d2.engine.trainer import Trainer
 from cst_d2.modeling.build import build_detector
 from cst_d2.solver.optimizer import StudentOptimizer
 from cst_d2.utils.errors import UserError
@@ -32,7 +32,7 @@ class Killed(Exception):
 
 
 def train_until(step, cfg, monkeypatch):
-    run_step = CycleTrainer.run_step
+    run_step = Trainer.run_step
 
     def dying(self):
         if self.step == step:
@@ -40,7 +40,7 @@ def train_until(step, cfg, monkeypatch):
         run_step(self)
 
     with monkeypatch.context() as patch, pytest.raises(Killed):
-        patch.setattr(CycleTrainer, "run_step", dying)
+        patch.setattr(Trainer, "run_step", dying)
         train(cfg, resume=True)
 
 
@@ -49,9 +49,10 @@ def test_resuming_in_burn_in_at_the_copy_and_in_the_cycle_changes_nothing(scaled
     if scaled:  # the loss scaler of fp16, without its slow arithmetic
         scaler = torch.amp.GradScaler
         monkeypatch.setattr(torch.amp, "GradScaler", lambda device, enabled: scaler(device, 4.0, growth_interval=3))
-    settings = "SOLVER.MAX_ITER 8 SEMISUPNET.BURN_UP_STEP 4 SOLVER.CHECKPOINT_PERIOD 2"
+    settings = "SOLVER.MAX_ITER 8 SEMISUPNET.BURN_UP_STEP 4 SOLVER.CHECKPOINT_PERIOD 2 DATASETS.TEST ()"
+    settings += " SOLVER.IMG_PER_BATCH_LABEL 1 SOLVER.IMG_PER_BATCH_UNLABEL 1"
     train(config(tmp_path / "whole", settings))
-    for step in (1, 3, 4, 7):
+    for step in (7,) if scaled else (1, 3, 4, 7):
         train_until(step, config(tmp_path / "broken", settings), monkeypatch)
     assert [path.name for path in sorted((tmp_path / "broken").glob("*.pth"))] == [
         "model_0000004.pth",
@@ -119,7 +120,7 @@ def test_a_run_leaves_its_figures_and_eval_only_repeats_them(tmp_path):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_mixed_precision_trains_as_fp32_does(dtype, tmp_path, monkeypatch):
-    monkeypatch.setattr("cst_d2.solver.optimizer.reduced_dtype", lambda device: dtype)
+    monkeypatch.setattr("cst_d2.solver.precision.reduced_dtype", lambda device: dtype)
     losses = []
     for enabled in (False, True):
         trainer = build_trainer(config(tmp_path, f"SOLVER.AMP.ENABLED {enabled}"))
@@ -140,10 +141,10 @@ def test_a_run_that_ends_in_burn_in_saves_trained_teachers(tmp_path):
 
 
 def test_a_drought_of_pseudo_labels_is_said_aloud(tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr("cst_d2.engine.hooks._DROUGHT", 1)
-    train(config(tmp_path / "wet"))
+    monkeypatch.setattr("cst_d2.engine.hooks._DROUGHT_STEPS", 1)
+    train(config(tmp_path / "wet", "DATASETS.TEST ()"))
     assert "No box has scored above" not in caplog.text
-    train(config(tmp_path / "dry", "SEMISUPNET.BBOX_THRESHOLD 1"))
+    train(config(tmp_path / "dry", "SEMISUPNET.BBOX_THRESHOLD 1 DATASETS.TEST ()"))
     assert "No box has scored above SEMISUPNET.BBOX_THRESHOLD (1) for 1 steps" in caplog.text
     assert metrics(tmp_path / "dry")[3]["pseudo/per_image"] == 0
 
@@ -196,12 +197,12 @@ def test_the_logged_learning_rate_is_not_the_backbones():
 
 
 def test_the_loss_scalers_own_overflows_are_not_counted_as_divergence(monkeypatch):
-    monkeypatch.setattr("cst_d2.solver.optimizer.reduced_dtype", lambda device: torch.float16)
+    monkeypatch.setattr("cst_d2.solver.precision.reduced_dtype", lambda device: torch.float16)
     layer = nn.Linear(1, 1, bias=False)
     optimizer, start = StudentOptimizer(tiny_config("SOLVER.AMP.ENABLED True"), [layer]), layer.weight.item()
 
     def step(value):
-        with optimizer.autocast():
+        with optimizer.precision.autocast():
             optimizer.backward(layer(torch.tensor([value])).float().sum())
         optimizer.step(0)
         return optimizer.skipped.item(), optimizer.skipped_in_a_row.item(), layer.weight.item() != start

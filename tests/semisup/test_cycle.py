@@ -5,8 +5,10 @@ import torch
 from detectron2.modeling import build_model
 from helpers import liven, random_batch, same_tensors, tiny_config
 from torch import nn
+from training_steps import accumulate_gradients
 
-from cst_d2.data.transforms.warp import Warp
+from cst_d2.data.extras import ExtendedBatch
+from cst_d2.data.transforms.geometry import Warp
 from cst_d2.semisup.cycle import CycleSelfTraining
 from cst_d2.semisup.dcr import js_consistency, l1_consistency
 from cst_d2.semisup.ema import update_ema
@@ -37,7 +39,7 @@ def unlabeled_gradients(model, batch=None):
             loss.backward()
 
     torch.manual_seed(1)
-    model.accumulate_gradients(batch or random_batch(), backward)
+    accumulate_gradients(model, batch or random_batch(), backward)
     return [
         {name: parameter.grad.clone() for name, parameter in student.named_parameters() if parameter.grad is not None}
         for student in model.students
@@ -63,7 +65,7 @@ def test_unlabelled_images_train_classification_but_not_regression():
 
 def test_the_total_is_the_labelled_loss_plus_alpha_times_the_unlabelled():
     terms = []
-    outcome = make("SEMISUPNET.UNSUP_LOSS_WEIGHT 3").accumulate_gradients(random_batch(), terms.append)
+    outcome = accumulate_gradients(make("SEMISUPNET.UNSUP_LOSS_WEIGHT 3"), random_batch(), terms.append)
     expected = sum(loss * (3 if "/unlabeled/" in name else 1) for name, loss in outcome.losses.items())
     assert len(terms) == 4
     torch.testing.assert_close(sum(terms), expected)
@@ -77,7 +79,7 @@ def test_a_box_is_weighted_by_its_teacher_and_the_partner(partner, measure):
     model, batch = make(f"SEMISUPNET.DCR.PARTNER {partner} SEMISUPNET.DCR.MEASURE {measure}"), random_batch()
     (s1, s2), (t1, t2) = model.students, model.teachers
     partners = {"other_teacher": (t2, t1), "own_student": (s1, s2), "other_student": (s2, s1)}[partner]
-    labels = model.accumulate_gradients(batch, lambda loss: None).pseudo_labels
+    labels = accumulate_gradients(model, batch, lambda loss: None).pseudo_labels
     for (image,), pair in zip(labels, zip((t1, t2), partners, strict=True), strict=True):
         first, second = (net.classify(net.features(net.stem(batch.weak)), [image.gt_boxes]) for net in pair)
         expected = l1_consistency(first, second) if measure == "l1" else js_consistency(first, second, 2)
@@ -89,7 +91,7 @@ def test_a_box_is_weighted_by_its_teacher_and_the_partner(partner, measure):
 def test_identical_teachers_agree_exactly():
     model = make()
     model.teachers[1].load_state_dict(model.teachers[0].state_dict())
-    (first,), _ = model.accumulate_gradients(random_batch(), lambda loss: None).pseudo_labels
+    (first,), _ = accumulate_gradients(model, random_batch(), lambda loss: None).pseudo_labels
     assert first.gt_weights.tolist() == [1.0] * 5
 
 
@@ -97,7 +99,7 @@ def test_pseudo_labels_are_the_detections_above_the_threshold():
     model, batch = make("TEST.DETECTIONS_PER_IMAGE 100"), random_batch()
     found = model([{"image": batch.weak[0]}])[0]["instances"]
     model.labeler = type(model.labeler)(threshold=float(found.scores[2:4].mean()), consistency=None)
-    labels = model.accumulate_gradients(batch, lambda loss: None).pseudo_labels[0][0]
+    labels = accumulate_gradients(model, batch, lambda loss: None).pseudo_labels[0][0]
     torch.testing.assert_close(labels.gt_boxes.tensor, found.pred_boxes.tensor[:3])
 
 
@@ -107,7 +109,7 @@ def test_each_backbone_runs_once_a_view_and_the_frozen_stages_once_for_all():
         resnet = network.backbone.bottom_up
         resnet.res2.register_forward_hook(lambda *_: calls.append("frozen"))
         resnet.res3.register_forward_hook(lambda *_: calls.append("rest"))
-    model.accumulate_gradients(random_batch(), lambda loss: None)
+    accumulate_gradients(model, random_batch(), lambda loss: None)
     assert (calls.count("frozen"), calls.count("rest")) == (3, 6)
 
 
@@ -129,7 +131,7 @@ def test_sharing_changes_nothing_and_ends_when_a_frozen_stage_differs(monkeypatc
 @pytest.mark.parametrize("normalizer", ["pooled", "separate"])
 def test_no_label_and_no_pseudo_label_give_finite_gradients(normalizer):
     model = make(f"SEMISUPNET.BBOX_THRESHOLD 1 SEMISUPNET.NORMALIZER {normalizer}")
-    outcome = model.accumulate_gradients(random_batch(boxes=[]), torch.Tensor.backward)
+    outcome = accumulate_gradients(model, random_batch(boxes=[]), torch.Tensor.backward)
     assert [len(image) for labels in outcome.pseudo_labels for image in labels] == [0, 0]
     assert all(loss.isfinite() for loss in outcome.losses.values())
     assert all(p.grad.isfinite().all() for p in model.students.parameters() if p.requires_grad)
@@ -161,7 +163,7 @@ def test_teachers_are_copies_up_to_the_end_of_burn_in_and_then_follow_their_peri
 def test_teachers_stay_in_eval_mode_and_in_fp32():
     model = make()
     with torch.autocast("cpu", torch.bfloat16, cache_enabled=False):
-        outcome = model.accumulate_gradients(random_batch(), torch.Tensor.backward)
+        outcome = accumulate_gradients(model, random_batch(), torch.Tensor.backward)
         model.update_teachers(3)
     assert all(loss.isfinite() for loss in outcome.losses.values())
     assert not any(module.training for module in model.teachers.modules())
@@ -187,10 +189,11 @@ def test_the_students_start_differently():
 
 def test_pseudo_labels_follow_the_students_warp_and_can_be_regressed(monkeypatch):
     model, batch, seen = make("SEMISUPNET.REGRESS_PSEUDO_BOXES True"), random_batch(), []
-    batch.warps = [Warp((64, 96), (64, 96), (0, 0), (64, 96), flip=0)]
+    batch = ExtendedBatch(**vars(batch))
+    batch.warps = [Warp((64, 96), (64, 96), (0, 0), (64, 96), flips=(0,))]
     losses = model.students[1].losses
     monkeypatch.setattr(model.students[1], "losses", lambda *given: seen.append(given[1]) or losses(*given))
-    outcome = model.accumulate_gradients(batch, lambda loss: None)
+    outcome = accumulate_gradients(model, batch, lambda loss: None)
     x1, y1, x2, y2 = outcome.pseudo_labels[0][0].gt_boxes.tensor.T
     torch.testing.assert_close(seen[1].instances[0].gt_boxes.tensor, torch.stack([96 - x2, y1, 96 - x1, y2], dim=1))
     assert outcome.losses["student2/unlabeled/loss_rpn_loc"] > 0

@@ -3,6 +3,7 @@ from detectron2.modeling import build_model
 from helpers import instances, liven, random_batch, sample, tiny_config
 
 from cst_d2.semisup.quota import ClassQuota
+from cst_d2.semisup.recipe import OnlineRecipe
 
 
 def scored(scores, classes):
@@ -21,12 +22,13 @@ def test_each_teachers_threshold_lets_the_quota_through():
 
 
 def test_boxes_beyond_the_quota_become_unsure():
-    model = build_model(tiny_config("SEMISUPNET.CLASS_QUOTA 1 SEMISUPNET.BURN_UP_STEP 0 SEMISUPNET.EMA_KEEP_RATE 1"))
+    cfg = tiny_config("SEMISUPNET.CLASS_QUOTA 1 SEMISUPNET.BURN_UP_STEP 0")
+    model = build_model(cfg)
     liven(model.teachers[0])
-    model.quota.set_labeled([sample(*([0, 0, 9, 9, category] for category in range(3)))])
-    before = model.accumulate_gradients(random_batch(), lambda loss: None).pseudo_labels[0][0]
-    model.update_teachers(1)
-    after = model.accumulate_gradients(random_batch(), lambda loss: None).pseudo_labels[0][0]
+    recipe = OnlineRecipe(cfg, model, data=None)
+    recipe.quota.set_labeled([sample(*([0, 0, 9, 9, category] for category in range(3)))])
+    before = recipe.pseudo_labels(random_batch())[0][0]
+    recipe.finish_step(1)
+    after = recipe.pseudo_labels(random_batch())[0][0]
     assert (len(before), len(after), before.gt_ignore.any()) == (5, 5, False)
     assert after.gt_classes[~after.gt_ignore].bincount(minlength=3).max() <= 1
-    assert "quota.counts" in model.state_dict()

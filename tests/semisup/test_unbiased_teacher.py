@@ -19,7 +19,7 @@ from PIL import Image
 
 from cst_d2 import add_cst_config
 from cst_d2.data.splits import TrainingData
-from cst_d2.engine.trainer import CycleTrainer as Trainer
+from cst_d2.engine.trainer import Trainer
 from cst_d2.structures.dataset import Annotation, Sample
 
 GOLDEN = ROOT.parent / "shared" / "golden" / "unbiased_teacher.json"

@@ -20,7 +20,7 @@ def test_steps_equal_those_of_pytorchs_muon_and_adamw():
     matrix, vector = start[0].flatten(1).clone().requires_grad_(), start[1].clone().requires_grad_()
     groups = [{"params": [each], "muon": each is kernel, "weight_decay": 0.1} for each in (kernel, bias)]
     optimizers = (
-        Muon(groups, 0.01, 0.9, None),
+        Muon(groups, 0.01, 0.9, torch.float32),
         torch.optim.Muon([matrix], 0.01, 0.1, 0.9, ns_steps=4, adjust_lr_fn="match_rms_adamw"),
         torch.optim.AdamW([vector], 0.01, weight_decay=0.1),
     )

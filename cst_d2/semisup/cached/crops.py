@@ -8,91 +8,131 @@ import torch
 from detectron2.config import CfgNode
 from detectron2.structures import Boxes, Instances
 
-from cst_d2.data.mapper import WeakStrongMapper, to_tensor
-from cst_d2.data.transforms.warp import clipped
+from cst_d2.data.extras import ExtendedMapper
+from cst_d2.data.images import to_tensor
+from cst_d2.data.transforms.geometry import clip_labels
 from cst_d2.media.images import resize
+from cst_d2.semisup.cached.orientation import Orientation, Symmetries
 from cst_d2.structures.dataset import Sample
 
-_STRETCH = 0.15  # the logarithm of the most that one side is stretched, and the other shrunk
+_MOST_LOG_STRETCH = 0.15  # one side is stretched by up to e^0.15, and the other shrunk as much
 
 
 @dataclass(frozen=True)
 class Crop:
-    pixels: torch.Tensor  # (3, side, side), strongly augmented
-    matrix: np.ndarray  # (2, 3), from x and y as fractions of `image` to the crop's pixels
-    labels: Instances  # of the sample, in the crop
-    image: np.ndarray | None  # the whole (H, W, 3) RGB image, if it is for the teachers to label
+    """A square, strongly augmented view of an image.
 
-    def place(self, fractions: np.ndarray, **fields: torch.Tensor) -> Instances:
-        """Labels in the crop, from (N, 4) corners as fractions of the image."""
-        corners = np.sort(fractions.reshape(-1, 2, 2) @ self.matrix[:, :2].T + self.matrix[:, 2], axis=1)
-        boxes = Boxes(torch.from_numpy(corners.reshape(-1, 4)))
-        labels = clipped(Instances(tuple(self.pixels.shape[1:]), gt_boxes=boxes, **fields))
+    Attributes:
+        pixels: (3, side, side), 8-bit, in the model's channel order.
+        matrix: The (2, 3) map from (x, y, 1), as fractions of the image's sides, to (x, y) in the crop's pixels.
+        labels: The sample's own labels, in the crop.
+        image: The whole (H, W, 3) RGB image, if the teachers are to label it.
+    """
+
+    pixels: torch.Tensor
+    matrix: np.ndarray
+    labels: Instances
+    image: np.ndarray | None = None
+
+    def place(self, boxes: np.ndarray, **fields: torch.Tensor) -> Instances:
+        """Moves labels of the whole image into the crop, and drops those that lie outside it.
+
+        Args:
+            boxes: (N, 4) corners, as fractions of the image's sides.
+            fields: The other fields of the labels, each of length N.
+        """
+        corners = boxes.reshape(-1, 2, 2) @ self.matrix[:, :2].T + self.matrix[:, 2]
+        moved_boxes = Boxes(torch.from_numpy(np.sort(corners, axis=1).reshape(-1, 4)))
+        labels = clip_labels(Instances(tuple(self.pixels.shape[1:]), gt_boxes=moved_boxes, **fields))
         return labels[labels.gt_boxes.nonempty()]
 
 
 @dataclass(frozen=True, kw_only=True)
 class CropMapper:
-    """Flips, turns, zooms and stretches an image, then crops or pads it to a square."""
+    """Flips, turns, zooms and stretches an image, and then crops or pads it to a square.
 
-    base: WeakStrongMapper
+    Attributes:
+        base: Reads an image at its training size, and has the range of zooms and the strong augmentation.
+        side: The side of a crop, in pixels.
+        symmetries: The flips and turns that are allowed.
+        unlabeled_views: The number of crops of each unlabelled image.
+        fill: The RGB colour of the padding, which the network sees as 0.
+    """
+
+    base: ExtendedMapper
     side: int
-    turn_prob: float
+    symmetries: Symmetries
     unlabeled_views: int
-    fill: tuple[int, ...]  # RGB, which the network sees as 0
+    fill: tuple[int, ...]
 
     @classmethod
     def from_config(cls, cfg: CfgNode) -> CropMapper:
-        fill = tuple(map(round, cfg.MODEL.PIXEL_MEAN))[:: -1 if cfg.INPUT.FORMAT == "BGR" else 1]
-        cache = cfg.INPUT.CACHE
+        """Reads the settings from INPUT and INPUT.CACHE."""
+        mean = tuple(round(channel) for channel in cfg.MODEL.PIXEL_MEAN)
         return cls(
-            base=WeakStrongMapper.from_config(cfg),
-            side=cache.VIEW_SIZE,
-            turn_prob=cache.TURN_PROB,
-            unlabeled_views=cache.UNLABELED_VIEWS,
-            fill=fill,
+            base=ExtendedMapper(cfg),
+            side=cfg.INPUT.CACHE.VIEW_SIZE,
+            symmetries=Symmetries.from_config(cfg),
+            unlabeled_views=cfg.INPUT.CACHE.UNLABELED_VIEWS,
+            fill=mean[::-1] if cfg.INPUT.FORMAT == "BGR" else mean,
         )
 
     def labeled(self, sample: Sample, rng: np.random.Generator) -> list[Crop]:
-        """One crop, which holds the centre of a random object."""
-        return [self._crop(*self.base.read(sample, rng), [False, False], rng)]
+        """Returns one crop of a labelled image, which holds the centre of a random object."""
+        flipped_image, labels = self.base.read(sample, rng)
+        orientation = self.symmetries.draw_turn(Orientation(), rng)
+        return [self._crop(flipped_image, labels, orientation, rng)]
 
     def unlabeled(self, sample: Sample, rng: np.random.Generator) -> list[Crop]:
-        """Each with the image as it is, since the teachers mirror it themselves."""
-        image, labels = replace(self.base, flip="none").read(sample, rng)
+        """Returns the crops of an unlabelled image. Each carries the unflipped image, for the teachers to vote on."""
+        image, labels = self.base.read(sample, rng, flip=False)
         crops = []
         for _ in range(self.unlabeled_views):
-            flips = [self.base.flip in (axis, "both") and rng.random() < 0.5 for axis in ("horizontal", "vertical")]
-            crops.append(replace(self._crop(image, labels, flips, rng), image=image))
+            orientation = self.symmetries.draw_turn(self.symmetries.draw_flips(rng), rng)
+            crop = self._crop(image, labels, orientation, rng)
+            crops.append(replace(crop, image=image))
         return crops
 
-    def _crop(self, image: np.ndarray, labels: Instances, flips: list[bool], rng: np.random.Generator) -> Crop:
-        """`flips` says whether to mirror x, and y."""
-        size, matrix, transposed = np.array(labels.image_size[::-1]), np.eye(2, 3), False
-        fractions = labels.gt_boxes.tensor.numpy() / np.tile(size, 2)
-        if rng.random() < self.turn_prob:
-            flips, transposed = [flips[0], flips[1] != (rng.random() < 0.5)], rng.random() < 0.5
-        for axis in np.flatnonzero(flips).tolist():
-            image, matrix[axis] = np.flip(image, 1 - axis), (0, 0, 1) - matrix[axis]
-        if transposed:
-            image, matrix, size = image.swapaxes(0, 1), matrix[::-1], size[::-1]
-        least, most = map(math.log, self.base.zoom)
-        zoom, stretch = rng.uniform(least, most), rng.uniform(-_STRETCH, _STRETCH)
-        size = np.maximum(1, size * np.exp([zoom + stretch, zoom - stretch])).round().astype(int)
-        image = resize(np.ascontiguousarray(image), int(size[1]), int(size[0]), exact=False)
-        matrix = matrix * size[:, None]
+    def _crop(self, image: np.ndarray, labels: Instances, orientation: Orientation, rng: np.random.Generator) -> Crop:
+        size = np.array(labels.image_size[::-1])  # width and height before the zoom, which `image` need not have
+        boxes = labels.gt_boxes.tensor.numpy() / np.tile(size, 2)
 
-        if len(fractions):
-            centre = matrix @ (*fractions[rng.integers(len(fractions))].reshape(2, 2).mean(axis=0), 1)
+        size = self._draw_size(size[::-1] if orientation.transposed else size, rng)
+        zoomed = resize(orientation.apply(image), int(size[1]), int(size[0]), exact=False)
+        matrix = orientation.matrix() * size[:, None]
+
+        if len(boxes):
+            box = boxes[rng.integers(len(boxes))]
+            centre = matrix @ (*box.reshape(2, 2).mean(axis=0), 1)
         else:
             centre = rng.random(2) * size
-        spare = self.side - size  # negative where the image is cropped
-        low, high = np.maximum(np.minimum(spare, 0), -centre), np.minimum(np.maximum(spare, 0), self.side - centre)
-        left, top = shift = rng.uniform(low, high).round().astype(int)
+        shift = self._draw_shift(size, centre, rng)
         matrix[:, 2] += shift
+
+        crop = Crop(to_tensor(self._paint(zoomed, shift, rng), self.base.image_format), matrix, labels)
+        other_fields = {name: value for name, value in labels.get_fields().items() if name != "gt_boxes"}
+        return replace(crop, labels=crop.place(boxes, **other_fields))
+
+    def _draw_size(self, size: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """Returns the width and height `size` after a random zoom and stretch."""
+        least_zoom, most_zoom = self.base.zoom
+        log_zoom = rng.uniform(math.log(least_zoom), math.log(most_zoom))
+        log_stretch = rng.uniform(-_MOST_LOG_STRETCH, _MOST_LOG_STRETCH)
+        factors = np.exp([log_zoom + log_stretch, log_zoom - log_stretch])
+        return np.maximum(1, size * factors).round().astype(int)
+
+    def _draw_shift(self, size: np.ndarray, point: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """Returns where an image of `size` begins in the crop, so that `point` shows and little is padding."""
+        spare = self.side - size  # negative along an axis that is cropped
+        least = np.maximum(np.minimum(spare, 0), -point)
+        most = np.minimum(np.maximum(spare, 0), self.side - point)
+        return rng.uniform(least, most).round().astype(int)
+
+    def _paint(self, image: np.ndarray, shift: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """Returns the square, with the part of `image` that it shows strongly augmented."""
+        left, top = shift
         window = np.ascontiguousarray(image[max(0, -top) : self.side - top, max(0, -left) : self.side - left])
+        x, y = max(0, left), max(0, top)
         canvas = np.full((self.side, self.side, 3), self.fill, dtype=np.uint8)
-        canvas[max(0, top) :, max(0, left) :][: window.shape[0], : window.shape[1]] = self.base.strong(window, rng)
-        crop = Crop(to_tensor(canvas, self.base.image_format), matrix, labels, None)
-        fields = {name: value for name, value in labels.get_fields().items() if name != "gt_boxes"}
-        return replace(crop, labels=crop.place(fractions, **fields))
+        canvas[y : y + window.shape[0], x : x + window.shape[1]] = self.base.strong(window, rng)
+        return canvas

@@ -1,4 +1,4 @@
-"""Mosaics of encoded views: windows of their feature maps are joined, so a new image costs no encoding."""
+"""Mosaics of encoded views: windows of their feature maps are joined, so that a new image costs no encoding."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -10,11 +10,14 @@ import torch
 from detectron2.structures import Boxes, Instances
 from torch import Tensor
 
-from cst_d2.data.transforms.warp import clipped
+from cst_d2.data.transforms.geometry import clip_labels
 from cst_d2.structures.features import Features
 
-Maps = dict[str, Tensor]
-"""One square view's frozen features, each (H, W, C)."""
+type Maps = dict[str, Tensor]
+"""What the frozen part made of one square view: feature maps by name, each (H, W, C)."""
+
+type PickBox = Callable[[], tuple[int, Sequence[float]]]
+"""Draws the index of a view, and a box in it (x1, y1, x2, y2) that a tile should show."""
 
 _CUT_PROB = 0.55  # that a mosaic is cut along an axis
 _LEAST_VISIBLE = 0.5  # of a box's area; an object that its tile cuts further is neither object nor background
@@ -22,67 +25,92 @@ _LEAST_VISIBLE = 0.5  # of a box's area; an object that its tile cuts further is
 
 @dataclass(frozen=True)
 class Tile:
-    source: int  # the view that it is cut from
-    corner: tuple[int, int]  # x and y in that view, in pixels
-    place: tuple[int, int, int, int]  # x1, y1, x2, y2 in the mosaic
+    """A window of one view, and its place in a mosaic.
+
+    Attributes:
+        view: The index of the view that it is cut from.
+        corner: Its top left corner (x, y) in that view, in pixels.
+        place: Its corners (x1, y1, x2, y2) in the mosaic.
+    """
+
+    view: int
+    corner: tuple[int, int]
+    place: tuple[int, int, int, int]
 
 
 @dataclass(frozen=True)
 class Mosaic:
-    """One, two or four tiles that fill a square of `side` pixels."""
+    """One, two or four `tiles` that fill a square of `side` pixels."""
 
     side: int
     tiles: list[Tile]
 
     @classmethod
-    def draw(
-        cls, side: int, stride: int, pick: Callable[[], tuple[int, Sequence[float]]], rng: np.random.Generator
-    ) -> Mosaic:
-        """All edges are multiples of `stride`. `pick` gives a view, and a box in it that the tile should show."""
-        cells = side // stride
+    def draw(cls, side: int, stride: int, pick_box: PickBox, rng: np.random.Generator) -> Mosaic:
+        """Draws a random mosaic.
 
-        def spans() -> list[tuple[int, int]]:
-            cut = [round(cells * rng.uniform(0.3, 0.7))] if rng.random() < _CUT_PROB else []
-            return list(pairwise([0, *cut, cells]))
-
-        def start(low: float, high: float, length: int) -> int:
-            bounds = sorted([math.ceil(high / stride) - length, math.floor(low / stride)])
-            first, last = (min(max(bound, 0), cells - length) for bound in bounds)
-            return stride * int(rng.integers(first, last + 1))
-
-        tiles, rows = [], spans()
-        for left, right in spans():
+        Args:
+            side: The side of the mosaic and of every view, in pixels.
+            stride: That of the coarsest feature map. All edges are multiples of it, so they fit every map.
+            pick_box: Chooses what each tile shows.
+            rng: The source of the cuts and of the windows' positions.
+        """
+        rows = _draw_spans(side, stride, rng)
+        columns = _draw_spans(side, stride, rng)
+        tiles = []
+        for left, right in columns:
             for top, bottom in rows:
-                source, (x1, y1, x2, y2) = pick()
-                corner = start(x1, x2, right - left), start(y1, y2, bottom - top)
-                tiles.append(Tile(source, corner, (left * stride, top * stride, right * stride, bottom * stride)))
+                view, (x1, y1, x2, y2) = pick_box()
+                x = _draw_start((x1, x2), right - left, side, stride, rng)
+                y = _draw_start((y1, y2), bottom - top, side, stride, rng)
+                tiles.append(Tile(view, (x, y), (left, top, right, bottom)))
         return cls(side, tiles)
 
-    def labels(self, by_view: Sequence[Instances]) -> Instances:
-        """The labels of the tiles' views, moved into the mosaic. Boxes that a tile mostly cuts off get `gt_ignore`."""
-        parts = []
-        for tile in self.tiles:
-            (x, y), (left, top, right, bottom), labels = tile.corner, tile.place, by_view[tile.source]
-            boxes = labels.gt_boxes.tensor.clone()
-            boxes[:, 0::2] -= x
-            boxes[:, 1::2] -= y
-            fields = labels.get_fields() | {"gt_boxes": Boxes(boxes)}
-            clipped(part := Instances((bottom - top, right - left), **fields), _LEAST_VISIBLE)
-            boxes[:, 0::2] += left
-            boxes[:, 1::2] += top
-            parts.append(Instances((self.side, self.side), **part.get_fields()))
-        joined = Instances.cat(parts)
-        return joined[joined.gt_boxes.nonempty()]
+    def labels(self, labels_by_view: Sequence[Instances]) -> Instances:
+        """Moves the labels of the tiles' views into the mosaic. A box that is mostly cut off gets `gt_ignore`."""
+        labels = Instances.cat([self._tile_labels(tile, labels_by_view[tile.view]) for tile in self.tiles])
+        return labels[labels.gt_boxes.nonempty()]
+
+    def _tile_labels(self, tile: Tile, view_labels: Instances) -> Instances:
+        x, y = tile.corner
+        left, top, right, bottom = tile.place
+        fields = view_labels.get_fields() | {"gt_boxes": _shifted(view_labels.gt_boxes, -x, -y)}
+        in_tile = clip_labels(Instances((bottom - top, right - left), **fields), _LEAST_VISIBLE)
+        fields = in_tile.get_fields() | {"gt_boxes": _shifted(in_tile.gt_boxes, left, top)}
+        return Instances((self.side, self.side), **fields)
 
 
-def join(mosaics: Sequence[Mosaic], views: Sequence[Maps], dtype: torch.dtype) -> Features:
-    """The features of the mosaics, as one channels-last batch."""
-    side, maps = mosaics[0].side, {}
-    for name, example in views[mosaics[0].tiles[0].source].items():
-        batch, stride = example.new_empty(len(mosaics), *example.shape, dtype=dtype), side // len(example)
+def join_features(mosaics: Sequence[Mosaic], views: Sequence[Maps], dtype: torch.dtype) -> Features:
+    """Copies the tiles out of `views`, and returns the N mosaics' maps as channels-last (N, C, H, W) of `dtype`."""
+    side = mosaics[0].side
+    maps = {}
+    for name, example in views[0].items():
+        stride = side // len(example)
+        batch = example.new_empty(len(mosaics), *example.shape, dtype=dtype)
         for canvas, mosaic in zip(batch, mosaics, strict=True):
             for tile in mosaic.tiles:
-                x, y, left, top, right, bottom = (each // stride for each in (*tile.corner, *tile.place))
-                canvas[top:bottom, left:right] = views[tile.source][name][y : y + bottom - top, x : x + right - left]
+                x, y = (pixels // stride for pixels in tile.corner)
+                left, top, right, bottom = (pixels // stride for pixels in tile.place)
+                canvas[top:bottom, left:right] = views[tile.view][name][y : y + bottom - top, x : x + right - left]
         maps[name] = batch.permute(0, 3, 1, 2)
     return Features(maps, [(side, side)] * len(mosaics))
+
+
+def _shifted(boxes: Boxes, x: int, y: int) -> Boxes:
+    return Boxes(boxes.tensor + boxes.tensor.new_tensor([x, y, x, y]))
+
+
+def _draw_spans(side: int, stride: int, rng: np.random.Generator) -> list[tuple[int, int]]:
+    """Returns the start and end of the one or two parts into which an axis is cut."""
+    if rng.random() >= _CUT_PROB:
+        return [(0, side)]
+    cut = stride * round(side // stride * rng.uniform(0.3, 0.7))
+    return list(pairwise([0, cut, side]))
+
+
+def _draw_start(shown: tuple[float, float], length: int, side: int, stride: int, rng: np.random.Generator) -> int:
+    """Returns the start of a window of `length` that holds the span `shown`, or lies within it if that is longer."""
+    bounds = [math.ceil(shown[1] / stride) - length // stride, math.floor(shown[0] / stride)]
+    last_cell = (side - length) // stride
+    first, last = (min(max(bound, 0), last_cell) for bound in sorted(bounds))
+    return stride * int(rng.integers(first, last + 1))

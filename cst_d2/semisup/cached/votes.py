@@ -1,154 +1,214 @@
 """Pseudo-labels that are better than the teacher that makes them: votes over several views, with better corners."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 
 import numpy as np
 import torch
 from detectron2.config import CfgNode
-from detectron2.structures import Boxes
+from detectron2.structures import Boxes, Instances
+from torch import Tensor
 
-from cst_d2.data.mapper import to_tensor
+from cst_d2.data.images import to_tensor
 from cst_d2.data.samples import readable
 from cst_d2.media.images import resize, scaled_size
-from cst_d2.modeling.detector import Detector, Features
+from cst_d2.modeling.detector import Detector
 from cst_d2.pseudo_masks.corners import Corners, MaskBoxes
 from cst_d2.pseudo_masks.margins import fit_margins, fitting_samples, grown, matched
-from cst_d2.semisup.cached.view_cache import Encode
+from cst_d2.semisup.cached.orientation import Orientation, Symmetries
 from cst_d2.semisup.cycle import CycleSelfTraining
+from cst_d2.semisup.pseudo_labels import Judges
 from cst_d2.structures.boxes import box_iou
 from cst_d2.structures.dataset import Sample
 from cst_d2.structures.detections import Detections
+from cst_d2.structures.features import Features
+
+type Encode = Callable[[list[Tensor]], Features]
+"""Runs the frozen part, which all networks share, on (3, H, W) images."""
 
 _VOTING_SCORE = 0.05  # that a detection needs to vote
-_SAME_OBJECT = 0.6  # the IoU from which votes are joined
+_SAME_OBJECT_IOU = 0.6  # above which votes are joined
+_TEACHER, _BOX, _SCORE, _CLASS, _CONSISTENCY = 0, slice(1, 5), 5, 6, 7  # the columns of a `Voter`'s table
 
 
 def vote(views: Sequence[Detections]) -> Detections:
-    """One box for each object, from the detections in several views of an image.
+    """Joins the detections from several views of an image, all in that image's pixels, into one box for each object.
 
     The best box that is left takes from each other view the nearest one of its class. Their corners are averaged by
     score, and the new score is the mean of score · IoU over all views. Weighted boxes fusion will not do here: it lets
     a view's weak boxes join its best one and pull the mean score down, most of all around large objects.
     """
-    boxes, scores, classes = (
-        np.concatenate([getattr(view, name) for view in views]) for name in ("boxes", "scores", "classes")
-    )
-    source = np.repeat(np.arange(len(views)), list(map(len, views)))
-    of_view, free, rows = source == np.arange(len(views))[:, None], np.ones(len(boxes), bool), []
+    boxes = np.concatenate([view.boxes for view in views])
+    scores = np.concatenate([view.scores for view in views])
+    classes = np.concatenate([view.classes for view in views])
+    view_indices = np.arange(len(views))
+    view_of_box = np.repeat(view_indices, [len(view) for view in views])
+    is_in_view = view_of_box == view_indices[:, None]  # (views, boxes)
+
+    is_free = np.ones(len(boxes), bool)
+    rows = []
     for best in np.argsort(-scores, kind="stable"):
-        if not free[best]:
+        if not is_free[best]:
             continue
-        iou = box_iou(boxes[best, None], boxes)[0] * (free & (classes == classes[best]))
-        others = iou * of_view[np.arange(len(views)) != source[best]]
-        voters = np.append(best, others.argmax(axis=1)[others.max(axis=1) > _SAME_OBJECT])
-        free[voters] = False
+        ious = box_iou(boxes[best, None], boxes)[0] * (is_free & (classes == classes[best]))
+        ious_by_other_view = ious * is_in_view[view_indices != view_of_box[best]]
+        nearest = ious_by_other_view.argmax(axis=1)
+        voters = np.append(best, nearest[ious_by_other_view.max(axis=1) > _SAME_OBJECT_IOU])
+        is_free[voters] = False
         corners = np.average(boxes[voters], axis=0, weights=scores[voters])
-        rows.append((*corners, scores[voters] @ iou[voters] / len(views), classes[best]))
+        score = scores[voters] @ ious[voters] / len(views)
+        rows.append((*corners, score, classes[best]))
     table = np.reshape(rows, (-1, 6))
     return Detections(table[:, :4], table[:, 4], table[:, 5].astype(np.int64))
 
 
+def labels_of_teacher(table: Tensor, teacher_index: int, device: str = "cpu") -> Instances:
+    """Returns one teacher's rows of a `Voter`'s table, on `device`, as labels of an image whose sides are 1."""
+    rows = table[table[:, _TEACHER] == teacher_index].to(device)
+    return Instances(
+        (1, 1),
+        gt_boxes=Boxes(rows[:, _BOX]),
+        scores=rows[:, _SCORE],
+        gt_classes=rows[:, _CLASS].long(),
+        gt_weights=rows[:, _CONSISTENCY],
+    )
+
+
 @dataclass(frozen=True)
-class _View:
-    """An image that has been resized, perhaps mirrored and then transposed, and encoded."""
+class _VotingView:
+    """An image that has been resized, flipped or turned, and encoded."""
 
     stem: Features
-    mirrored: bool
-    transposed: bool
-    size: tuple[int, int]  # the width and height of the image itself
+    orientation: Orientation
+    image_sides: tuple[int, ...]  # the width, height, width and height of the image itself
 
     def detect(self, teacher: Detector, features: Features, least_score: float) -> Detections:
-        """In the pixels of the image itself. `features` are the teacher's of this view."""
-        found = teacher.detect(features, least_score)[0].to("cpu")
-        boxes = found.pred_boxes.tensor.numpy() / (found.image_size[::-1] * 2)
-        boxes = boxes[:, [1, 0, 3, 2]] if self.transposed else boxes
-        if self.mirrored:
-            boxes[:, [0, 2]] = 1 - boxes[:, [2, 0]]
-        return Detections(boxes * (self.size * 2), found.scores.float().numpy(), found.pred_classes.numpy())
+        """Returns the detections in the pixels of the image itself. `features` are the teacher's of this view."""
+        instances = teacher.detect(features, least_score)[0].to("cpu")
+        height, width = instances.image_size
+        fractions = instances.pred_boxes.tensor.numpy() / (width, height, width, height)
+        boxes = self.orientation.restore_boxes(fractions) * self.image_sides
+        return Detections(boxes, instances.scores.float().numpy(), instances.pred_classes.numpy())
 
 
 class Voter:
-    """Labels whole images with the model's present teachers, which must share one frozen part."""
+    """Labels whole images with the model's present teachers, each of which votes over several views.
+
+    Args:
+        cfg: The run's config. SEMISUPNET.VOTE_ZOOMS has one zoom for each view.
+        model: The cycle, whose networks must share one frozen part.
+        labeled: The labelled images, on which the corrections of the corners are fitted.
+        encode: Runs the frozen part.
+
+    Attributes:
+        margins: (K, 4), by which the voted boxes of each class are grown. See `fit_margins`.
+        corners: How far boxes are moved towards their SAM 2 masks, or None. See `fit_corners`.
+        mask_boxes: Prompts SAM 2, or None.
+    """
 
     def __init__(self, cfg: CfgNode, model: CycleSelfTraining, labeled: Sequence[Sample], encode: Encode) -> None:
-        self._cfg, self._model, self._labeled, self._encode = cfg, model, labeled, encode
-        self._classes: int = cfg.MODEL.ROI_HEADS.NUM_CLASSES
-        self.margins = np.zeros((self._classes, 4))
+        self._cfg = cfg
+        self._model = model
+        self._labeled = labeled
+        self._encode = encode
+        self._symmetries = Symmetries.from_config(cfg)
+        self._class_count: int = cfg.MODEL.ROI_HEADS.NUM_CLASSES
+        self.margins = np.zeros((self._class_count, 4))
         self.corners: Corners | None = None
         self.mask_boxes: MaskBoxes | None = None
 
-    def _view(self, image: np.ndarray, number: int) -> _View:
-        """It has the `number`-th of SEMISUPNET.VOTE_ZOOMS. All but the first are mirrored, and each fourth is also
-        transposed, as far as training does these things.
+    @torch.no_grad()
+    def __call__(self, image: np.ndarray) -> Tensor:
+        """Labels an (H, W, 3) RGB image.
+
+        Returns:
+            An (R, 8) table, which is also the form that checkpoints hold. A row has a box's teacher, its corners as
+            fractions of the image's sides, its score, its class and its consistency.
         """
-        inputs, zoom = self._cfg.INPUT, self._cfg.SEMISUPNET.VOTE_ZOOMS[number]
-        sides = (round(zoom * side) for side in (inputs.MIN_SIZE_TEST, inputs.MAX_SIZE_TEST))
-        pixels = resize(image, *scaled_size(image.shape[0], image.shape[1], *sides))
-        mirrored = number > 0 and inputs.RANDOM_FLIP in ("horizontal", "both")
-        transposed = number % 4 == 3 and inputs.CACHE.TURN_PROB > 0
-        pixels = pixels[:, ::-1] if mirrored else pixels
-        tensor = to_tensor(np.ascontiguousarray(pixels.swapaxes(0, 1) if transposed else pixels), inputs.FORMAT)
-        return _View(self._encode([tensor]), mirrored, transposed, (image.shape[1], image.shape[0]))
+        labeler = self._model.labeler
+        views = [self._view(image, number) for number in range(len(self._cfg.SEMISUPNET.VOTE_ZOOMS))]
+
+        @cache
+        def features(network: Detector, number: int) -> Features:
+            return network.features(views[number].stem)
+
+        least_score = min(_VOTING_SCORE, labeler.lowest_score)
+        tables = []
+        for index, judges in enumerate(labeler.judges(list(self._model.teachers), list(self._model.students))):
+            teacher = judges[0]
+            votes = [view.detect(teacher, features(teacher, number), least_score) for number, view in enumerate(views)]
+            voted = vote(votes).above(labeler.lowest_score)
+            consistencies = self._consistencies(voted, judges, views[0], lambda network: features(network, 0))
+            teacher_column = np.full(len(voted), index)
+            tables.append(np.column_stack([teacher_column, voted.boxes, voted.scores, voted.classes, consistencies]))
+        table = np.concatenate(tables)
+
+        # All teachers' boxes are corrected together, so that SAM 2 encodes the image once.
+        detections = self._with_margins(Detections(table[:, _BOX], table[:, _SCORE], table[:, _CLASS].astype(int)))
+        if self.corners and self.mask_boxes:
+            detections = self.corners.snap(detections, image, self.mask_boxes, labeler.threshold)
+        table[:, _BOX] = (detections.boxes / views[0].image_sides).clip(0, 1)
+        return torch.from_numpy(table).float()
+
+    def fit_margins(self) -> np.ndarray:
+        """Measures what teacher 1's boxes lack on the labelled images.
+
+        Uncorrected, that error adds up as each teacher learns from the last.
+
+        Returns:
+            (K, 4): for each class the left, top, right and bottom margin, as shares of a box's width or height.
+        """
+        matches = [matched(self._detect_labeled(sample), sample) for sample in self._labeled_views]
+        if not matches:
+            return np.zeros((self._class_count, 4))
+        true_boxes, classes, detected_boxes = (np.concatenate(column) for column in zip(*matches, strict=True))
+        return fit_margins(true_boxes, detected_boxes, classes, self._class_count)
+
+    def fit_corners(self, mask_boxes: MaskBoxes) -> Corners:
+        """Measures on the labelled images how far the boxes of each class should move towards their SAM 2 masks."""
+
+        def detect(sample: Sample, _image: np.ndarray) -> Detections:
+            return self._with_margins(self._detect_labeled(sample))
+
+        teacher = self._model.teachers[0]
+        teacher.refining = False  # refined boxes are far more exact on the labelled images than on any other
+        try:
+            return Corners.fit(list(self._labeled_views), detect, self._class_count, mask_boxes)
+        finally:
+            teacher.refining = True
+
+    def _view(self, image: np.ndarray, number: int) -> _VotingView:
+        height, width = image.shape[:2]
+        zoom = self._cfg.SEMISUPNET.VOTE_ZOOMS[number]
+        short_side = round(zoom * self._cfg.INPUT.MIN_SIZE_TEST)
+        longest_side = round(zoom * self._cfg.INPUT.MAX_SIZE_TEST)
+        resized = resize(image, *scaled_size(height, width, short_side, longest_side))
+        orientation = self._symmetries.for_vote(number)
+        stem = self._encode([to_tensor(orientation.apply(resized), self._cfg.INPUT.FORMAT)])
+        return _VotingView(stem, orientation, (width, height, width, height))
+
+    def _consistencies(
+        self, voted: Detections, judges: Judges, view: _VotingView, features: Callable[[Detector], Features]
+    ) -> np.ndarray:
+        """Returns the (R,) weights of DCR. Both judges classify the voted boxes in `view`, which is not flipped."""
+        consistency = self._model.labeler.consistency
+        if consistency is None or not len(voted):
+            return np.ones(len(voted))
+        height, width = view.stem.image_sizes[0]
+        boxes = torch.from_numpy(voted.boxes / view.image_sides * (width, height, width, height))
+        first, second = (judge.classify(features(judge), [Boxes(boxes.to(judge.device))]) for judge in judges)
+        return consistency(first, second).float().cpu().numpy()
+
+    def _with_margins(self, detections: Detections) -> Detections:
+        return replace(detections, boxes=grown(detections.boxes, self.margins[detections.classes]))
 
     @cached_property
-    def _labeled_views(self) -> dict[Sample, _View]:
+    def _labeled_views(self) -> dict[Sample, _VotingView]:
         return {sample: self._view(image, 0) for sample, image in readable(fitting_samples(self._labeled))}
 
     @torch.no_grad()
     def _detect_labeled(self, sample: Sample) -> Detections:
-        view, teacher = self._labeled_views[sample], self._model.teachers[0]
-        return view.detect(teacher, teacher.features(view.stem), self._model.labeler.threshold)
-
-    def fit_margins(self) -> np.ndarray:
-        """(K, 4): what teacher 1's boxes lack on the labelled images.
-
-        Uncorrected, that adds up as each teacher learns from the last.
-        """
-        rows = [matched(self._detect_labeled(sample), sample) for sample in self._labeled_views]
-        truth, own, boxes = map(np.concatenate, zip(*rows, strict=True)) if rows else np.zeros((3, 0))
-        return fit_margins(truth, boxes, own, self._classes)
-
-    def fit_corners(self, mask_boxes: MaskBoxes) -> Corners:
-        """On unrefined boxes. Refined ones are far more exact on the labelled images than on any other."""
-
-        def detect(sample: Sample, _: np.ndarray) -> Detections:
-            return self._with_margins(self._detect_labeled(sample))
-
+        view = self._labeled_views[sample]
         teacher = self._model.teachers[0]
-        teacher.refining = False
-        try:
-            return Corners.fit(list(self._labeled_views), detect, self._classes, mask_boxes)
-        finally:
-            teacher.refining = True
-
-    def _with_margins(self, found: Detections) -> Detections:
-        return replace(found, boxes=grown(found.boxes, self.margins[found.classes]))
-
-    @torch.no_grad()
-    def __call__(self, image: np.ndarray) -> torch.Tensor:
-        """(R, 8), a row for each box: its teacher, its corners as fractions of the image, score, class, consistency."""
-        labeler, size = self._model.labeler, np.array(image.shape[1::-1] * 2)
-        views = [self._view(image, number) for number in range(len(self._cfg.SEMISUPNET.VOTE_ZOOMS))]
-        features = cache(lambda network, number: network.features(views[number].stem))
-        rows, least = [], min(labeler.threshold, labeler.unsure_threshold)
-        for index, pair in enumerate(labeler.pairs(list(self._model.teachers), list(self._model.students))):
-            votes = [
-                view.detect(pair[0], features(pair[0], at), min(_VOTING_SCORE, least)) for at, view in enumerate(views)
-            ]
-            voted = vote(votes).above(least)
-            weights = np.ones(len(voted))
-            if labeler.consistency and len(voted):
-                pixels = torch.from_numpy(voted.boxes / size * (views[0].stem.image_sizes[0][::-1] * 2))
-                opinions = (each.classify(features(each, 0), [Boxes(pixels.to(each.device))]) for each in pair)
-                weights = labeler.consistency(*opinions).float().cpu().numpy()
-            rows.append(
-                np.column_stack([np.full(len(voted), index), voted.boxes, voted.scores, voted.classes, weights])
-            )
-        table = np.concatenate(rows)
-        found = self._with_margins(Detections(table[:, 1:5], table[:, 5], table[:, 6].astype(int)))
-        if self.corners and self.mask_boxes:
-            found = self.corners.snap(found, image, self.mask_boxes, labeler.threshold)
-        table[:, 1:5] = (found.boxes / size).clip(0, 1)
-        return torch.from_numpy(table).float()
+        return view.detect(teacher, teacher.features(view.stem), self._model.labeler.threshold)

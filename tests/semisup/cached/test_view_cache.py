@@ -12,9 +12,11 @@ from PIL import Image
 from torch.nn import functional as F
 
 from cst_d2.data.splits import TrainingData
+from cst_d2.semisup.cached.batches import CachedBatches
 from cst_d2.semisup.cached.crops import CropMapper
 from cst_d2.semisup.cached.mosaic import Mosaic, Tile
-from cst_d2.semisup.cached.view_cache import CachedBatches, repeat_rare
+from cst_d2.semisup.cached.orientation import Symmetries
+from cst_d2.semisup.cached.sampling import repeat_rare
 from cst_d2.structures.dataset import Annotation, Sample
 from cst_d2.structures.features import Features
 from cst_d2.utils.errors import UserError
@@ -62,7 +64,7 @@ TEACHERS = SimpleNamespace(label=label, thresholds=lambda: torch.tensor([[0.2] *
 def batches(data, settings="", start=0, encoder=None, rank=0, processes=1):
     cfg = tiny_config(f"{SETTINGS} {settings}")
     cached = CachedBatches(cfg, data, encoder or Encoder(), TEACHERS, torch.float32, processes)
-    return [list(step) for step in cached.steps(start, rank, processes)]
+    return [list(step) for step in cached.steps(start, rank)]
 
 
 def assert_labels_cover_the_blocks(image, labels):
@@ -161,3 +163,35 @@ def test_a_rare_class_is_shown_far_more_often_than_its_share(data):
 def test_a_cache_without_room_is_refused(data):
     with pytest.raises(UserError, match="no room for a view"):
         batches(data, "INPUT.CACHE.VIEW_SIZE 512")
+
+
+UPRIGHT = np.array([[0, 1], [2, 3]])  # the number of each quadrant
+TURNS = [np.rot90(UPRIGHT, turns) for turns in range(4)]
+ALLOWED = {
+    "none 0": [UPRIGHT],
+    "horizontal 0": [UPRIGHT, np.fliplr(UPRIGHT)],
+    "vertical 0": [UPRIGHT, np.flipud(UPRIGHT)],
+    "both 0": [UPRIGHT, np.fliplr(UPRIGHT), np.flipud(UPRIGHT), TURNS[2]],
+    "none 0.5": TURNS,
+    "horizontal 0.5": [*TURNS, *map(np.fliplr, TURNS)],
+    "vertical 0.5": [*TURNS, *map(np.fliplr, TURNS)],
+}
+
+
+@pytest.mark.parametrize("case", ALLOWED)
+def test_crops_and_votes_have_the_flips_and_turns_that_the_config_allows_and_no_others(case, tmp_path):
+    flip, turn_prob = case.split()
+    cfg = tiny_config(f"{SETTINGS} INPUT.ZOOM (1,1) INPUT.RANDOM_FLIP {flip} INPUT.CACHE.TURN_PROB {turn_prob}")
+    image = np.kron(50 * UPRIGHT[..., None] + 50, np.ones((32, 32, 3))).astype(np.uint8)
+    Image.fromarray(image).save(tmp_path / "quadrants.png")
+    sample, mapper = Sample(str(tmp_path / "quadrants.png"), 64, 64), CropMapper.from_config(cfg)
+    allowed = {tuple(quadrants.flat) for quadrants in ALLOWED[case]}
+
+    def quadrants(channel):
+        return tuple((np.asarray(channel)[16::32, 16::32] // 50 - 1).flat)
+
+    for make_crops in (mapper.labeled, mapper.unlabeled):
+        crops = [crop for seed in range(100) for crop in make_crops(sample, np.random.default_rng(seed))]
+        assert {quadrants(crop.pixels[0]) for crop in crops} == allowed
+    voted_on = {quadrants(Symmetries.from_config(cfg).for_vote(view).apply(image)[..., 0]) for view in range(8)}
+    assert voted_on <= allowed and len(voted_on) >= min(2, len(allowed))

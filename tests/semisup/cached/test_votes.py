@@ -92,3 +92,9 @@ def test_views_are_not_mirrored_or_turned_where_training_does_neither():
 def test_the_voted_boxes_are_snapped():
     rows, _ = label(corners=Corners([[0] * 4] * 2, [0, 0.5]))
     assert (rows[:, 1:5] * torch.tensor([400, 200] * 2)).numpy() == pytest.approx(np.array([[82, 42, 162, 122]] * 2))
+
+
+@pytest.mark.parametrize("flip", ["none", "vertical", "both"])
+def test_votes_return_to_the_objects_place_from_every_orientation(flip):
+    rows, _ = label(f"INPUT.RANDOM_FLIP {flip}")
+    assert rows[0, 1:6].tolist() == pytest.approx([0.2, 0.2, 0.4, 0.6, 0.8], abs=1e-5)

@@ -25,7 +25,7 @@ def test_sam_is_loaded_fitted_once_and_prompted_unless_it_is_turned_off(used, tm
         fitted.append(len(samples))
         return Corners([[0] * 4] * classes, [0.5] * classes)
 
-    monkeypatch.setattr("cst_d2.engine.voting.Sam2", load)
+    monkeypatch.setattr("cst_d2.semisup.cached.voting.Sam2", load)
     monkeypatch.setattr(Corners, "fit", fit)
     files = {name: write_shapes(tmp_path / name, 4, seed, size=64) for seed, name in enumerate(("labeled", "val"))}
     settings = TINY | {"SEMISUPNET.CORNERS.MODEL": "sam" * used}
