@@ -341,4 +341,9 @@ def _marking_last(batches: Iterable[Batch]) -> Iterator[tuple[Batch, bool]]:
         yield batch, next_batch is None
 
 
-CycleTrainer = Trainer
+def __getattr__(name: str) -> Any:  # until the callers have moved to cst_d2.report.trainer
+    if name not in ("CycleTrainer", "write_report"):
+        raise AttributeError(name)
+    from cst_d2.report import trainer
+
+    return getattr(trainer, name)
