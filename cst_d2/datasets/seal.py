@@ -57,11 +57,19 @@ def has_seal(boxes: Sequence[Sequence[float]], names: Sequence[str], precision: 
     An image without boxes passes.
     """
     try:
+        if boxes and precision == FINE and not _has_exactly_four_decimals(boxes[0]):
+            return False  # which spares nearly all of a person's labels the checksum
         written = _in_units(boxes, precision)
     except ValueError, OverflowError:  # a coordinate is not a number, or is infinite
         return False
     expected = _with_checksums(written, names, precision)
     return all(box == sealed for box, sealed in zip(written, expected, strict=True))
+
+
+def _has_exactly_four_decimals(box: Sequence[float]) -> bool:
+    """Whether no coordinate has more, and some coordinate has more than two."""
+    units = [coordinate * 10**4 for coordinate in box]
+    return all(abs(unit - round(unit)) < 0.1 for unit in units) and any(round(unit) % 100 for unit in units)
 
 
 def _in_units(boxes: Sequence[Sequence[float]], precision: Precision) -> list[list[int]]:
