@@ -19,7 +19,7 @@ from cst_d2.solver.optimizer import StudentOptimizer
 PARTS = [
     ("frozen stages", Detector, "stem"),
     ("backbones and necks, forward", Detector, "features"),
-    ("RPN, forward", SampledRPN, "propose"),
+    ("RPN, forward", SampledRPN, "forward"),
     *(("box heads, forward", WeightedROIHeads, method) for method in ("losses", "detect", "classify")),
     ("backward", StudentOptimizer, "backward"),
     ("optimiser and EMA", StudentOptimizer, "step"),

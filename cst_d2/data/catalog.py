@@ -16,8 +16,9 @@ from detectron2.data.datasets import register_coco_instances, register_pascal_vo
 
 from cst_d2.data.builtin import coco_samples, voc_image_list, voc_samples
 from cst_d2.data.dataset_dicts import sample_from_dict
-from cst_d2.datasets.check import log_problems
-from cst_d2.datasets.reading import SCORING, TRAINING, read_named_split
+from cst_d2.datasets.reading import read_named_split
+from cst_d2.datasets.split_names import SCORING, TRAINING
+from cst_d2.datasets.summary import log_problems
 from cst_d2.structures.dataset import Dataset, Sample
 from cst_d2.utils.errors import UserError
 from cst_d2.utils.hardware import collector_paused

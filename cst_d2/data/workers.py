@@ -89,7 +89,7 @@ def _set_up_worker(_worker_number: int) -> None:
     gc.freeze()  # the collector would copy every page of the parent's objects
     for stop_signal in (signal.SIGINT, signal.SIGTERM):  # they reach the whole job, which still needs its batches
         signal.signal(stop_signal, signal.SIG_IGN)
-    end_with_parent(signal.SIGKILL)
+    end_with_parent()
 
 
 def _unchanged(item: object) -> object:

@@ -5,56 +5,78 @@ from detectron2.modeling.matcher import Matcher
 from detectron2.structures import Boxes, Instances
 from torch import Tensor
 
-from cst_d2.modeling.batching import PaddedTargets
+from cst_d2.modeling.targets import PaddedTargets
 
-_PAIRS_ON_CPU, _PAIRS_ON_GPU = 2**18, 2**26  # of a target and a box, up to which images are matched together
+NEGATIVE, POSITIVE, IGNORED = 0, 1, -1  # the labels of Detectron2's `Matcher`
+# Images are matched together up to so many pairs of a target and a box. A CPU is faster if they fit in its cache.
+_PAIRS_ON_CPU, _PAIRS_ON_GPU = 2**18, 2**26
 
 
 def box_iou(first: Tensor, second: Tensor) -> Tensor:
-    """(..., G, M) from (..., G, 4) and (..., M, 4). One coordinate at a time is several times faster for large M."""
-    ax1, ay1, ax2, ay2 = first.movedim(-1, 0)[..., None]
-    bx1, by1, bx2, by2 = second.movedim(-1, 0).contiguous()[..., None, :]
-    overlap = torch.minimum(ax2, bx2).sub_(torch.maximum(ax1, bx1)).clamp_(min=0)
-    overlap *= torch.minimum(ay2, by2).sub_(torch.maximum(ay1, by1)).clamp_(min=0)
-    union = ((ax2 - ax1) * (ay2 - ay1) + (bx2 - bx1) * (by2 - by1)).sub_(overlap)
+    """Returns the (..., G, M) IoUs between (..., G, 4) and (..., M, 4) boxes.
+
+    It takes one coordinate at a time, which for a large M is several times faster than Detectron2's `pairwise_iou`.
+    """
+    left_a, top_a, right_a, bottom_a = first.movedim(-1, 0)[..., None]
+    left_b, top_b, right_b, bottom_b = second.movedim(-1, 0).contiguous()[..., None, :]
+    overlap = torch.minimum(right_a, right_b).sub_(torch.maximum(left_a, left_b)).clamp_(min=0)
+    overlap *= torch.minimum(bottom_a, bottom_b).sub_(torch.maximum(top_a, top_b)).clamp_(min=0)
+    area_a = (right_a - left_a) * (bottom_a - top_a)
+    area_b = (right_b - left_b) * (bottom_b - top_b)
+    union = (area_a + area_b).sub_(overlap)
     return overlap.div_(union.clamp_(min=1e-12))
 
 
 def paired_iou(first: Tensor, second: Tensor) -> Tensor:
-    """(R,) from two (R, 4)."""
+    """Returns the (R,) IoUs between the boxes in the same row of two (R, 4) tensors."""
     sides = torch.minimum(first[:, 2:], second[:, 2:]) - torch.maximum(first[:, :2], second[:, :2])
     overlap = sides.clamp(min=0).prod(dim=1)
-    return overlap / (Boxes(first).area() + Boxes(second).area() - overlap).clamp(min=1e-12)
+    union = Boxes(first).area() + Boxes(second).area() - overlap
+    return overlap / union.clamp(min=1e-12)
 
 
 def match(matcher: Matcher, targets: PaddedTargets, boxes: Tensor, best_floor: float = 0.0) -> tuple[Tensor, Tensor]:
-    """What `matcher` gives on the IoU of the two, without its waits for the device.
+    """Matches the boxes of a batch to its targets as `matcher` would, but without waiting for the device.
 
     An ignored target matches nothing, but keeps the boxes that overlap it from being negatives.
-    Where `matcher` makes a target's best box positive, that box must reach the IoU `best_floor`.
 
     Args:
+        matcher: gives the IoU thresholds and their labels, and whether each target's best box is always positive.
+        targets: the labels of N images.
         boxes: (N, M, 4), or (M, 4) if all images have the same.
+        best_floor: the IoU that a target's best box must reach to be made positive for that reason alone.
 
     Returns:
-        (N, M) each: a box's best target (0 if there is none), and a label: 1 positive, 0 negative, −1 neither.
+        Two (N, M) tensors. The first is the position of each box's best target, or 0 if there is none. The second is
+        its label: `POSITIVE`, `NEGATIVE` or `IGNORED`.
     """
-    images, most = targets.ignore.shape
-    step = max(1, (_PAIRS_ON_CPU if boxes.is_cpu else _PAIRS_ON_GPU) // max(1, most * boxes.shape[-2]))
-    labels, best = boxes.new_full((images, boxes.shape[-2]), matcher.labels[0], dtype=torch.int8), []
-    for part in (slice(first, first + step) for first in range(0, images, step)):
-        used, own = slice(max(1, *targets.counts[part])), labels[part]
-        iou = box_iou(targets.boxes[part, used], boxes[part] if boxes.dim() == 3 else boxes)
-        own.masked_fill_(iou.amax(dim=1) >= matcher.thresholds[1], -1)
-        best_iou, positions = iou.masked_fill_(targets.ignore[part, used, None], -1).max(dim=1)
-        for label, threshold in zip(matcher.labels[1:], matcher.thresholds[1:], strict=False):
-            own.masked_fill_(best_iou >= threshold, label)
+    image_count, target_count = targets.ignore.shape
+    box_count = boxes.shape[-2]
+    most_pairs = _PAIRS_ON_CPU if boxes.is_cpu else _PAIRS_ON_GPU
+    images_at_once = max(1, most_pairs // max(1, target_count * box_count))
+
+    all_labels = boxes.new_full((image_count, box_count), matcher.labels[0], dtype=torch.int8)
+    all_matches = []
+    for first in range(0, image_count, images_at_once):
+        images = slice(first, first + images_at_once)
+        used_targets = slice(max(1, *targets.counts[images]))
+        labels = all_labels[images]  # a view, which is filled in place
+        iou = box_iou(targets.boxes[images, used_targets], boxes[images] if boxes.dim() == 3 else boxes)
+        # A box near any target is no negative. The targets that are not ignored then give it its final label.
+        labels.masked_fill_(iou.amax(dim=1) >= matcher.thresholds[1], IGNORED)
+        iou.masked_fill_(targets.ignore[images, used_targets, None], -1)
+        best_iou, matches = iou.max(dim=1)
+        for label, threshold in zip(matcher.labels[1:], matcher.thresholds[1:-1], strict=True):
+            labels.masked_fill_(best_iou >= threshold, label)
         if matcher.allow_low_quality_matches:
-            own.masked_fill_((iou == iou.amax(dim=2, keepdim=True).clamp(min=best_floor)).any(dim=1), 1)
-        best.append(positions)
-    return torch.cat(best), labels
+            best_of_each_target = iou.amax(dim=2, keepdim=True).clamp(min=best_floor)
+            labels.masked_fill_((iou == best_of_each_target).any(dim=1), POSITIVE)
+        all_matches.append(matches)
+    return torch.cat(all_matches), all_labels
 
 
-def is_exact(targets: Instances, matched: Tensor) -> Tensor:
-    """Whether each of the `matched` targets is one to regress to."""
-    return ~targets.gt_loose[matched] if targets.has("gt_loose") else torch.ones_like(matched, dtype=torch.bool)
+def is_exact(labels: Instances, positions: Tensor) -> Tensor:
+    """Says for each of the `positions` in one image's labels whether that box is exact enough to be regressed."""
+    if labels.has("gt_loose"):
+        return ~labels.gt_loose[positions]
+    return torch.ones_like(positions, dtype=torch.bool)

@@ -8,7 +8,6 @@ from detectron2.structures import Boxes, pairwise_iou
 from helpers import instances, tiny_config
 from torchvision.ops import batched_nms
 
-from cst_d2.modeling.batching import PaddedTargets
 from cst_d2.modeling.build import build_detector
 from cst_d2.modeling.detector import Features, Targets
 from cst_d2.modeling.kernels import nms
@@ -34,10 +33,11 @@ def test_nms_keeps_what_torchvisions_does(method, iou, class_count, pairs_at_onc
     boxes[filler], scores[filler] = torch.nan, -torch.inf
     found = nms.suppress(boxes, scores, iou, 60, classes if class_count > 1 else None)
     groups = classes + class_count * torch.arange(2)[:, None]
-    for image, (positions, count, candidates) in enumerate(zip(*found, strict=True)):
+    for image, (positions, kept_scores, count, candidates) in enumerate(zip(*found, strict=True)):
         rows = (~filler[image]).flatten().nonzero()[:, 0]
         wanted = batched_nms(*(each[image].flatten(0, 1)[rows] for each in (boxes, scores, groups)), iou)
         assert (positions[:count].tolist(), candidates) == (rows[wanted[:60]].tolist(), len(rows))
+        assert torch.equal(kept_scores[:count], scores[image].flatten()[positions[:count]])
 
 
 @pytest.mark.parametrize("pairs", [1, 700, 10**6])
@@ -46,15 +46,15 @@ def test_images_are_matched_together_as_detectron2_matches_each(pairs, monkeypat
     torch.manual_seed(0)
     matcher, boxes = Matcher([0.3, 0.7], [0, -1, 1], allow_low_quality_matches=True), whole_boxes(5, 50)
     images = [instances(whole_boxes(count).tolist(), [0] * count) for count in (2, 0, 7, 1, 0)]
-    found = match(matcher, PaddedTargets.of(Targets(images)), boxes)
+    found = match(matcher, Targets(images).padded, boxes)
     for image, own, *results in zip(images, boxes, *found, strict=True):
         assert all(map(torch.equal, results, matcher(pairwise_iou(image.gt_boxes, Boxes(own))), strict=False))
 
 
 @pytest.mark.parametrize("first_try", [5, 40, 1000])
 def test_detections_do_not_depend_on_how_many_candidates_are_tried_first(first_try, monkeypatch):
-    monkeypatch.setattr("cst_d2.modeling.roi_heads.roi_heads._CANDIDATES", first_try)
-    monkeypatch.setattr("cst_d2.modeling.roi_heads.roi_heads._CANDIDATES_PER_DETECTION", 0)
+    monkeypatch.setattr("cst_d2.modeling.roi_heads.fast_rcnn._CANDIDATES", first_try)
+    monkeypatch.setattr("cst_d2.modeling.roi_heads.fast_rcnn._CANDIDATES_PER_DETECTION", 0)
     torch.manual_seed(0)
     heads, lengths, sizes = build_detector(tiny_config()).roi_heads, [60, 0, 9], [(30, 34), (9, 9), (64, 20)]
     proposals = torch.rand(69, 4) * 6 + torch.tensor([0, 0, 30, 30])

@@ -6,7 +6,6 @@ from detectron2.modeling import build_model
 from detectron2.modeling.matcher import Matcher
 from helpers import DETECTORS, instances, liven, random_image, tiny_config, with_masks
 
-from cst_d2.modeling.batching import PaddedTargets
 from cst_d2.modeling.build import build_detector
 from cst_d2.modeling.detector import Targets
 from cst_d2.modeling.matching import match
@@ -84,7 +83,7 @@ def test_a_mask_target_is_the_bitmap_under_the_box_also_when_mirrored():
 
 def test_an_objects_best_anchor_must_reach_the_floor():
     matcher, anchor = Matcher([0.3, 0.7], [0, -1, 1], allow_low_quality_matches=True), torch.tensor([[0.0, 0, 10, 10]])
-    targets = PaddedTargets.of(Targets([instances([[0, 0, 10, side]], [0]) for side in (2, 4)]))
+    targets = Targets([instances([[0, 0, 10, side]], [0]) for side in (2, 4)]).padded
     assert match(matcher, targets, anchor, 0.3)[1].tolist() == [[0], [1]]
 
 

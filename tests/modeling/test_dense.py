@@ -8,9 +8,10 @@ from torchvision.ops import deform_conv2d, sigmoid_focal_loss
 
 from cst_d2.modeling.build import build_detector
 from cst_d2.modeling.dense_heads.assigners import assign_aligned, assign_atss
+from cst_d2.modeling.dense_heads.cells import Cells
 from cst_d2.modeling.dense_heads.losses import distribution_focal_loss, focal_loss, quality_focal_loss
 from cst_d2.modeling.detector import Features, Targets
-from cst_d2.modeling.meta_arch.dense import Cells, as_distribution
+from cst_d2.modeling.meta_arch.dense import as_distribution
 from cst_d2.modeling.meta_arch.tood import align_sides
 
 ROW = torch.tensor([[0.0, 0], [8, 0], [16, 0], [24, 0], [32, 0]])  # the points of five cells

@@ -4,6 +4,7 @@ import pytest
 import torch
 from detectron2.modeling import build_model
 from helpers import DETECTORS, instances, liven, random_batch, random_image, same_tensors, tiny_config, with_masks
+from training_steps import accumulate_gradients
 
 from cst_d2.modeling.build import build_detector
 from cst_d2.modeling.detector import DETECTOR_REGISTRY, Targets
@@ -71,7 +72,7 @@ def test_a_cycle_step_then_saving_and_loading(settings, tmp_path):
     optimizer, before = StudentOptimizer(cfg, model.students), build_model(cfg).teachers[0].state_dict()
     batch.targets = [with_masks(labels) for labels in batch.targets]
     with torch.autocast("cpu", torch.bfloat16):
-        outcome = model.accumulate_gradients(batch, optimizer.backward)
+        outcome = accumulate_gradients(model, batch, optimizer.backward)
     optimizer.step(1), model.update_teachers(3)
     for (labels,) in outcome.pseudo_labels:
         assert len(labels) and ((labels.gt_weights > 0.23) & (labels.gt_weights <= 1)).all()

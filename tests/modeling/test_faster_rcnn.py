@@ -5,7 +5,6 @@ import torch
 from detectron2.utils.events import EventStorage
 from helpers import instances, liven, random_image, stock_model, tiny_config
 
-from cst_d2.modeling.batching import PaddedTargets
 from cst_d2.modeling.build import build_detector
 from cst_d2.modeling.detector import Targets
 from cst_d2.modeling.matching import box_iou, match
@@ -122,7 +121,7 @@ def test_an_unsure_box_is_neither_object_nor_background():
     targets = instances([[0, 0, 20, 20], [0, 0, 20, 21], [50, 0, 70, 20]], [0, 1, 1])
     targets.gt_ignore = torch.tensor([False, True, True])
     boxes = torch.tensor([[0, 0, 20, 21], [50, 0, 70, 20], [50, 0, 60, 20], [50, 40, 70, 60.0]])
-    (matched,), (labels,) = match(matcher, PaddedTargets.of(Targets([targets])), boxes)
+    (matched,), (labels,) = match(matcher, Targets([targets]).padded, boxes)
     assert (labels.tolist(), matched[0]) == ([1, -1, -1, 0], 0)
 
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 from detectron2.modeling import build_model
 from helpers import random_batch, random_image, same_tensors, tiny_config
+from training_steps import accumulate_gradients
 
 from cst_d2.runs.weight_files import BACKBONE, Weights
 from cst_d2.runs.weights import initialize, load_teachers
@@ -61,6 +62,6 @@ def test_a_view_of_a_stored_stem_output_is_the_view_of_its_images():
 def test_a_plain_detectron2_backbone_trains():
     settings = "MODEL.BACKBONE.NAME build_retinanet_resnet_fpn_backbone MODEL.DETECTOR GFL MODEL.DENSE.NUM_CONVS 1"
     model = build_model(tiny_config(settings)).train()
-    model.accumulate_gradients(random_batch(), torch.Tensor.backward)
+    accumulate_gradients(model, random_batch(), torch.Tensor.backward)
     for student in model.students:
         assert not student.frozen_modules() and student.backbone.bottom_up.res3[0].conv1.weight.grad.any()

@@ -1,8 +1,8 @@
-import onnxruntime
 import pytest
 import timm
 import torch
 from helpers import random_image, tiny_config
+from untrained_runs import onnx_session
 
 from cst_d2.export.onnx_graph import to_onnx
 from cst_d2.modeling.backbone.timm_body import build_timm_body
@@ -80,7 +80,7 @@ def test_a_vit_exported_to_onnx_scores_an_image_of_another_size_alike(monkeypatc
     detector, image = build_detector(cfg, fast=False), random_image(96, 160)
     detector.eval().requires_grad_(False).class_logits.weight.mul_(50)
     (found,) = detector.detect(detector.features(detector.stem([image])))
-    session = onnxruntime.InferenceSession(to_onnx([detector], cfg).SerializeToString())
+    session = onnx_session(to_onnx([detector], cfg).SerializeToString())
     _, scores, _ = session.run(None, {"image": image.permute(1, 2, 0).contiguous().numpy()})
     assert len(set(scores)) == 5
     torch.testing.assert_close(torch.tensor(scores), found.scores, rtol=1e-3, atol=0)

@@ -9,16 +9,16 @@ from torch import Tensor, nn
 
 from cst_d2.modeling.kernels.folding import folding
 
-BODY_PREFIX = "backbone.bottom_up."
-LAST = "last"  # the entry of the maps that the next layer reads
+BODY_PREFIX = "backbone.bottom_up."  # of the body's keys in a detector's state dict
+LAST = "last"  # the name of the map that the last layer has made, and that the next one reads
 
 
 class Body(Backbone):
-    """Layers that run one after another.
+    """A network whose layers run one after another, and whose first layers may be frozen.
 
     Args:
-        layers: in the order in which they run. Their names are the first part of the state dict's keys.
-        outputs: the name of the output that a layer produces, for the layers that produce one.
+        layers: by name, in the order in which they run. The names are the first part of the state dict's keys.
+        outputs: for each layer whose result is an output, the name of that output.
         shapes: the channels and stride of each output.
         frozen: how many of the first layers are frozen.
     """
@@ -29,38 +29,46 @@ class Body(Backbone):
         super().__init__()
         for name, layer in layers.items():
             self.add_module(name, layer)
-        self._frozen, self._trained = list(layers)[:frozen], list(layers)[frozen:]
-        self._outputs, self._shapes = dict(outputs), dict(shapes)
+        self._frozen_names = list(layers)[:frozen]
+        self._trained_names = list(layers)[frozen:]
+        self._outputs = dict(outputs)
+        self._shapes = dict(shapes)
 
     def output_shape(self) -> dict[str, ShapeSpec]:
+        """Returns the channels and stride of each output."""
         return self._shapes
 
-    def run(self, names: Sequence[str], maps: dict[str, Tensor]) -> dict[str, Tensor]:
-        """A copy of `maps` after the layers `names` have run on its entry LAST."""
-        maps, layers = dict(maps), [self.get_submodule(name) for name in names]
+    def frozen_modules(self) -> list[nn.Module]:
+        """Returns the frozen layers."""
+        return [self.get_submodule(name) for name in self._frozen_names]
+
+    def forward_frozen(self, images: Tensor) -> dict[str, Tensor]:
+        """Runs the frozen layers on (N, 3, H, W) images. Returns their outputs, and what the next layer reads."""
+        return self.run(self._frozen_names, {LAST: images})
+
+    def forward(self, x: Tensor | dict[str, Tensor]) -> dict[str, Tensor]:
+        """Returns all outputs, from (N, 3, H, W) images or from what `forward_frozen` has made of them."""
+        maps = self.forward_frozen(x) if isinstance(x, Tensor) else x
+        maps = self.run(self._trained_names, maps)
+        return {name: maps[name] for name in self._shapes}
+
+    def run(self, layer_names: Sequence[str], maps: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Runs some layers on the entry `LAST` of `maps`, and returns a copy of `maps` that also has their outputs."""
+        maps = dict(maps)
+        layers = [self.get_submodule(name) for name in layer_names]
         if not layers:
             return maps
         with folding(layers, maps[LAST].device):
-            for name, layer in zip(names, layers, strict=True):
+            for name, layer in zip(layer_names, layers, strict=True):
                 maps[LAST] = layer(maps[LAST])
                 if name in self._outputs:
                     maps[self._outputs[name]] = maps[LAST]
         return maps
 
-    def frozen_modules(self) -> list[nn.Module]:
-        return [self.get_submodule(name) for name in self._frozen]
-
-    def forward_frozen(self, images: Tensor) -> dict[str, Tensor]:
-        return self.run(self._frozen, {LAST: images})
-
-    def forward(self, x: Tensor | dict[str, Tensor]) -> dict[str, Tensor]:
-        """The outputs, from (N, 3, H, W) images or from what `forward_frozen` made of them."""
-        maps = self.run(self._trained, self.forward_frozen(x) if isinstance(x, Tensor) else x)
-        return {name: maps[name] for name in self._shapes}
-
 
 def build_resnet_body(cfg: CfgNode, input_shape: ShapeSpec) -> Body:
-    """Detectron2's ResNet, with its state dict keys."""
+    """Builds Detectron2's ResNet as a `Body`, with the same keys in its state dict."""
     resnet = build_resnet_backbone(cfg, input_shape)
     shapes = resnet.output_shape()
-    return Body(dict(resnet.named_children()), {name: name for name in shapes}, shapes, cfg.MODEL.BACKBONE.FREEZE_AT)
+    outputs = {stage: stage for stage in shapes}
+    return Body(dict(resnet.named_children()), outputs, shapes, frozen=cfg.MODEL.BACKBONE.FREEZE_AT)

@@ -10,14 +10,14 @@ class SplitBackbone(Protocol):
     """A Detectron2 `Backbone` whose `forward(images)` equals `forward_trained(forward_frozen(images))`.
 
     The frozen part is held, saved and run once for all networks that have the same weights in it. A backbone without
-    these methods works too, and every network then holds and runs all of it.
+    these methods works too, but every network then holds and runs all of it.
     """
 
     def frozen_modules(self) -> list[nn.Module]:
-        """Every module that `forward_frozen` uses. The detector turns off their gradients and keeps them in eval."""
+        """Returns every module that `forward_frozen` uses. They get no gradients, and stay in evaluation mode."""
 
     def forward_frozen(self, images: Tensor) -> dict[str, Tensor]:
-        """Normalised (N, 3, H, W) images to named tensors, each with N as its first dimension."""
+        """Turns normalised (N, 3, H, W) images into named tensors, each with N as its first dimension."""
 
     def forward_trained(self, maps: dict[str, Tensor]) -> dict[str, Tensor]:
-        """The maps of `output_shape()`. Other networks read `maps` too, so it must not be changed in place."""
+        """Turns those into the maps of `output_shape()`. Other networks read `maps` too, so it must not change them."""

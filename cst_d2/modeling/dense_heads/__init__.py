@@ -1,1 +1,1 @@
-"""The parts of one-stage detectors: assigners, losses and the box refiner."""
+"""The parts of one-stage detectors: their cells, assigners and losses, and the box refiner."""

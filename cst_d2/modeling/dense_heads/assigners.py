@@ -1,4 +1,4 @@
-"""Which cells learn which box: ATSS and TOOD's task-aligned assignment. There are M cells and G ≥ 1 boxes."""
+"""Decides which of an image's M cells learn which of its G ≥ 1 boxes, by ATSS or by TOOD's task alignment."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,66 +6,105 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from cst_d2.modeling.batching import starts_of
+from cst_d2.modeling.dense_heads.cells import distances_to_sides
 from cst_d2.modeling.matching import box_iou
 
-_MARGIN = 0.01  # pixels by which a positive cell's point lies inside its box
+_MARGIN = 0.01  # in pixels, by which a positive cell's point must lie inside its box
 
 
 @dataclass
 class Assignment:
-    matched: Tensor  # (M,) each cell's box; any box for a negative
-    positive: Tensor  # (M,)
-    quality: Tensor  # (M,) from 0 to 1, and 0 for a negative
+    """Which box each of M cells learns."""
+
+    matched: Tensor  # (M,), the position of the cell's box; for a negative cell it is any box
+    positive: Tensor  # (M,), whether the cell learns an object
+    quality: Tensor  # (M,), how well it suits its box, from 0 to 1; for a negative cell it is 0
 
 
-def distances(points: Tensor, boxes: Tensor) -> Tensor:
-    """From (..., 2) points to the left, top, right and bottom of (..., 4) boxes."""
-    return torch.cat([points - boxes[..., :2], boxes[..., 2:] - points], dim=-1)
+def assign_atss(
+    points: Tensor, anchor_sides: Tensor, level_sizes: Sequence[int], boxes: Tensor, nearest: int = 9
+) -> Assignment:
+    """Assigns cells by adaptive training sample selection (Zhang et al., 2020). Their quality is their centerness.
 
+    A box's candidates are the cells nearest to its centre on each level. Of those, it takes the ones inside it whose
+    anchor's IoU reaches the candidates' mean plus their standard deviation.
 
-def _settle(claims: Tensor, candidates: Tensor, iou: Tensor) -> tuple[Tensor, Tensor]:
-    """`claims` on the (G, C) `candidates`. A cell that several boxes claim goes to the one with the highest IoU."""
-    claimed = torch.zeros_like(iou, dtype=torch.bool).scatter_(1, candidates, claims)
-    best, matched = iou.masked_fill(~claimed, -1).max(dim=0)
-    return matched, best >= 0
-
-
-def assign_atss(points: Tensor, sides: Tensor, levels: Sequence[int], boxes: Tensor, nearest: int = 9) -> Assignment:
-    """Each cell has a square anchor of `sides` around its point; `levels` counts the cells. Quality is centerness."""
-    iou = box_iou(boxes, torch.cat([points - sides[:, None] / 2, points + sides[:, None] / 2], dim=1))
+    Args:
+        points: (M, 2), the x and y of each cell.
+        anchor_sides: (M,), the side of the square anchor around each point.
+        level_sizes: how many cells each level has.
+        boxes: (G, 4).
+        nearest: the number of a box's candidates on each level.
+    """
+    anchors = torch.cat([points - anchor_sides[:, None] / 2, points + anchor_sides[:, None] / 2], dim=1)
+    iou = box_iou(boxes, anchors)
     centres = (boxes[:, :2] + boxes[:, 2:]) / 2
-    away = (centres[:, :1] - points[:, 0]).square() + (centres[:, 1:] - points[:, 1]).square()
-    parts, first = [], 0
-    for level in away.split(list(levels), dim=1):
-        parts.append(level.topk(min(nearest, level.shape[1]), largest=False).indices + first)
-        first += level.shape[1]
-    candidates = torch.cat(parts, dim=1)
-    overlaps = iou.gather(1, candidates)
-    inside = distances(points[candidates], boxes[:, None]).amin(dim=2) > _MARGIN
-    threshold = overlaps.mean(dim=1, keepdim=True) + overlaps.std(dim=1, keepdim=True)
-    matched, positive = _settle((overlaps >= threshold) & inside, candidates, iou)
+    squared_distances = (centres[:, :1] - points[:, 0]).square() + (centres[:, 1:] - points[:, 1]).square()
+    levels = squared_distances.split(list(level_sizes), dim=1)
+    nearest_by_level = [
+        level.topk(min(nearest, level.shape[1]), largest=False).indices + level_start
+        for level, level_start in zip(levels, starts_of(level_sizes), strict=True)
+    ]
+    candidates = torch.cat(nearest_by_level, dim=1)
 
-    pairs = distances(points, boxes[matched]).view(-1, 2, 2)  # (left, top), (right, bottom)
-    centerness = (pairs.amin(dim=1) / pairs.amax(dim=1)).prod(dim=1).sqrt()
+    candidate_iou = iou.gather(1, candidates)
+    threshold = candidate_iou.mean(dim=1, keepdim=True) + candidate_iou.std(dim=1, keepdim=True)
+    claims = (candidate_iou >= threshold) & _is_inside(points[candidates], boxes)
+    matched, positive = _settle_claims(claims, candidates, iou)
+
+    opposite_sides = distances_to_sides(points, boxes[matched]).view(-1, 2, 2)  # (left, top) and (right, bottom)
+    centerness = (opposite_sides.amin(dim=1) / opposite_sides.amax(dim=1)).prod(dim=1).sqrt()
     return Assignment(matched, positive, torch.where(positive, centerness, 0))
 
 
 def assign_aligned(
     points: Tensor | None, predicted: Tensor, scores: Tensor, boxes: Tensor, top: int = 13, power: int = 6
 ) -> Assignment:
-    """`predicted` (M, 4) are the cells' boxes, and `scores` (G, M) their probabilities of each box's class.
+    """Assigns to each box the cells that already predict it best, by the alignment score · IoU^power (TOOD).
 
-    Quality is the alignment t = p · IoU^power, scaled so that a box's best cell gets the highest IoU among its cells.
-    Of the `top` cells, those whose `points` lie outside the box are dropped.
+    A cell's quality is its alignment, scaled so that a box's best cell gets the highest IoU among that box's cells.
+
+    Args:
+        points: (M, 2), the x and y of each cell. Of a box's best cells, those outside it are dropped. None drops none.
+        predicted: (M, 4), the box that each cell predicts.
+        scores: (G, M), each cell's probability of each box's class.
+        boxes: (G, 4).
+        top: the most cells of one box.
+        power: the exponent of the IoU.
     """
     iou = box_iou(boxes, predicted)
     alignment = scores * iou**power
-    best, candidates = alignment.topk(min(top, len(predicted)))
-    inside = True if points is None else distances(points[candidates], boxes[:, None]).amin(dim=2) > _MARGIN
-    matched, positive = _settle((best > 0) & inside, candidates, iou)
+    best_alignments, candidates = alignment.topk(min(top, len(predicted)))
+    claims = best_alignments > 0
+    if points is not None:
+        claims &= _is_inside(points[candidates], boxes)
+    matched, positive = _settle_claims(claims, candidates, iou)
 
-    own_alignment, own_iou = (values.gather(0, matched[None])[0] * positive for values in (alignment, iou))
-    most_aligned, most_iou = (
-        own.new_zeros(len(boxes)).scatter_reduce_(0, matched, own, "amax") for own in (own_alignment, own_iou)
-    )
-    return Assignment(matched, positive, own_alignment / (most_aligned[matched] + 1e-7) * most_iou[matched])
+    cell_alignment = alignment.gather(0, matched[None])[0] * positive
+    cell_iou = iou.gather(0, matched[None])[0] * positive
+    highest_alignment = cell_alignment.new_zeros(len(boxes)).scatter_reduce_(0, matched, cell_alignment, "amax")
+    highest_iou = cell_iou.new_zeros(len(boxes)).scatter_reduce_(0, matched, cell_iou, "amax")
+    quality = cell_alignment / (highest_alignment[matched] + 1e-7) * highest_iou[matched]
+    return Assignment(matched, positive, quality)
+
+
+def _is_inside(points: Tensor, boxes: Tensor) -> Tensor:
+    """Says whether each of the (G, C, 2) points lies inside its own one of the (G, 4) boxes."""
+    return distances_to_sides(points, boxes[:, None]).amin(dim=2) > _MARGIN
+
+
+def _settle_claims(claims: Tensor, candidates: Tensor, iou: Tensor) -> tuple[Tensor, Tensor]:
+    """Gives each cell to the box with the highest IoU among those that claim it.
+
+    Args:
+        claims: (G, C), whether a box claims each of its candidates.
+        candidates: (G, C), their positions among the cells.
+        iou: (G, M).
+
+    Returns:
+        The `matched` and `positive` of an `Assignment`.
+    """
+    is_claimed = torch.zeros_like(iou, dtype=torch.bool).scatter_(1, candidates, claims)
+    best_iou, matched = iou.masked_fill(~is_claimed, -1).max(dim=0)
+    return matched, best_iou >= 0

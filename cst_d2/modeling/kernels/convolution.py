@@ -1,4 +1,4 @@
-"""Detectron2's convolution, with a frozen batch norm folded in and the quickest kernel for the input."""
+"""Detectron2's convolution, with a frozen batch norm folded in and the quickest kernel for each input."""
 
 from typing import Any
 
@@ -12,6 +12,50 @@ from cst_d2.modeling.kernels.replace import Replacement, replace_modules
 from cst_d2.modeling.kernels.winograd import pays_off, winograd_conv2d
 
 
+def speed_up_convolutions(model: nn.Module) -> nn.Module:
+    """Replaces Detectron2's convolutions in `model` by faster ones, stores its weights channels-last and returns it."""
+    model = replace_modules(model, (Conv2d,), _FastConv2d)
+    return model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+
+class _FastConv2d(Replacement, Conv2d):
+    """Gives the results of Detectron2's `Conv2d`, with its norm and activation."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        folded = already_folded(self)
+        if folded is not None:
+            y = self._convolve(x, *folded)
+        elif has_frozen_norm(self):
+            y = self._convolve_with_frozen_norm(x)
+        else:
+            y = self._convolve(x, self.weight, self.bias)
+            if self.norm is not None:
+                y = self.norm(y)
+        return y if self.activation is None else self.activation(y)
+
+    def _convolve_with_frozen_norm(self, x: Tensor) -> Tensor:
+        """Applies the norm's scale to whichever is smaller, the weight or the output."""
+        scale, shift = scale_and_shift([self.norm])
+        output_cells = x.numel() // (self.in_channels * self.stride[0] * self.stride[1])
+        # The compiler always gets the first case, or it would compile both.
+        if torch.compiler.is_compiling() or output_cells >= self.weight[0].numel():
+            return self._convolve(x, self.weight * scale[:, None, None, None], shift)
+        return self._convolve(x, self.weight, None).mul_(scale[:, None, None]).add_(shift[:, None, None])
+
+    def _convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """Convolves with the quickest kernel. Off the CPU, and under the compiler, that is PyTorch's own."""
+        if x.is_cpu and not torch.compiler.is_compiling():
+            is_fp32 = x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+            if is_fp32 and pays_off(self, x):
+                return winograd_conv2d(x, weight, bias)
+            if weight.requires_grad and self.dilation == (1, 1) and self.groups == 1:
+                if is_fp32:
+                    return _ProductBackward.apply(x, weight, bias, self.stride, self.padding)
+                if x.dtype == torch.bfloat16 and bias is None:  # a small map under a large weight
+                    return _ProductBackward.apply(x, weight.bfloat16(), None, self.stride, self.padding)
+        return F.conv2d(x, weight, bias, self.stride, self.padding, self.dilation, self.groups)
+
+
 class _ProductBackward(torch.autograd.Function):
     """A convolution whose weight gradient is one matrix product, which on a CPU beats oneDNN's by a third."""
 
@@ -23,50 +67,22 @@ class _ProductBackward(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), stride, padding = ctx.saved_tensors, ctx.stride, ctx.padding
+        x, weight = ctx.saved_tensors
+        stride, padding = ctx.stride, ctx.padding
         grad_x = None
         if ctx.needs_input_grad[0]:
+            only_the_input = (True, False, False)
             grad_x = torch.ops.aten.convolution_backward(
-                grad, x, weight, None, stride, padding, (1, 1), False, (0, 0), 1, (True, False, False)
+                grad, x, weight, None, stride, padding, (1, 1), False, (0, 0), 1, only_the_input
             )[0]
-        pixels, rows = x.permute(0, 2, 3, 1), grad.permute(0, 2, 3, 1).flatten(0, 2)
+
+        pixels = x.permute(0, 2, 3, 1)
         if any(padding):
             pixels = F.pad(pixels, (0, 0, padding[1], padding[1], padding[0], padding[0]))
+        # The patch under each output cell, as (N, H, W, kernel height, kernel width, input channels).
         patches = pixels.unfold(1, weight.shape[2], stride[0]).unfold(2, weight.shape[3], stride[1]).movedim(3, 5)
-        grad_weight = (rows.T @ patches.reshape(len(rows), -1)).view(len(weight), *patches.shape[3:]).movedim(3, 1)
-        return grad_x, grad_weight, rows.sum(dim=0) if ctx.needs_input_grad[2] else None, None, None
-
-
-class _FastConv2d(Replacement, Conv2d):
-    def forward(self, x: Tensor) -> Tensor:
-        if folded := already_folded(self):
-            y = self._convolve(x, *folded)
-        elif not has_frozen_norm(self):
-            y = self._convolve(x, self.weight, self.bias)
-            y = y if self.norm is None else self.norm(y)
-        else:
-            scale, shift = scale_and_shift([self.norm])
-            pixels = x.numel() // (self.in_channels * self.stride[0] * self.stride[1])
-            # Scale whichever is smaller, the weight or the output. The compiler would compile each case.
-            if torch.compiler.is_compiling() or pixels >= self.weight[0].numel():
-                y = self._convolve(x, self.weight * scale[:, None, None, None], shift)
-            else:
-                y = self._convolve(x, self.weight, None).mul_(scale[:, None, None]).add_(shift[:, None, None])
-        return y if self.activation is None else self.activation(y)
-
-    def _convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        plain = (self.dilation, self.groups) == ((1, 1), 1) and weight.requires_grad
-        eager_cpu = x.is_cpu and not torch.compiler.is_compiling()
-        if eager_cpu and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu"):
-            if pays_off(self, x):
-                return winograd_conv2d(x, weight, bias)
-            if plain:
-                return _ProductBackward.apply(x, weight, bias, self.stride, self.padding)
-        elif eager_cpu and x.dtype == torch.bfloat16 and plain and bias is None:  # a small map under a large weight
-            return _ProductBackward.apply(x, weight.bfloat16(), None, self.stride, self.padding)
-        return F.conv2d(x, weight, bias, self.stride, self.padding, self.dilation, self.groups)
-
-
-def speed_up_convolutions(model: nn.Module) -> nn.Module:
-    """Replaces Detectron2's convolutions in `model`, and stores its weights channels-last."""
-    return replace_modules(model, (Conv2d,), _FastConv2d).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        grad_by_cell = grad.permute(0, 2, 3, 1).flatten(0, 2)
+        product = grad_by_cell.T @ patches.reshape(len(grad_by_cell), -1)
+        grad_weight = product.view(len(weight), *patches.shape[3:]).movedim(3, 1)
+        grad_bias = grad_by_cell.sum(dim=0) if ctx.needs_input_grad[2] else None
+        return grad_x, grad_weight, grad_bias, None, None

@@ -1,4 +1,6 @@
-"""Deformable convolutions that train on a CPU as on a GPU. Detectron2's own kernels train on CUDA alone."""
+"""Deformable convolutions that train on any device. Detectron2's own need its compiled extension, and CUDA to train."""
+
+from typing import Any
 
 import torch
 from detectron2.layers import DeformConv, ModulatedDeformConv
@@ -8,60 +10,80 @@ from torchvision.ops import deform_conv2d
 
 from cst_d2.modeling.kernels.replace import Replacement, replace_modules
 
+_DEVICES_WITH_KERNEL = ("cpu", "cuda")  # on which torchvision has both the forward and the backward pass
+
+
+def use_portable_kernels(model: nn.Module) -> nn.Module:
+    """Replaces Detectron2's deformable convolutions in `model`, and returns it."""
+    return replace_modules(model, (DeformConv, ModulatedDeformConv), _PortableDeformConv)
+
 
 def sample_at(maps: Tensor, y: Tensor, x: Tensor) -> Tensor:
-    """Bilinear reads of (N, C, H, W) at the cell positions (N, h, w), with zero outside: (N, C, h, w)."""
-    grid = torch.stack([(2 * x + 1) / maps.shape[3] - 1, (2 * y + 1) / maps.shape[2] - 1], dim=3)
+    """Reads (N, C, H, W) maps bilinearly at (N, h, w) positions, in cells, and returns (N, C, h, w). Outside is 0."""
+    height, width = maps.shape[2:]
+    grid = torch.stack([(2 * x + 1) / width - 1, (2 * y + 1) / height - 1], dim=3)
     return F.grid_sample(maps, grid, align_corners=False)
 
 
-def cell_positions(like: Tensor) -> tuple[Tensor, Tensor]:
-    """The row (H, 1) and column (1, W) of each cell of a map."""
-    rows, columns = (torch.arange(size, device=like.device).float() for size in like.shape[2:])
+def cell_positions(maps: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns the rows, (H, 1), and the columns, (1, W), of the cells of (N, C, H, W) maps, as floats."""
+    rows = torch.arange(maps.shape[2], device=maps.device).float()
+    columns = torch.arange(maps.shape[3], device=maps.device).float()
     return rows[:, None], columns[None]
 
 
-class _Deformable(Replacement, nn.Module):
-    """Replaces `DeformConv` and `ModulatedDeformConv`."""
+class _PortableDeformConv(Replacement, nn.Module):
+    """Takes the place of a `DeformConv` or a `ModulatedDeformConv`, whose attributes it takes over."""
 
     weight: Tensor
     bias: Tensor | None
     norm: nn.Module | None
     activation: nn.Module | None
-    stride: int | tuple[int, int]
-    padding: int | tuple[int, int]
-    dilation: int | tuple[int, int]
+    stride: Any  # this and the next two are a number in one class, and a pair in the other
+    padding: Any
+    dilation: Any
+    in_channels: int
     groups: int
     deformable_groups: int
 
     def forward(self, x: Tensor, offset: Tensor, mask: Tensor | None = None) -> Tensor:
+        """Convolves (N, C, H, W) maps with a kernel that has T taps, over all groups of offsets.
+
+        Args:
+            offset: (N, 2T, h, w), the dy and dx by which each tap is moved.
+            mask: (N, T, h, w), the factor on each tap, for a modulated convolution.
+        """
+        has_kernel = x.device.type in _DEVICES_WITH_KERNEL and not torch.onnx.is_in_onnx_export()
+        convolve = self.by_kernel if has_kernel else self.by_sampling
         with torch.autocast(x.device.type, enabled=False):  # 16 bits are too coarse for a position
-            arguments = x.float(), offset.float(), None if mask is None else mask.float()
-            y = self.by_sampling(*arguments) if torch.onnx.is_in_onnx_export() else self.by_kernel(*arguments)
+            y = convolve(x.float(), offset.float(), None if mask is None else mask.float())
         y = y.to(x.dtype)
-        y = y if self.norm is None else self.norm(y)
+        if self.norm is not None:
+            y = self.norm(y)
         return y if self.activation is None else self.activation(y)
 
     def by_kernel(self, x: Tensor, offset: Tensor, mask: Tensor | None) -> Tensor:
+        """Convolves with torchvision's kernel."""
         return deform_conv2d(x, offset, self.weight, self.bias, self.stride, self.padding, self.dilation, mask)
 
     def by_sampling(self, x: Tensor, offset: Tensor, mask: Tensor | None) -> Tensor:
-        """The same in operators that ONNX has: each tap is sampled, then goes through a 1×1 convolution."""
+        """Convolves with operators that ONNX and every device have: each tap is sampled, and convolved 1×1."""
         stride, padding, dilation = (
-            v if isinstance(v, int) else v[0] for v in (self.stride, self.padding, self.dilation)
+            value if isinstance(value, int) else value[0] for value in (self.stride, self.padding, self.dilation)
         )
         rows, columns = (positions * stride - padding for positions in cell_positions(offset))
-        side, total = int(self.weight.shape[2]), x.new_zeros(())
+        side = int(self.weight.shape[2])
+        channel_groups = x.split(self.in_channels // self.deformable_groups, dim=1)
+        total = x.new_zeros(())
         for tap in range(side * side):
-            (down, across), parts = divmod(tap, side), []
-            for group, channels in enumerate(x.split(self.in_channels // self.deformable_groups, dim=1)):  # type: ignore[operator]
-                at = group * side * side + tap
-                y, z = rows + down * dilation + offset[:, 2 * at], columns + across * dilation + offset[:, 2 * at + 1]
-                parts.append(sample_at(channels, y, z) * (1 if mask is None else mask[:, at : at + 1]))
-            kernel = self.weight[:, :, down : down + 1, across : across + 1]
-            total = total + F.conv2d(torch.cat(parts, dim=1), kernel, groups=self.groups)
+            tap_row, tap_column = divmod(tap, side)
+            samples = []
+            for group, channels in enumerate(channel_groups):
+                index = group * side * side + tap
+                sample_y = rows + tap_row * dilation + offset[:, 2 * index]
+                sample_x = columns + tap_column * dilation + offset[:, 2 * index + 1]
+                sampled = sample_at(channels, sample_y, sample_x)
+                samples.append(sampled if mask is None else sampled * mask[:, index : index + 1])
+            tap_weight = self.weight[:, :, tap_row : tap_row + 1, tap_column : tap_column + 1]
+            total = total + F.conv2d(torch.cat(samples, dim=1), tap_weight, groups=self.groups)
         return total if self.bias is None else total + self.bias[:, None, None]
-
-
-def use_portable_kernels(model: nn.Module) -> nn.Module:
-    return replace_modules(model, (DeformConv, ModulatedDeformConv), _Deformable)

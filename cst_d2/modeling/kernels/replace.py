@@ -1,4 +1,4 @@
-"""Replaces the layers of a built network."""
+"""Replaces layers in a network that has been built."""
 
 from collections.abc import Callable, Collection
 from typing import Any
@@ -7,19 +7,24 @@ from torch import nn
 
 
 class Replacement:
-    """Mixin for a layer that takes over another's settings and weights, under the same state dict keys."""
+    """A mixin for a layer that takes over the settings and weights of another `layer`, under the same keys."""
 
     def __init__(self, layer: nn.Module) -> None:
         vars(self).update(vars(layer))
 
 
 def replace_modules(model: nn.Module, kinds: Collection[type], convert: Callable[[Any], nn.Module]) -> nn.Module:
-    """Replaces each module whose type is exactly one of `kinds` by `convert(module)`. Returns the resulting model."""
+    """Replaces, in place, each module of `model` whose type is exactly one of `kinds` by `convert(module)`.
+
+    Returns:
+        The model, or its replacement if it is of such a type itself.
+    """
     modules = list(model.modules())
-    new = {id(module): convert(module) for module in modules if type(module) in kinds}
+    replacements = {id(module): convert(module) for module in modules if type(module) in kinds}
     for parent in modules:
-        parent._modules.update({name: new[id(child)] for name, child in parent._modules.items() if id(child) in new})
-        for value in vars(parent).values():
-            if isinstance(value, list):  # Detectron2's FPN calls its layers through plain lists
-                value[:] = [new.get(id(item), item) for item in value]
-    return new.get(id(model), model)
+        for name, child in parent._modules.items():
+            parent._modules[name] = replacements.get(id(child), child)
+        for attribute in vars(parent).values():
+            if isinstance(attribute, list):  # Detectron2's FPN calls its layers through plain lists
+                attribute[:] = [replacements.get(id(item), item) for item in attribute]
+    return replacements.get(id(model), model)

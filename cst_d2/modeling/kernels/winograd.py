@@ -1,7 +1,8 @@
 """3×3 convolutions by Winograd's F(4×4, 3×3), for fp32 on a CPU, where PyTorch multiplies them out in full.
 
-A 4×4 tile of outputs is Aᵀ[(G g Gᵀ) ⊙ (Bᵀ d B)]A for the kernel g and the 6×6 tile of inputs d: 36 products in
-place of 144. Summed over channels they are 36 matrix products. The relative error is about 3e-6.
+For a kernel g and a 6×6 tile of inputs d, the 4×4 tile of outputs is Aᵀ[(G g Gᵀ) ⊙ (Bᵀ d B)]A (Lavin and Gray, 2016).
+That takes 36 products in place of 144. Summed over the channels, they are 36 matrix products. The relative error is
+about 3e-6.
 """
 
 from collections.abc import Iterator
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 # The standard matrices, for the interpolation points 0, ±1, ±2 and ∞.
-_BT = [
+_B_TRANSPOSED = [
     [4, 0, -5, 0, 1, 0],
     [0, -4, -4, 1, 1, 0],
     [0, 4, -4, -1, 1, 0],
@@ -20,69 +21,32 @@ _BT = [
     [0, 2, -1, -2, 1, 0],
     [0, 4, 0, -5, 0, 1],
 ]
-_G24 = [[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24]]  # 24 · G
-_AT = [[1, 1, 1, 1, 1, 0], [0, 1, -1, 2, -2, 0], [0, 1, 1, 4, 4, 0], [0, 1, -1, 8, -8, 1]]
+_G_TIMES_24 = [[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24]]
+_A_TRANSPOSED = [[1, 1, 1, 1, 1, 0], [0, 1, -1, 2, -2, 0], [0, 1, 1, 4, 4, 0], [0, 1, -1, 8, -8, 1]]
 
 
 def _on_both_axes(matrix: list[list[int]]) -> Tensor:
+    """Returns the matrix that does to a flattened tile what `matrix` does to both its rows and its columns."""
     return torch.kron(torch.tensor(matrix), torch.tensor(matrix)).float()
 
 
-_INPUT, _KERNEL, _OUTPUT = _on_both_axes(_BT), _on_both_axes(_G24) / 24**2, _on_both_axes(_AT)
-_TILES_AT_ONCE = 160  # few enough to stay in the cache
+_INPUT_TRANSFORM = _on_both_axes(_B_TRANSPOSED)  # (36, 36)
+_KERNEL_TRANSFORM = _on_both_axes(_G_TIMES_24) / 24**2  # (36, 9)
+_OUTPUT_TRANSFORM = _on_both_axes(_A_TRANSPOSED)  # (16, 36)
+_TILES_AT_ONCE = 160  # few enough to stay in the processor's cache
 _LEAST_TILES, _LEAST_CHANNELS = 48, 64  # below these, the transforms cost more than they save
 
 
+def winograd_conv2d(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Returns `F.conv2d(x, weight, bias, padding=1)` for (N, C, H, W) maps and a 3×3 weight, with gradients."""
+    return _Winograd.apply(x, weight, bias)
+
+
 def pays_off(conv: nn.Conv2d, x: Tensor) -> bool:
-    plain = (conv.kernel_size, conv.stride, conv.padding, conv.dilation, conv.groups) == (
-        (3, 3),
-        (1, 1),
-        (1, 1),
-        (1, 1),
-        1,
-    )
-    return (
-        plain
-        and min(conv.in_channels, conv.out_channels) >= _LEAST_CHANNELS
-        and x.numel() >= conv.in_channels * 16 * _LEAST_TILES
-    )
-
-
-def _tiles(x: Tensor, border: int) -> Tensor:
-    """A view (N, rows, columns, S, S, C) of the 4×4 tiles of (N, C, H, W), each with a border: S = 4 + 2 · border."""
-    padding = (0, 0, border, border + -x.shape[3] % 4, border, border + -x.shape[2] % 4)
-    padded = F.pad(x.permute(0, 2, 3, 1), padding) if any(padding) else x.permute(0, 2, 3, 1)
-    return padded.unfold(1, 4 + 2 * border, 4).unfold(2, 4 + 2 * border, 4).permute(0, 1, 2, 4, 5, 3)
-
-
-def _bands(tiles: Tensor) -> Iterator[tuple[slice, slice]]:
-    """Whole images, or whole rows of one image, of about `_TILES_AT_ONCE` tiles."""
-    images, rows, columns = tiles.shape[:3]
-    image_step, row_step = max(1, _TILES_AT_ONCE // (rows * columns)), max(1, _TILES_AT_ONCE // columns)
-    for image in range(0, images, image_step):
-        for row in range(0, rows, row_step):
-            yield slice(image, image + image_step), slice(row, row + row_step)
-
-
-def _transform(matrix: Tensor, tiles: Tensor) -> Tensor:
-    """`matrix` (P, Q) on each of T tiles of Q points and C channels: (T, P, C)."""
-    flat = tiles.reshape(-1, matrix.shape[1], tiles.shape[-1])
-    return torch.bmm(matrix.expand(len(flat), -1, -1), flat)
-
-
-def _convolve(x: Tensor, kernel: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`kernel` is (3, 3, C_out, C_in)."""
-    spectrum = (_KERNEL @ kernel.reshape(9, -1)).view(36, *kernel.shape[2:]).mT
-    tiles = _tiles(x, 1)
-    images, rows, columns = tiles.shape[:3]
-    y = x.new_empty(images, rows * 4, columns * 4, kernel.shape[2])
-    y_tiles = y.view(images, rows, 4, columns, 4, -1).transpose(2, 3)
-    for band in _bands(tiles):
-        products = torch.bmm(_transform(_INPUT, tiles[band]).transpose(0, 1), spectrum)
-        if bias is not None:
-            products[7] += bias  # the point (1, 1), which enters all 16 outputs with the factor 1
-        y_tiles[band] = _transform(_OUTPUT, products.transpose(0, 1)).view_as(y_tiles[band])
-    return y[:, : x.shape[2], : x.shape[3]].contiguous().permute(0, 3, 1, 2).detach()  # not a view, for in-place ReLU
+    """Says whether `winograd_conv2d` can compute this convolution of `x`, and is faster at it than PyTorch."""
+    is_plain_3x3 = conv.kernel_size == (3, 3) and conv.stride == conv.padding == conv.dilation == (1, 1)
+    is_wide = conv.groups == 1 and min(conv.in_channels, conv.out_channels) >= _LEAST_CHANNELS
+    return is_plain_3x3 and is_wide and x.numel() >= conv.in_channels * 16 * _LEAST_TILES
 
 
 class _Winograd(torch.autograd.Function):
@@ -94,22 +58,64 @@ class _Winograd(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
-        grad_x = grad_weight = grad_bias = None
-        if ctx.needs_input_grad[0]:
-            grad_x = _convolve(grad, weight.flip(2, 3).permute(2, 3, 1, 0))
-        if ctx.needs_input_grad[1]:
-            inputs, outputs, total = _tiles(x, 1), _tiles(grad, 0), x.new_zeros(36, *weight.shape[:2])
-            for band in _bands(inputs):
-                total.baddbmm_(
-                    _transform(_OUTPUT.T, outputs[band]).permute(1, 2, 0),
-                    _transform(_INPUT, inputs[band]).transpose(0, 1),
-                )
-            grad_weight = (_KERNEL.T @ total.flatten(1)).view(3, 3, *weight.shape[:2]).permute(2, 3, 0, 1)
-        if ctx.needs_input_grad[2]:
-            grad_bias = grad.sum(dim=(0, 2, 3))
+        needs_x, needs_weight, needs_bias = ctx.needs_input_grad
+        grad_x = _convolve(grad, weight.flip(2, 3).permute(2, 3, 1, 0)) if needs_x else None
+        grad_weight = _weight_gradient(x, grad) if needs_weight else None
+        grad_bias = grad.sum(dim=(0, 2, 3)) if needs_bias else None
         return grad_x, grad_weight, grad_bias
 
 
-def winograd_conv2d(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """`F.conv2d(x, weight, bias, padding=1)` for a 3×3 weight."""
-    return _Winograd.apply(x, weight, bias)
+def _convolve(x: Tensor, kernel: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Convolves (N, C_in, H, W) maps with a (3, 3, C_out, C_in) kernel."""
+    transformed_kernel = (_KERNEL_TRANSFORM @ kernel.reshape(9, -1)).view(36, *kernel.shape[2:]).mT
+    input_tiles = _tiles(x, border=1)
+    images, rows, columns = input_tiles.shape[:3]
+    y = x.new_empty(images, rows * 4, columns * 4, kernel.shape[2])
+    output_tiles = y.view(images, rows, 4, columns, 4, -1).transpose(2, 3)
+    for band in _bands(input_tiles):
+        transformed_inputs = _transform(_INPUT_TRANSFORM, input_tiles[band]).transpose(0, 1)
+        products = torch.bmm(transformed_inputs, transformed_kernel)  # (36, tiles, C_out)
+        if bias is not None:
+            products[7] += bias  # the point (1, 1), which enters all 16 outputs with the factor 1
+        output_tiles[band] = _transform(_OUTPUT_TRANSFORM, products.transpose(0, 1)).view_as(output_tiles[band])
+    y = y[:, : x.shape[2], : x.shape[3]].contiguous()
+    return y.permute(0, 3, 1, 2).detach()  # autograd would refuse an in-place ReLU on a view
+
+
+def _weight_gradient(x: Tensor, grad: Tensor) -> Tensor:
+    """Returns the (C_out, C_in, 3, 3) gradient of the weight, from the input and the gradient of the output."""
+    channels = grad.shape[1], x.shape[1]
+    input_tiles, grad_tiles = _tiles(x, border=1), _tiles(grad, border=0)
+    total = x.new_zeros(36, *channels)
+    for band in _bands(input_tiles):
+        transformed_grads = _transform(_OUTPUT_TRANSFORM.T, grad_tiles[band]).permute(1, 2, 0)
+        transformed_inputs = _transform(_INPUT_TRANSFORM, input_tiles[band]).transpose(0, 1)
+        total.baddbmm_(transformed_grads, transformed_inputs)
+    return (_KERNEL_TRANSFORM.T @ total.flatten(1)).view(3, 3, *channels).permute(2, 3, 0, 1)
+
+
+def _tiles(x: Tensor, border: int) -> Tensor:
+    """Returns the 4×4 tiles of (N, C, H, W) maps as (N, rows, columns, S, S, C), where S = 4 + 2 · border."""
+    height, width = x.shape[2:]
+    pixels = x.permute(0, 2, 3, 1)
+    padding = (0, 0, border, border + -width % 4, border, border + -height % 4)
+    if any(padding):
+        pixels = F.pad(pixels, padding)
+    side = 4 + 2 * border
+    return pixels.unfold(1, side, 4).unfold(2, side, 4).permute(0, 1, 2, 4, 5, 3)
+
+
+def _bands(tiles: Tensor) -> Iterator[tuple[slice, slice]]:
+    """Yields indices of whole images, or of whole rows of one image, that hold about `_TILES_AT_ONCE` tiles."""
+    images, rows, columns = tiles.shape[:3]
+    images_at_once = max(1, _TILES_AT_ONCE // (rows * columns))
+    rows_at_once = max(1, _TILES_AT_ONCE // columns)
+    for image in range(0, images, images_at_once):
+        for row in range(0, rows, rows_at_once):
+            yield slice(image, image + images_at_once), slice(row, row + rows_at_once)
+
+
+def _transform(matrix: Tensor, tiles: Tensor) -> Tensor:
+    """Applies a (P, Q) matrix to each of T tiles that have Q points and C channels, and returns (T, P, C)."""
+    flat_tiles = tiles.reshape(-1, matrix.shape[1], tiles.shape[-1])
+    return torch.bmm(matrix.expand(len(flat_tiles), -1, -1), flat_tiles)

@@ -1,4 +1,6 @@
-"""Generalized Focal Loss (Li et al., 2020): a score that is also the box's quality, and sides as distributions."""
+"""Generalized Focal Loss (Li et al., 2020)."""
+
+from typing import override
 
 import torch
 from detectron2.config import CfgNode
@@ -6,17 +8,22 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torchvision.ops import generalized_box_iou_loss
 
-from cst_d2.modeling.dense_heads.assigners import distances
+from cst_d2.modeling.dense_heads.cells import SIDE_BINS, boxes_from_distances, distances_to_sides
 from cst_d2.modeling.dense_heads.losses import distribution_focal_loss, quality_focal_loss
-from cst_d2.modeling.detector import DETECTOR_REGISTRY, Features, Targets
+from cst_d2.modeling.detector import DETECTOR_REGISTRY
+from cst_d2.modeling.layers import conv_norm_relu, head_conv
 from cst_d2.modeling.matching import paired_iou
-from cst_d2.modeling.meta_arch.dense import PRIOR_BIAS, DenseDetector, boxes_from_distances, conv, conv_norm_relu
+from cst_d2.modeling.meta_arch.dense import PRIOR_BIAS, DenseDetector, LevelOutputs
+from cst_d2.modeling.targets import Targets
+from cst_d2.structures.features import Features
 
-_BINS = 17  # a side lies 0 to 16 strides from its cell
+_GIOU_WEIGHT, _DFL_WEIGHT = 2, 0.25
 
 
 @DETECTOR_REGISTRY.register()
 class GFL(DenseDetector):
+    """A one-stage detector whose class score is also its box's IoU, and which predicts each side as a distribution."""
+
     class_layers = ("class_logits.",)
 
     def __init__(self, cfg: CfgNode) -> None:
@@ -24,29 +31,37 @@ class GFL(DenseDetector):
         width, depth = self.channels, cfg.MODEL.DENSE.NUM_CONVS
         self.class_tower = nn.Sequential(*(conv_norm_relu(width) for _ in range(depth)))
         self.box_tower = nn.Sequential(*(conv_norm_relu(width) for _ in range(depth)))
-        self.class_logits = conv(width, cfg.MODEL.ROI_HEADS.NUM_CLASSES, bias=PRIOR_BIAS)
-        self.side_logits = conv(width, 4 * _BINS)
+        self.class_logits = head_conv(width, cfg.MODEL.ROI_HEADS.NUM_CLASSES, bias=PRIOR_BIAS)
+        self.side_logits = head_conv(width, 4 * SIDE_BINS)
 
-    def head(self, level: Tensor, scale: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    @override
+    def head(self, level: Tensor, scale: Tensor) -> LevelOutputs:
         vectors = self.class_tower(level)
-        logits = self.side_logits(self.box_tower(level)).float() * scale
-        bins = torch.arange(_BINS, device=level.device)[:, None, None]
-        sides = torch.cat([(side.softmax(dim=1) * bins).sum(1, keepdim=True) for side in logits.split(_BINS, dim=1)], 1)
-        return F.logsigmoid(self.class_logits(vectors).float()), boxes_from_distances(level, sides), vectors, logits
+        side_logits = self.side_logits(self.box_tower(level)).float() * scale
+        bins = torch.arange(SIDE_BINS, device=level.device)[:, None, None]
+        means = [(side.softmax(dim=1) * bins).sum(1, keepdim=True) for side in side_logits.split(SIDE_BINS, dim=1)]
+        distances = torch.cat(means, dim=1)
+        log_scores = F.logsigmoid(self.class_logits(vectors).float())
+        return LevelOutputs(log_scores, boxes_from_distances(level, distances), vectors, raw=side_logits)
 
+    @override
     def losses(self, features: Features, targets: Targets) -> dict[str, Tensor]:
         cells = self.predict(features.maps)
-        wanted = self.cell_targets(cells, targets)
-        at = wanted.image, wanted.cell
-        boxes = cells.boxes[at]
-        positives = (wanted.image[:, None] == torch.arange(len(cells.boxes), device=self.device)).sum(dim=0)
-        total = wanted.class_loss(quality_focal_loss, cells.log_scores, paired_iou(boxes.detach(), wanted.boxes))
-        losses = {"loss_cls": total / positives.clamp(min=1).sum()}
+        assigned = self.cell_targets(cells, targets)
+        positives = assigned.image, assigned.cell
+        boxes = cells.boxes[positives]
+
+        iou = paired_iou(boxes.detach(), assigned.boxes)
+        class_loss = assigned.class_loss(quality_focal_loss, cells.log_scores, iou)
+        positives_by_image = (assigned.image[:, None] == torch.arange(len(targets), device=self.device)).sum(dim=0)
+        losses = {"loss_cls": class_loss / positives_by_image.clamp(min=1).sum()}
         if targets.regress:
-            confidence = cells.log_scores[at].detach().amax(dim=1).exp()
-            weights = confidence * wanted.box_weights / confidence.sum().clamp(min=1)
-            sides = distances(cells.points[wanted.cell], wanted.boxes) / cells.strides[wanted.cell, None]
-            spread = distribution_focal_loss(cells.raw[at].unflatten(1, (4, _BINS)), sides).mean(dim=1)
-            losses["loss_box_reg"] = 2 * (weights * generalized_box_iou_loss(boxes, wanted.boxes)).sum()
-            losses["loss_dfl"] = 0.25 * (weights * spread).sum()
+            confidence = cells.log_scores[positives].detach().amax(dim=1).exp()
+            weights = confidence * assigned.box_weights / confidence.sum().clamp(min=1)
+            true_distances = distances_to_sides(cells.points[assigned.cell], assigned.boxes)
+            true_distances = true_distances / cells.strides[assigned.cell, None]
+            side_logits = cells.raw[positives].unflatten(1, (4, SIDE_BINS))
+            side_errors = distribution_focal_loss(side_logits, true_distances).mean(dim=1)
+            losses["loss_box_reg"] = _GIOU_WEIGHT * (weights * generalized_box_iou_loss(boxes, assigned.boxes)).sum()
+            losses["loss_dfl"] = _DFL_WEIGHT * (weights * side_errors).sum()
         return losses

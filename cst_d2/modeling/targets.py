@@ -1,0 +1,83 @@
+"""What a detector is trained towards: the labels of a batch, and how they are to be used."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import torch
+from detectron2.structures import Instances
+from torch import Tensor
+
+from cst_d2.modeling.batching import pad_stack
+
+
+@dataclass
+class PaddedTargets:
+    """The labels of N images as whole tensors. Each image is filled up to G ≥ 1 with ignored boxes of no area."""
+
+    boxes: Tensor  # (N, G, 4)
+    classes: Tensor  # (N, G)
+    weights: Tensor  # (N, G), from `gt_weights`
+    ignore: Tensor  # (N, G), from `gt_ignore`
+    loose: Tensor  # (N, G), from `gt_loose`
+    counts: list[int]  # how many boxes each image has, without the filling
+
+
+@dataclass
+class Targets(Sequence[Instances]):
+    """The labels of one batch. It is a sequence of `Instances`, so it can stand where Detectron2 passes a list.
+
+    The `Instances` of an image has `gt_boxes` and `gt_classes`, and may have these fields:
+
+    * `gt_weights`: the weight of each box in the losses. For a pseudo-label, it is the consistency of DCR.
+    * `gt_ignore`: true for a box that is trained neither as an object nor as background.
+    * `gt_loose`: true for an object whose class is trained, but whose box is not regressed.
+    * `gt_masks` and `gt_frames`: see `mask_head.mask_targets`. An object without a mask has an empty bitmap.
+
+    Attributes:
+        instances: the labels of each image.
+        regress: whether there are box losses at all.
+        separate_means: whether foreground and background each have their own mean, as Equation 6 is printed.
+        progress: the share of the run's steps that are done.
+        weigh_anchors: whether `gt_weights` also apply to the RPN. The paper reweights the ROI head alone.
+        memo: holds work that depends on the labels but not on a network's weights, for the second student to reuse.
+    """
+
+    instances: list[Instances]
+    regress: bool = True
+    separate_means: bool = False
+    progress: float = 1.0
+    weigh_anchors: bool = False
+    memo: dict[Hashable, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, labels: Sequence[Instances]) -> Targets:
+        """Returns `Targets` as they are. A plain list, as Detectron2 passes it, gets every loss and every weight."""
+        return labels if isinstance(labels, Targets) else cls(list(labels), weigh_anchors=True)
+
+    def __len__(self) -> int:
+        return len(self.instances)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.instances[index]
+
+    @cached_property
+    def padded(self) -> PaddedTargets:
+        """The labels as whole tensors, with the defaults of the fields that an image lacks."""
+        boxes = pad_stack([labels.gt_boxes.tensor for labels in self.instances], least=1)
+        all_ones = boxes.new_ones(boxes.shape[1])
+        all_false = boxes.new_zeros(boxes.shape[1], dtype=torch.bool)
+
+        def optional_field(name: str, default: Tensor, fill: float = 0) -> Tensor:
+            rows = [labels.get(name) if labels.has(name) else default[: len(labels)] for labels in self.instances]
+            return pad_stack(rows, fill, least=1)
+
+        return PaddedTargets(
+            boxes=boxes,
+            classes=pad_stack([labels.gt_classes for labels in self.instances], least=1),
+            weights=optional_field("gt_weights", all_ones),
+            ignore=optional_field("gt_ignore", all_false, fill=True),
+            loose=optional_field("gt_loose", all_false),
+            counts=[len(labels) for labels in self.instances],
+        )
