@@ -17,6 +17,7 @@ from detectron2.data.datasets import register_coco_instances, register_pascal_vo
 from cst_d2.data.builtin import coco_samples, voc_image_list, voc_samples
 from cst_d2.data.dataset_dicts import sample_from_dict
 from cst_d2.datasets.reading import read_named_split
+from cst_d2.datasets.review import without_model_labels
 from cst_d2.datasets.split_names import SCORING, TRAINING
 from cst_d2.datasets.summary import log_problems
 from cst_d2.structures.dataset import Dataset, Sample
@@ -80,13 +81,14 @@ def load_dataset(name: str, *, masks: bool = False, scoring: bool = False) -> Da
     Args:
         name: a name in the catalogue, or a path to labels.
         masks: whether to keep the masks of a catalogued set. COCO's take a gigabyte.
-        scoring: whether a path to data with splits stands for its val or test split, and not for its train split.
+        scoring: whether the labels are to be scored against. A path then stands for its val or test split, not for its
+            train split, and images that only a model has labelled are left out.
     """
     metadata = _catalog_metadata(name)
     if metadata is None:
         dataset = read_named_split(data_path(name), None, SCORING if scoring else TRAINING, None, decode=False)
         log_problems(dataset)
-        return dataset
+        return without_model_labels(dataset) if scoring else dataset
     try:
         samples = _samples(name, metadata, masks)
     except (json.JSONDecodeError, AssertionError, KeyError) as error:  # from a function of the user's own
