@@ -37,7 +37,7 @@ def command(
         lines = list(launch_commands(numbers, seeds, num_gpus))
         if slurm and not torch.version.cuda:
             logging.getLogger(__name__).warning(
-                "This environment has the CPU build of PyTorch, so the jobs would refuse to start. Before you submit "
-                "them, run `./run true` or `cst-d2 setup` with CONDA_OVERRIDE_CUDA set to the GPU nodes' CUDA version."
+                "This environment has a build of PyTorch without CUDA, so the jobs would refuse to start. "
+                "Install one with CUDA before you submit them."
             )
         print(job_array(lines, num_gpus) if slurm else "\n".join(lines))

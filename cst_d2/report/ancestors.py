@@ -1,7 +1,7 @@
 """AP against the number of labels, along the runs that `--init` links.
 
-A run copies its ancestors' figures as it starts, so they may be moved or deleted. It is also scored on each validation
-set of theirs that its own contains, so that all can be compared on the same images.
+A run copies a summary of each of its ancestors as it starts, so they may be moved or deleted. It is also scored on each
+validation set of theirs that its own contains, so that all can be compared on the same images.
 """
 
 from collections import defaultdict
@@ -17,32 +17,44 @@ from cst_d2.evaluation.coco import coco_ap
 from cst_d2.report.charts import chart
 from cst_d2.report.record import Record
 from cst_d2.runs.folder import RunFolder
-from cst_d2.splitting.history import run_of
+from cst_d2.runs.history import run_of
 from cst_d2.splitting.identity import checksum
 from cst_d2.structures.dataset import Dataset
 from cst_d2.structures.detections import Detections
 from cst_d2.utils.digests import digest
 from cst_d2.utils.files import load_json, write_json
 
+type Summary = dict[str, Any]
+"""What ancestors.json holds of one run.
 
-def _ancestors(folder: RunFolder) -> list[dict[str, Any]]:
-    """The `_summary` of each, oldest first."""
+`name`, `labeled`, `boxes` and `classes` describe its training, and `images` and `AP` its validation. `keys` has an
+`_image_key` for each validation image, in sorted order. `on` maps the digest of such a list to the run's AP on that set.
+"""
+
+
+def _read_ancestors(folder: RunFolder) -> list[Summary]:
+    """Returns the summaries of a run's ancestors, oldest first."""
     return load_json(folder.ancestors).get("runs", [])
 
 
-def _key(image: str | None, labels: Iterable[tuple[int, Sequence[float]]]) -> str:
-    """Of an image's checksum, and the class and corners of each of its labels."""
-    return digest([image, sorted((category, [f"{value:.1f}" for value in box]) for category, box in labels)])[:16]
+def _image_key(image_checksum: str | None, labels: Iterable[tuple[int, Sequence[float]]]) -> str:
+    """Returns a short digest of an image together with the class and corners of each of its labels."""
+    rounded_labels = [(category, [f"{corner:.1f}" for corner in box]) for category, box in labels]
+    return digest([image_checksum, sorted(rounded_labels)])[:16]
 
 
-def _summary(run: Record) -> dict[str, Any]:
-    """`keys` stand for its validation images with their labels. `on` has its AP by the `digest` of such a list."""
-    folder, labels = RunFolder(run.path), defaultdict(list)
-    val = load_json(folder.data / "val.json")
-    for entry in val.get("annotations", ()):
-        labels[entry["image_id"]].append((entry["category_id"] - 1, entry["corners"]))
-    keys = sorted(_key(image.get("sha256"), labels[image["id"]]) for image in val.get("images", ()))
-    whole = {digest(keys): run.scores["AP"]} if len(keys) == run.scores.get("images") else {}
+def _summarise(run: Record) -> Summary:
+    folder = RunFolder(run.path)
+    validation = load_json(folder.data / "val.json")
+    labels_by_image = defaultdict(list)
+    for label in validation.get("annotations", ()):
+        labels_by_image[label["image_id"]].append((label["category_id"] - 1, label["corners"]))
+    keys = sorted(
+        _image_key(image.get("sha256"), labels_by_image[image["id"]]) for image in validation.get("images", ())
+    )
+
+    was_scored_on_them = len(keys) == run.scores.get("images")
+    own_score = {digest(keys): run.scores["AP"]} if was_scored_on_them else {}
     return {
         "name": run.path.resolve().name,
         "labeled": len(run.split.get("labeled", ())),
@@ -50,46 +62,66 @@ def _summary(run: Record) -> dict[str, Any]:
         "classes": run.classes,
         "images": run.scores.get("images", 0),
         "AP": run.scores.get("AP"),
-        "keys": keys if whole else [],
-        "on": (run.validation or {}).get("earlier", {}) | whole,
+        "keys": keys if was_scored_on_them else [],
+        "on": (run.validation or {}).get("earlier", {}) | own_score,
     }
 
 
 def record_ancestors(folder: RunFolder, weights: str) -> None:
-    """For a new run that starts from `weights`. Those that lie in no run's folder have no ancestors."""
+    """Writes the ancestors of a new run that starts from the file `weights`, if that lies in a run's folder."""
     folder.ancestors.unlink(missing_ok=True)
-    if Path(weights).is_file() and (parent := run_of(weights)).split.exists() and parent.config.exists():
-        runs = [*_ancestors(parent), _summary(Record(parent.path, ""))]
-        write_json(folder.ancestors, {"runs": runs}, indent=None)
+    if not Path(weights).is_file():
+        return
+    parent = run_of(weights)
+    if parent.split.exists() and parent.config.exists():
+        ancestors = [*_read_ancestors(parent), _summarise(Record(parent.path, ""))]
+        write_json(folder.ancestors, {"runs": ancestors}, indent=None)
 
 
 def earlier_scores(folder: RunFolder, dataset: Dataset, detections: Sequence[Detections]) -> dict[str, float]:
-    """The AP of `detections` on each ancestor's validation images and classes, if `dataset` has them unchanged."""
+    """Scores a run on each ancestor's validation images and classes, where its own set has them unchanged.
+
+    Args:
+        folder: The run's folder.
+        dataset: The run's validation set.
+        detections: What the run detects in each image of that set.
+
+    Returns:
+        The AP on each such set, by the digest of the set's keys.
+    """
+    ancestor_by_set = {digest(ancestor["keys"]): ancestor for ancestor in _read_ancestors(folder) if ancestor["keys"]}
     scores = {}
-    for name, ancestor in {digest(each["keys"]): each for each in _ancestors(folder) if each["keys"]}.items():
-        known, images = class_positions(dataset.classes, ancestor["classes"]), {}
-        for sample, found in zip(dataset.samples, detections, strict=True):
-            labels = tuple(label for label in sample.annotations if label.category in known)
-            key = _key(checksum(sample.file), ((known[label.category], label.box) for label in labels))
-            images[key] = replace(sample, annotations=labels), found
-        if images.keys() >= {*ancestor["keys"]}:  # a class without objects does not count in AP
-            samples, own = zip(*(images[key] for key in ancestor["keys"]), strict=True)
-            scores[name] = coco_ap(samples, own, dataset.classes)["AP"]
+    for set_digest, ancestor in ancestor_by_set.items():
+        ancestors_class = class_positions(dataset.classes, ancestor["classes"])
+        images_by_key = {}
+        for sample, image_detections in zip(dataset.samples, detections, strict=True):
+            labels = tuple(label for label in sample.annotations if label.category in ancestors_class)
+            key = _image_key(checksum(sample.file), [(ancestors_class[label.category], label.box) for label in labels])
+            images_by_key[key] = replace(sample, annotations=labels), image_detections
+        if images_by_key.keys() >= set(ancestor["keys"]):
+            shared_samples, shared_detections = zip(*(images_by_key[key] for key in ancestor["keys"]), strict=True)
+            # A class that the ancestor lacks has no objects left, and so does not count.
+            scores[set_digest] = coco_ap(shared_samples, shared_detections, dataset.classes)["AP"]
     return scores
 
 
 def describe_ancestry(run: Record) -> dict[str, Any] | None:
-    """The rows and the chart of the page, and the `base`: the oldest ancestor on whose images this run was scored."""
-    if not (runs := _ancestors(RunFolder(run.path))):
+    """Returns what a run's page shows of its ancestors, or None if it has none.
+
+    `base` is the oldest ancestor on whose validation images the run was scored. `runs` has the summaries of the
+    ancestors and of the run, each with its AP on those images as `shared`. `chart` plots AP against labelled images.
+    """
+    ancestors = _read_ancestors(RunFolder(run.path))
+    if not ancestors:
         return None
-    own = _summary(run)
-    base = next((each for each in runs if digest(each["keys"]) in own["on"]), None)
-    runs = [each | {"shared": each["on"].get(digest(base["keys"])) if base else None} for each in (*runs, own)]
-    key, name = ("shared", "on the shared validation images") if base else ("AP", "each on its own validation images")
-    points = [(each["labeled"], each[key]) for each in runs if each[key] is not None]
-    curves = {name: np.array(points) if len(points) > 1 else None}
-    return {
-        "runs": runs,
-        "base": base,
-        "chart": chart("AP against the number of labels", curves, (), "labelled images"),
-    }
+    latest = _summarise(run)
+    base = next((ancestor for ancestor in ancestors if digest(ancestor["keys"]) in latest["on"]), None)
+    base_set = digest(base["keys"]) if base else None
+    rows = [summary | {"shared": summary["on"].get(base_set)} for summary in (*ancestors, latest)]
+
+    score_key = "shared" if base else "AP"
+    curve_name = "on the shared validation images" if base else "each on its own validation images"
+    points = [(row["labeled"], row[score_key]) for row in rows if row[score_key] is not None]
+    curves = {curve_name: np.array(points) if len(points) > 1 else None}
+    ap_chart = chart("AP against the number of labels", curves, across="labelled images")
+    return {"runs": rows, "base": base, "chart": ap_chart}

@@ -16,93 +16,144 @@ _GRADES = (
 )
 _FEWEST_OBJECTS = 5  # in the validation images, to judge a class by
 _MOST_NAMED = 12  # classes in one sentence
-_IMPROVING = 1.0  # AP gained in the last quarter of the run
+_IMPROVING_AP = 1.0  # AP gained in the last quarter of the run
 
 
 @dataclass(frozen=True)
 class Verdict:
+    """What a run's end and its report say."""
+
     findings: list[str]
     steps: list[tuple[str, str]]  # advice and its command, the most useful first
 
     def __str__(self) -> str:
-        return "\n".join([*self.findings, *(f"{advice}\n    {command}" for advice, command in self.steps)])
-
-
-def class_counts(cells: list[list[int]]) -> tuple[Counter[int], Counter[int], Counter[int]]:
-    """By class: objects, right detections and false ones, from a confusion matrix's (truth, guess, count) cells."""
-    objects, right, false = Counter[int](), Counter[int](), Counter[int]()
-    for truth, guess, count in cells:
-        objects[truth] += count
-        (right if truth == guess else false)[guess] += count
-    return objects, right, false
-
-
-def _listed(items: list[str]) -> str:
-    return ", ".join(items[:_MOST_NAMED]) + f" and {len(items) - _MOST_NAMED} more" * (len(items) > _MOST_NAMED)
-
-
-def _judge_classes(run: Record) -> tuple[list[str], list[str]]:
-    """Sentences about all classes, and the names of those that need more labels, the weakest first."""
-    if not run.validation:
-        return [], []
-    objects, right, false = class_counts(run.validation["confusion"])
-    judged = [index for index in range(len(run.classes)) if objects[index] >= _FEWEST_OBJECTS]
-    f1 = {index: 2 * right[index] / (objects[index] + right[index] + false[index]) for index in judged}
-    sentences, left = [], sorted(judged, key=lambda index: -f1[index])
-    weak = [run.classes[index] for index in reversed(left) if f1[index] < _GRADES[0][0]]
-    for least, one, several in _GRADES:
-        graded, left = [each for each in left if f1[each] >= least], [each for each in left if f1[each] < least]
-        named = [
-            f"{run.classes[each]} ({right[each]} of {objects[each]} found, {false[each]} false)" for each in graded
-        ]
-        sentences += [f"{several if len(named) > 1 else one}: {_listed(named)}."] * bool(named)
-    if rare := [name for index, name in enumerate(run.classes) if index not in f1]:
-        sentences.append(f"The validation images show too few objects to judge {_listed(rare)}.")
-    return sentences, weak
-
-
-def _judge_unlabeled(run: Record) -> list[str]:
-    if not (gain := run.results.get(SUPERVISED, {}).get("gain")):
-        return []
-    with_them, without = (run.results[name]["AP"] for name in (gain["network"], SUPERVISED))
-    change = f"added {gain['AP']:.1f}" if gain["AP"] >= 0 else f"cost {-gain['AP']:.1f}"
-    sentences = [f"The unlabelled images {change} AP: {with_them:.1f} with them, and {without:.1f} without."]
-    if not gain["interval"]:
-        sentences.append("There are too few validation images to say how sure that is.")
-    else:
-        low, high = gain["interval"]
-        chance = ", so the difference may be chance" * (low <= 0 <= high)
-        sentences.append(f"The 95% interval over the validation images is {low:+.1f} to {high:+.1f}{chance}.")
-    sentences += ["So the network that was trained without them is the default."] * (run.network == SUPERVISED)
-    return [" ".join(sentences)]
+        step_lines = [f"{advice}\n    {command}" for advice, command in self.steps]
+        return "\n".join(self.findings + step_lines)
 
 
 def judge(run: Record, *, shared: bool = False) -> Verdict:
-    """A verdict that may be `shared` calls the folder RUN, unless it lies in the current one, to show no full path."""
-    place, here = run.path.resolve(), Path.cwd()
-    outside = "RUN" if shared else str(place)
-    folder = shlex.quote(f"./{place.relative_to(here)}" if place.is_relative_to(here) else outside)
-    own = RunFolder(run.path).request.exists()  # `cst-d2 train` made it
+    """Says how a run went, and what to do next.
+
+    Args:
+        run: The run, which may be unfinished.
+        shared: Whether the verdict goes into a page that others may read. Its commands then show no full path.
+    """
+    folder = _folder_in_commands(run, shared)
     resume = f"cst-d2 train --out {folder} --resume"
-    predict = f"cst-d2 predict {folder} IMAGES --out predictions"
-    findings, weak = _judge_classes(run)
-    findings, steps = _judge_unlabeled(run) + findings, []
-    scores = run.curves.get(f"{run.network}/AP")
-    if run.steps < run.max_steps:
-        findings.append(f"The run has taken {run.steps:,} of its {run.max_steps:,} steps.")
-        steps += [("Finish it:", resume)] * own
-    elif scores is None:
-        findings.append("The run had no validation images, so how well it works is not known.")
-    elif len(scores) > 1:
-        *earlier, (end, last) = scores.tolist()
-        step, before = min(earlier, key=lambda score: abs(score[0] - 0.75 * end))
-        improving = last - before >= _IMPROVING and last == float(scores[:, 1].max())
-        trend = "was still improving" if improving else "had stopped improving"
-        findings.append(f"It {trend}: AP went from {before:.1f} at step {step:,.0f} to {last:.1f} at the end.")
-        steps += [("Train it for twice as long:", f"{resume} SOLVER.MAX_ITER {2 * run.max_steps}")] * (
-            improving and own
-        )
-    if weak and own:
-        advice = f"Label more images of {_listed(weak[:3])}. This picks them, with boxes to correct:"
+    made_by_train = RunFolder(run.path).request.exists()  # `cst-d2 train` cannot go on with a run of train_net.py
+
+    class_findings, weak_classes = _judge_classes(run)
+    progress_findings, was_improving = _judge_progress(run)
+    findings = _judge_unlabeled(run) + class_findings + progress_findings
+
+    steps = []
+    if made_by_train and run.steps < run.max_steps:
+        steps.append(("Finish it:", resume))
+    if made_by_train and was_improving:
+        steps.append(("Train it for twice as long:", f"{resume} SOLVER.MAX_ITER {2 * run.max_steps}"))
+    if made_by_train and weak_classes:
+        advice = f"Label more images of {_listed(weak_classes[:3])}. This picks them, with boxes to correct:"
         steps.append((advice, f"cst-d2 suggest IMAGES --run {folder} --count 20 --out label_next"))
-    return Verdict(findings, [*steps, ("To detect objects in new images:", predict)])
+    steps.append(("To detect objects in new images:", f"cst-d2 predict {folder} IMAGES --out predictions"))
+    return Verdict(findings, steps)
+
+
+def class_counts(cells: list[list[int]]) -> tuple[Counter[int], Counter[int], Counter[int]]:
+    """Counts each class's objects, right detections and false ones, from a confusion matrix's (truth, guess, count)."""
+    objects = Counter[int]()
+    right = Counter[int]()
+    false = Counter[int]()
+    for truth, guess, count in cells:
+        objects[truth] += count
+        if truth == guess:
+            right[guess] += count
+        else:
+            false[guess] += count
+    return objects, right, false
+
+
+def _folder_in_commands(run: Record, shared: bool) -> str:
+    """Returns the run's folder as a shell would take it: relative to the current one, if it lies in that."""
+    folder = run.path.resolve()
+    if folder.is_relative_to(Path.cwd()):
+        return shlex.quote(f"./{folder.relative_to(Path.cwd())}")
+    return "RUN" if shared else shlex.quote(str(folder))
+
+
+def _listed(items: list[str]) -> str:
+    named = ", ".join(items[:_MOST_NAMED])
+    return f"{named} and {len(items) - _MOST_NAMED} more" if len(items) > _MOST_NAMED else named
+
+
+def _judge_unlabeled(run: Record) -> list[str]:
+    """Returns a finding on what the unlabelled images added, if the run has a control to compare with."""
+    gain = run.results.get(SUPERVISED, {}).get("gain")
+    if not gain:
+        return []
+    scored_step = run.results[gain["network"]].get("step")
+    if scored_step is not None and scored_step <= run.burn_in:
+        finding = f"The scores are of step {scored_step:,}, before any unlabelled image was trained on"
+        last_scored_step = run.curves[f"{gain['network']}/AP"][-1, 0] if f"{gain['network']}/AP" in run.curves else 0
+        if last_scored_step > run.burn_in:
+            return [f"{finding}. No later step, with those images, has scored higher."]
+        return [f"{finding}, so what those add is not known yet."]
+
+    ap_with = run.results[gain["network"]]["AP"]
+    ap_without = run.results[SUPERVISED]["AP"]
+    change = f"added {gain['AP']:.1f}" if gain["AP"] >= 0 else f"cost {-gain['AP']:.1f}"
+    sentences = [f"The unlabelled images {change} AP: {ap_with:.1f} with them, and {ap_without:.1f} without."]
+    if gain["interval"]:
+        low, high = gain["interval"]
+        chance = ", so the difference may be chance" if low <= 0 <= high else ""
+        sentences.append(f"The 95% interval over the validation images is {low:+.1f} to {high:+.1f}{chance}.")
+    else:
+        sentences.append("There are too few validation images to say how sure that is.")
+    if run.network == SUPERVISED:
+        sentences.append("So the network that was trained without them is the default.")
+    return [" ".join(sentences)]
+
+
+def _judge_classes(run: Record) -> tuple[list[str], list[str]]:
+    """Returns findings on all classes, and the names of those that need more labels, the weakest first."""
+    if not run.validation:
+        return [], []
+    objects, right, false = class_counts(run.validation["confusion"])
+    f1 = {
+        index: 2 * right[index] / (objects[index] + right[index] + false[index])
+        for index in range(len(run.classes))
+        if objects[index] >= _FEWEST_OBJECTS
+    }
+    best_first = sorted(f1, key=lambda index: -f1[index])
+
+    findings = []
+    ungraded = best_first
+    for least_f1, of_one, of_several in _GRADES:
+        graded = [index for index in ungraded if f1[index] >= least_f1]
+        ungraded = ungraded[len(graded) :]
+        named = [f"{run.classes[at]} ({right[at]} of {objects[at]} found, {false[at]} false)" for at in graded]
+        if named:
+            findings.append(f"{of_several if len(named) > 1 else of_one}: {_listed(named)}.")
+    rare_classes = [name for index, name in enumerate(run.classes) if index not in f1]
+    if rare_classes:
+        findings.append(f"The validation images show too few objects to judge {_listed(rare_classes)}.")
+
+    working_f1 = _GRADES[0][0]
+    return findings, [run.classes[index] for index in reversed(best_first) if f1[index] < working_f1]
+
+
+def _judge_progress(run: Record) -> tuple[list[str], bool]:
+    """Returns a finding on how far the run has come, and whether it ended while its AP was still rising."""
+    if run.steps < run.max_steps:
+        return [f"The run has taken {run.steps:,} of its {run.max_steps:,} steps."], False
+    ap_curve = run.curves.get(f"{run.network}/AP")
+    if ap_curve is None:
+        return ["The run had no validation images, so how well it works is not known."], False
+    if len(ap_curve) == 1:
+        return [], False
+
+    *earlier_points, (last_step, last_ap) = ap_curve.tolist()
+    step, ap = min(earlier_points, key=lambda point: abs(point[0] - 0.75 * last_step))
+    ends_at_its_best = last_ap == float(ap_curve[:, 1].max())
+    was_improving = ends_at_its_best and last_ap - ap >= _IMPROVING_AP
+    trend = "was still improving" if was_improving else "had stopped improving"
+    return [f"It {trend}: AP went from {ap:.1f} at step {step:,.0f} to {last_ap:.1f} at the end."], was_improving

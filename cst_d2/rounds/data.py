@@ -13,9 +13,10 @@ from cst_d2.planning.selection import Selection, select_images
 from cst_d2.pseudo_masks.write import describe_masks, make_masks, without_placeholders
 from cst_d2.rounds.settings import Settings
 from cst_d2.rounds.stages import Stages
-from cst_d2.splitting.history import inherited_history
+from cst_d2.runs.history import inherited_history
 from cst_d2.splitting.holdout import divide
-from cst_d2.splitting.identity import checksum, find_copies, find_siblings, identities, sibling_images
+from cst_d2.splitting.identity import checksum, identities
+from cst_d2.splitting.leaks import find_leaks
 from cst_d2.structures.coco import as_coco
 from cst_d2.structures.dataset import Annotation, Dataset
 from cst_d2.structures.detections import Detections
@@ -25,25 +26,34 @@ from cst_d2.utils.files import load_json
 
 
 def read_images(settings: Settings, earlier_val: Path | None = None) -> Selection:
-    """The labelled, unlabelled and validation images. `earlier_val` is the COCO file that an earlier start wrote."""
+    """Reads the data that `settings` name, and divides it into labelled, unlabelled and validation images.
+
+    Args:
+        settings: The config of the rounds.
+        earlier_val: The COCO file of the validation images that an earlier start chose, which are then chosen again.
+    """
     data = settings.data
     labeled, unlabeled, val, images = map(_paths, (data.labeled, data.unlabeled, data.val, data.images))
     if not labeled:
         raise UserError("DATA.LABELED must name the labelled data.")
-    if missing := [str(path) for path in labeled + unlabeled + val + images if not path.exists()]:
+    missing = [str(path) for path in labeled + unlabeled + val + images if not path.exists()]
+    if missing:
         raise UserError("\n  ".join(["Data is missing:", *missing]) + f"\n{WHERE_DATA_GOES}")
+
     weights = [settings.member_value(name, "MODEL.WEIGHTS") for name in settings.members]
     selection = select_images(
         labeled,
         unlabeled,
-        next(iter(val), None),
-        images=next(iter(images), None),
+        val[0] if val else None,
+        images=images[0] if images else None,
         count=data.labeled_count or None,
         seed=settings.seed,
         empty_is_background=data.empty_is_background,
+        empty_is_unlabeled=data.empty_is_unlabeled,
         held_out=data.hold_out,
+        group=data.group or None,
         weights=weights,
-        held_before=partial(_held_before, earlier_val, data.hold_out, weights) if earlier_val else None,
+        held_before=partial(_held_before, earlier_val, settings, weights) if earlier_val else None,
     )
     pool = selection.unlabeled.samples
     if not selection.val.samples:
@@ -52,37 +62,47 @@ def read_images(settings: Settings, earlier_val: Path | None = None) -> Selectio
         raise UserError(
             "Pseudo-labelling needs unlabelled images: set DATA.UNLABELED or DATA.LABELED_COUNT, or ROUNDS 0."
         )
-    drawn = drawn_split(len(pool), data.unlabeled_count or len(pool), settings.seed)
+
+    drawn_indices = drawn_split(len(pool), data.unlabeled_count or len(pool), settings.seed)
     # The pool takes the labelled data's classes and ids, so that the prediction files have them.
-    selection.unlabeled = replace(selection.labeled, samples=[pool[at] for at in sorted(drawn)])
+    selection.unlabeled = replace(selection.labeled, samples=[pool[index] for index in sorted(drawn_indices)])
     selection.val.class_ids = selection.labeled.class_ids
     return selection
 
 
-def _paths(names: str | list[str] | None) -> list[Path]:
-    return [data_path(str(name)) for name in (names if isinstance(names, list) else [names]) if name]
+def _paths(setting: str | list[str] | None) -> list[Path]:
+    """Returns the paths that a setting names, which may be empty, one name or a list."""
+    names = setting if isinstance(setting, list) else [setting]
+    return [data_path(str(name)) for name in names if name]
 
 
-def _held_before(earlier_val: Path, share: float, weights: list[str], labeled: Dataset) -> set[str]:
-    """The files of `labeled` that an earlier start held out, since another choice would redo every stage.
+def _held_before(earlier_val: Path, settings: Settings, weights: list[str], labeled: Dataset) -> set[str]:
+    """Returns the files of `labeled` that an earlier start held out, since another choice would redo every stage.
 
-    There are none if the share has changed, if one is gone, or if they would leak into training.
+    There are none if the share or the grouping has changed, if one is gone, or if they would leak into training.
     """
-    by_name = dict(zip(Listing.of(labeled).names, (sample.file for sample in labeled.samples), strict=True))
-    files = set()
+    file_by_name = dict(zip(Listing.of(labeled).names, (sample.file for sample in labeled.samples), strict=True))
+    held_files = set()
     for image in load_json(earlier_val).get("images", ()):
+        # The data may have moved, so an image is known by the longest end of its path that is still there.
         parts = Path(image["file_name"]).parts
-        tails = ("/".join(parts[at:]) for at in range(len(parts)))  # the data may have moved
-        files.add(next((by_name[tail] for tail in tails if tail in by_name), ""))
-    if "" in files or len(files) != max(1, round(share * len(labeled.samples))):
+        path_ends = ["/".join(parts[start:]) for start in range(len(parts))]
+        files = [file_by_name[path_end] for path_end in path_ends if path_end in file_by_name]
+        if not files:
+            return set()
+        held_files.add(files[0])
+    if len(held_files) != max(1, round(settings.data.hold_out * len(labeled.samples))):
         return set()
-    (rest, held), trained = divide(labeled, files), inherited_history(weights).trained
-    leaks = sibling_images(rest, held) or find_copies(trained, own := identities(held)) or find_siblings(trained, own)
-    return set() if leaks else files
+
+    rest, held = divide(labeled, held_files)
+    held_images = identities(held)
+    if find_leaks(held_images, identities(rest)) or find_leaks(inherited_history(weights).trained, held_images):
+        return set()
+    return held_files
 
 
 def fingerprint(dataset: Dataset | None, *, masks: bool = True) -> str | None:
-    """A digest of a data set's labels and of its images' names and content, but not of the folder they are in."""
+    """Returns a digest of a data set's labels and of its images' names and content, but not of their folder."""
     if dataset is None:
         return None
     content = as_coco(dataset, masks=masks)
@@ -92,31 +112,32 @@ def fingerprint(dataset: Dataset | None, *, masks: bool = True) -> str | None:
 
 
 def model_labeled(images: Dataset, detections: list[Detections]) -> Dataset:
-    """`images` with these boxes as labels. One without a box is left out: it likelier holds a miss than nothing."""
-    samples = [
-        replace(
-            sample,
-            annotations=tuple(map(Annotation, map(tuple, found.boxes.tolist()), found.classes.tolist(), strict=False)),
-        )
-        for sample, found in zip(images.samples, detections, strict=True)
-        if len(found)
-    ]
+    """Returns `images` with the detections in each as its labels.
+
+    An image without a detection is left out, since it is likelier to hold a miss than nothing.
+    """
+    samples = []
+    for sample, image_detections in zip(images.samples, detections, strict=True):
+        boxes_and_classes = zip(image_detections.boxes.tolist(), image_detections.classes.tolist(), strict=True)
+        labels = tuple(Annotation(tuple(box), category) for box, category in boxes_and_classes)
+        if labels:
+            samples.append(replace(sample, annotations=labels))
     return replace(images, samples=samples)
 
 
 def with_masks(stages: Stages, stage: str, dataset: Dataset, model: str) -> Dataset:
-    """The data set with a mask for every object, made in a stage of its own."""
+    """Returns `dataset` with a mask for every object. The segmenter `model` makes them in the stage named `stage`."""
 
-    def work(folder: Path) -> None:
-        samples = []
-        for sample, masks in make_masks(without_placeholders(dataset), model, folder / "journal"):
-            labels = (replace(label, mask=masks.get(at, label.mask)) for at, label in enumerate(sample.annotations))
-            samples.append(replace(sample, annotations=tuple(labels)))
-        write_coco(replace(dataset, samples=samples), folder / "labels.json", description=describe_masks(model))
+    def write_masks(folder: Path) -> None:
+        masked_samples = []
+        for sample, new_masks in make_masks(without_placeholders(dataset), model, folder / "journal"):
+            labels = [replace(label, mask=new_masks.get(at, label.mask)) for at, label in enumerate(sample.annotations)]
+            masked_samples.append(replace(sample, annotations=tuple(labels)))
+        write_coco(replace(dataset, samples=masked_samples), folder / "labels.json", description=describe_masks(model))
 
     if not dataset.samples:
         return dataset
-    folder = stages.run(stage, [model, fingerprint(dataset)], work)
+    folder = stages.run(stage, [model, fingerprint(dataset)], write_masks)
     (folder / "journal").unlink(missing_ok=True)
     records = coco.read(folder / "labels.json", None).records  # taken by position, for the images may have moved
     samples = [

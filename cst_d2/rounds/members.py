@@ -9,16 +9,17 @@ from typing import Any
 from detectron2.config import CfgNode
 
 from cst_d2.config.files import choose_device, load_config, override_config, read_config_file
+from cst_d2.config.recipe import uses_cached_views
 from cst_d2.config.schedule import epochs_to_steps
 from cst_d2.datasets.snapshot import write_coco
-from cst_d2.engine.jobs import train
 from cst_d2.engine.launch import launch
 from cst_d2.inference.limits import make_room
 from cst_d2.modeling.build import build_detector
 from cst_d2.modeling.cost import gflops, trainable_parameters
 from cst_d2.planning.plan import METHODS, plan_run
 from cst_d2.planning.selection import Selection
-from cst_d2.rounds.settings import Settings
+from cst_d2.report.trainer import train_and_report
+from cst_d2.rounds.settings import Member, Settings
 from cst_d2.runs.changes import MACHINE
 from cst_d2.runs.folder import RunFolder
 from cst_d2.structures.dataset import Dataset
@@ -26,62 +27,165 @@ from cst_d2.utils.digests import file_digest
 from cst_d2.utils.dotted import as_pairs, flatten
 from cst_d2.utils.errors import UserError
 
-_REPLACED = ("DATASETS.", "OUTPUT_DIR")
+_SET_BY_ROUNDS = ("DATASETS.", "OUTPUT_DIR")  # the starts of keys that a user cannot set for a member
 
 
 @dataclass(frozen=True)
 class MemberPlan:
+    """How one member is trained. Where a method takes `tuning`, that chooses the later rounds over round 0.
+
+    Attributes:
+        name: The member's name.
+        settings: The config of the rounds.
+        selection: The labelled, unlabelled and validation images.
+        processes: The number of processes that train it.
+    """
+
     name: str
     settings: Settings
     selection: Selection
     processes: int
 
-    def _overrides(self, tuning: bool) -> dict[str, Any]:
-        member, tune = self.settings.members[self.name], self.settings.fine_tune
-        given = (
-            {"SEED": self.settings.seed} | self.settings.settings | member.settings | (tune.settings if tuning else {})
-        )
-        if fixed := [key for key in given if key.startswith(_REPLACED + ("SOLVER.EPOCHS",) * (not member.config))]:
-            raise UserError(f"{fixed[0]} cannot be set for the member {self.name}.")
-        return given
+    @property
+    def _member(self) -> Member:
+        return self.settings.members[self.name]
 
     def config(self, *, tuning: bool) -> CfgNode:
-        """For round 0, or with `tuning` for the later rounds, whose schedule is FINE_TUNE.LENGTH times as long."""
-        member, tune = self.settings.members[self.name], self.settings.fine_tune
+        """Returns the member's config. That of the later rounds is FINE_TUNE.LENGTH times as long as round 0's."""
+        first_round = self._build_config(self._stated_settings(tuning=False))
         if not tuning:
-            return self._config(self._overrides(False))
-        first = self.config(tuning=False)
-        solver = first.SOLVER
-        shorter: dict[str, Any] = {
-            "SOLVER.MAX_ITER": math.ceil(solver.MAX_ITER * tune.length),
-            "SEMISUPNET.BURN_UP_STEP": int(first.SEMISUPNET.BURN_UP_STEP * tune.length),
-            "DATALOADER.LABELED_SHARE": tune.labeled_share,
-        }
-        if member.config:  # its learning rate steps are stated, not planned from the length
-            for key, cuts in (("STEPS", solver.STEPS), ("EPOCH_STEPS", solver.EPOCH_STEPS)):
-                shorter[f"SOLVER.{key}"] = tuple(sorted({int(cut * tune.length) for cut in cuts} - {0}))
-            shorter["SOLVER.EPOCHS"] = math.ceil(solver.EPOCHS * tune.length)
+            return first_round
+        schedule = self._fine_tuning_schedule(first_round)
         planned: dict[str, Any] = {}
-        if first.INPUT.CACHE.MEGABYTES and not member.config:
-            planned["INPUT.CACHE.VIEWS_PER_STEP"] = self._views_per_step(first, shorter["SOLVER.MAX_ITER"])
-        return self._config(planned | self._overrides(True) | shorter | tune.settings)
+        if uses_cached_views(first_round) and not self._member.config:
+            planned["INPUT.CACHE.VIEWS_PER_STEP"] = self._views_per_step(first_round, schedule["SOLVER.MAX_ITER"])
+        stated = self._stated_settings(tuning=True)
+        return self._build_config(planned | stated | schedule | self.settings.fine_tune.settings)
 
-    def _views_per_step(self, first: CfgNode, steps: int) -> float:
-        """Enough to encode an epoch of the labelled and model-labelled images, but no more than a batch's worth."""
-        labeled, pool = len(self.selection.labeled.samples), len(self.selection.unlabeled.samples)
-        epoch = labeled + pool / (1 - self.settings.fine_tune.labeled_share)
-        return max(first.INPUT.CACHE.VIEWS_PER_STEP, min(round(epoch / steps, 3), first.SOLVER.IMG_PER_BATCH_LABEL))
+    def inputs(self, *, tuning: bool) -> dict[str, Any]:
+        """Returns the settings that the member's stage depends on.
 
-    def _config(self, overrides: dict[str, Any]) -> CfgNode:
-        member, labeled = self.settings.members[self.name], self.selection.labeled
+        These are the ones that the user stated. Planned ones follow the devices, which may change without a retraining.
+        """
+        member = self._member
+        fine_tune = self.settings.fine_tune
+        stated = dict(flatten(read_config_file(Path(member.config)))) if member.config else {}
+        stated |= self._stated_settings(tuning=tuning)
+        start: Any = [fine_tune.length, fine_tune.labeled_share]
+        if not tuning:
+            weights = Path(self.config(tuning=False).MODEL.WEIGHTS)
+            start = weights.is_file() and file_digest(weights)
+        return {
+            "kind": [member.model, member.preset, member.method],
+            "settings": {
+                key: str(value) for key, value in stated.items() if not key.startswith(MACHINE + _SET_BY_ROUNDS)
+            },
+            "start": start,
+        }
+
+    def describe(self) -> dict[str, Any]:
+        """Returns the member's `name`, `method`, `masks`, `parameters` and `gflops`, for the egg paper's Table I.
+
+        Raises:
+            UserError: If the member cannot be trained with these settings, images and devices.
+        """
+        cfg = self.config(tuning=False)
+        choose_device(self.processes, as_pairs(self._stated_settings(tuning=False)), self._member.config)
+        method = "supervised"
+        if cfg.SEMISUPNET.UNSUP_LOSS_WEIGHT:
+            method = "cst" if cfg.SEMISUPNET.PAIRS > 1 else "ut"
+            steps = self._steps(cfg)
+            if steps <= cfg.SEMISUPNET.BURN_UP_STEP:
+                raise UserError(f"SEMISUPNET.BURN_UP_STEP of the member {self.name} fills its {steps} steps.")
+            if not self.selection.unlabeled.samples:
+                raise UserError(f"The member {self.name} self-trains, but there are no unlabelled images.")
+        detector = build_detector(cfg, fast=False)
+        return {
+            "name": self.name,
+            "method": method,
+            "masks": detector.has_masks,
+            "parameters": trainable_parameters(detector),
+            "gflops": round(gflops(detector), 2),
+        }
+
+    def train(self, out: Path, datasets: dict[str, Dataset | None], start: Path | None) -> None:
+        """Trains the member for one round, or resumes that training.
+
+        Args:
+            out: The folder of the run.
+            datasets: The data sets, by their key in DATASETS.
+            start: The checkpoint to fine-tune, or None in round 0.
+        """
+        folder = RunFolder(out.resolve())
+        cfg = self.config(tuning=start is not None)
+        if folder.config.exists():  # it goes on as it was planned at its start, but on today's devices
+            machine_settings = {key: value for key, value in flatten(cfg) if key in MACHINE}
+            cfg = load_config(folder.config, as_pairs(machine_settings))
+        cfg.OUTPUT_DIR = str(folder.path)
+        cfg.DATASETS.CROSS_DATASET = True
+        if not datasets["TEST"]:
+            cfg.TEST.RESULT = "last"
+        if start:
+            cfg.MODEL.WEIGHTS = str(start.resolve())
+
+        folder.data.mkdir(exist_ok=True)
+        for key, dataset in datasets.items():
+            cfg.DATASETS[key] = ()
+            if dataset and dataset.samples:
+                label_file = folder.data / f"{key.lower()}.json"
+                write_coco(dataset, label_file, masks=cfg.MODEL.MASK_ON)
+                cfg.DATASETS[key] = (str(label_file),)
+        launch(partial(train_and_report, cfg, resume=True), cfg.MODEL.DEVICE, self.processes)
+
+    def _stated_settings(self, *, tuning: bool) -> dict[str, Any]:
+        """Returns the config keys that the user has set for this member, the more specific over the more general."""
+        stated = {"SEED": self.settings.seed} | self.settings.settings | self._member.settings
+        if tuning:
+            stated |= self.settings.fine_tune.settings
+        refused = _SET_BY_ROUNDS if self._member.config else (*_SET_BY_ROUNDS, "SOLVER.EPOCHS")
+        for key in stated:
+            if key.startswith(refused):
+                raise UserError(f"{key} cannot be set for the member {self.name}.")
+        return stated
+
+    def _fine_tuning_schedule(self, first_round: CfgNode) -> dict[str, Any]:
+        """Returns the settings that shorten round 0's schedule for the later rounds."""
+        length = self.settings.fine_tune.length
+        solver = first_round.SOLVER
+        schedule: dict[str, Any] = {
+            "SOLVER.MAX_ITER": math.ceil(solver.MAX_ITER * length),
+            "SEMISUPNET.BURN_UP_STEP": int(first_round.SEMISUPNET.BURN_UP_STEP * length),
+            "DATALOADER.LABELED_SHARE": self.settings.fine_tune.labeled_share,
+        }
+        if self._member.config:  # its cuts of the learning rate are stated, not planned from the length
+            for key in ("STEPS", "EPOCH_STEPS"):
+                cuts = {int(cut * length) for cut in solver[key]} - {0}
+                schedule[f"SOLVER.{key}"] = tuple(sorted(cuts))
+            schedule["SOLVER.EPOCHS"] = math.ceil(solver.EPOCHS * length)
+        return schedule
+
+    def _views_per_step(self, first_round: CfgNode, steps: int) -> float:
+        """Returns a rate that encodes an epoch of labelled and model-labelled images, but at most a batch a step."""
+        pool_share = 1 - self.settings.fine_tune.labeled_share
+        epoch_images = len(self.selection.labeled.samples) + len(self.selection.unlabeled.samples) / pool_share
+        needed = min(round(epoch_images / steps, 3), first_round.SOLVER.IMG_PER_BATCH_LABEL)
+        return max(first_round.INPUT.CACHE.VIEWS_PER_STEP, needed)
+
+    def _build_config(self, overrides: dict[str, Any]) -> CfgNode:
+        """Returns a config that is planned as `cst-d2 train` does, or else read from the member's CONFIG."""
+        member = self._member
+        labeled = self.selection.labeled
         if not member.config:
             pairs = as_pairs({"SEMISUPNET.CONTROL": False} | overrides)  # the ensemble takes the teachers alone
             return plan_run(self.selection, member.preset, member.method, self.processes, pairs, member.model)
+
         cfg = load_config(member.config)
-        make_room(cfg, max(len(sample.objects) for sample in labeled.samples + self.selection.val.samples))
-        cfg.DATALOADER.FILTER_EMPTY_ANNOTATIONS &= not self.settings.data.empty_is_background
+        most_objects = max(len(sample.objects) for sample in labeled.samples + self.selection.val.samples)
+        make_room(cfg, most_objects)
+        if self.settings.data.empty_is_background:
+            cfg.DATALOADER.FILTER_EMPTY_ANNOTATIONS = False
         if member.method:
-            override_config(cfg, as_pairs(overrides))
+            override_config(cfg, as_pairs(overrides))  # the burn-in follows the length, which they may change
             cycle = {
                 "SEMISUPNET.PAIRS": 2,
                 "SEMISUPNET.DCR.ENABLED": True,
@@ -94,52 +198,7 @@ class MemberPlan:
         return cfg
 
     def _steps(self, cfg: CfgNode) -> int:
-        epochs_to_steps(fitted := cfg.clone(), len(self.selection.labeled.samples))
-        return fitted.SOLVER.MAX_ITER
-
-    def inputs(self, *, tuning: bool) -> dict[str, Any]:
-        """The settings that its stage depends on: those that the user gave. Planned ones follow the device count."""
-        member, tune = self.settings.members[self.name], self.settings.fine_tune
-        weights = Path(self.config(tuning=False).MODEL.WEIGHTS)
-        asked = dict(flatten(read_config_file(Path(member.config)))) if member.config else {}
-        asked |= self._overrides(tuning)
-        return {
-            "kind": [member.model, member.preset, member.method],
-            "settings": {key: str(asked[key]) for key in asked if not key.startswith(MACHINE + _REPLACED)},
-            "start": [tune.length, tune.labeled_share] if tuning else weights.is_file() and file_digest(weights),
-        }
-
-    def describe(self) -> dict[str, Any]:
-        """Its method, parameters and GFLOPs, for the paper's Table I. Refuses settings that cannot be trained here."""
-        cfg = self.config(tuning=False)
-        choose_device(self.processes, as_pairs(self._overrides(False)), self.settings.members[self.name].config)
-        detector, semi = build_detector(cfg, fast=False), cfg.SEMISUPNET
-        if semi.UNSUP_LOSS_WEIGHT and self._steps(cfg) <= semi.BURN_UP_STEP:
-            raise UserError(f"SEMISUPNET.BURN_UP_STEP of the member {self.name} fills its {self._steps(cfg)} steps.")
-        if semi.UNSUP_LOSS_WEIGHT and not self.selection.unlabeled.samples:
-            raise UserError(f"The member {self.name} self-trains, but there are no unlabelled images.")
-        return {
-            "name": self.name,
-            "method": "supervised" if not semi.UNSUP_LOSS_WEIGHT else "cst" if semi.PAIRS > 1 else "ut",
-            "masks": detector.has_masks,
-            "parameters": trainable_parameters(detector),
-            "gflops": round(gflops(detector), 2),
-        }
-
-    def train(self, out: Path, datasets: dict[str, Dataset | None], start: Path | None) -> None:
-        """Train or resume in `out`. `datasets` are by their key in DATASETS; `start` is a checkpoint to fine-tune."""
-        folder, tuning = RunFolder(out.resolve()), start is not None
-        cfg = self.config(tuning=tuning)
-        if folder.config.exists():  # as it was planned at its start
-            free = {key: value for key, value in flatten(cfg) if key in MACHINE}
-            cfg = load_config(folder.config, as_pairs(free))
-        cfg.OUTPUT_DIR, cfg.DATASETS.CROSS_DATASET = str(folder.path), True
-        cfg.TEST.RESULT = cfg.TEST.RESULT if datasets["TEST"] else "last"
-        cfg.MODEL.WEIGHTS = str(start.resolve()) if start else cfg.MODEL.WEIGHTS
-        folder.data.mkdir(exist_ok=True)
-        for key, dataset in datasets.items():
-            cfg.DATASETS[key] = ()
-            if dataset and dataset.samples:
-                write_coco(dataset, file := folder.data / f"{key.lower()}.json", masks=cfg.MODEL.MASK_ON)
-                cfg.DATASETS[key] = (str(file),)
-        launch(partial(train, cfg, resume=True), cfg.MODEL.DEVICE, self.processes)
+        """Returns the number of steps of a config, which may state its length in epochs."""
+        in_steps = cfg.clone()
+        epochs_to_steps(in_steps, len(self.selection.labeled.samples))
+        return in_steps.SOLVER.MAX_ITER

@@ -1,4 +1,4 @@
-"""The config of `cst-d2 rounds`."""
+"""The config of `cst-d2 rounds`. docs/rounds.md explains each key, which is a field here in upper case."""
 
 import re
 from collections.abc import Sequence
@@ -26,6 +26,8 @@ _ENCODER = ("MODEL.BACKBONE.NAME", "MODEL.BACKBONE.BODY")  # a frozen ViT's weig
 
 @dataclass
 class Data:
+    """DATA: the images, named as for `cst-d2 train`."""
+
     labeled: Any = ""  # these two: a path, or a list of paths
     unlabeled: Any = ""
     val: str = ""
@@ -34,10 +36,14 @@ class Data:
     labeled_count: int = 0
     unlabeled_count: int = 0
     empty_is_background: bool = False
+    empty_is_unlabeled: bool = False
+    group: str = ""
 
 
 @dataclass
 class Member:
+    """An entry of MEMBERS: one detector of the ensemble."""
+
     model: str = ""  # as for `cst-d2 train`, which plans its settings
     preset: str = ""
     config: str = ""  # or a file of train_net.py's
@@ -48,6 +54,8 @@ class Member:
 
 @dataclass
 class FineTune:
+    """FINE_TUNE: how the rounds after round 0 train."""
+
     length: float = 0.5
     labeled_share: float = 0.25
     with_validation: bool = False
@@ -56,6 +64,8 @@ class FineTune:
 
 @dataclass
 class Fusion:
+    """FUSION: how the members' boxes are fused, as for `cst-d2 fuse`."""
+
     iou: float = Ensemble.iou
     min_score: float = 0.0
     abstain_below: float = 0.0
@@ -67,6 +77,8 @@ class Fusion:
 
 @dataclass
 class Settings:
+    """The whole config."""
+
     rounds: int = 3  # of pseudo-labelling, after round 0
     seed: int = 0
     mask_model: str = DEFAULT_MODEL
@@ -78,28 +90,32 @@ class Settings:
     fusion: Fusion = field(default_factory=Fusion)
 
     def member_value(self, name: str, key: str) -> Any:
-        """A config key's value for one member, before anything is planned from the data."""
+        """Returns a config key's value for the member `name`, before anything is planned from the data."""
         member = self.members[name]
-        given = {k: v for k, v in (self.settings | member.settings).items() if k == key or k in _ENCODER}
+        stated = self.settings | member.settings
+        overrides = as_pairs({other: value for other, value in stated.items() if other in (key, *_ENCODER)})
         if member.config:
-            cfg = load_config(member.config, as_pairs(given))
+            cfg = load_config(member.config, overrides)
         else:
-            apply_overrides(cfg := model_config(member.model, member.preset), as_pairs(given))
+            cfg = model_config(member.model, member.preset)
+            apply_overrides(cfg, overrides)
         return dict(flatten(cfg))[key]
 
     def ensemble(self) -> Ensemble:
-        fallback = list(self.members).index(self.fusion.fallback) if self.fusion.fallback else None
-        own: dict[str, Any] = vars(self.fusion) | {
-            "fallback": fallback,
-            "fill_empty": self.fusion.fill_empty or fallback is not None,
-        }
-        return Ensemble(weights=[member.weight for member in self.members.values()], **own)
+        """Returns the ensemble that FUSION and the members' weights describe."""
+        options: dict[str, Any] = vars(self.fusion) | {"fallback": None}
+        if self.fusion.fallback:
+            options |= {"fallback": list(self.members).index(self.fusion.fallback), "fill_empty": True}
+        return Ensemble(weights=[member.weight for member in self.members.values()], **options)
 
 
 def load_settings(file: Path, overrides: Sequence[str] = (), preset: str | None = None) -> Settings:
-    """The defaults, then `file`, then KEY VALUE pairs. A KEY that is not this config's own goes to every member.
+    """Reads and checks a config of rounds.
 
-    `preset` is for the members that name none; by default it follows this machine's device.
+    Args:
+        file: The YAML file, whose values replace the defaults.
+        overrides: KEY VALUE pairs, which replace the file's. A KEY that is not this config's own goes to every member.
+        preset: The preset of the members that name none. By default it follows this machine's device.
     """
     content = read_config_file(file)
     if len(overrides) % 2:
@@ -107,73 +123,90 @@ def load_settings(file: Path, overrides: Sequence[str] = (), preset: str | None 
     try:
         if not isinstance(content.get("MEMBERS"), dict) or not content["MEMBERS"]:
             raise ValueError("it lists no MEMBERS")
-        typed = OmegaConf.structured(Settings(members={str(name): Member() for name in content["MEMBERS"]}))
+        typed_config = OmegaConf.structured(Settings(members={str(name): Member() for name in content["MEMBERS"]}))
         for key, value in flatten(content):
-            _merge(typed, key, value)
+            _set(typed_config, key, value)
     except ValueError as error:
         raise UserError(f"{file} is not a valid config for rounds: {error}") from error
+
     try:
         for key, text in zip(overrides[::2], overrides[1::2], strict=True):
-            _merge(typed, key if key.split(".")[0].swapcase() in typed else f"SETTINGS.{key}", text)
-        _complete(settings := cast(Settings, OmegaConf.to_object(typed)), file.parent, preset or default_preset())
+            is_own_key = key.split(".")[0].swapcase() in typed_config
+            _set(typed_config, key if is_own_key else f"SETTINGS.{key}", text)
+        settings = cast(Settings, OmegaConf.to_object(typed_config))
+        _check_values(settings)
+        for name, member in settings.members.items():
+            _complete_member(name, member, file.parent, preset or default_preset())
     except (ValueError, OmegaConfBaseException) as error:
         raise UserError(f"{str(error).splitlines()[0]}.") from error
     settings.ensemble().check(len(settings.members))
     return settings
 
 
-def _merge(typed: DictConfig, key: str, value: Any) -> None:
-    """Set a dotted, upper-case `key`. What follows SETTINGS stays one key, which the member's own config checks."""
-    steps = key.split(".")
-    depth = steps.index("SETTINGS") + 1 if "SETTINGS" in steps else len(steps)
-    path = ".".join(step if parent == "MEMBERS" else step.swapcase() for parent, step in pairwise(["", *steps[:depth]]))
-    current = OmegaConf.select(typed, path, throw_on_resolution_failure=False)
+def _set(typed_config: DictConfig, key: str, value: Any) -> None:
+    """Sets a dotted, upper-case `key`. What follows SETTINGS stays one key, which the member's own config checks."""
+    parts = key.split(".")
+    depth = parts.index("SETTINGS") + 1 if "SETTINGS" in parts else len(parts)
+    member_key = ".".join(parts[depth:])
+    # Fields are in lower case, but a member's name stays as it is.
+    fields = [part if parent == "MEMBERS" else part.swapcase() for parent, part in pairwise(["", *parts[:depth]])]
+    path = ".".join(fields)
+    current = OmegaConf.select(typed_config, path, throw_on_resolution_failure=False)
     if current is None:
         raise ValueError(f"There is no setting named {key}")
-    value = str(value) if isinstance(value, date) else value  # YAML takes a folder named 2020-01-01 for one
+
+    if isinstance(value, date):  # YAML takes a folder named 2020-01-01 for one
+        value = str(value)
     # OmegaConf would expand "${...}" in a path.
     literal = re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
     try:
-        if steps[depth:]:
-            current[".".join(steps[depth:])] = literal
+        if member_key:
+            current[member_key] = literal
         elif value is not None:  # an empty entry keeps its default
-            OmegaConf.update(typed, path, literal)
+            OmegaConf.update(typed_config, path, literal)
     except OmegaConfBaseException as error:
         wanted = "further keys" if isinstance(current, DictConfig) else f"a value like {current!r}"
         raise ValueError(f"{key} takes {wanted}, not {value!r}") from error
 
 
-def _complete(settings: Settings, folder: Path, preset: str) -> None:
-    """Check the values, and fill in what a member leaves open."""
-    data, tune = settings.data, settings.fine_tune
-    for holds, message in (
-        (min(settings.rounds, settings.seed) >= 0, "ROUNDS and SEED cannot be negative"),
-        (
-            min(data.labeled_count, data.unlabeled_count) >= 0,
-            "DATA.LABELED_COUNT and UNLABELED_COUNT cannot be negative",
-        ),
-        (not settings.corners or settings.mask_model != ELLIPSE, "CORNERS needs a SAM 2 model as MASK_MODEL"),
-        (0 < data.hold_out < 1, "DATA.HOLD_OUT must lie between 0 and 1"),
-        (0 < tune.length <= 100, "FINE_TUNE.LENGTH must be above 0, and at most 100"),
-        (0 <= tune.labeled_share <= 0.9, "FINE_TUNE.LABELED_SHARE must be between 0 and 0.9"),
-        (settings.fusion.fallback in ("", *settings.members), "FUSION.FALLBACK must name one of the MEMBERS"),
-        (len({name.lower() for name in settings.members}) == len(settings.members), "Two MEMBERS have one name"),
-    ):
+def _check_values(settings: Settings) -> None:
+    """Raises `ValueError` for the first value that is out of its range."""
+    data = settings.data
+    fine_tune = settings.fine_tune
+    distinct_names = {name.lower() for name in settings.members}  # some file systems ignore case
+    rules = {
+        "ROUNDS and SEED cannot be negative": min(settings.rounds, settings.seed) >= 0,
+        "DATA.LABELED_COUNT and UNLABELED_COUNT cannot be negative": min(data.labeled_count, data.unlabeled_count) >= 0,
+        "CORNERS needs a SAM 2 model as MASK_MODEL": not settings.corners or settings.mask_model != ELLIPSE,
+        "DATA.HOLD_OUT must lie between 0 and 1": 0 < data.hold_out < 1,
+        "FINE_TUNE.LENGTH must be above 0, and at most 100": 0 < fine_tune.length <= 100,
+        "FINE_TUNE.LABELED_SHARE must be between 0 and 0.9": 0 <= fine_tune.labeled_share <= 0.9,
+        "FUSION.FALLBACK must name one of the MEMBERS": settings.fusion.fallback in ("", *settings.members),
+        "Two MEMBERS have one name": len(distinct_names) == len(settings.members),
+    }
+    for message, holds in rules.items():
         if not holds:
             raise ValueError(message)
-    for name, member in settings.members.items():
-        if not re.fullmatch(r"[A-Za-z0-9][\w-]{0,60}", name) or name.lower() in _RESERVED:
-            raise ValueError(
-                f"A member cannot be called {name!r}: use letters and digits, and not {', '.join(_RESERVED)}"
-            )
-        if member.config:
-            if member.model or member.preset:
-                raise ValueError(f"MEMBERS.{name} has a CONFIG, which leaves no room for MODEL or PRESET")
-            member.config = str(folder / member.config)
-        else:
-            member.model, member.method = member.model or name, member.method or "supervised"
-            member.preset = member.preset or preset_for(member.model, preset)
-        presets = MODELS[member.model].presets if member.model in MODELS else ()
-        for key, choices in (("model", [*MODELS]), ("preset", presets), ("method", [*METHODS])):
-            if (value := getattr(member, key)) and value not in choices:
-                raise ValueError(f"MEMBERS.{name}.{key.upper()} must be one of {', '.join(choices)}, not {value}")
+
+
+def _complete_member(name: str, member: Member, config_folder: Path, preset: str) -> None:
+    """Fills in what a member leaves open, and raises `ValueError` if its name or a value is wrong."""
+    if not re.fullmatch(r"[A-Za-z0-9][\w-]{0,60}", name) or name.lower() in _RESERVED:
+        raise ValueError(f"A member cannot be called {name!r}: use letters and digits, and not {', '.join(_RESERVED)}")
+    if member.config:
+        if member.model or member.preset:
+            raise ValueError(f"MEMBERS.{name} has a CONFIG, which leaves no room for MODEL or PRESET")
+        member.config = str(config_folder / member.config)
+    else:
+        member.model = member.model or name
+        member.method = member.method or "supervised"
+        member.preset = member.preset or preset_for(member.model, preset)
+
+    presets = MODELS[member.model].presets if member.model in MODELS else ()
+    for key, value, choices in (
+        ("MODEL", member.model, list(MODELS)),
+        ("PRESET", member.preset, presets),
+        ("METHOD", member.method, list(METHODS)),
+    ):
+        if value and value not in choices:
+            raise ValueError(f"MEMBERS.{name}.{key} must be one of {', '.join(choices)}, not {value}")

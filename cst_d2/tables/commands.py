@@ -32,21 +32,28 @@ exit $status"""
 
 
 def launch_commands(numbers: Sequence[int], seeds: int | None, gpus: int) -> Iterator[str]:
-    """A shell command for each run of these tables. It starts its run, resumes it, or finds it finished."""
-    folds = {cell.config: _FOLDS if cell.printed[1:] else 1 for number in numbers for cell in TABLES[number].cells}
-    python = [sys.executable, *["-s"] * sys.flags.no_user_site]  # as under ./run, which keeps ~/.local out
-    for config, count in folds.items():
-        for seed in range(seeds or count):
-            yield shlex.join(
-                [
-                    *(*python, "-m", "cst_d2.commands.train_net", "--num-gpus", str(gpus), "--resume"),
-                    *("--config-file", str(CONFIGS / f"{config}.yaml"), "SEED", str(seed)),
-                    *("DATALOADER.RANDOM_DATA_SEED", str(seed), "OUTPUT_DIR", f"output/{config}/seed{seed}"),
-                ]
-            )
+    """Yields a shell command for each run of some tables. It starts its run, resumes it, or finds it finished.
+
+    Args:
+        numbers: The tables' numbers in the paper.
+        seeds: The runs of each config, or None for as many as the paper has.
+        gpus: The GPUs of each run.
+    """
+    runs_by_config = {}
+    for number in numbers:
+        for cell in TABLES[number].cells:
+            has_spread = len(cell.printed) > 1
+            runs_by_config[cell.config] = seeds or (_FOLDS if has_spread else 1)
+
+    for config, runs in runs_by_config.items():
+        for seed in range(runs):
+            program = [sys.executable, "-m", "cst_d2.commands.train_net"]
+            options = ["--num-gpus", str(gpus), "--resume", "--config-file", str(CONFIGS / f"{config}.yaml")]
+            seed_settings = ["SEED", str(seed), "DATALOADER.RANDOM_DATA_SEED", str(seed)]
+            yield shlex.join([*program, *options, *seed_settings, "OUTPUT_DIR", f"output/{config}/seed{seed}"])
 
 
 def job_array(commands: Sequence[str], gpus: int) -> str:
-    """A script for sbatch, with one task on one node for each of the shell `commands`."""
+    """Returns a script for sbatch, with one task on one node of `gpus` GPUs for each of the shell `commands`."""
     cases = "\n".join(f"  {task}) run=({command}) ;;" for task, command in enumerate(commands))
     return _JOB_ARRAY.format(last=len(commands) - 1, gpus=gpus, cores=_CORES_PER_GPU * gpus, cases=cases)

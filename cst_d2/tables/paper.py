@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Cell:
+    """One figure of a table: where it stands, and which network and metric of which config give it."""
+
     row: str
     column: str
     config: str  # under configs/, without the suffix
@@ -16,13 +18,15 @@ class Cell:
 
 @dataclass(frozen=True)
 class Table:
+    """A table of the paper, whose figures have `digits` decimals."""
+
     title: str
     heading: str  # of the rows' names
     digits: int
     cells: Sequence[Cell]
 
 
-METHODS = {
+METHODS = {  # a row's name: the start of its configs' names, and its network
     "Supervised": ("supervised", "teacher1"),
     "Unbiased Teacher": ("ut", "teacher1"),
     "CST": ("cst", "teacher1"),
@@ -45,19 +49,21 @@ _VOC = {
 
 
 def _coco(*percents: str) -> list[Cell]:
-    return [
-        Cell(row, f"{percent}%", f"coco/{method}_{percent}pct", printed, network)
-        for percent in percents
-        for (row, (method, network)), printed in zip(METHODS.items(), _COCO[percent], strict=True)
-    ]
+    cells = []
+    for percent in percents:
+        for (row, (method, network)), printed in zip(METHODS.items(), _COCO[percent], strict=True):
+            cells.append(Cell(row, f"{percent}%", f"coco/{method}_{percent}pct", printed, network))
+    return cells
 
 
 def _voc() -> list[Cell]:
-    return [
-        Cell(row, f"{name} {metric}", f"voc/{method}_{'voc' if method == 'supervised' else data}", (ap,), net, metric)
-        for (name, data, metric), figures in _VOC.items()
-        for (row, (method, net)), ap in zip(METHODS.items(), figures, strict=True)
-    ]
+    cells = []
+    for (setting, data, metric), figures in _VOC.items():
+        for (row, (method, network)), ap in zip(METHODS.items(), figures, strict=True):
+            # The two settings differ only in their unlabelled images, so one supervised run serves both.
+            config = "voc/supervised_voc" if method == "supervised" else f"voc/{method}_{data}"
+            cells.append(Cell(row, f"{setting} {metric}", config, (ap,), network, metric))
+    return cells
 
 
 def _ablation(*rows: tuple[str, str, float]) -> list[Cell]:

@@ -97,7 +97,7 @@ def worked(monkeypatch):
     names, run = Worked(), stages.Stages.run
     monkeypatch.setattr(stages.Stages, "run", watched)
     monkeypatch.setattr(members, "gflops", lambda detector: 1.0)  # these three only take time
-    monkeypatch.setattr("cst_d2.engine.trainer.write_report", lambda runs: None)
+    monkeypatch.setattr("cst_d2.report.trainer.write_report", lambda runs: None)
     monkeypatch.setattr(pipeline, "write_report", lambda runs: None)
     return names
 

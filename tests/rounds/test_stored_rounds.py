@@ -14,7 +14,7 @@ from cst_d2.rounds.data import read_images
 from cst_d2.rounds.pipeline import run_rounds
 from cst_d2.rounds.settings import load_settings
 from cst_d2.runs.folder import RunFolder
-from cst_d2.splitting.history import record_images
+from cst_d2.runs.history import record_images
 from cst_d2.structures.dataset import Sample
 
 STORED = Path(__file__).with_name("format_1.json")  # from a file's path in the folder to its content
