@@ -25,7 +25,7 @@ from tiny import descendants, train_net
 
 from cst_d2.config.files import load_config
 from cst_d2.data.splits import load_test_sets, load_training_data
-from cst_d2.datasets.reading import find_images
+from cst_d2.datasets.paths import find_images
 from cst_d2.engine.launch import launch
 from cst_d2.utils.digests import digest
 from cst_d2.utils.resources import CONFIGS

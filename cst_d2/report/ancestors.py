@@ -28,7 +28,7 @@ type Summary = dict[str, Any]
 """What ancestors.json holds of one run.
 
 `name`, `labeled`, `boxes` and `classes` describe its training, and `images` and `AP` its validation. `keys` has an
-`_image_key` for each validation image, in sorted order. `on` maps the digest of such a list to the run's AP on that set.
+`_image_key` for each validation image, in sorted order. `on` maps the digest of such a list to the run's AP there.
 """
 
 

@@ -15,7 +15,7 @@ _COUPLING_MEASURES = {
 
 
 def _teacher_student_pairs(run: Record) -> list[tuple[str, str]]:
-    """Returns the pairs to chart, each as its key in the log and its label. The first is teacher 1 and whom it teaches."""
+    """Returns the pairs to chart, each as its key in the log and its label. The first is teacher 1 with its pupil."""
     if run.settings["SEMISUPNET.PAIRS"] == 1:
         return [("T1-S1", "T1 and S1")]
     own_pairs = [("T1-S1", "T1 and its own S1"), ("T2-S2", "T2 and its own S2")]

@@ -7,6 +7,7 @@ from pathlib import Path
 from cst_d2.data.catalog import WHERE_DATA_GOES, data_path
 from cst_d2.data.splits import drawn_split
 from cst_d2.datasets.formats import coco
+from cst_d2.datasets.formats.finder import Finder
 from cst_d2.datasets.listing import Listing
 from cst_d2.datasets.snapshot import write_coco
 from cst_d2.planning.selection import Selection, select_images
@@ -49,7 +50,6 @@ def read_images(settings: Settings, earlier_val: Path | None = None) -> Selectio
         count=data.labeled_count or None,
         seed=settings.seed,
         empty_is_background=data.empty_is_background,
-        empty_is_unlabeled=data.empty_is_unlabeled,
         held_out=data.hold_out,
         group=data.group or None,
         weights=weights,
@@ -139,7 +139,7 @@ def with_masks(stages: Stages, stage: str, dataset: Dataset, model: str) -> Data
         return dataset
     folder = stages.run(stage, [model, fingerprint(dataset)], write_masks)
     (folder / "journal").unlink(missing_ok=True)
-    records = coco.read(folder / "labels.json", None).records  # taken by position, for the images may have moved
+    records = coco.read(folder / "labels.json", Finder()).records  # taken by position, for the images may have moved
     samples = [
         replace(sample, annotations=tuple(label for _, label in record.annotations))
         for sample, record in zip(dataset.samples, records, strict=True)

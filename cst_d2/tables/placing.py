@@ -50,7 +50,7 @@ _UNLABELED_ONLY = (
     "SOLVER.IMG_PER_BATCH_UNLABEL",
     "unlabelled images",
 )
-# The starts of the keys that `cst-d2 train` works out. With --labeled-count or --minutes, each seed may get other values.
+# The starts of the keys that `cst-d2 train` works out. With --labeled-count or --minutes, each seed may get its own.
 _PLANNED = (
     "MODEL.ANCHOR_GENERATOR.",
     "MODEL.RPN.PRE_NMS_",

@@ -58,12 +58,11 @@ def train(name, settings, capability, steps, *, resume=False):
 
 data = ["DATASETS.TRAIN", write_data("train", 2), "DATASETS.TEST", write_data("val", 1)]
 outcomes = {}
-with mock.patch("cst_d2.engine.trainer.write_report"):  # it draws charts, and touches no tensor
-    for name, settings in DETECTORS.items():
-        outcomes[f"{name} bf16"] = train(f"{name}_bf16", settings, 8, 2)
-        outcomes[f"{name} fp16"] = train(name, settings, 7, 2)
-        outcomes[f"{name} resumed"] = train(name, settings, 7, 3, resume=True)
-    # The fault: the sampler makes its random numbers on the CPU.
-    with mock.patch.object(sampling, "torch", mock.Mock(wraps=torch, rand=lambda shape, device: torch.rand(shape))):
-        outcomes["planted fault"] = train("fault", "", 8, 2)
+for name, settings in DETECTORS.items():
+    outcomes[f"{name} bf16"] = train(f"{name}_bf16", settings, 8, 2)
+    outcomes[f"{name} fp16"] = train(name, settings, 7, 2)
+    outcomes[f"{name} resumed"] = train(name, settings, 7, 3, resume=True)
+# The fault: the sampler makes its random numbers on the CPU.
+with mock.patch.object(sampling, "torch", mock.Mock(wraps=torch, rand=lambda shape, device: torch.rand(shape))):
+    outcomes["planted fault"] = train("fault", "", 8, 2)
 (FOLDER / "outcomes.json").write_text(json.dumps(outcomes))

@@ -14,8 +14,9 @@ from fake_cuda.counting import counted
 from helpers import NARROW, instances, liven, random_image, tiny_config
 from workload import Workload, product_trainer
 
+from cst_d2.data.extras import ExtendedBatch
+from cst_d2.data.transforms.geometry import Warp
 from cst_d2.data.transforms.mixing import MixUpCopyPaste
-from cst_d2.data.transforms.warp import Warp
 from cst_d2.modeling.build import build_detector
 from cst_d2.modeling.detector import Targets
 
@@ -25,7 +26,8 @@ def count_update(batch_size, *settings, mixed=False):
     workload = Workload(32, 64, batch_size, overrides=[*NARROW[: NARROW.index("TEST.DETECTIONS_PER_IMAGE")], *settings])
     batch, trainer = workload.draw(), product_trainer(workload, pairs=2)
     if mixed:
-        batch.warps = [Warp((32, 64), (40, 80), (3, 3), (32, 64), flip=0)] * batch_size
+        batch = ExtendedBatch(**vars(batch))
+        batch.warps = [Warp((32, 64), (40, 80), (3, 3), (32, 64), flips=(0,))] * batch_size
         mix = MixUpCopyPaste(batch.labeled, batch.targets, 1, 2, np.random.default_rng(0))
         batch.strong, batch.mixes = mix(batch.strong)
     with counted() as counts:

@@ -8,8 +8,8 @@ import torch
 import yaml
 from helpers import GUESSING, run_python, same_tensors, tiny_config
 
-from cst_d2.engine.jobs import train
 from cst_d2.report import write_report
+from cst_d2.report.trainer import train_and_report
 from cst_d2.utils.errors import UserError
 
 pytestmark = pytest.mark.filterwarnings("error:.*(Glyph|layout|identical)")
@@ -46,7 +46,7 @@ class Page(HTMLParser):
 
 
 def make_run(folder, settings=""):
-    train(tiny_config(f"{GUESSING} SEMISUPNET.BBOX_THRESHOLD 0.01 {settings}", "OUTPUT_DIR", folder))
+    train_and_report(tiny_config(f"{GUESSING} SEMISUPNET.BBOX_THRESHOLD 0.01 {settings}", "OUTPUT_DIR", folder))
     return folder
 
 

@@ -57,3 +57,24 @@ def test_a_recovery_from_a_dip_is_no_improvement(tmp_path):
 def test_an_unfinished_or_unscored_run_is_not_judged(tmp_path):
     assert verdict(tmp_path / "a", {}, steps=40).steps[0][1].endswith("--resume")
     assert "not known" in str(verdict(tmp_path / "b", {}))
+
+
+@pytest.mark.parametrize(
+    ("scored_steps", "best_step", "said"),
+    [
+        ([25], 25, "so what those add is not known yet"),
+        ([25, 100], 25, "No later step, with those images, has scored higher"),
+        ([25, 100], 100, "The unlabelled images added 2.0 AP"),
+    ],
+)
+def test_unlabelled_images_are_judged_only_by_a_network_that_has_trained_on_them(
+    scored_steps, best_step, said, tmp_path
+):
+    verdict(tmp_path, dict.fromkeys(scored_steps, 30.0), steps=scored_steps[-1])
+    semi = {"PAIRS": 1, "BURN_UP_STEP": 40, "UNSUP_LOSS_WEIGHT": 1}
+    (tmp_path / "config.yaml").write_text(yaml.safe_dump({"SEMISUPNET": semi, "SOLVER": {"MAX_ITER": 100}}))
+    figures = {"AP_per_class": dict.fromkeys(CLASSES, 1.0), "step": best_step}
+    gain = {"network": "teacher1", "AP": 2.0, "interval": None}
+    results = {"teacher1": figures | {"AP": 30.0}, "supervised": figures | {"AP": 28.0, "gain": gain}}
+    (tmp_path / "results.json").write_text(json.dumps(results))
+    assert said in judge(Record(tmp_path, "run")).findings[0]

@@ -4,22 +4,25 @@ import os
 import shutil
 import subprocess
 import sys
+import sysconfig
 import zipfile
 from importlib import metadata
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
-import rattler
 from helpers import ROOT, run_python
-from rattler.exceptions import SolverError
 
 from cst_d2.utils import environment
-from cst_d2.utils.environment import build_environment, fits_machine, repack
+from cst_d2.utils.environment import build_environment, repack, training_requirements
 from cst_d2.utils.errors import UserError
 
 INFO = "cst_d2-1.2.dist-info"
 SHIPPED = {
     "cst_d2/__init__.py": "version = 1\n",
     "cst_d2/configs/base.yaml": "VERSION: 2\n",
+    "cst_d2.pth": "import _cst_d2_compat\n",
+    "_cst_d2_compat.py": "",
     f"{INFO}/METADATA": "Metadata-Version: 2.1\nName: cst_d2\nVersion: 1.2\n",
     f"{INFO}/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
     f"{INFO}/entry_points.txt": "[console_scripts]\ncst-d2 = cst_d2:main\n",
@@ -38,38 +41,19 @@ def installed(tmp_path):
     return metadata.Distribution.at(tmp_path / "site" / INFO)
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture
 def pip_calls(monkeypatch):
-    """Stands in for the solver, the conda installer and pip."""
-
-    async def solve(_, specs, virtual_packages):
-        """There are builds for CUDA 12 and 13."""
-        driver = [each.version.as_major_minor()[0] for each in virtual_packages if each.name.normalized == "__cuda"]
-        if not any("cuda" in str(spec) for spec in specs):
-            return ["cpu"]
-        if not driver or driver[0] < 12:
-            raise SolverError("nothing provides __cuda >=12")
-        return [f"cuda{driver[0]}"]
-
-    async def install(records, prefix, **__):
-        shutil.rmtree(prefix / "conda-meta", ignore_errors=True)
-        (prefix / "conda-meta").mkdir()
-        (prefix / "conda-meta" / f"pytorch-2.10.0-{records[0]}.json").touch()
-
+    """Stands in for pip, for putting it into a new environment, and for the step that adds Detectron2 there."""
     calls = []
-    monkeypatch.delenv("CONDA_OVERRIDE_CUDA", raising=False)
-    monkeypatch.setattr("rattler.solve", solve)
-    monkeypatch.setattr("rattler.install", install)
+    create = environment.venv.create
+    monkeypatch.setattr(environment.venv, "create", lambda folder, **_: create(folder, symlinks=True))
     monkeypatch.setattr(environment, "_pip_install", lambda _, *arguments: calls.append(arguments))
-    monkeypatch.setattr(environment, "_compile", lambda _: None)
+    monkeypatch.setattr(environment, "subprocess", SimpleNamespace(run=lambda _: SimpleNamespace(returncode=0)))
     return calls
 
 
-def failing(error):
-    async def fail(*_, **__):
-        raise error
-
-    return fail
+def site_packages(folder):
+    return Path(sysconfig.get_path("purelib", "venv", {"base": str(folder)}))
 
 
 def test_an_installed_copy_becomes_a_wheel_that_pip_takes(installed, tmp_path):
@@ -99,8 +83,8 @@ def test_outside_a_checkout_pip_gets_the_wheel_and_never_the_name(installed, pip
     assert with_extra == f"{wheel}[train]"
 
 
-@pytest.mark.parametrize("file", ["env", "env/notes.txt", "env/conda-meta/history"])
-def test_what_it_did_not_build_is_left_alone(file, tmp_path):
+@pytest.mark.parametrize("file", ["env", "env/notes.txt", "env/conda-meta/history", "env/pyvenv.cfg"])
+def test_what_it_did_not_build_is_left_alone(file, tmp_path, pip_calls):
     (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
     (tmp_path / file).touch()
     before = sorted(tmp_path.rglob("*"))
@@ -109,109 +93,95 @@ def test_what_it_did_not_build_is_left_alone(file, tmp_path):
     assert sorted(tmp_path.rglob("*")) == before
 
 
-def test_a_solver_failure_gives_its_cause_and_writes_nothing(tmp_path, monkeypatch):
-    monkeypatch.setattr("rattler.solve", failing(SolverError("no detectron2 for this platform")))
-    with pytest.raises(UserError, match="no detectron2 for this platform"):
-        build_environment(tmp_path / "env")
-    assert not any(tmp_path.iterdir())
+def test_a_broken_off_build_starts_again_and_a_finished_one_keeps_its_packages(pip_calls, tmp_path, monkeypatch):
+    package = site_packages(tmp_path) / "torch"
 
+    def break_off(*_):
+        package.mkdir(exist_ok=True)
+        raise KeyboardInterrupt
 
-def test_a_broken_off_build_and_a_finished_one_are_both_taken_up_again(pip_calls, tmp_path, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr("rattler.install", failing(ConnectionError("connection reset")))
-        with pytest.raises(UserError, match="connection reset"):
+    def build_and_break_off():
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(environment, "_pip_install", break_off)
             build_environment(tmp_path)
-    assert not fits_machine(tmp_path)
-    (tmp_path / "lib").mkdir()
+
+    build_and_break_off()
     build_environment(tmp_path)
+    assert not package.exists()
+    build_and_break_off()
     build_environment(tmp_path)
-    assert len(pip_calls) == 2
+    assert package.exists() and len(pip_calls) == 2
 
 
-@pytest.fixture
-def visit(tmp_path, monkeypatch):
-    """Does what `./run` does on a node with this driver. Returns the build it has then, and whether it was made now."""
-    from_env = rattler.VirtualPackageOverrides.from_env
-
-    def on_node(driver, override=None):
-        def overrides():
-            found = from_env()
-            if override is None:
-                found.cuda = rattler.Override.string(driver)
-            return found
-
-        with monkeypatch.context() as patch:
-            patch.setattr(rattler.VirtualPackageOverrides, "from_env", overrides)
-            if override is not None:
-                patch.setenv("CONDA_OVERRIDE_CUDA", override)
-            if built := not (any(tmp_path.iterdir()) and fits_machine(tmp_path)):
-                build_environment(tmp_path)
-        return next(tmp_path.glob("conda-meta/*")).stem.split("-")[-1], built
-
-    return on_node
+def test_a_conda_environment_of_ours_is_rebuilt_and_nothing_in_it_is_lost(pip_calls, tmp_path):
+    folder = tmp_path / "env"
+    (folder / "conda-meta").mkdir(parents=True)
+    (folder / environment.MARKER).write_text("12.9")
+    (folder / "notes.txt").write_text("mine")
+    build_environment(folder)
+    assert (folder / "pyvenv.cfg").is_file() and not (folder / "conda-meta").exists()
+    assert [file.read_text() for file in tmp_path.glob("env-conda-*/env/notes.txt")] == ["mine"]
 
 
-def test_the_build_follows_the_driver_and_a_cuda_build_stays_wherever_it_runs(visit):
-    assert [visit(driver) for driver in ("", "", "13.0", "", "12.4", "12.2", "13.0")] == [
-        *(("cpu", True), ("cpu", False), ("cuda13", True), ("cuda13", False)),
-        *(("cuda12", True), ("cuda12", False), ("cuda12", False)),
-    ]
+def test_a_failure_of_pip_says_what_to_do(tmp_path):
+    with pytest.raises(UserError, match="Repeat the command"):
+        environment._pip_install(Path(sys.executable), "--no-index", str(tmp_path / "absent.whl"))
 
 
-def test_the_users_word_builds_for_cuda_on_a_login_node_and_outlasts_an_update(visit, tmp_path):
-    assert visit("", override="12.9") == ("cuda12", True)
-    (tmp_path / environment.UNFINISHED).touch()
-    assert [visit(""), visit("12.2"), visit("12.2", override="")] == [
-        ("cuda12", True),
-        ("cuda12", False),
-        ("cpu", True),
-    ]
-    with pytest.raises(UserError, match="CONDA_OVERRIDE_CUDA takes a version"):
-        visit("", override="the newest")
-
-
-def test_an_old_driver_gets_the_cpu_build_and_a_message_until_it_is_updated(visit, capsys):
-    assert [visit("11.4"), visit("11.4")] == [("cpu", True), ("cpu", False)]
-    assert capsys.readouterr().err.count("for CUDA 11.4 on this machine, so the CPU build is installed") == 1
-    assert visit("12.4") == ("cuda12", True)
-
-
-def test_the_cuda_environment_has_the_tested_versions():
-    cpu, cuda = ([str(spec) for spec in environment.conda_specs(cuda=cuda)] for cuda in (False, True))
-    assert cuda == [spec.replace("cpu", "cuda") for spec in cpu] != cpu
+@pytest.mark.parametrize(
+    ("present", "own_detectron2", "wanted"),
+    [
+        ({}, False, ["torch>=2.16", "torchvision>=0.29", "omegaconf>=2.4"]),
+        ({"torch": "2.9+cu126", "omegaconf": "2.3"}, False, ["torch==2.9+cu126", "torchvision", "omegaconf>=2.4"]),
+        (
+            {"torch": "2.9", "torchvision": "0.24", "omegaconf": "2.3"},
+            True,
+            ["torch==2.9", "torchvision==0.24", "omegaconf==2.3"],
+        ),
+    ],
+)
+def test_a_users_pytorch_and_detectron2_stay_as_they_are(present, own_detectron2, wanted, monkeypatch):
+    stated = [f"{name}; extra == 'train'" for name in ("torch>=2.16", "torchvision>=0.29", "omegaconf>=2.4")]
+    distributions = [SimpleNamespace(name=name, version=version) for name, version in present.items()]
+    monkeypatch.setattr(metadata, "requires", lambda _: ["numpy>=2", *stated, "ruff; extra == 'dev'"])
+    monkeypatch.setattr(metadata, "distributions", lambda: distributions)
+    monkeypatch.setattr(environment.detectron2_files, "is_ours", lambda: not own_detectron2)
+    assert training_requirements() == wanted
 
 
 STAND_IN = """#!/bin/bash
-# For python3, pip and the builder. The file `node` names the driver, and `offline` and `torn` make a build fail.
+# For Python. It builds an environment unless the file `offline` exists.
 case "$*" in
-  "-m venv"*) mkdir -p "$4/bin"; cp "$0" "$4/bin/python"; cp "$0" "$4/bin/pip" ;;
-  *--check) cmp -s node "$3/node" ;;
-  "-m cst_d2"*) mkdir -p "$3"; [ -e torn ] && touch "$3/.cst_d2_unfinished"; [ ! -e offline ] && cp node "$3" ;;
+  *sys.executable*) echo "$0" ;;
+  "-m cst_d2"*) [ ! -e offline ] && mkdir -p "$3/bin" && cp "$0" "$3/bin/python" && echo built >> builds ;;
 esac
 """
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="./run is for Linux")
-def test_run_rebuilds_for_another_driver_and_goes_on_without_a_network(tmp_path):
-    for name in ("run", "environment.yml", "pyproject.toml"):
-        shutil.copy(ROOT / name, tmp_path)
-    (tmp_path / "python3").write_text(STAND_IN)
-    (tmp_path / "python3").chmod(0o755)
+@pytest.mark.skipif(not shutil.which("bash"), reason="./run is a bash script")
+def test_run_builds_once_replaces_a_conda_environment_and_recovers_from_a_failure(tmp_path):
+    (tmp_path / "cst_d2").mkdir()
+    for name in ("run", ".python-version", "pyproject.toml", "cst_d2.pth", "cst_d2/compat.py"):
+        shutil.copy(ROOT / name, tmp_path / name)
+    python = tmp_path / f"python{(ROOT / '.python-version').read_text().strip()}"
+    python.write_text(STAND_IN)
+    python.chmod(0o755)
+    conda = tmp_path / ".environment" / "conda"
+    conda.mkdir(parents=True)
 
-    def run(node):
-        (tmp_path / "node").write_text(node)
-        path = {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
-        command = ["./run", "cat", ".environment/conda/node"]
-        done = subprocess.run(command, cwd=tmp_path, env=os.environ | path, capture_output=True, text=True)
-        return done.returncode, done.stdout, "CONDA_OVERRIDE_CUDA" in done.stderr
+    def run():
+        variables = os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+        done = subprocess.run(["./run", "cat", "builds"], cwd=tmp_path, env=variables, capture_output=True, text=True)
+        return done.returncode, done.stdout.count("built")
 
-    assert [run("login"), run("gpu")] == [(0, "login", False), (0, "gpu", False)]
     (tmp_path / "offline").touch()
-    assert [run("gpu"), run("other")] == [(0, "gpu", False), (0, "gpu", True)]
-    (tmp_path / "torn").touch()
-    assert run("other") == (1, "", False)
+    assert run() == (1, 0) and conda.exists()
+    (tmp_path / "offline").unlink()
+    assert [run(), run()] == [(0, 1), (0, 1)] and not conda.exists()
+    (tmp_path / "pyproject.toml").write_text("changed")
+    assert run() == (0, 2)
 
 
-def test_it_imports_without_torch():
-    result = run_python("-c", "import sys; sys.modules['torch'] = None; import cst_d2.utils.environment")
+def test_it_needs_the_standard_library_alone():
+    result = run_python("-S", "-c", "import cst_d2.utils.environment", cwd=ROOT)
     assert result.returncode == 0, result.stderr
