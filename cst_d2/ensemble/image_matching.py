@@ -2,8 +2,10 @@
 
 import filecmp
 import logging
+import sys
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,6 +19,7 @@ from cst_d2.utils.errors import UserError
 from cst_d2.utils.output_folders import IMAGES
 
 logger = logging.getLogger(__name__)
+_EXACT = sys.maxsize  # as `Match.shared`: a name that the label file has too beats any other
 _COMPARED_FILES = 50  # pairs of images whose bytes are compared. A wrong join is wrong for nearly all of them
 
 
@@ -51,11 +54,9 @@ def match_images(predictions: Predictions, listing: Listing) -> list[int | None]
 def _match_names(source: Path, names: list[str], listing: Listing) -> list[int | None]:
     """Match paths by their ends. `a/1.jpg` is taken for `b/1.jpg` only if no path at all is the end of another."""
     files = [sample.file for sample in listing.dataset.samples]
-    index = PathIndex(files)
     exact = {name: position for position, name in enumerate(listing.names)}
-    matches = [
-        Match([exact[name]], len(parts(name)), nested=True) if name in exact else index.closest(name) for name in names
-    ]
+    index = PathIndex([] if exact.keys() >= set(names) else files)
+    matches = [Match([exact[name]], _EXACT, nested=True) if name in exact else index.closest(name) for name in names]
     across_folders = not any(match.nested for match in matches)
 
     claims: dict[int, list[int]] = defaultdict(list)  # from a position in the listing to those in `names`
@@ -67,13 +68,10 @@ def _match_names(source: Path, names: list[str], listing: Listing) -> list[int |
             raise UserError(f"The image {names[claimant]} of {source} could be {files[first]} or {files[second]}.")
         claims[match.positions[0]].append(claimant)
 
-    def quality(claimant: int) -> tuple[bool, int]:
-        return names[claimant] in exact, matches[claimant].shared
-
     positions: list[int | None] = [None] * len(names)
     for position, claimants in claims.items():
-        best, *rivals = sorted(claimants, key=quality, reverse=True)
-        if rivals and quality(rivals[0]) == quality(best):
+        best, *rivals = sorted(claimants, key=lambda claimant: matches[claimant].shared, reverse=True)
+        if rivals and matches[rivals[0]].shared == matches[best].shared:
             raise UserError(f"{names[best]} and {names[rivals[0]]} of {source} could both be {files[position]}.")
         positions[best] = position
 
@@ -86,7 +84,13 @@ def _match_names(source: Path, names: list[str], listing: Listing) -> list[int |
 
 def split_of_file(file: str | Path) -> str | None:
     """Return the split that one of the three folders nearest to an image is named after, if any is."""
-    return innermost_split(parts(str(file))[-4:-1])
+    folder, _, _ = str(file).replace("\\", "/").rpartition("/")
+    return _split_of_folder(folder)
+
+
+@lru_cache(maxsize=1024)
+def _split_of_folder(folder: str) -> str | None:
+    return innermost_split(parts(folder)[-3:])
 
 
 def predicted_origin(predictions: Predictions, name: str) -> ImageOrigin:

@@ -85,8 +85,9 @@ def read_predictions(path: Path) -> Predictions:
     sections = content if isinstance(content, dict) else {"annotations": content}
     entries = sections.get("annotations")
     if not isinstance(entries, list):
-        if format_name := foreign_format(path):
-            raise UserError(f"{path} is in {format_name}, which is not read. Convert it to COCO results.")
+        format_name = foreign_format(path)
+        if format_name:
+            raise UserError(f"{path} is in a format that is not read ({format_name}). Convert it to COCO results.")
         raise UserError(f'{path} holds no predictions: it is neither a list of boxes nor has "annotations".')
 
     reader = _BoxReader(path, sections, entries)

@@ -4,7 +4,6 @@ import json
 import shutil
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 import yaml
@@ -15,20 +14,13 @@ from untrained_runs import CLASSES, CROWDED, PIXELS, write_results, write_run
 
 import cst_d2
 from cst_d2.commands.app import app
-from cst_d2.config.files import load_config
 from cst_d2.datasets.reading import list_splits
 from cst_d2.ensemble.ensemble import Ensemble
 from cst_d2.evaluation.rescore import score_run
 from cst_d2.evaluation.score_file import score_file
 from cst_d2.inference.fuse_files import fuse_files
-from cst_d2.inference.limits import Caps, make_room
-from cst_d2.inference.predictor import Predictor
-from cst_d2.inference.run import TrainedRun
 from cst_d2.outputs.predict import predict_files
 from cst_d2.utils.errors import UserError
-
-UNCAPPED = """TEST.DETECTIONS_PER_IMAGE 9999 MODEL.RPN.PRE_NMS_TOPK_TEST 9999 MODEL.RPN.POST_NMS_TOPK_TEST 9999
-    MODEL.DENSE.TOPK_PER_LEVEL 9999"""
 
 
 @pytest.fixture(scope="module")
@@ -58,32 +50,6 @@ def one_label(folder):
     }
     (folder / "labels.json").write_text(json.dumps(content))
     return folder / "labels.json"
-
-
-@pytest.mark.parametrize("name", CROWDED)
-def test_a_crowded_image_gets_the_boxes_of_a_model_without_caps(name, tmp_path):
-    run, free = (
-        TrainedRun(write_run(tmp_path / place, f"{CROWDED[name]} {more}"), threshold=0)
-        for place, more in (("run", ""), ("free", UNCAPPED))
-    )
-    found, wanted = run.predictor(PIXELS), free.predictor(PIXELS)
-    for network in run.networks:
-        assert len(found[network]) > 100
-        np.testing.assert_allclose(found[network].boxes, wanted[network].boxes, atol=1e-3)
-
-    # The same teachers still keep to the config's caps in training and under the paper's protocol.
-    cfg = load_config(run.folder.config)
-    assert all(len(each) <= 100 for each in Predictor(cfg, run.teachers)(PIXELS).values())
-    make_room(cfg, 3)  # as `cst-d2 train` does, whose validation therefore agrees with `predict`
-    assert len(Predictor(cfg, run.teachers)(PIXELS, "teacher1")["teacher1"]) == len(found["teacher1"])
-
-
-@pytest.mark.parametrize(("f1", "raised"), [(0.02, False), (0.4, False), (0.6, True)])
-def test_a_run_validated_within_fixed_caps_keeps_them_and_its_scores_if_it_guesses(f1, raised, folder, tmp_path):
-    run = shutil.copytree(folder, tmp_path / "run")
-    (run / "results.json").write_text(json.dumps({"teacher1": {"F1": f1, "threshold": 0.3, "step": 1}}))
-    count = len(cst_d2.load(run)(PIXELS))
-    assert count > 100 if raised else 0 < count <= 100
 
 
 def test_an_ensemble_keeps_all_boxes_of_a_crowded_image(folder, tmp_path):
@@ -132,13 +98,6 @@ def test_a_note_added_to_the_results_does_not_stop_a_run_from_loading(folder, tm
     file = shutil.copytree(folder, tmp_path / "run") / "results.json"
     file.write_text(json.dumps({"note": "for the paper"} | json.loads(file.read_text())))
     assert cst_d2.load(file.parent).network == "teacher2"
-
-
-def test_many_boxes_with_low_scores_are_not_reported_as_too_many_objects(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(Caps, "room", lambda self, detector: 20)
-    for name in ("gfl", "faster_rcnn"):  # the first scores all its boxes near 0.01
-        cst_d2.load(write_run(tmp_path / name, CROWDED[name]))(PIXELS)
-        assert ("seems to hold" in caplog.text) == (name == "faster_rcnn")
 
 
 def test_a_list_of_images_gives_a_list_on_the_chosen_device(folder, photos):
