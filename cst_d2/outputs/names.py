@@ -14,12 +14,10 @@ logger = logging.getLogger(__name__)
 
 def without_own_outputs(inputs: Sequence[Path]) -> list[Path]:
     """Leave out earlier output folders and their drawn pictures, which a shell's wildcard names with the images."""
-    kept, outputs = [], []
-    for path in inputs:
-        (outputs if _is_own_output(absolute(path)) else kept).append(path)
+    outputs = {path for path in inputs if _is_own_output(absolute(path))}
     if outputs:
-        logger.warning("Left out: %d inputs that cst-d2 wrote, such as %s.", len(outputs), outputs[0])
-    return kept
+        logger.warning("Left out: %d inputs that cst-d2 wrote, such as %s.", len(outputs), min(outputs))
+    return [path for path in inputs if path not in outputs]
 
 
 def _is_own_output(path: Path) -> bool:

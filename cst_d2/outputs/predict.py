@@ -53,9 +53,9 @@ def predict_files(
     Returns:
         `out`.
     """
-    for name in formats:
-        if name not in WRITERS:
-            raise UserError(f"The format must be one of {', '.join(WRITERS)}, not {name}.")
+    for format_name in formats:
+        if format_name not in WRITERS:
+            raise UserError(f"The format must be one of {', '.join(WRITERS)}, not {format_name}.")
     if fps is not None and not fps > 0:
         raise UserError(f"--fps must be above 0, not {fps:g}.")
     require_empty(out)

@@ -29,7 +29,7 @@ def _coco(out: Path, classes: list[str]) -> Iterator[Write]:
     """Write `predictions.json`, a COCO data set with scores. Its `info` has what `cst-d2 score` needs to know."""
     category_ids = range(1, len(classes) + 1)
     info: dict[str, Any] = dict(MODEL_LABELLED)  # it is written last
-    splits = set()
+    splits: set[str | None] = set()
 
     def write(image: Prediction) -> None:
         entries = detection_entries(seal(image.detections, classes, image.size), category_ids, *image.size)
