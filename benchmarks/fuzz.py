@@ -15,9 +15,10 @@ from pathlib import Path
 
 from PIL import Image
 
-from cst_d2.datasets.check import check_data, format_summary
+from cst_d2.datasets.check import check_data
 from cst_d2.datasets.listing import read_listing
 from cst_d2.datasets.reading import read_labels
+from cst_d2.datasets.summary import format_summary
 from cst_d2.ensemble.ensemble import Ensemble
 from cst_d2.ensemble.joining import place
 from cst_d2.ensemble.prediction_files import read_predictions

@@ -72,7 +72,6 @@ class Labels:
     missing: dict[str, str] = field(default_factory=dict)
     used: set[Path] = field(default_factory=set)
     errors: list[str] = field(default_factory=list)
-    tool: str | None = None
 
     def splits(self) -> list[str]:
         """Return the names of the splits that have images."""

@@ -23,7 +23,8 @@ from label_files import (
 from PIL import Image
 
 from cst_d2.datasets.check import check_data, read_everything
-from cst_d2.datasets.reading import find_images, read_labels, read_unlabeled
+from cst_d2.datasets.paths import find_images
+from cst_d2.datasets.reading import read_labels, read_unlabeled
 from cst_d2.utils.errors import UserError
 from cst_d2.utils.output_folders import OUTPUT_MARKER
 

@@ -5,7 +5,8 @@ import unicodedata
 import pytest
 from label_files import BOX, ROW, box_table, boxes, coco, cvat, files, labelme, picture, said, text, voc, yolo
 
-from cst_d2.datasets.reading import find_images, list_splits, read_labels, read_unlabeled
+from cst_d2.datasets.paths import find_images
+from cst_d2.datasets.reading import list_splits, read_labels, read_unlabeled
 from cst_d2.structures.dataset import Annotation, Sample
 from cst_d2.utils.errors import UserError
 

@@ -9,7 +9,8 @@ from label_files import BOX, ROW, box_table, coco, cvat, files, label_studio, la
 
 from cst_d2.datasets.check import check_data, read_everything
 from cst_d2.datasets.listing import read_listing
-from cst_d2.datasets.reading import SCORING, TRAINING, list_splits, read_labels, read_named_split, read_unlabeled
+from cst_d2.datasets.reading import list_splits, read_labels, read_named_split, read_unlabeled
+from cst_d2.datasets.split_names import SCORING, TRAINING
 from cst_d2.utils.errors import UserError
 
 STEMS = {"train": ["a", "b"], "val": ["c"], "test": ["d"]}
