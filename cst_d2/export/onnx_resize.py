@@ -35,7 +35,7 @@ def scaled_size_of(images: Tensor, short_side: int, max_side: int) -> Tensor:
 def resize(images: Tensor, size: Tensor) -> Tensor:
     """Resizes (B, H, W, 3) images, whose values are whole numbers in float32, to a (2,) height and width."""
     height, width = size.unbind()
-    # The width comes first, as in `media.images.resize`. Runtimes transpose a matrix faster than they permute pixels.
+    # The width comes first, as in `DetectorInput`. Runtimes transpose a matrix faster than they permute pixels.
     columns_first = images.reshape(-1, 3 * images.shape[2]).T.reshape(-1, 3, *images.shape[:2])  # (W, 3, B, H)
     rows_first = _resize_first_axis(columns_first, width).permute(3, 2, 0, 1)  # (H, B, width, 3)
     return _resize_first_axis(rows_first, height).transpose(0, 1)

@@ -18,7 +18,7 @@ from cst_d2.ensemble.fusion import fuse
 from cst_d2.inference.batches import batched, read_batches
 from cst_d2.inference.encoding import Encoder
 from cst_d2.inference.limits import Caps, Crowding, asks_for_box_count
-from cst_d2.media.images import resize, scaled_size
+from cst_d2.media.images import scaled_size
 from cst_d2.modeling.detector import Detector, Features
 from cst_d2.modeling.meta_arch.dense import DenseDetector
 from cst_d2.modeling.sharing import SharedStem
@@ -43,8 +43,7 @@ def prepare_image(cfg: CfgNode, image: np.ndarray) -> tuple[Tensor, tuple[int, i
 
 
 def _as_tensor(cfg: CfgNode, detector_input: DetectorInput) -> Tensor:
-    scaled = resize(detector_input.pixels, *detector_input.size)
-    return to_tensor(np.ascontiguousarray(scaled), cfg.INPUT.FORMAT)
+    return to_tensor(np.ascontiguousarray(detector_input.scaled()), cfg.INPUT.FORMAT)
 
 
 def as_instances(detections: Detections, size: tuple[int, ...]) -> Instances:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from cst_d2.media.images import resize
 from cst_d2.structures.detections import Detections
 from cst_d2.tiling.geometry import Tiling, windows
 from cst_d2.tiling.montages import photo_windows
@@ -31,6 +32,14 @@ class DetectorInput(NamedTuple):
     def area(self) -> int:
         """The number of pixels that the detector sees."""
         return self.size[0] * self.size[1]
+
+    def scaled(self) -> np.ndarray:
+        """Returns the pixels at `size`, to the last bit as an exported graph makes them: the width first."""
+        height, width = self.size
+        pixels = self.pixels
+        if height > width:  # only then might Pillow start with the height, which rounds differently
+            pixels = resize(pixels, len(pixels), width)
+        return resize(pixels, height, width)
 
 
 class _Window(NamedTuple):

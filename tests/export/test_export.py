@@ -19,7 +19,8 @@ from untrained_runs import CLASSES, CROWDED, PIXELS, onnx_session, write_results
 from cst_d2.export import onnx_resize
 from cst_d2.export.run import FORMATS, export_run, load_for_export
 from cst_d2.inference.run import TrainedRun
-from cst_d2.media.images import read_image, resize, scaled_size
+from cst_d2.media.images import read_image, scaled_size
+from cst_d2.tiling.detecting import DetectorInput
 from cst_d2.utils.errors import UserError
 
 # Landscape and shrunk; portrait and enlarged; so long that the limit on the long side decides.
@@ -135,7 +136,7 @@ def test_the_graph_scales_images_as_predict_does_also_where_a_side_ends_in_a_hal
     sizes = [(side, other) for side in (10, 50, 64, 84) for other in range(3, 130, 2)]
     for size in sizes + [size[::-1] for size in sizes[::9]]:
         image = random_image(*size).permute(1, 2, 0)
-        wanted = resize(image.numpy(), *scaled_size(*size, short, longest))
+        wanted = DetectorInput(image.numpy(), scaled_size(*size, short, longest)).scaled()
         batch = image.float()[None]
         resized = onnx_resize.resize(batch, onnx_resize.scaled_size_of(batch, short, longest))
         np.testing.assert_array_equal(resized[0], wanted)

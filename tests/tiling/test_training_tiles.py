@@ -150,5 +150,5 @@ def test_a_large_image_that_is_converted_in_strips_has_the_same_pixels(mode, suf
     exif[0x0112] = 6  # turned by a quarter
     Image.fromarray(noise).convert(mode).save(file := tmp_path / f"x{suffix}", exif=exif)
     whole = read_image(file)
-    monkeypatch.setattr("cst_d2.media.images._STRIP", 30)
+    monkeypatch.setattr("cst_d2.media.images.STRIP_VALUES", 30)
     assert whole.shape == (20, 37, 3) and (read_image(file) == whole).all()
