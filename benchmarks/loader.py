@@ -1,5 +1,5 @@
 #!/usr/bin/env python
-"""Images per second from one loader worker, beside Unbiased Teacher's augmentation in plain Pillow and torchvision."""
+"""Prints the images per second of one loader worker, beside Unbiased Teacher's mapper in Pillow and torchvision."""
 
 import argparse
 import random
@@ -33,6 +33,7 @@ STRONG = transforms.Compose(
 
 
 def plain(sample: Sample) -> list[torch.Tensor]:
+    """Returns the weak and the strong view of a sample, each (3, H, W), made with Pillow and torchvision."""
     with Image.open(sample.file) as file:
         image = file.convert("RGB")
     scale = min(random.choice(CFG.INPUT.MIN_SIZE_TRAIN) / min(image.size), CFG.INPUT.MAX_SIZE_TRAIN / max(image.size))
@@ -45,6 +46,7 @@ def plain(sample: Sample) -> list[torch.Tensor]:
 
 
 def rate(load: Callable[[Sample], object], samples: list[Sample]) -> float:
+    """Returns how many samples `load` handles in a second."""
     start = time.perf_counter()
     for sample in samples:
         load(sample)
@@ -52,6 +54,7 @@ def rate(load: Callable[[Sample], object], samples: list[Sample]) -> float:
 
 
 def main() -> None:
+    """Times both mappers on one thread, on the same randomly chosen images."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("images", type=Path, help="a folder of COCO images")
     parser.add_argument("--count", type=int, default=300)
@@ -61,8 +64,10 @@ def main() -> None:
     random.seed(0)
     torch.manual_seed(0)
     samples = random.choices(read_unlabeled(args.images).samples, k=args.count)
-    mapper, rng = build_mapper(CFG), np.random.default_rng(0)
-    theirs, ours = rate(plain, samples), rate(lambda sample: mapper.labeled(sample, rng), samples)
+    mapper = build_mapper(CFG)
+    rng = np.random.default_rng(0)
+    theirs = rate(plain, samples)
+    ours = rate(lambda sample: mapper.labeled(sample, rng), samples)
     print(f"plain {theirs:.1f} images/s, ours {ours:.1f}: {ours / theirs:.1f}×")
 
 

@@ -3,7 +3,7 @@
 from detectron2.config import CfgNode
 
 from cst_d2.data.dataset_mapper import WeakStrongMapper
-from cst_d2.data.extras import ExtendedMapper
+from cst_d2.data.extras import ExtendedMapper, ExtendedMicroBatches
 from cst_d2.data.loader import MicroBatches
 from cst_d2.data.splits import TrainingData
 
@@ -15,7 +15,8 @@ def build_mapper(cfg: CfgNode) -> WeakStrongMapper:
 
 def build_micro_batches(cfg: CfgNode, data: TrainingData, processes: int) -> MicroBatches:
     """Builds all micro-batches of a run on `data` that so many `processes` share. `load_steps` then loads them."""
-    return MicroBatches(cfg, data, processes)
+    micro_batches_class = ExtendedMicroBatches if _uses_extras(cfg) else MicroBatches
+    return micro_batches_class(cfg, data, processes, build_mapper(cfg))
 
 
 def _uses_extras(cfg: CfgNode) -> bool:

@@ -1,125 +1,154 @@
-"""The labelled and unlabelled streams.
+"""The training loader: for each step, batches from a labelled and an unlabelled stream of images.
 
-An update is cut into micro-batches, which are dealt out to the processes. What one holds, its augmentation included,
-follows from the seed, the step and its number. So the step alone is the data position of a checkpoint, and the
-number of processes or workers does not change the update.
+A step is cut into micro-batches, which are dealt out to the processes. What one holds, its augmentation included,
+follows from the seed, the step and its number. So the step alone is a checkpoint's position in the data, and the
+number of processes or workers does not change the update. Detectron2's own loader can promise neither.
 """
 
 import logging
 import math
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, field, replace
-from typing import TypeVar
+from typing import Self
 
 import numpy as np
 import torch
 from detectron2.config import CfgNode
 from detectron2.data import DatasetFromList
 from detectron2.structures import Boxes, Instances
+from torch import Tensor
 from torch.utils.data import Dataset
 
 from cst_d2.config.schedule import burn_in_steps
-from cst_d2.data.mapper import WeakStrongMapper
+from cst_d2.data.dataset_mapper import Views, WeakStrongMapper
 from cst_d2.data.splits import TrainingData
-from cst_d2.data.transforms.mixing import Mix, MixUpCopyPaste
-from cst_d2.data.transforms.warp import Warp
 from cst_d2.data.workers import loading, objects_frozen
 from cst_d2.structures.dataset import MAY_VANISH, Sample
 from cst_d2.structures.features import Features
 from cst_d2.utils.errors import UserError
 
 logger = logging.getLogger(__name__)
-Images = list[torch.Tensor] | Features
-"""(3, H, W) 8-bit images, or what the frozen part has made of them on the device."""
-_Mapped = TypeVar("_Mapped")
-_Mapper = Callable[[Sample, np.random.Generator], _Mapped]
-LABELED, UNLABELED, _MODEL, MIXING = range(4)  # independent random streams
+
+Images = list[Tensor] | Features
+"""Several (3, H, W) 8-bit images, or what a detector's frozen part has made of them on the device."""
+
+type Mapper[Mapped] = Callable[[Sample, np.random.Generator], Mapped]
+
+LABELED, UNLABELED, _MODEL, MIXING = range(4)  # each is part of a seed, which keeps their random draws independent
+_SHUFFLING, _AUGMENTING = range(2)  # likewise, within one stream
 
 
 @dataclass
 class Batch:
-    """One micro-batch. The unlabelled lists are empty during burn-in."""
+    """One micro-batch. During the burn-in it has no unlabelled images.
 
-    labeled: Images  # the weak views, if any, then the strong ones
-    targets: list[Instances]  # one for each of those; views with the same geometry share theirs
+    Attributes:
+        labeled: the weak views of the labelled images, if those are used, and then their strong views.
+        targets: the labels of each of those views. Views with the same geometry share one `Instances`.
+        weak: the weak views of the unlabelled images, which the teachers label.
+        strong: their strong views, which the students learn from.
+        pseudo_labels: by teacher and then by strong view, if the loader brings them along in place of `weak`.
+        labeled_share: this micro-batch's share of the step's labelled images.
+        unlabeled_share: its share of the step's unlabelled images.
+        progress: the share of the run's steps that are done.
+        seed: for the random draws that the networks make on it.
+    """
+
+    labeled: Images
+    targets: list[Instances]
     weak: Images = field(default_factory=list)
     strong: Images = field(default_factory=list)
-    warps: list[Warp] = field(default_factory=list)  # from each weak view to its strong one, if they differ
-    mixes: list[Mix] = field(default_factory=list)  # what each strong view was then made of, if of more
-    pseudo_labels: list[list[Instances]] = field(default_factory=list)  # by teacher, on `strong`; in place of `weak`
-    labeled_share: float = 1.0  # this micro-batch's part of the update
+    pseudo_labels: list[list[Instances]] = field(default_factory=list)
+    labeled_share: float = 1.0
     unlabeled_share: float = 1.0
-    progress: float = 1.0  # the share of the run's steps that are done
-    seed: int = 0  # for the model's own sampling
-
-    def _map(self, move: Callable[[torch.Tensor], torch.Tensor]) -> Batch:
-        def moved_fields(old: Instances) -> Instances:
-            fields = {name: move(value) for name, value in old.get_fields().items() if name != "gt_boxes"}
-            return Instances(old.image_size, gt_boxes=Boxes(move(old.gt_boxes.tensor)), **fields)
-
-        moved = {id(old): moved_fields(old) for old in self.targets}
-        targets = [moved[id(old)] for old in self.targets]
-        labeled, weak, strong = (
-            views if isinstance(views, Features) else list(map(move, views))
-            for views in (self.labeled, self.weak, self.strong)
-        )
-        mixes = [replace(old, patches=move(old.patches), pasted=moved_fields(old.pasted)) for old in self.mixes]
-        pseudo = [list(map(moved_fields, own)) for own in self.pseudo_labels]
-        return replace(
-            self, labeled=labeled, targets=targets, weak=weak, strong=strong, mixes=mixes, pseudo_labels=pseudo
-        )
-
-    def strong_labels(self, labels: list[Instances], *, loose: bool) -> list[Instances]:
-        """For the strong views, from a teacher's labels of the weak ones."""
-        if self.warps:
-            labels = [warp.instances(image) for warp, image in zip(self.warps, labels, strict=True)]
-        return [mix.labels(labels, loose=loose) for mix in self.mixes] or labels
+    progress: float = 1.0
+    seed: int = 0
 
     @property
     def has_pasted_objects(self) -> bool:
-        return bool(self.mixes)
+        """Whether the strong views also show labelled objects, whose boxes are exact enough to be regressed."""
+        return False
 
-    def pin_memory(self) -> Batch:
-        return self._map(torch.Tensor.pin_memory)
+    def strong_labels(self, labels: list[Instances], *, loose: bool) -> list[Instances]:
+        """Turns a teacher's labels of the weak views into labels of the strong views. In the paper they are the same.
 
-    def to(self, device: torch.device) -> Batch:
-        return self._map(lambda tensor: tensor.to(device, non_blocking=True))
+        Args:
+            labels: the pseudo-labels of each weak view.
+            loose: whether those must be marked as not to be regressed, if the batch `has_pasted_objects`.
+        """
+        return labels
+
+    def to(self, device: torch.device) -> Self:
+        """Returns a copy on `device`, without waiting for the transfer."""
+        return self.map_tensors(lambda tensor: tensor.to(device, non_blocking=True))
+
+    def pin_memory(self) -> Self:
+        """Returns a copy in pinned memory. PyTorch's `DataLoader` calls this."""
+        return self.map_tensors(Tensor.pin_memory)
+
+    def map_tensors(self, function: Callable[[Tensor], Tensor]) -> Self:
+        """Returns a copy in which `function` has been applied to every image and every field of the labels."""
+
+        def map_images(images: Images) -> Images:
+            return images if isinstance(images, Features) else [function(image) for image in images]
+
+        distinct_targets = {id(labels): labels for labels in self.targets}
+        mapped_targets = {key: map_labels(labels, function) for key, labels in distinct_targets.items()}
+        return replace(
+            self,
+            labeled=map_images(self.labeled),
+            targets=[mapped_targets[id(labels)] for labels in self.targets],
+            weak=map_images(self.weak),
+            strong=map_images(self.strong),
+            pseudo_labels=[[map_labels(labels, function) for labels in teacher] for teacher in self.pseudo_labels],
+        )
 
 
-def map_labels(labels: Instances, function: Callable[[torch.Tensor], torch.Tensor]) -> Instances:
+def map_labels(labels: Instances, function: Callable[[Tensor], Tensor]) -> Instances:
     """Returns a copy of `labels` in which `function` has been applied to the tensor of every field."""
     fields = {name: function(value) for name, value in labels.get_fields().items() if name != "gt_boxes"}
     return Instances(labels.image_size, gt_boxes=Boxes(function(labels.gt_boxes.tensor)), **fields)
 
 
 class Stream:
-    """An endless run of shuffled epochs, `batch` images a step."""
+    """An endless run of shuffled epochs, in which any step can be read without reading those before it.
+
+    Args:
+        samples: the images of one epoch.
+        batch: how many images a step has.
+        seed: the run's seed, and `LABELED` or `UNLABELED`.
+    """
 
     def __init__(self, samples: list[Sample], batch: int, seed: tuple[int, int]) -> None:
-        # Pickled into one buffer: reference counts would otherwise copy the list into every worker, page by page.
-        self._samples = DatasetFromList(samples, copy=False) if samples else []
-        self._aspect = np.array([sample.width / sample.height for sample in samples])
-        self._seed = seed
-        self._epoch = (-1, np.empty(0, dtype=np.int64))
-        self._unreadable: set[int] = set()
         self.batch = batch
+        # Pickled into one buffer. Reference counts would otherwise copy the list into every worker, page by page.
+        self._samples = DatasetFromList(samples, copy=False) if samples else []
+        self._aspect_ratios = np.array([sample.width / sample.height for sample in samples])
+        self._seed = seed
+        self._epoch = -1
+        self._epoch_order = np.empty(0, dtype=np.int64)
+        self._unreadable: set[int] = set()
 
-    def _index(self, position: int) -> int:
-        epoch, offset = divmod(position, len(self._samples))
-        if epoch != self._epoch[0]:
-            self._epoch = epoch, np.random.default_rng([*self._seed, 0, epoch]).permutation(len(self._samples))
-        return int(self._epoch[1][offset])
-
-    def views(self, step: int, part: int, parts: int, mapper: _Mapper[_Mapped]) -> list[_Mapped]:
-        # Images of like shape share a micro-batch, so that little of it is padding.
-        indices = [self._index(step * self.batch + slot) for slot in range(self.batch)]
-        indices.sort(key=self._aspect.__getitem__)
+    def views[Mapped](self, step: int, part: int, parts: int, mapper: Mapper[Mapped]) -> list[Mapped]:
+        """Returns what `mapper` makes of each image in one of the `parts` into which a step is cut."""
+        indices = [self._sample_index(step * self.batch + slot) for slot in range(self.batch)]
+        indices.sort(key=self._aspect_ratios.__getitem__)  # images of like shape go together, to need little padding
+        slots = np.array_split(np.arange(self.batch), parts)[part].tolist()
         return [
-            self._read(indices[slot], mapper, np.random.default_rng([*self._seed, 1, step, slot]))
-            for slot in np.array_split(np.arange(self.batch), parts)[part].tolist()
+            self._read(indices[slot], mapper, np.random.default_rng([*self._seed, _AUGMENTING, step, slot]))
+            for slot in slots
         ]
 
-    def _read(self, first: int, mapper: _Mapper[_Mapped], rng: np.random.Generator) -> _Mapped:
+    def _sample_index(self, position: int) -> int:
+        """Returns the index of the sample at a position of the stream."""
+        epoch, offset = divmod(position, len(self._samples))
+        if epoch != self._epoch:
+            self._epoch = epoch
+            self._epoch_order = np.random.default_rng([*self._seed, _SHUFFLING, epoch]).permutation(len(self._samples))
+        return int(self._epoch_order[offset])
+
+    def _read[Mapped](self, first: int, mapper: Mapper[Mapped], rng: np.random.Generator) -> Mapped:
+        """Maps the sample at the index `first` or, if its file has broken, the next one that can be read."""
         for offset in range(len(self._samples)):
             index = (first + offset) % len(self._samples)
             try:
@@ -133,39 +162,36 @@ class Stream:
         raise UserError(f"No training image can be read any more, for instance {self._samples[first].file}.")
 
 
-def count_micro_batches(cfg: CfgNode, processes: int) -> int:
-    """How many a step is cut into, over all processes."""
-    solver = cfg.SOLVER
-    sizes = [solver.IMG_PER_BATCH_LABEL] + [solver.IMG_PER_BATCH_UNLABEL] * (burn_in_steps(cfg) < solver.MAX_ITER)
-    if processes > min(sizes):
-        raise UserError(
-            f"{processes} processes cannot share a batch of {min(sizes)} images. "
-            "Use fewer, or raise SOLVER.IMG_PER_BATCH_LABEL and SOLVER.IMG_PER_BATCH_UNLABEL."
-        )
-    return min(max(math.ceil(max(sizes) / solver.IMG_PER_PASS), processes), *sizes)
-
-
-def model_seed(seed: int, step: int, number: int) -> int:
-    """For the random draws that the networks make on one micro-batch."""
-    return int(np.random.default_rng([seed, _MODEL, step, number]).integers(2**62))
-
-
 class MicroBatches(Dataset):
-    """`micro_batches[step, number]` is that micro-batch of that step."""
+    """All micro-batches of a run: `micro_batches[step, number]` is that `Batch` of that step.
 
-    def __init__(self, cfg: CfgNode, data: TrainingData, processes: int) -> None:
-        self._seed, self._burn_in = cfg.SEED, burn_in_steps(cfg)
-        self._steps, self._weak_labeled = cfg.SOLVER.MAX_ITER, cfg.INPUT.WEAK_LABELED_VIEW
-        self._mapper = WeakStrongMapper.from_config(cfg)
-        self._blend, self._paste = cfg.INPUT.BLEND_PROB, cfg.INPUT.PASTED_OBJECTS
+    They are the paper's. `build.build_micro_batches` also heeds the config's keys for further augmentations.
+
+    Args:
+        cfg: gives the seed, the batch sizes and the schedule.
+        data: the labelled and unlabelled images.
+        processes: how many processes share each step.
+        mapper: makes the views of each image. By default it is the paper's.
+
+    Attributes:
+        per_step: how many micro-batches a step has, over all processes.
+    """
+
+    def __init__(
+        self, cfg: CfgNode, data: TrainingData, processes: int, mapper: WeakStrongMapper | None = None
+    ) -> None:
+        self.per_step = count_micro_batches(cfg, processes)
+        self._mapper = mapper or WeakStrongMapper(cfg)
+        self._seed: int = cfg.SEED
+        self._steps: int = cfg.SOLVER.MAX_ITER
+        self._burn_in = burn_in_steps(cfg)
+        self._uses_weak_labeled_view: bool = cfg.INPUT.WEAK_LABELED_VIEW
         labeled = data.with_labels(cfg.DATALOADER.LABELED_SHARE)
         self._labeled = Stream(labeled, cfg.SOLVER.IMG_PER_BATCH_LABEL, (cfg.SEED, LABELED))
         self._unlabeled = Stream(data.unlabeled, cfg.SOLVER.IMG_PER_BATCH_UNLABEL, (cfg.SEED, UNLABELED))
-        self.per_step = count_micro_batches(cfg, processes)
-        if self._blend and self._burn_in < self._steps and self._unlabeled.batch < 2 * self.per_step:
-            logger.warning("INPUT.BLEND_PROB blends within a micro-batch, but some hold a single unlabelled image.")
 
     def __getitem__(self, key: tuple[int, int]) -> Batch | UserError:
+        """Returns a micro-batch, or the error that prevents it. Raised in a worker, that would get a traceback."""
         step, number = key
         try:
             labeled = self._labeled.views(step, number, self.per_step, self._mapper.labeled)
@@ -173,41 +199,69 @@ class MicroBatches(Dataset):
             if step >= self._burn_in:
                 unlabeled = self._unlabeled.views(step - self._burn_in, number, self.per_step, self._mapper.unlabeled)
         except UserError as error:
-            return error  # raised in a worker, it would reach the user wrapped in a traceback
-        twice = labeled if self._weak_labeled else []
-        images = [views.weak for views in twice] + [views.strong for views in labeled]
-        strong = [views.strong for views in unlabeled]
-        batch = Batch(
+            return error
+        return self.collate(step, number, labeled, unlabeled)
+
+    def collate(self, step: int, number: int, labeled: list[Views], unlabeled: list[Views]) -> Batch:
+        """Puts the views of the labelled and unlabelled images into micro-batch `number` of `step`."""
+        images = [views.strong for views in labeled]
+        targets = [views.strong_labels for views in labeled]
+        if self._uses_weak_labeled_view:
+            images = [views.weak for views in labeled] + images
+            targets = [views.weak_labels for views in labeled] + targets
+        return Batch(
             labeled=images,
-            targets=[views.weak_labels for views in twice] + [views.strong_labels for views in labeled],
+            targets=targets,
             weak=[views.weak for views in unlabeled],
-            strong=strong,
-            warps=[views.warp for views in unlabeled if views.warp],
+            strong=[views.strong for views in unlabeled],
             labeled_share=len(labeled) / self._labeled.batch,
             unlabeled_share=len(unlabeled) / self._unlabeled.batch,
             progress=step / self._steps,
             seed=model_seed(self._seed, step, number),
         )
-        if unlabeled and (self._blend or self._paste):
-            rng = np.random.default_rng([self._seed, MIXING, step, number])
-            mix_views = MixUpCopyPaste(images, batch.targets, self._blend, self._paste, rng)
-            batch.strong, batch.mixes = mix_views(strong)
-        return batch
+
+
+def count_micro_batches(cfg: CfgNode, processes: int) -> int:
+    """Returns how many micro-batches a step is cut into, over all `processes`.
+
+    That is enough to keep each within SOLVER.IMG_PER_PASS and to give every process one, but leaves none empty.
+    """
+    solver = cfg.SOLVER
+    batch_sizes = [solver.IMG_PER_BATCH_LABEL]
+    if burn_in_steps(cfg) < solver.MAX_ITER:
+        batch_sizes.append(solver.IMG_PER_BATCH_UNLABEL)
+    if processes > min(batch_sizes):
+        raise UserError(
+            f"{processes} processes cannot share a batch of {min(batch_sizes)} images. "
+            "Use fewer, or raise SOLVER.IMG_PER_BATCH_LABEL and SOLVER.IMG_PER_BATCH_UNLABEL."
+        )
+    passes = math.ceil(max(batch_sizes) / solver.IMG_PER_PASS)
+    return min(max(passes, processes), min(batch_sizes))
+
+
+def model_seed(seed: int, step: int, number: int) -> int:
+    """Returns the seed for the random draws that the networks make on micro-batch `number` of `step`."""
+    return int(np.random.default_rng([seed, _MODEL, step, number]).integers(2**62))
 
 
 def load_steps(
     cfg: CfgNode, micro_batches: MicroBatches, start: int, rank: int = 0, processes: int = 1
 ) -> Generator[Iterator[Batch]]:
-    """For each step from `start` on, this process's micro-batches. Each must be used up before the next is taken."""
-    steps, numbers = range(start, cfg.SOLVER.MAX_ITER), range(rank, micro_batches.per_step, processes)
+    """Yields, for each step from `start` on, the micro-batches of the process `rank`, which worker processes make.
 
-    def one_step() -> Iterator[Batch]:
+    A step's micro-batches must be used up before the next step is taken. Closing the generator ends the workers.
+    """
+    steps = range(start, cfg.SOLVER.MAX_ITER)
+    numbers = range(rank, micro_batches.per_step, processes)
+
+    def one_step(batches: Iterator[Batch | UserError]) -> Iterator[Batch]:
         for _ in numbers:
-            if isinstance(batch := next(batches), UserError):
+            batch = next(batches)
+            if isinstance(batch, UserError):
                 raise batch
             yield batch
 
     keys = ((step, number) for step in steps for number in numbers)
     with objects_frozen(), loading(micro_batches, cfg, keys) as batches:
         for _ in steps:
-            yield one_step()
+            yield one_step(batches)

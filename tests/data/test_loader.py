@@ -2,11 +2,11 @@ from collections import Counter
 
 import pytest
 import torch
-from helpers import tiny_config
+from helpers import instances, tiny_config
 from PIL import Image
 
 from cst_d2.data.build import build_micro_batches
-from cst_d2.data.loader import load_steps
+from cst_d2.data.loader import Batch, load_steps
 from cst_d2.data.splits import TrainingData
 from cst_d2.structures.dataset import Annotation, Sample
 from cst_d2.utils.errors import UserError
@@ -56,6 +56,20 @@ def test_the_step_is_the_data_position_with_or_without_workers(tmp_path):
     whole, rest = steps(tiny_config(), samples), steps(tiny_config("DATALOADER.NUM_WORKERS 1"), samples, start=2)
     assert all(torch.equal(pixels(a), pixels(b)) for a, b in zip(whole[2:], rest, strict=True))
     assert weak_numbers(whole[0] + whole[1]) != weak_numbers(whole[2] + whole[3])
+
+
+def test_zoomed_and_mixed_batches_carry_what_their_pseudo_labels_need(tmp_path):
+    samples = landscapes(tmp_path, 3)
+    ((plain,),) = steps(tiny_config(), samples, start=3)
+    assert type(plain) is Batch and not plain.has_pasted_objects
+
+    ((batch,),) = steps(tiny_config("INPUT.ZOOM (0.5,0.5) INPUT.PASTED_OBJECTS 1"), samples, start=3)
+    batch = batch.to(torch.device("cpu"))
+    whole_image = instances([[0, 0, 96, 64]], [0], gt_weights=[0.5])
+    assert batch.has_pasted_objects and batch.weak[0].shape == (3, 64, 96) and batch.strong[0].shape == (3, 32, 48)
+    for labels in batch.strong_labels([whole_image] * 2, loose=True):
+        assert labels.gt_boxes.tensor[0].tolist() == [0, 0, 48, 32]
+        assert (labels.gt_weights.tolist(), labels.gt_loose.tolist()) == ([0.5, 1], [True, False])
 
 
 def test_an_image_that_breaks_is_named_and_skipped(tmp_path, caplog):
