@@ -256,3 +256,8 @@ def _differ_in_tint_alone(first: np.ndarray, second: np.ndarray) -> bool:
     gaps = first[::step, ::step].astype(np.int16) - second[::step, ::step]
     shift = np.abs(np.median(gaps, axis=(0, 1))).max()
     return bool(shift >= 1 and np.abs(gaps).max() <= shift + 4)
+
+
+def is_in_place(image: Identity) -> bool:
+    """Whether the image was decoded, and its file still lies where it did and has the same content."""
+    return bool(image.thumbnail) and Path(image.file).is_file() and checksum(image.file) == image.checksum

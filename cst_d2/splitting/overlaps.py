@@ -1,0 +1,106 @@
+"""Finds the images that show a common region, whatever they are called.
+
+An index of local features names a few candidates for each image, and `registration` tests each of those pairs.
+"""
+
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache, partial
+from itertools import batched
+
+from cst_d2.splitting.features import FeatureIndex, Features, find_features, working_picture
+from cst_d2.splitting.identity import Identity, is_in_place
+from cst_d2.splitting.registration import Likeness, compare_pixels, fit_affine
+from cst_d2.utils.hardware import usable_cores
+
+MOST_INDEXED = 5_000  # images in one index, which then takes about 1 GB at most
+_CANDIDATES = 10  # that are tested for each image: a tile has eight neighbours
+
+
+def find_overlaps(known: Sequence[Identity], images: Sequence[Identity]) -> dict[str, str]:
+    """Find the images that share pixels with a known one. Files that are gone or were replaced are passed over.
+
+    Only the known images are held in memory, so the time is linear in the number of `images`.
+
+    Returns:
+        From the file of each such image to the file of a known image that it overlaps.
+    """
+    overlaps: dict[str, str] = {}
+    queries = list(filter(is_in_place, images)) if known else []
+    for block in batched(filter(is_in_place, known), MOST_INDEXED, strict=False) if queries else ():
+        index = FeatureIndex(_in_threads(_features, block))
+        partners = _in_threads(partial(_first_overlap, block, index), queries)
+        overlaps |= {image.file: partner.file for image, partner in zip(queries, partners, strict=True) if partner}
+    return overlaps
+
+
+def _first_overlap(known: Sequence[Identity], index: FeatureIndex, image: Identity) -> Identity | None:
+    candidates = (known[position] for position in index.nearest(_features(image), _CANDIDATES))
+    return next((other for other in candidates if _likeness(image, other) == Likeness.SHARED_PIXELS), None)
+
+
+def find_links(images: Sequence[Identity], start_count: int) -> dict[tuple[int, int], Likeness]:
+    """Link images to their nearest neighbours, spreading out from the first ones for as long as there are links.
+
+    Args:
+        images: the images to link. Those after the first `MOST_INDEXED` get no links.
+        start_count: how many of the first images to start from.
+
+    Returns:
+        From pairs of positions in `images`, the lower one first, to what the two have in common.
+    """
+    positions = [position for position, image in enumerate(images[:MOST_INDEXED]) if is_in_place(image)]
+    frontier = [position for position in positions if position < start_count]
+    if not frontier:
+        return {}
+    index = FeatureIndex(_in_threads(_features, [images[position] for position in positions]))
+
+    def links_of(position: int) -> dict[tuple[int, int], Likeness]:
+        nearest = {positions[row] for row in index.nearest(_features(images[position]), 1 + _CANDIDATES)}
+        pairs = [(min(position, other), max(position, other)) for other in sorted(nearest - {position})]
+        return {(first, second): _likeness(images[first], images[second]) for first, second in pairs}
+
+    links: dict[tuple[int, int], Likeness] = {}
+    visited: set[int] = set()
+    while frontier:
+        visited.update(frontier)
+        tested = _in_threads(links_of, frontier)
+        new_links = {pair: likeness for pairs in tested for pair, likeness in pairs.items() if likeness}
+        links |= new_links
+        frontier = sorted({position for pair in new_links for position in pair} - visited)
+    return links
+
+
+def forget_features() -> None:
+    """Free the features and pictures that the searches have kept for each other, which may take 150 MB."""
+    for function in (_features, _picture, _ordered_likeness):
+        function.cache_clear()
+
+
+@lru_cache(maxsize=MOST_INDEXED)
+def _features(image: Identity) -> Features:
+    return find_features(image.file)
+
+
+_picture = lru_cache(maxsize=256)(lambda image: working_picture(image.file))
+
+
+def _likeness(first: Identity, second: Identity) -> Likeness:
+    """The same for either order of the two."""
+    return _ordered_likeness(*sorted((first, second)))
+
+
+@lru_cache(maxsize=10 * MOST_INDEXED)
+def _ordered_likeness(first: Identity, second: Identity) -> Likeness:
+    affine = fit_affine(_features(first), _features(second))
+    if affine is None:
+        return Likeness.UNRELATED
+    return compare_pixels(_picture(first), _picture(second), affine)
+
+
+def _in_threads[Item, Result](work: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+    """`map` on all cores. OpenCV releases the interpreter's lock, and threads share the index and the caches."""
+    # Reading an image swaps the process's filters of warnings, which threads would restore in the wrong order.
+    with warnings.catch_warnings(), ThreadPoolExecutor(min(usable_cores(), 16)) as threads:
+        return list(threads.map(work, items))

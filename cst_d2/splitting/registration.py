@@ -1,0 +1,107 @@
+"""Lays one picture over another by their local features, and judges whether they show the same there."""
+
+from enum import IntEnum
+
+import cv2
+import numpy as np
+
+from cst_d2.splitting.features import Features
+
+_FEWEST_MATCHES = 4  # three define an affine map, so the fourth is the first to confirm it
+_MOST_SCALE, _MOST_STRETCH = 6.0, 2.5  # of one picture against the other, and of one axis against the other
+_WINDOW = 9  # pixels a side of the windows in which two pictures are correlated
+_FEWEST_WINDOWS = 100  # in a shared region
+_LEAST_TEXTURED = 0.15  # the share of those windows that must not be flat. One drawn shape on a plain ground is less
+_LEAST_AGREEING = 0.6  # the share of the textured windows that must correlate
+_CORRELATED, _UNCORRELATED = 0.8, 0.6  # the correlation of two windows that agree, and of two that may differ
+_MOST_CHANGE = 20  # grey levels by which a spot may differ without being another object
+
+
+class Likeness(IntEnum):
+    """How much two images have in common, from least to most."""
+
+    UNRELATED = 0
+    SAME_VIEW = 1  # one background from one place, but some object differs: a fixed camera, or boards of one design
+    MOVED_VIEW = 2  # likewise, but from another place
+    SHARED_PIXELS = 3  # nothing differs where they overlap: copies, crops, tiles, or frames of a still scene
+
+
+def fit_affine(first: Features, second: Features) -> np.ndarray | None:
+    """Find by RANSAC the (2, 3) affine map from the first picture to the second; None if no plausible one fits."""
+    if min(len(first.points), len(second.points)) < _FEWEST_MATCHES:
+        return None
+    descriptors = first.descriptors.astype(np.float32), second.descriptors.astype(np.float32)
+    distances, neighbours = cv2.batchDistance(*descriptors, cv2.CV_32F, normType=cv2.NORM_L2, K=2)
+    is_distinct = distances[:, 0] < 0.8 * distances[:, 1]  # Lowe's ratio test
+    matches = np.hstack([first.points[is_distinct], second.points[neighbours[is_distinct, 0]]])
+    matches = np.unique(matches, axis=0)  # SIFT gives a point once for each of its directions
+    if len(matches) < _FEWEST_MATCHES:
+        return None
+
+    sources, targets = matches[:, :2].copy(), matches[:, 2:].copy()
+    affine, is_inlier = cv2.estimateAffine2D(sources, targets, ransacReprojThreshold=1.5, maxIters=500)
+    if affine is None or len(np.unique(targets[is_inlier.ravel() > 0], axis=0)) < _FEWEST_MATCHES:
+        return None
+    if not np.isfinite(affine).all():
+        return None
+    larger, smaller = np.linalg.svdvals(affine[:, :2])
+    is_plausible = 1 / _MOST_SCALE < smaller and larger < min(_MOST_SCALE, _MOST_STRETCH * smaller)
+    return affine if is_plausible else None
+
+
+def compare_pixels(first: np.ndarray, second: np.ndarray, affine: np.ndarray) -> Likeness:
+    """Judge the whole region that two pictures share, so that a common logo or time stamp does not relate them.
+
+    Args:
+        first: (H, W) grey levels.
+        second: grey levels, of any size.
+        affine: the (2, 3) map from the first picture to the second.
+    """
+    one, other, is_shared = _overlay(first, second, affine)
+    if is_shared.sum() < _FEWEST_WINDOWS:
+        return Likeness.UNRELATED
+    correlation, is_textured = _local_correlation(one, other)
+    correlation, is_textured = correlation[is_shared], is_textured[is_shared]
+    if is_textured.mean() < _LEAST_TEXTURED or (correlation[is_textured] > _CORRELATED).mean() < _LEAST_AGREEING:
+        return Likeness.UNRELATED
+
+    # Brightening may clip, which only a mapping of levels from the original to the copy explains. So both are tried.
+    may_differ = correlation < _UNCORRELATED
+    one, other = one[is_shared], other[is_shared]
+    change = min((_level_gaps(one, other) * may_differ).max(), (_level_gaps(other, one) * may_differ).max())
+    if change <= _MOST_CHANGE:
+        return Likeness.SHARED_PIXELS
+    centre = np.array(first.shape[::-1]) / 2
+    shift = affine @ [*centre, 1] - np.array(second.shape[::-1]) / 2
+    return Likeness.MOVED_VIEW if np.abs(shift).max() > 1 else Likeness.SAME_VIEW
+
+
+def _overlay(first: np.ndarray, second: np.ndarray, affine: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Both pictures, equally blurred, in the frame of the coarser one; and where a whole window lies within both."""
+    scale = float(np.sqrt(abs(np.linalg.det(affine[:, :2]))))
+    if scale < 1:
+        first, second, affine, scale = second, first, cv2.invertAffineTransform(affine), 1 / scale
+    size = first.shape[1], first.shape[0]
+    coarse = cv2.GaussianBlur(first.astype(np.float32), (0, 0), 1)
+    fine = cv2.GaussianBlur(second.astype(np.float32), (0, 0), scale)
+    warped = cv2.warpAffine(fine, affine, size, flags=cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP)
+    covered = cv2.warpAffine(np.ones_like(second), affine, size, flags=cv2.WARP_INVERSE_MAP)
+    inner = cv2.erode(covered, np.ones((_WINDOW, _WINDOW), np.uint8), borderValue=0)
+    return coarse, warped, inner > 0
+
+
+def _local_correlation(one: np.ndarray, other: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For the window around each pixel: the two pictures' correlation, and whether neither is flat there."""
+
+    def covariance(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+        window = _WINDOW, _WINDOW
+        return cv2.blur(left * right, window) - cv2.blur(left, window) * cv2.blur(right, window)
+
+    variance, other_variance = covariance(one, one), covariance(other, other)
+    correlation = covariance(one, other) / np.sqrt(np.maximum(variance * other_variance, 1e-3))
+    return correlation, np.minimum(variance, other_variance) > 0.5
+
+
+def _level_gaps(levels: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    """How far (N,) grey levels are from their targets, once they have been given the targets' histogram."""
+    return np.abs(np.interp(levels, np.sort(levels), np.sort(targets)) - targets)
