@@ -1,84 +1,95 @@
 #!/usr/bin/env python
-"""How well image identity tells copies from distinct images: copies.py FOLDER closest.png.
+"""Measures the search for leaks on the real data sets in a folder such as ../shared/data.
 
-FOLDER must hold distinct images only. Prints how many are taken for copies, and how many altered copies are found.
+copies.py left-out FOLDER   how many images of each set a run leaves out, and the CPU time that this takes
+copies.py found FOLDER      how many altered copies and overlapping tiles are found among other images
 """
 
+import logging
 import sys
 import tempfile
-from collections import defaultdict
+import time
+from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageEnhance, ImageOps
 
-from cst_d2.datasets.reading import find_images
-from cst_d2.media.images import read_image
-from cst_d2.splitting.identity import Identity, copies_among, find_copies, identify_images, thumbnail_gaps, thumbnails
+from cst_d2.datasets.paths import find_images
+from cst_d2.planning.selection import select_images
+from cst_d2.splitting.holdout import choose_validation
+from cst_d2.splitting.identity import identify_images
+from cst_d2.splitting.leaks import find_leaks
 
-_EACH_SET, _PAIRS, _TILE = 25, 24, 160
+SETS = "aquarium", "blood_cells", "fruits", "pcb_defects"
+_OF_EACH_SET = 12  # images that are altered
+
+Change = Callable[[Image.Image], Image.Image]
 
 
-def _resized(factor: float, kind: Image.Resampling) -> Callable[[Image.Image], Image.Image]:
-    return lambda image: image.resize((round(image.width * factor), round(image.height * factor)), kind)
+def _unchanged(image: Image.Image) -> Image.Image:
+    return image
 
 
-COPIES: dict[str, tuple[Callable[[Image.Image], Image.Image], int]] = {  # name: change, quality
-    "lossless.png": (Image.Image.copy, 0),
-    "quality75.jpg": (Image.Image.copy, 75),
-    "quality30.jpg": (Image.Image.copy, 30),
-    "quality60.webp": (Image.Image.copy, 60),
-    "half.jpg": (_resized(0.5, Image.Resampling.BICUBIC), 75),
-    "quarter.jpg": (_resized(0.25, Image.Resampling.LANCZOS), 75),
-    "nearest0.7.png": (_resized(0.7, Image.Resampling.NEAREST), 0),
-    "nearest0.5.png": (_resized(0.5, Image.Resampling.NEAREST), 0),
-    "double.jpg": (_resized(2, Image.Resampling.BILINEAR), 75),
-    "stretched416.jpg": (lambda image: image.resize((416, 416)), 75),
-    "mirrored.jpg": (lambda image: image.transpose(Image.Transpose.FLIP_LEFT_RIGHT), 75),
-    "turned.jpg": (lambda image: image.transpose(Image.Transpose.ROTATE_90), 75),
-    "grey.jpg": (lambda image: image.convert("L"), 75),
+def _tinted(image: Image.Image) -> Image.Image:
+    return Image.fromarray((np.asarray(image) * (1, 0.8, 0.6)).astype(np.uint8))
+
+
+def _tile(overlap: float, column: int, image: Image.Image) -> Image.Image:
+    """The left or right one of two tiles that cover the image, and share this part of their width."""
+    width = round(image.width / (2 - overlap))
+    left = column * (image.width - width)
+    return image.crop((left, 0, left + width, image.height))
+
+
+# From a name to the changes that make a validation image and a training image of one picture.
+PAIRS: dict[str, tuple[Change, Change]] = {
+    "half the size": (_unchanged, lambda image: image.reduce(2)),
+    "stretched and turned": (_unchanged, lambda image: image.resize((416, 416)).transpose(Image.Transpose.ROTATE_90)),
+    "brightened by 40%": (_unchanged, lambda image: ImageEnhance.Brightness(image).enhance(1.4)),
+    "tinted": (_unchanged, _tinted),
+    "letterboxed": (_unchanged, lambda image: ImageOps.pad(image, (416, 600), color="gray")),
+    "cropped and mirrored": (_unchanged, lambda image: ImageOps.mirror(ImageOps.crop(image, min(image.size) // 6))),
+    "rotated by 15 degrees": (_unchanged, lambda image: image.rotate(15, Image.Resampling.BILINEAR)),
+    **{
+        f"tiles sharing {share:.0%}": (partial(_tile, share, 0), partial(_tile, share, 1)) for share in (0.5, 0.25, 0.1)
+    },
 }
 
 
-def draw_closest(images: list[Identity], out: Path) -> None:
-    """The closest pairs in any turn, found by brute force."""
-    levels = thumbnails(images)
-    flat, pairs = levels.reshape(len(images), -1), []
-    squares = (flat**2).sum(axis=1)
-    for at, image in enumerate(images[:-1]):
-        turns = np.stack([np.rot90(each, k).ravel() for each in (levels[at], levels[at].T) for k in range(4)])
-        other = images[at + 1 + int((squares[at + 1 :] - 2 * (flat[at + 1 :] @ turns.T).max(axis=1)).argmin())]
-        pairs.append((float(thumbnail_gaps(image, [other]).min()), image.file, other.file))
-    sheet = Image.new("RGB", (4 * (2 * _TILE + 20), _PAIRS // 4 * (_TILE + 10)), "red")
-    for at, (gap, *files) in enumerate(sorted(pairs)[:_PAIRS]):
-        print(f"{gap:.2f} times the limit:", *files)
-        for side, file in enumerate(files):
-            place = at % 4 * (2 * _TILE + 20) + side * (_TILE + 2), at // 4 * (_TILE + 10)
-            sheet.paste(Image.fromarray(read_image(file)).resize((_TILE, _TILE)), place)
-    sheet.save(out)
+def print_left_out(root: Path) -> None:
+    """Print what each set loses with its own splits, and when a fifth of its training split is held out instead."""
+    logging.disable(logging.WARNING)
+    for name in SETS:
+        start = time.process_time()
+        selection = select_images(root / name / "data.yaml")
+        seconds = time.process_time() - start
+        causes = Counter(cause for cause in selection.left_out.values() if "split" not in cause)
+        print(f"{name}: {len(selection.labeled.samples)} train, {seconds:.0f} CPU seconds; left out: {dict(causes)}")
+        chosen = choose_validation(selection.labeled)
+        print(f"  without its validation split: {len(chosen.files)} held out, {len(chosen.leaks)} left out")
 
 
-def main() -> None:
-    root = Path(sys.argv[1]).resolve()
-    images = identify_images(map(str, find_images([root])))
-    print(f"{len(images):,} images, {len(copies_among(images))} pairs taken for copies")
-    sets = defaultdict(list)
-    for image in images:
-        sets[Path(image.file).relative_to(root).parts[0]].append(image)
+def print_found(root: Path) -> None:
+    """Print for each kind of leak how many are found in each set. All files are JPEGs of quality 75."""
     rng = np.random.default_rng(0)
-    drawn = [each[at] for each in sets.values() for at in rng.permutation(len(each))[:_EACH_SET]]
+    drawn = {name: rng.permutation(sorted(map(str, find_images([root / name]))))[:_OF_EACH_SET] for name in SETS}
     with tempfile.TemporaryDirectory() as scratch:
-        for name, (change, quality) in COPIES.items():
-            originals = {f"{scratch}/{at}{name}": image.file for at, image in enumerate(drawn)}
-            for file, original in originals.items():
-                change(Image.fromarray(read_image(original))).save(file, quality=quality, compress_level=1)
-            found = find_copies(images, identify_images(originals))
-            right = sum(copy.original.file == originals[file] for file, copy in found.items())
-            print(f"{name:<18}{right} of {len(drawn)} found, {len(found) - right} taken for another image")
-    for each in sys.argv[2:]:
-        draw_closest(images, Path(each))
+        for kind, changes in PAIRS.items():
+            sides: tuple[list[str], list[str]] = [], []
+            for number, file in enumerate(np.concatenate(list(drawn.values()))):
+                for side, change in enumerate(changes):
+                    sides[side].append(f"{scratch}/{kind} {side} {number}.jpg")
+                    change(Image.open(file).convert("RGB")).save(sides[side][-1], quality=75)
+            leaks = find_leaks(identify_images(sides[0]), identify_images(sides[1]), whole_sources=False)
+            is_right = [file in leaks and leaks[file].known_file == held for held, file in zip(*sides, strict=True)]
+            by_set = dict(zip(SETS, np.reshape(is_right, (len(SETS), -1)).sum(axis=1).tolist(), strict=True))
+            print(f"{kind:<24}{by_set} of {_OF_EACH_SET} each, {len(leaks) - sum(is_right)} taken for another image")
 
 
 if __name__ == "__main__":
-    main()
+    if len(sys.argv) != 3 or sys.argv[1] not in ("left-out", "found"):
+        sys.exit(__doc__)
+    {"left-out": print_left_out, "found": print_found}[sys.argv[1]](Path(sys.argv[2]).resolve())

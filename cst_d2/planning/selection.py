@@ -8,30 +8,36 @@ from pathlib import Path
 import numpy as np
 
 from cst_d2.datasets.classes import align_classes
-from cst_d2.datasets.given import AGREEMENT, Given, Paths, as_paths, read_given
+from cst_d2.datasets.inputs import Paths, TrainingInputs, as_paths, read_inputs
+from cst_d2.datasets.inputs import read_inputs as read_given  # noqa: F401  (TEMPORARY)
+from cst_d2.datasets.unfinished import set_aside_unfinished
 from cst_d2.runs.history import History, inherited_history
-from cst_d2.splitting.holdout import choose_validation, divide
-from cst_d2.splitting.identity import find_copies, find_frames, find_siblings, identities, shared_images
+from cst_d2.splitting.holdout import HoldOut, choose_validation, divide
+from cst_d2.splitting.identity import Identity, find_copies, identities, shared_images
+from cst_d2.splitting.leaks import Leak, find_leaks, is_interleaved
+from cst_d2.splitting.overlaps import forget_features
+from cst_d2.splitting.series import require_matching_pattern
 from cst_d2.structures.dataset import Dataset, Sample
 from cst_d2.utils.errors import UserError
 
 logger = logging.getLogger(__name__)
 
+_MOST_LISTED = 5  # files in one warning
+_CAUSES = {
+    "copy": "{role} images are also in the {held} set, and are not trained on",
+    "overlap": "{role} images share pixels with a {held} image, and are left out",
+    "source": "{role} images come from the same photo, video or picture as a {held} image, and are left out",
+}
+
 
 @dataclass
 class Selection:
+    """The images of a run, by their role."""
+
     labeled: Dataset
     unlabeled: Dataset
     val: Dataset
     left_out: dict[str, str] = field(default_factory=dict)  # from a file to the cause that was reported
-
-
-def _has_boxes(dataset: Dataset) -> bool:
-    return any(sample.objects for sample in dataset.samples)
-
-
-def _is_enough(rest: Dataset, whole: Dataset) -> bool:
-    return _has_boxes(rest) and 4 * len(rest.samples) >= len(whole.samples)
 
 
 def select_images(
@@ -43,198 +49,264 @@ def select_images(
     count: int | None = None,
     seed: int = 0,
     empty_is_background: bool = False,
+    empty_is_unlabeled: bool = False,
     held_out: float | None = None,
     group: str | None = None,
     weights: Iterable[str | Path] = (),
     held_before: Callable[[Dataset], Collection[str]] | None = None,
 ) -> Selection:
-    """Read everything, merge it, and keep the validation images and their sources out of training.
+    """Read a user's data, merge it, and keep all that would give away the validation images out of training.
 
-    With `count`, only that many images keep their labels. `held_out` is the share to hold out if no validation set is
-    given. `weights` are the checkpoints or runs that training starts from; what they trained on is not validated on.
-    `held_before` gets the labelled images, and may name the files to hold out in place of a new choice.
+    Args:
+        labeled: label files or folders.
+        unlabeled: folders, images or videos.
+        val: labels to validate on. Without them, the `val` splits of `labeled` serve, or else images are held out.
+        images: a folder in which to look for the images that the labels name.
+        count: if given, only so many images keep their labels, and the others count as unlabelled.
+        seed: decides which images those are, and nothing else.
+        empty_is_background: trust that every image without boxes shows no object.
+        empty_is_unlabeled: take every image without boxes for one that is not labelled yet.
+        held_out: the share of the labelled images to hold out, if there is no validation set.
+        group: a regular expression. Images whose paths give the same match are never parted.
+        weights: the checkpoints or runs that training starts from. What they trained on is not validated on.
+        held_before: gets the labelled images, and may name the files to hold out in place of a new choice.
     """
-    given, history = read_given(labeled, unlabeled, val, images), inherited_history(weights)
-    faulty = {file: p.message for each in given.datasets() for p in each.problems for file in p.images}
-    sorter = _Sorter(given.unused | faulty)
-    train, held, pool = sorter.merge(given, empty_is_background)
-    if not _has_boxes(train):
-        raise UserError(f"{' + '.join(map(str, as_paths(labeled)))} has no box to train on.")
-    for test in given.test:
-        train, pool = sorter.spare(test, train, pool)
-    if held.samples and not _has_boxes(held):
-        raise UserError(f"The validation set in {held.name} has no box to score against.")
-    others = identities(pool) + identities(held)
-    held, whole = sorter.usable_validation(train, pool, held, history)
-
-    if held.samples:
-        files, apart = (set(), True) if val or not history.val else choose_validation(train, 0, history)
-        whole &= apart
-    elif not (held_before and (files := set(held_before(train)))):
-        files, whole = choose_validation(train, held_out or None, history, others)
-    train, chosen = divide(train, files)
-    held = replace(held, samples=held.samples + chosen.samples) if held.samples else chosen
-    if not _has_boxes(_unrelated(train, pool, held, scenes=whole)):
-        train, held = replace(train, samples=train.samples + held.samples), replace(held, samples=[])
-    if not held.samples:
-        logger.warning("The run will have no scores: too few labelled images are left that could be held out.")
-    elif chosen.samples:
-        logger.info("%d labelled images are held out for validation.", len(chosen.samples))
-    if held.samples and not whole:
-        logger.warning(
-            "Training and validation have to share a video or picture, so the scores only tell how well the detector "
-            "does on its other parts. To learn more, give images from elsewhere as --val."
-        )
-
-    if kept := find_copies(identities(held), history.val):
-        logger.info("%d of the earlier run's %d validation images are validated on again.", len(kept), len(history.val))
-
-    train, pool = sorter.apart(train, pool, held, "validation", scenes=whole)
-    pool = sorter.drop(
-        pool, shared_images(train, pool), "unlabelled images are also in the labelled set, and are used only there"
+    inputs = set_aside_unfinished(
+        read_inputs(labeled, unlabeled, val, images),
+        empty_is_background=empty_is_background,
+        empty_is_unlabeled=empty_is_unlabeled,
     )
+    require_matching_pattern([sample.file for dataset in inputs.datasets() for sample in dataset.samples], group)
+    sorter = _Sorter(inputs, inherited_history(weights), group)
+    if not _has_boxes(sorter.train):
+        raise UserError(f"{' + '.join(map(str, as_paths(labeled)))} has no box to train on.")
+    if sorter.val.samples and not _has_boxes(sorter.val):
+        raise UserError(f"The validation set in {sorter.val.name} has no box to score against.")
+
+    try:
+        for test in inputs.test:
+            sorter.spare_test_split(test)
+        if sorter.val.samples:
+            sorter.settle_given_validation(keep_earlier=not val)
+        if not sorter.val.samples and not inputs.only_model_labels:
+            sorter.hold_out(held_out or None, set(held_before(sorter.train)) if held_before else set())
+    finally:
+        forget_features()
+    sorter.drop_labeled_from_pool()
+    sorter.log_validation()
+
+    train, pool = sorter.train, sorter.pool
     if count is not None:
         train, hidden = _keep_labels(train, count, seed)
         pool = replace(pool, samples=hidden + pool.samples)
-    _name_absent_classes(train, "No training image has a box of these classes, so they cannot be learned: %s")
-    _name_absent_classes(held, "No validation image has a box of these classes, so they are not scored: %s")
-    used = {sample.file for each in (train, pool, held) for sample in each.samples}
-    return Selection(train, pool, held, {file: why for file, why in sorter.left_out.items() if file not in used})
+    _warn_of_absent_classes(train, "No training image has a box of these classes, so they cannot be learned: %s")
+    _warn_of_absent_classes(sorter.val, "No validation image has a box of these classes, so they are not scored: %s")
+    used = {sample.file for dataset in (train, pool, sorter.val) for sample in dataset.samples}
+    left_out = {file: cause for file, cause in sorter.left_out.items() if file not in used}
+    return Selection(train, pool, sorter.val, left_out)
 
 
-def _name_absent_classes(dataset: Dataset, message: str) -> None:
-    seen = {label.category for sample in dataset.samples for label in sample.objects}
-    if dataset.samples and (absent := [name for at, name in enumerate(dataset.classes) if at not in seen]):
-        logger.warning(message, ", ".join(absent))
-
-
-def _siblings(held: Dataset, train: Dataset, pool: Dataset, *, scenes: bool) -> dict[str, str]:
-    """From files of `train` and `pool` to a sibling in `held`. Even without `scenes`, the pool spares close frames."""
-    known = identities(held)
-    found = find_siblings(known, identities(train) + identities(pool), scenes=scenes)
-    return found if scenes else found | find_frames(known, identities(pool))
-
-
-def _unrelated(train: Dataset, pool: Dataset, held: Dataset, *, scenes: bool) -> Dataset:
-    """What `_Sorter.apart` would leave of `train`."""
-    return divide(train, {*shared_images(held, train), *_siblings(held, train, pool, scenes=scenes)})[0]
-
-
-@dataclass
 class _Sorter:
-    """Every image that is taken out of a data set goes through `drop`, which reports it."""
+    """Merges the user's data sets into `train`, `pool` and `val`, and then takes the leaks out of them step by step.
 
-    left_out: dict[str, str]
+    Every image that is taken out goes through `_drop`, which reports it and notes the cause in `left_out`.
+    """
 
-    def drop(self, dataset: Dataset, twins: dict[str, str], cause: str) -> Dataset:
+    def __init__(self, inputs: TrainingInputs, history: History, group: str | None) -> None:
+        self._history, self._group = history, group
+        self._whole_sources = True
+        problems = [problem for dataset in inputs.datasets() for problem in dataset.problems]
+        self.left_out = inputs.unused | {file: problem.message for problem in problems for file in problem.images}
+
+        classes = inputs.labeled[0].classes
+        for dataset in filter(None, (*inputs.labeled, *inputs.own_val, inputs.val)):
+            classes = align_classes(dataset, classes).classes
+        self.train = self.pool = self.val = replace(inputs.labeled[0], classes=classes, samples=[], problems=[])
+        for dataset in inputs.unlabeled:
+            self.pool = self._union(
+                self.pool, dataset, f"unlabelled images are in {dataset.name} too, and are used once"
+            )
+        for dataset, own_val in zip(inputs.labeled, inputs.own_val, strict=True):
+            self._add_labeled(align_classes(dataset, classes), align_classes(own_val, classes) if own_val else None)
+        if inputs.val:
+            self.val = align_classes(inputs.val, classes)
+
+    def spare_test_split(self, test: Dataset) -> None:
+        """Keep a test split's sources out of training, or at least its pixels, unless little would be left."""
+        for whole_sources in (True, False):
+            leaks = self._find_leaks(identities(test), whole_sources=whole_sources)
+            if _keeps_share(self.train, leaks, 0.5 if whole_sources else 0.25):
+                self._drop_leaks(leaks, "test")
+                return
+        logger.warning("The test split of %s overlaps most training images, so it is not held out.", test.name)
+
+    def settle_given_validation(self, *, keep_earlier: bool) -> None:
+        """Keep the given validation images apart from training. If that costs too much, put them aside.
+
+        Args:
+            keep_earlier: whether the last run's validation images join them, if they are among the labelled ones.
+        """
+        self._drop_validation_given_away()
+        if not self.val.samples:
+            return
+        if keep_earlier:
+            own = identities(self.train)
+            files = find_copies(self._history.val, own).keys() - find_copies(self._history.trained, own).keys()
+            self.train, earlier = divide(self.train, files)
+            self.val = replace(self.val, samples=self.val.samples + earlier.samples)
+
+        leaks = self._leaks_of_given_validation()
+        if leaks is None:
+            cause = "validation images leave too little to train on or to score, so a new validation set is held out"
+            self.val = self._drop(self.val, {sample.file: sample.file for sample in self.val.samples}, cause)
+        else:
+            self._drop_leaks(leaks, "validation")
+
+    def hold_out(self, share: float | None, earlier_files: set[str]) -> None:
+        """Move the `earlier_files`, or else a new choice of labelled images, into the validation set."""
+        chosen = self._choose(self.train, share)
+        self.train, self.val = divide(self.train, earlier_files or chosen.files)
+        if earlier_files and earlier_files != chosen.files:
+            chosen = HoldOut(earlier_files, self._find_leaks(identities(self.val), whole_sources=True))
+        if self.val.samples:
+            logger.info("%d labelled images are held out for validation.", len(self.val.samples))
+        self._whole_sources = chosen.whole_sources
+        self._drop_leaks(chosen.leaks, "validation")
+
+    def drop_labeled_from_pool(self) -> None:
+        """Use a picture that is both labelled and unlabelled only with its labels."""
+        cause = "unlabelled images are also in the labelled set, and are used only there"
+        self.pool = self._drop(self.pool, shared_images(self.train, self.pool), cause)
+
+    def log_validation(self) -> None:
+        """Say what the scores will be worth."""
+        if not self.val.samples:
+            logger.warning("The run will have no scores: too few labelled images are left that could be held out.")
+        elif not self._whole_sources:
+            logger.warning(
+                "Training and validation have to share a video or picture, so the scores only tell how well the "
+                "detector does on its other parts. To learn more, give images from elsewhere as --val."
+            )
+        earlier = self._history.val
+        kept = find_copies(identities(self.val), earlier)
+        if kept:
+            logger.info("%d of the earlier run's %d validation images are validated on again.", len(kept), len(earlier))
+
+    def _add_labeled(self, dataset: Dataset, own_val: Dataset | None) -> None:
+        """Where two data sets label one picture, the later labels count, and a validation image stays one."""
+        cause = f"images are labelled again in {dataset.name}, whose labels count"
+        self.train = self._union(self.train, dataset, cause)
+        relabeled = shared_images(dataset, self.val, turned=False)
+        if relabeled:
+            self.train, newer = divide(self.train, set(relabeled.values()))
+            unchanged = self._drop(self.val, relabeled, f"validation {cause}")
+            self.val = replace(self.val, samples=unchanged.samples + newer.samples)
+        if own_val:
+            self.val = self._union(self.val, own_val, f"validation {cause}")
+
+    def _union(self, earlier: Dataset, later: Dataset, cause: str) -> Dataset:
+        """Both have the same classes. A mirrored or turned copy is another view, and stays."""
+        if not earlier.samples:
+            return later
+        kept = self._drop(earlier, shared_images(later, earlier, turned=False), cause)
+        return replace(earlier, name=f"{earlier.name} + {later.name}", samples=kept.samples + later.samples)
+
+    def _drop_validation_given_away(self) -> None:
+        """Drop the validation images that an ancestor has seen. The last run's own stay, unless it trained on them."""
+        trained, images = self._history.trained, identities(self.val)
+        earlier = find_copies(self._history.val, images)
+        leaks = find_leaks(trained, [image for image in images if image.file not in earlier], group=self._group)
+        # With the labelled images in the search, originals that have moved are compared in detail at their new place.
+        copies = find_copies(trained, images + identities(self.train))
+        seen = {file: leak.known_file for file, leak in leaks.items() if leak.kind != "copy"}
+        seen |= {image.file: copies[image.file].original.file for image in images if image.file in copies}
+        cause = "validation images are not scored, as an earlier run trained on their source"
+        self.val = self._drop(self.val, seen, cause)
+
+    def _leaks_of_given_validation(self) -> dict[str, Leak] | None:
+        """What to leave out so that the given validation set can stand; None if a new one would be better."""
+        if not _has_boxes(self.val):
+            return None
+        held = identities(self.val)
+        distinct = divide(self.train, set(shared_images(self.val, self.train)))[0]
+        if self._history.val and len(find_copies(self._history.val, held)) == len(held):
+            return self._leaks_of_earlier_validation(held)
+        if is_interleaved(held, identities(distinct)):
+            return None
+        leaks = self._find_leaks(held, whole_sources=True)
+        if _keeps_share(distinct, leaks, 0.5):
+            return leaks
+
+        leaks = self._find_leaks(held, whole_sources=False)
+        if not _keeps_share(distinct, leaks, 0.5):
+            return None
+        alternative = self._choose(distinct, None)
+        if alternative.files and alternative.whole_sources:
+            return None
+        self._whole_sources = False
+        return leaks
+
+    def _leaks_of_earlier_validation(self, held: list[Identity]) -> dict[str, Leak] | None:
+        """The last run's validation set stands, so that scores compare. Only new images can still be kept from it."""
+        trained_before = find_copies(self._history.trained, identities(self.train) + identities(self.pool))
+        leaks = self._find_leaks(held, whole_sources=True)
+        self._whole_sources = leaks.keys().isdisjoint(trained_before) and _keeps_share(self.train, leaks, 0.5)
+        if not self._whole_sources:
+            leaks = self._find_leaks(held, whole_sources=False)
+        leaks = {file: leak for file, leak in leaks.items() if file not in trained_before}
+        return leaks if _keeps_share(self.train, leaks, 0) else None
+
+    def _choose(self, labeled: Dataset, share: float | None) -> HoldOut:
+        return choose_validation(
+            labeled,
+            share,
+            unlabeled=identities(self.pool),
+            trained=self._history.trained,
+            validated=self._history.val,
+            group=self._group,
+        )
+
+    def _find_leaks(self, held: list[Identity], *, whole_sources: bool) -> dict[str, Leak]:
+        others = identities(self.train) + identities(self.pool)
+        return find_leaks(held, others, whole_sources=whole_sources, group=self._group)
+
+    def _drop_leaks(self, leaks: dict[str, Leak], held_name: str) -> None:
+        def without_leaks(dataset: Dataset, role: str) -> Dataset:
+            for kind, cause in _CAUSES.items():
+                files = [sample.file for sample in dataset.samples if sample.file in leaks]
+                twins = {file: leaks[file].known_file for file in files if leaks[file].kind == kind}
+                dataset = self._drop(dataset, twins, cause.format(role=role, held=held_name))
+            return dataset
+
+        self.train = without_leaks(self.train, "labelled")
+        self.pool = without_leaks(self.pool, "unlabelled")
+
+    def _drop(self, dataset: Dataset, twins: dict[str, str], cause: str) -> Dataset:
+        """The data set without the files in `twins`, which maps each to the file that the warning points to."""
         if twins:
-            lines = [file if file == twin else f"{file} (see {twin})" for file, twin in list(twins.items())[:5]]
-            logger.warning("%s", "\n  ".join([f"{len(twins)} {cause}:", *lines, *["..."] * (len(twins) > 5)]))
+            lines = [file if file == twin else f"{file} (see {twin})" for file, twin in twins.items()]
+            if len(lines) > _MOST_LISTED:
+                lines[_MOST_LISTED:] = ["..."]
+            logger.warning("%d %s:\n  %s", len(twins), cause, "\n  ".join(lines))
         self.left_out |= dict.fromkeys(twins, cause)
         return divide(dataset, set(twins))[0]
 
-    def apart(
-        self, train: Dataset, pool: Dataset, held: Dataset, name: str, *, scenes: bool
-    ) -> tuple[Dataset, Dataset]:
-        """The labelled and the unlabelled images without the copies and siblings of those in `held`."""
-        siblings, kept = _siblings(held, train, pool, scenes=scenes), []
-        for role, whole in (("labelled", train), ("unlabelled", pool)):
-            cause = f"{role} images are also in the {name} set, and are not trained on"
-            rest = self.drop(whole, shared_images(held, whole), cause)
-            own = {sample.file: siblings[sample.file] for sample in rest.samples if sample.file in siblings}
-            cause = f"{role} images come from the same photo, video or picture as a {name} image, and are left out"
-            kept.append(self.drop(rest, own, cause))
-        return kept[0], kept[1]
 
-    def spare(self, test: Dataset, train: Dataset, pool: Dataset) -> tuple[Dataset, Dataset]:
-        """The labelled and unlabelled images without those of a test split, unless little would be left."""
-        for scenes in (True, False):
-            if _is_enough(_unrelated(train, pool, test, scenes=scenes), train):
-                return self.apart(train, pool, test, "test", scenes=scenes)
-        logger.warning("The test split of %s overlaps most training images, so it is not held out.", test.name)
-        return train, pool
+def _has_boxes(dataset: Dataset) -> bool:
+    return any(sample.objects for sample in dataset.samples)
 
-    def union(self, earlier: Dataset, later: Dataset, cause: str) -> Dataset:
-        """Both have the same classes. A mirrored or turned copy is another view, and stays."""
-        kept = self.drop(earlier, shared_images(later, earlier, turned=False), cause)
-        name = f"{earlier.name} + {later.name}"
-        return replace(earlier, name=name, samples=kept.samples + later.samples) if earlier.samples else later
 
-    def merge(self, given: Given, empty_is_background: bool) -> tuple[Dataset, Dataset, Dataset]:
-        """The labelled, the validation and the unlabelled images. The first two get the classes of all sets."""
-        classes = given.labeled[0].classes
-        for each in filter(None, (*given.labeled, *given.own_val, given.val)):
-            classes = align_classes(each, classes).classes
-        train = held = pool = replace(given.labeled[0], classes=classes, samples=[], problems=[])
-        for dataset in given.unlabeled:
-            pool = self.union(pool, dataset, f"unlabelled images are in {dataset.name} too, and are used once")
-        has_reviewed = any(_has_boxes(divide(*pair)[0]) for pair in zip(given.labeled, given.untouched, strict=True))
-        for dataset, own, untouched in zip(given.labeled, given.own_val, given.untouched, strict=True):
-            if untouched:
-                use = "Those labels are not used." if has_reviewed else f"Nothing else is labelled. {AGREEMENT}"
-                logger.warning(
-                    "%d images of %s are model-labelled and unchanged. %s", len(untouched), dataset.name, use
-                )
-            if untouched and has_reviewed:
-                (dataset, rest), own = divide(dataset, untouched), own and divide(own, untouched)[0]
-                rest = replace(rest, classes=classes, samples=[sample.without_labels() for sample in rest.samples])
-                pool = self.union(rest, pool, "model-labelled images are among the unlabelled ones, and are used once")
-            dataset = align_classes(dataset, classes)
-            if not empty_is_background:
-                dataset, pool = self._take_unlabeled(dataset, pool, given.reviewed)
-            again = f"images are labelled again in {dataset.name}, whose labels count"
-            train = self.union(train, dataset, again)
-            if relabeled := shared_images(dataset, held, turned=False):
-                train, newer = divide(train, set(relabeled.values()))
-                held = replace(held, samples=self.drop(held, relabeled, f"validation {again}").samples + newer.samples)
-            held = self.union(held, align_classes(own, classes), f"validation {again}") if own else held
-        return train, align_classes(given.val, classes) if given.val else held, pool
+def _keeps_share(dataset: Dataset, leaks: Collection[str], share: float) -> bool:
+    """Whether some boxes, and at least this share of the images, remain without the leaks."""
+    rest = divide(dataset, set(leaks))[0]
+    return _has_boxes(rest) and len(rest.samples) >= share * len(dataset.samples)
 
-    def _take_unlabeled(self, train: Dataset, pool: Dataset, reviewed: set[str]) -> tuple[Dataset, Dataset]:
-        """Moves to the pool the images without boxes that may just not be labelled yet; tools export those too.
 
-        Training on objects as background would do far more harm than passing over true background.
-        """
-        empty = replace(
-            train, samples=[sample for sample in train.samples if not (sample.annotations or sample.file in reviewed)]
-        )
-        offered = shared_images(pool, empty)
-        mostly = sum(sample.has_label_file for sample in empty.samples) > len(train.samples) - len(empty.samples)
-        doubtful = {s.file: s for s in empty.samples if mostly or not s.has_label_file or s.file in offered}
-        if doubtful:
-            logger.warning(
-                "%d images without boxes count as unlabelled. If they show no object, pass --empty-is-background.",
-                len(doubtful),
-            )
-        self.left_out |= dict.fromkeys(offered, "images without boxes are among the unlabelled ones")
-        new = [sample for file, sample in doubtful.items() if file not in offered]
-        rest = [sample for sample in train.samples if sample.annotations or sample.file not in doubtful]
-        return replace(train, samples=rest), replace(pool, samples=new + pool.samples)
-
-    def usable_validation(self, train: Dataset, pool: Dataset, held: Dataset, history: History) -> tuple[Dataset, bool]:
-        """What remains of the given validation set, and whether its videos and pictures can stay out of training."""
-        images = identities(held)
-        earlier = find_copies(history.val, images)
-        seen = {file: twin for file, twin in find_siblings(history.trained, images).items() if file not in earlier}
-        seen |= find_siblings(history.trained, images, scenes=False)
-        copies = find_copies(history.trained, images + identities(train))  # moved originals are compared in detail
-        seen |= {image.file: copies[image.file].original.file for image in images if image.file in copies}
-        held = self.drop(held, seen, "validation images are not scored, as an earlier run trained on their source")
-        if not held.samples:
-            return held, True
-
-        distinct = divide(train, set(shared_images(held, train)))[0]
-        if _has_boxes(held) and _is_enough(_unrelated(distinct, pool, held, scenes=True), distinct):
-            return held, True
-        stretches = set(find_frames(identities(distinct), identities(held), near=False).values())
-        interleaved = len(stretches) > max(1, len(held.samples) / 4)
-        rest = _unrelated(distinct, pool, held, scenes=False)
-        if _has_boxes(held) and not interleaved and _is_enough(rest, distinct):
-            files, whole = choose_validation(distinct, None, history, identities(pool) + identities(held))
-            if not (files and whole):  # a new choice would share a source with training too
-                return held, False
-        cause = "validation images leave too little to train on or to score, so a new validation set is held out"
-        return self.drop(held, {sample.file: sample.file for sample in held.samples}, cause), True
+def _warn_of_absent_classes(dataset: Dataset, message: str) -> None:
+    shown = {label.category for sample in dataset.samples for label in sample.objects}
+    absent = [name for category, name in enumerate(dataset.classes) if category not in shown]
+    if dataset.samples and absent:
+        logger.warning(message, ", ".join(absent))
 
 
 def _keep_labels(dataset: Dataset, count: int, seed: int) -> tuple[Dataset, list[Sample]]:

@@ -3,28 +3,103 @@
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from cst_d2.splitting.identity import Identity, find_copies, find_siblings, shared_images, sibling_images
+from cst_d2.splitting.identity import Identity, find_copies, identities, shared_images, unit_thumbnails
+from cst_d2.splitting.overlaps import find_overlaps
+from cst_d2.splitting.relations import Bond, Relations
+from cst_d2.splitting.series import name_ranks, require_matching_pattern
 from cst_d2.structures.dataset import Dataset, Problem
+
+_FEWEST_INTERLEAVED = 5  # held-out images; fewer may lie beside their likest image by chance
 
 
 class Leak(NamedTuple):
+    """What an image has in common with a known one."""
+
     known_file: str
-    kind: Literal["copy", "overlap", "source"]
+    kind: Literal["copy", "overlap", "source"]  # the whole picture, a region of it, or a photo, video or group
 
 
-def find_leaks(known: Sequence[Identity], images: Sequence[Identity], *, whole_sources: bool = True) -> dict[str, Leak]:
-    leaks = {file: Leak(twin, "source") for file, twin in find_siblings(known, images, scenes=whole_sources).items()}
-    return leaks | {file: Leak(copy.original.file, "copy") for file, copy in find_copies(known, images).items()}
+def find_leaks(
+    known: Sequence[Identity], images: Sequence[Identity], *, whole_sources: bool = True, group: str | None = None
+) -> dict[str, Leak]:
+    """Find the images that must not be on the other side from the known ones.
+
+    Args:
+        known: the images of one side, such as the validation set.
+        images: the images of the other side.
+        whole_sources: whether all frames of a known image's video count, and all tiles of its picture. Copies,
+            overlaps, augmented copies of one photo and the matches of `group` always do.
+        group: the user's `--group` pattern.
+
+    Returns:
+        From the file of each such image to the closest tie that it has, in the order of `images`.
+    """
+    if not (known and images):
+        return {}
+    leaks = {file: Leak(copy.original.file, "copy") for file, copy in find_copies(known, images).items()}
+    overlaps = find_overlaps(known, [image for image in images if image.file not in leaks])
+    leaks |= {file: Leak(known_file, "overlap") for file, known_file in overlaps.items()}
+
+    relations = Relations([*known, *images], len(known) if whole_sources else 0, group)
+    if whole_sources:
+        known_positions = {image.file: position for position, image in enumerate(known)}
+        for position, image in enumerate(images, start=len(known)):
+            if image.file in leaks:
+                relations.join(Bond.SOURCE, [(known_positions[leaks[image.file].known_file], position)])
+    leaders = relations.groups(Bond.SOURCE if whole_sources else Bond.PHOTO)
+    for image, leader in zip(images, leaders[len(known) :], strict=True):
+        if leader < len(known):
+            leaks.setdefault(image.file, Leak(known[leader].file, "source"))
+    return {image.file: leaks[image.file] for image in images if image.file in leaks}
 
 
-def leak_problems(train: Dataset, held: Dataset, train_name: str, held_name: str) -> list[Problem]:
+def is_interleaved(held: Sequence[Identity], train: Sequence[Identity]) -> bool:
+    """Whether held-out images were drawn from all along a sequence, as in a random split of a video's frames.
+
+    That is so if most of them look more like a training image next to them by name than like any other. It catches
+    a fixed camera too, whose frames share no region in which nothing has changed.
+    """
+    if len(held) < _FEWEST_INTERLEAVED or len(train) < len(held):
+        return False
+    ranks = name_ranks([image.file for image in (*held, *train)])
+    held_ranks, train_ranks = ranks[: len(held)], ranks[len(held) :]
+    train_thumbnails = unit_thumbnails(train)
+    sampled = range(0, len(held), 1 + len(held) // 500)
+    likest = {position: (train_thumbnails @ unit_thumbnails([held[position]])[0]).argmax() for position in sampled}
+    beside = sum(abs(held_ranks[position] - train_ranks[other]) == 1 for position, other in likest.items())
+    return beside > 0.75 * len(likest)
+
+
+def leak_problems(
+    train: Dataset, held: Dataset, train_name: str, held_name: str, group: str | None = None
+) -> list[Problem]:
+    """Describe what two splits have in common, as training would find it.
+
+    Args:
+        train: the split to train on.
+        held: a split to score on.
+        train_name: what the messages call the first split.
+        held_name: what they call the second.
+        group: the user's `--group` pattern.
+
+    Returns:
+        A problem for each held-out image that is in both splits, and one for each other kind of leak.
+    """
+    require_matching_pattern([sample.file for sample in train.samples + held.samples], group)
     problems = []
     for file, twin in shared_images(train, held).items():
-        copy = "" if twin == file else f", as {twin}"
-        problems.append(Problem(file, f"is in the {held_name} split and also in the {train_name} split{copy}"))
-    if siblings := sibling_images(train, held):
-        file, twin = next(iter(siblings.items()))
-        more = f", as do {len(siblings) - 1:,} more images" if len(siblings) > 1 else ""
-        message = f"is in the {held_name} split, and has the same source as {twin} in the {train_name} split{more}"
-        problems.append(Problem(file, message))
+        other_name = "" if twin == file else f", as {twin}"
+        problems.append(Problem(file, f"is in the {held_name} split and also in the {train_name} split{other_name}"))
+
+    leaks = find_leaks(identities(held), identities(train), group=group)
+    for kind, relation in {"overlap": "shares pixels with", "source": "has the same source as"}.items():
+        files = [file for file, leak in leaks.items() if leak.kind == kind]
+        if files:
+            message = f"is in the {held_name} split, and {relation} {files[0]} in the {train_name} split"
+            if len(files) > 1:
+                message += f"; {len(files):,} images of that split have such a tie"
+            problems.append(Problem(leaks[files[0]].known_file, message))
+    if is_interleaved(identities(held), identities(train)):
+        message = f"the {held_name} and {train_name} splits take turns along one sequence, such as a video's frames"
+        problems.append(Problem(held.name, message))
     return problems

@@ -45,7 +45,7 @@ def fit_affine(first: Features, second: Features) -> np.ndarray | None:
     if not np.isfinite(affine).all():
         return None
     larger, smaller = np.linalg.svdvals(affine[:, :2])
-    is_plausible = 1 / _MOST_SCALE < smaller and larger < min(_MOST_SCALE, _MOST_STRETCH * smaller)
+    is_plausible = smaller > 1 / _MOST_SCALE and larger < min(_MOST_SCALE, _MOST_STRETCH * smaller)
     return affine if is_plausible else None
 
 

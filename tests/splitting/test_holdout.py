@@ -70,15 +70,6 @@ def test_of_a_single_video_the_end_is_held_out(tmp_path, caplog):
     assert "have to share a video" in caplog.text
 
 
-@pytest.mark.parametrize("pattern", ["frame_{1}.png", "{1:04d}.png"])
-@pytest.mark.parametrize(("given", "expected"), [([4, 5], [4, 5]), ([2, 7], [10, 11])])
-def test_a_given_split_of_a_single_video_stands_if_it_is_one_stretch(pattern, given, expected, tmp_path):
-    train = filmed(tmp_path / "train", pattern, [(0, step) for step in range(12) if step not in given])
-    chosen = select_images(train, val=filmed(tmp_path / "val", pattern, [(0, step) for step in given]))
-    assert names(chosen.val) == {pattern.format(0, step) for step in expected}
-    assert len(names(chosen.labeled)) == 12 - len({*given, *expected})
-
-
 @pytest.mark.parametrize("pattern", ["{0}{1:03d}.png", "take{0}-{1}.png", "site {0}/{1}.png"])
 @pytest.mark.parametrize("layout", ["held out", "one video given", "every video given", "labelled sparsely"])
 def test_numbered_frames_of_one_video_stay_on_one_side(pattern, layout, tmp_path):

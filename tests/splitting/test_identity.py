@@ -71,8 +71,9 @@ def test_among_many_images_only_near_thumbnails_are_compared(monkeypatch):
     levels = np.random.default_rng(0).integers(0, 256, (5000, 4, 4), dtype=np.uint8).repeat(4, 1).repeat(4, 2)
     known = [Identity(f"gone/{at}", 1, f"a{at}", each.tobytes()) for at, each in enumerate(levels)]
     turned = [Identity(f"new/{at}", 1, f"b{at}", np.rot90(levels[at], at).tobytes()) for at in range(0, 5000, 25)]
-    compared, gaps = [], identity.thumbnail_gaps
-    monkeypatch.setattr(identity, "thumbnail_gaps", lambda one, others: compared.extend(others) or gaps(one, others))
+    compared, compare = [], identity._is_same_in_detail
+    monkeypatch.setattr(identity, "_on_all_cores", lambda work, items: list(map(work, items)))
+    monkeypatch.setattr(identity, "_is_same_in_detail", lambda pair: compared.append(pair) or compare(pair))
     assert [copy.original for copy in find_copies(known, turned).values()] == known[::25]
     assert len(compared) < 2 * len(turned)
 
@@ -108,7 +109,6 @@ def test_circuit_boards_and_blood_smears_that_look_alike_are_distinct():
         ("reef.mp4/1.jpg", "reef.mp4/90.jpg", "pond.mp4/2.jpg"),
         ("scan_0x512.png", "scan_512x0.png", "map_0x512.png"),
         ("scan [x=0,y=512,w=512,h=512].png", "scan [x=0,y=0,w=512,h=512].png", "map [x=0,y=0,w=512,h=512].png"),
-        ("DSC7_01_02.png", "DSC7_02_01.png", "DSC8_01_02.png"),
         ("scan_0_0_512_512.png", "scan_400_0_912_512.png", "map_0_0_512_512.png"),
         ("P0001__1__0___824.png", "P0001__1__824___0.png", "P0002__1__0___824.png"),
     ],

@@ -79,7 +79,7 @@ def test_a_class_that_only_the_validation_set_has_is_named(tmp_path, caplog):
 @pytest.mark.parametrize(
     ("annotated", "options", "expected"),
     [
-        (5, {}, (5, 7)),
+        (5, {"empty_is_unlabeled": True}, (5, 7)),
         (10, {}, (12, 0)),
         (10, {"unlabeled": "train"}, (10, 2)),
         (5, {"empty_is_background": True}, (12, 0)),
