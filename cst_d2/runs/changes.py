@@ -12,53 +12,70 @@ MACHINE = (
     "SOLVER.COMPILE",
     "SOLVER.IMG_PER_PASS",
 )
-"""These fit a run to the machine that it is on."""
+"""The keys that fit a run to the machine that it is on."""
 
 NO_EFFECT = (
     *MACHINE,
-    *("OUTPUT_DIR", "SOLVER.LOG_PERIOD", "SOLVER.PROBE_PERIOD", "TEST.EVAL_PERIOD", "TRACKERS"),
     "MODEL.ROI_HEADS.NUM_CLASSES",  # the data decides it
+    "OUTPUT_DIR",
+    "SOLVER.LOG_PERIOD",
+    "SOLVER.PROBE_PERIOD",
+    "TEST.EVAL_PERIOD",
+    "TRACKERS",
 )
-"""Runs that differ only in these are the same experiment."""
+"""The keys in which two runs may differ and still be the same experiment."""
 
-_FIXED = (
-    "MODEL.",
-    "SEED",
+_FIXED_PREFIXES = (
     "INPUT.FORMAT",
     "INPUT.TILES.",
-    "SEMISUPNET.PAIRS",
+    "MODEL.",
+    "SEED",
     "SEMISUPNET.CONTROL",
+    "SEMISUPNET.PAIRS",
     "SOLVER.OPTIMIZER",
 )
-# Parts of the names of MODEL keys that leave the network as it is.
-_CAPS, _LOSSES = ("TOPK", "THRESH"), ("BATCH_SIZE", "FRACTION", "LOSS", "GAMMA", "BETA")
+# A key under MODEL with one of these words in its name leaves the network's layers as they are.
+_CAP_WORDS = ("TOPK", "THRESH")
+_LOSS_WORDS = ("BATCH_SIZE", "FRACTION", "LOSS", "GAMMA", "BETA")
 
 
 def refused_changes(first: dict[str, Any], now: dict[str, Any]) -> list[tuple[str, Any, Any]]:
-    """The key, first value and present value of each difference between two configs that a resume cannot take."""
-    before = dict(flatten(first))
-    return [
-        (key, before[key], value)
-        for key, value in flatten(now)
-        if key.startswith(_FIXED)
-        and key not in (*NO_EFFECT, "MODEL.WEIGHTS")
-        and not any(word in key for word in _CAPS + _LOSSES)
-        and json.dumps(before.get(key, value)) != json.dumps(value)
-    ]
+    """Returns the differences between two configs with which a run cannot be resumed.
+
+    Args:
+        first: The config that the run was started with.
+        now: The config that it is to be resumed with.
+
+    Returns:
+        The dotted key, the first value and the present value of each difference.
+    """
+    first_values = dict(flatten(first))
+    changes = []
+    for key, value in flatten(now):
+        first_value = first_values.get(key, value)
+        if _is_fixed(key) and json.dumps(first_value) != json.dumps(value):  # as JSON, a tuple equals a list
+            changes.append((key, first_value, value))
+    return changes
+
+
+def _is_fixed(key: str) -> bool:
+    if key in (*NO_EFFECT, "MODEL.WEIGHTS") or any(word in key for word in _CAP_WORDS + _LOSS_WORDS):
+        return False
+    return key.startswith(_FIXED_PREFIXES)
 
 
 def network_settings(cfg: dict[str, Any]) -> dict[str, Any]:
-    """What a checkpoint needs beside its weights to detect as it did, by dotted key."""
-    kept = ("MODEL.", "INPUT.FORMAT", "INPUT.MIN_SIZE", "INPUT.MAX_SIZE")
-    plain = json.loads(json.dumps(dict(flatten(cfg["MODEL"], "MODEL.")) | dict(flatten(cfg["INPUT"], "INPUT."))))
-    return {key: value for key, value in plain.items() if key.startswith(kept) and key != "MODEL.WEIGHTS"}
+    """Returns what a checkpoint needs beside its weights to detect as it did, as plain values by dotted key."""
+    prefixes = ("MODEL.", "INPUT.FORMAT", "INPUT.MIN_SIZE", "INPUT.MAX_SIZE")
+    settings = {key: value for key, value in flatten(cfg) if key.startswith(prefixes) and key != "MODEL.WEIGHTS"}
+    return json.loads(json.dumps(settings))
 
 
 def scoring_settings(cfg: dict[str, Any]) -> dict[str, str]:
-    """The settings that a resume may change and that the scores of given weights depend on, each value as JSON."""
-    return {
-        key: json.dumps(value)
-        for key, value in flatten(cfg)
-        if key not in (*NO_EFFECT, "DATASETS.TEST")
-        and ("TEST" in key or (key.startswith("MODEL.") and any(word in key for word in _CAPS)))
-    }
+    """Returns the settings that may change on resuming and that scores depend on, as JSON text by dotted key."""
+    settings = {}
+    for key, value in flatten(cfg):
+        is_cap = key.startswith("MODEL.") and any(word in key for word in _CAP_WORDS)
+        if ("TEST" in key or is_cap) and key not in (*NO_EFFECT, "DATASETS.TEST"):
+            settings[key] = json.dumps(value)
+    return settings
