@@ -1,8 +1,9 @@
-"""The `cst-d2` command."""
+"""The `cst-d2` command, which gathers the commands in this package."""
 
 import sys
 from collections import Counter
-from importlib import import_module, metadata, util
+from importlib import import_module, metadata
+from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,16 +14,36 @@ from cst_d2.utils.console import logging_to_console
 from cst_d2.utils.errors import UserError, exit_on_user_error
 from cst_d2.utils.hardware import keep_freed_memory
 
-_IMPORT_HELP = "First import this file, which registers a detector or backbone of your own. May be repeated."
+# In the order of the help. Each is a module of this package with a function named `command`.
+_COMMANDS = (
+    "setup",
+    "fetch",
+    "demo",
+    "check",
+    "suggest",
+    "train",
+    "eval",
+    "predict",
+    "export",
+    "report",
+    "tables",
+    "models",
+    "masks",
+    "fuse",
+    "score",
+    "rounds",
+)
 # These allocate the same large tensors again and again. The others see images of any size, and give large blocks back.
 _COMMANDS_WITH_STEADY_MEMORY = ("demo", "train", "rounds", "suggest", "masks")
+_IMPORT_HELP = "First import this file, which registers a detector or backbone of your own. May be repeated."
 
 
-class _Command(TyperCommand):
+class _StrictCommand(TyperCommand):
+    """Refuses an option that is repeated but takes one value, of which the parser would keep the last in silence."""
+
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        """Refuse an option that is repeated but takes one value. The parser would keep the last in silence."""
-        _, _, given = self.make_parser(ctx).parse_args(list(args))
-        for option, count in Counter(given).items():
+        _, _, typed_options = self.make_parser(ctx).parse_args(list(args))
+        for option, count in Counter(typed_options).items():
             if count > 1 and not option.multiple:
                 raise UserError(f"{option.opts[0]} is given {count} times, but `{self.name}` takes it only once.")
         return super().parse_args(ctx, args)
@@ -35,6 +56,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+for name in _COMMANDS:
+    app.command(name, cls=_StrictCommand)(import_module(f"cst_d2.commands.{name}").command)
 
 
 def _print_version(asked: bool) -> None:
@@ -44,28 +67,29 @@ def _print_version(asked: bool) -> None:
 
 
 @app.callback()
-def _options(
+def _before_any_command(
     context: typer.Context,
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
     files: Annotated[list[Path] | None, typer.Option("--import", metavar="FILE.py", help=_IMPORT_HELP)] = None,
 ) -> None:
     keep_freed_memory(huge=context.invoked_subcommand in _COMMANDS_WITH_STEADY_MEMORY)
     for file in files or ():
-        if not (file.is_file() and (spec := util.spec_from_file_location(f"_imported_{file.stem}", file))):
-            raise UserError(f"--import needs a Python file, and {file} is none.")
-        sys.path.insert(0, str(file.resolve().parent))  # as for a script, which may import its neighbours
-        sys.modules[spec.name] = module = util.module_from_spec(spec)
-        spec.loader.exec_module(module)  # type: ignore[union-attr]
+        _import_file(file)
 
 
-for name in (
-    *("setup", "fetch", "demo", "check", "suggest", "train", "eval", "predict", "export"),
-    *("report", "tables", "models", "masks", "fuse", "score", "rounds"),
-):
-    app.command(name, cls=_Command)(import_module(f"cst_d2.commands.{name}").command)
+def _import_file(file: Path) -> None:
+    spec = spec_from_file_location(f"_imported_{file.stem}", file)
+    if not file.is_file() or spec is None or spec.loader is None:
+        raise UserError(f"--import needs a Python file, and {file} is none.")
+    sys.path.insert(0, str(file.resolve().parent))  # as for a script, which may import its neighbours
+    module = module_from_spec(spec)
+    sys.modules[spec.name] = module
+    spec.loader.exec_module(module)
 
 
 def main() -> None:
-    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # names that the terminal lacks
+    """Runs the command line. A user's mistake ends it with one message and a non-zero status."""
+    # A file's name may have characters that the terminal's encoding lacks.
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     with exit_on_user_error(), logging_to_console():
         app()

@@ -1,11 +1,12 @@
-"""`cst-d2 demo`."""
+"""`cst-d2 demo`: a whole run that needs no data."""
 
 from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
-from cst_d2.commands.options import SEED, need_detectron2
+from cst_d2.commands.options import SEED
+from cst_d2.utils.installation import need_detectron2
 
 
 def command(

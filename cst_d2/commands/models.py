@@ -1,4 +1,4 @@
-"""`cst-d2 models`."""
+"""`cst-d2 models`: the detectors that `--model` names."""
 
 import json
 

@@ -1,17 +1,15 @@
-"""Arguments that several commands take."""
+"""The arguments and options that several commands take."""
 
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
-from cst_d2.utils.errors import UserError
 from cst_d2.utils.hardware import collector_paused
-from cst_d2.utils.memory import require_room_to_import
+from cst_d2.utils.installation import need_detectron2
 
 DATA_HELP = "Labels: a COCO, Label Studio or CVAT file, a YOLO data.yaml, or a data set's folder."
 Run = Annotated[Path, Argument(metavar="RUN", help="A run's folder.")]
@@ -30,15 +28,9 @@ Tile = Annotated[int | None, Option(metavar="PIXELS", min=0, help=_TILE_HELP)]
 SEED = Option(min=0, help="Decides the starting weights, the data order and any draw of images. By default 0.")
 
 
-def need_detectron2() -> None:
-    if find_spec("detectron2") is None:
-        raise UserError("This needs Detectron2: run `cst-d2 setup` once to install it.")
-    require_room_to_import("detectron2.engine")
-
-
 @contextmanager
 def importing_detectron2() -> Iterator[None]:
-    """For a command's imports: searching their objects for cycles, also at exit, would take seconds."""
+    """Wraps a command's heavy imports, and keeps the garbage collector from spending seconds on their objects."""
     need_detectron2()
     with collector_paused():
         yield

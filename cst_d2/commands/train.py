@@ -1,18 +1,19 @@
-"""`cst-d2 train`."""
+"""`cst-d2 train`: the command line of `cst_d2.train`."""
 
 from enum import Enum
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 from typer import Option
 
 import cst_d2
-from cst_d2.commands.options import DATA_HELP, SEED, Images, KeyValues, Processes, need_detectron2
-from cst_d2.config.models import MODELS, PRESET_NAMES
+from cst_d2.commands.options import DATA_HELP, SEED, Images, KeyValues, Processes
+from cst_d2.config.models import METHOD_NAMES, MODELS, PRESET_NAMES
 
-Method = Literal["cst", "ut", "supervised"]
+Method = Enum("Method", {name: name for name in METHOD_NAMES})  # type: ignore[misc]
 Model = Enum("Model", {name: name for name in MODELS})  # type: ignore[misc]
 Preset = Enum("Preset", {name: name for name in PRESET_NAMES})  # type: ignore[misc]
+_GROUP_HELP = "Images whose paths give the same match are never split between training and validation."
 
 
 def command(
@@ -22,6 +23,7 @@ def command(
     unlabeled: Annotated[list[Path] | None, Option(help="A folder of images. May be repeated.")] = None,
     val: Annotated[Path | None, Option(metavar="DATA", help="By default the data's own, or a held-out fifth.")] = None,
     images: Images = None,
+    group: Annotated[str | None, Option(metavar="REGEX", help=_GROUP_HELP)] = None,
     method: Annotated[Method | None, Option(help="By default cst; supervised if nothing is unlabelled.")] = None,
     model: Annotated[Model | None, Option(metavar="NAME", help="See `models`. By default frozen_vit.")] = None,
     preset: Annotated[Preset | None, Option(help="By default small on a CPU and medium on a GPU.")] = None,
@@ -31,27 +33,31 @@ def command(
     empty_is_background: Annotated[
         bool, Option("--empty-is-background", help="Trust that every image without boxes shows no object.")
     ] = False,
+    empty_is_unlabeled: Annotated[
+        bool, Option("--empty-is-unlabeled", help="Take every image without boxes for one that is not labelled yet.")
+    ] = False,
     seed: Annotated[int | None, SEED] = None,
     num_gpus: Processes = 1,
     resume: Annotated[bool, Option("--resume", help="Go on from the last checkpoint; --out is enough.")] = False,
 ) -> None:
     """Check the data, choose settings for it, and train."""
-    need_detectron2()
     cst_d2.train(
         out=out,
         labeled=labeled,
         unlabeled=unlabeled,
         val=val,
         images=images,
-        method=method,
+        group=group,
+        method=method.value if method else None,
         model=model.value if model else None,
         preset=preset.value if preset else None,
         minutes=minutes,
         labeled_count=labeled_count,
         init=init,
         seed=seed,
-        empty_is_background=empty_is_background or None,
+        empty_is_background=empty_is_background,
+        empty_is_unlabeled=empty_is_unlabeled,
         num_gpus=num_gpus,
         resume=resume,
-        settings=settings or [],
+        settings=settings,
     )

@@ -62,6 +62,7 @@ MODELS = {
     "htc_x101": Model(139_829_372, 628.38, _HTC, full_size=True),
 }
 PRESET_NAMES = ("small", "medium", "large", "paper")
+METHOD_NAMES = ("cst", "ut", "supervised")
 
 
 def default_model(preset: str | None) -> str:

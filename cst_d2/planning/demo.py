@@ -1,4 +1,4 @@
-"""A whole run on generated images."""
+"""`cst-d2 demo`: a whole run on generated images."""
 
 import itertools
 import logging
@@ -10,34 +10,61 @@ from cst_d2.datasets.generated import write_shapes
 from cst_d2.inference.run import load_run
 from cst_d2.media.images import read_image
 from cst_d2.outputs.drawing import draw, score_captions
-from cst_d2.planning.own_data import start_run
-from cst_d2.planning.request import Request
+from cst_d2.planning.options import TrainOptions
+from cst_d2.planning.pipeline import start_run
+from cst_d2.runs.folder import RunFolder
 from cst_d2.utils.errors import UserError
 
 logger = logging.getLogger(__name__)
-_IMAGES = {"labeled": 20, "unlabeled": 200, "val": 60}
+_IMAGE_COUNTS = {"labeled": 20, "unlabeled": 200, "val": 60}
 _SETTINGS = ["SOLVER.MAX_ITER", 240, "INPUT.MAX_SIZE_TEST", 160]
-_TILE, _COLUMNS, _ROWS = 320, 4, 2
+_PICTURE_SIDE = 320
+_SHEET_COLUMNS = 4
+_SHEET_ROWS = 2
 
 
 def run_demo(out: Path | None = None, seed: int = 0) -> None:
-    if out is None:
-        folders = (Path("output", "demo" if number == 1 else f"demo{number}") for number in itertools.count(1))
-        out = next(folder for folder in folders if not folder.exists())
+    """Generates images of shapes, trains the default detector on them, and draws its detections.
+
+    Args:
+        out: A new or empty folder for the run. By default it is the first free one of output/demo, output/demo2, ...
+        seed: The run's seed. The images are always the same.
+    """
+    out = out or _first_free_folder()
     if out.exists() and any(out.iterdir()):
         raise UserError(f"{out} is not empty. Choose another --out.")
-    shapes = out / "data" / "shapes"
-    labels = {name: write_shapes(shapes / name, count, part) for part, (name, count) in enumerate(_IMAGES.items())}
-    request = Request(
-        labeled=labels["labeled"], unlabeled=shapes / "unlabeled", val=labels["val"], preset="small", seed=seed
+    shapes = RunFolder(out).data / "shapes"
+    label_files = {
+        role: write_shapes(shapes / role, count, image_seed)
+        for image_seed, (role, count) in enumerate(_IMAGE_COUNTS.items())
+    }
+    options = TrainOptions(
+        labeled=label_files["labeled"],
+        unlabeled=shapes / "unlabeled",
+        val=label_files["val"],
+        preset="small",
+        seed=seed,
     )
-    start_run(request, out, overrides=_SETTINGS)
+    start_run(options, out, overrides=_SETTINGS)
 
-    run = load_run(out)
-    sheet = Image.new("RGB", (_COLUMNS * _TILE, _ROWS * _TILE))
-    for index, file in enumerate(sorted((shapes / "val").iterdir())[: _COLUMNS * _ROWS]):
-        found = run.detect(image := read_image(file))
-        picture = draw(image, found, score_captions(found, run.classes), long_side=_TILE)
-        sheet.paste(picture, (index % _COLUMNS * _TILE, index // _COLUMNS * _TILE))
-    sheet.save(out / "detections.png")
-    logger.info("Its detections on images that it did not train on: %s", out / "detections.png")
+    sheet_file = out / "detections.png"
+    _draw_sheet(out, sorted((shapes / "val").iterdir())).save(sheet_file)
+    logger.info("Its detections on images that it did not train on: %s", sheet_file)
+
+
+def _first_free_folder() -> Path:
+    names = itertools.chain(["demo"], (f"demo{number}" for number in itertools.count(2)))
+    return next(Path("output", name) for name in names if not Path("output", name).exists())
+
+
+def _draw_sheet(run_folder: Path, image_files: list[Path]) -> Image.Image:
+    """Returns a grid of the first few images, with a run's detections drawn on them."""
+    detector = load_run(run_folder)
+    sheet = Image.new("RGB", (_SHEET_COLUMNS * _PICTURE_SIDE, _SHEET_ROWS * _PICTURE_SIDE))
+    for index, file in enumerate(image_files[: _SHEET_COLUMNS * _SHEET_ROWS]):
+        image = read_image(file)
+        detections = detector.detect(image)
+        picture = draw(image, detections, score_captions(detections, detector.classes), long_side=_PICTURE_SIDE)
+        row, column = divmod(index, _SHEET_COLUMNS)
+        sheet.paste(picture, (column * _PICTURE_SIDE, row * _PICTURE_SIDE))
+    return sheet

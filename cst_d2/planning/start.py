@@ -1,7 +1,8 @@
-"""Which model a new run trains, and what it takes over from the detector that `--init` names."""
+"""Decides which model a new run trains, and what it takes over from the detector that `--init` names."""
 
 import json
 import logging
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -13,135 +14,187 @@ from cst_d2.config.models import DEFAULT_MODEL, MODELS, default_model, preset_fo
 from cst_d2.datasets.classes import align_classes, class_positions
 from cst_d2.modeling.backbone.frozen_vit import DETAIL
 from cst_d2.planning.models import NOT_FROZEN_VIT, model_config
+from cst_d2.planning.options import TrainOptions, stored_options
 from cst_d2.planning.plan import default_preset
-from cst_d2.planning.request import Request, first_request
-from cst_d2.planning.selection import Selection, as_paths
+from cst_d2.planning.selection import Selection
 from cst_d2.runs.folder import RunFolder
-from cst_d2.runs.weight_files import TIMM, Weights, read_weights
-from cst_d2.splitting.history import run_of
+from cst_d2.runs.history import run_of
+from cst_d2.runs.pretrained import split_timm_source
+from cst_d2.runs.weight_files import Weights, read_weights
 from cst_d2.utils.dotted import flatten
 from cst_d2.utils.errors import UserError
-from cst_d2.utils.files import load_json, load_record
+from cst_d2.utils.files import load_record
 
 logger = logging.getLogger(__name__)
-_SIZES = ("INPUT.MIN_SIZE_TRAIN", "INPUT.MAX_SIZE_TRAIN", "INPUT.MIN_SIZE_TEST", "INPUT.MAX_SIZE_TEST")
-_PIXELS = ("INPUT.FORMAT", "MODEL.PIXEL_MEAN", "MODEL.PIXEL_STD")
-_ANCHORS = ("MODEL.ANCHOR_GENERATOR.SIZES", "MODEL.ANCHOR_GENERATOR.ASPECT_RATIOS")
-# The new run decides these: they follow from its data and device, or say which heads it has.
-_OWN = ("MODEL.WEIGHTS", "DEVICE", "NUM_CLASSES", "META_ARCHITECTURE", "DETECTOR", "MASK_ON", "HYBRID")
-_OWN_KEYS = ("MODEL.PROPOSAL_GENERATOR.NAME", "MODEL.ROI_HEADS.NAME")
+_SIZE_KEYS = ("INPUT.MIN_SIZE_TRAIN", "INPUT.MAX_SIZE_TRAIN", "INPUT.MIN_SIZE_TEST", "INPUT.MAX_SIZE_TEST")
+_PIXEL_KEYS = ("INPUT.FORMAT", "MODEL.PIXEL_MEAN", "MODEL.PIXEL_STD")
+_ANCHOR_KEYS = ("MODEL.ANCHOR_GENERATOR.SIZES", "MODEL.ANCHOR_GENERATOR.ASPECT_RATIOS")
+# The endings of the keys that a new run decides itself: they follow from its data and device, or name its heads.
+_NOT_INHERITED = (
+    "DETECTOR",
+    "DEVICE",
+    "HYBRID",
+    "MASK_ON",
+    "META_ARCHITECTURE",
+    "MODEL.PROPOSAL_GENERATOR.NAME",
+    "MODEL.ROI_HEADS.NAME",
+    "MODEL.WEIGHTS",
+    "NUM_CLASSES",
+)
 
 
 @dataclass(frozen=True)
 class Start:
+    """What a new run starts from.
+
+    Attributes:
+        model: A key of `cst_d2.config.models.MODELS`.
+        preset: One of that model's presets.
+        settings: The values that the run takes over from `weights`, by dotted key. The user's own replace them.
+        weights: The file or address that `--init` stands for, or "" for the preset's pretrained backbone.
+        classes: The classes that those weights were trained on, if they are known.
+        earlier_options: The `stored_options` of the run that those weights are from.
+    """
+
     model: str
     preset: str
-    settings: dict[str, Any] = field(default_factory=dict)  # which the user's own replace
+    settings: dict[str, Any] = field(default_factory=dict)
     weights: str = ""
-    classes: list[str] | None = None  # those of the weights
-    earlier: dict[str, Any] = field(default_factory=dict)  # the stored request of the weights' run
+    classes: list[str] | None = None
+    earlier_options: dict[str, Any] = field(default_factory=dict)
 
-    def continued(self, request: Request) -> Request:
-        """A run that adds labels to those of the earlier run keeps that run's --val, unless it has its own."""
-        val, labeled = self.earlier.get("val"), {*map(str, as_paths(self.earlier.get("labeled")))}
-        if request.val or not (val and labeled <= {*request.as_json()["labeled"]} and Path(val).exists()):
-            return request
-        logger.info("The validation set is that of the earlier run, %s.", val)
-        return replace(request, val=val)
+    def with_earlier_validation(self, options: TrainOptions) -> TrainOptions:
+        """Returns the options with the earlier run's --val and --group, if they add labels to that run's."""
+        earlier = self.earlier_options
+        if not earlier or not set(earlier["labeled"]) <= set(options.as_json()["labeled"]):
+            return options
+        if not options.val and earlier.get("val") and Path(earlier["val"]).exists():
+            logger.info("The validation set is that of the earlier run, %s.", earlier["val"])
+            options = replace(options, val=earlier["val"])
+        if not options.group and earlier.get("group"):
+            logger.info("The images are grouped as in the earlier run, by %s.", earlier["group"])
+            options = replace(options, group=earlier["group"])
+        return options
 
-    def ordered(self, selection: Selection) -> Selection:
-        """If the data has all the weights' classes, these keep their numbers and spelling, and new ones follow."""
-        own, classes = selection.labeled.classes, self.classes or []
-        if len({*(known := class_positions(own, classes)).values()}) < len(classes):
+    def in_earlier_class_order(self, selection: Selection) -> Selection:
+        """Returns the selection with the weights' classes first and spelled as there, if it has all of them."""
+        earlier_classes = self.classes or []
+        data_classes = selection.labeled.classes
+        earlier_positions = class_positions(data_classes, earlier_classes)
+        if len(set(earlier_positions.values())) < len(earlier_classes):
             return selection
-        classes = classes + [name for at, name in enumerate(own) if at not in known]
-        labeled, val = (align_classes(each, classes) for each in (selection.labeled, selection.val))
-        return replace(selection, labeled=labeled, val=val)
+        new_classes = [name for position, name in enumerate(data_classes) if position not in earlier_positions]
+        classes = earlier_classes + new_classes
+        labeled = align_classes(selection.labeled, classes)
+        return replace(selection, labeled=labeled, val=align_classes(selection.val, classes))
 
 
-def choose_start(request: Request, given: dict[str, Any]) -> Start:
-    """`given` are the user's settings. With --init, the detector sees images as it did when it was trained."""
-    model, preset, init = request.model, request.preset, str(request.init or "")
-    if not init:
-        model = model or default_model(preset)
-        return Start(model, preset or preset_for(model, default_preset()))
+def choose_start(options: TrainOptions, stated_keys: Collection[str]) -> Start:
+    """Returns the model, the preset and the weights of a new run. After --init, it sees images as that detector did.
 
-    earlier = run_of(init)
-    weights = read_weights(str(_checkpoint_in(earlier)) if Path(init).is_dir() else init)
-    open_to_vit = (model or default_model(preset)) == DEFAULT_MODEL and "MODEL.BACKBONE.NAME" not in given
-    if weights.timm_config and open_to_vit and _is_vit(name := init.removeprefix(TIMM)):
-        return Start(DEFAULT_MODEL, preset or default_preset(), {"MODEL.BACKBONE.BODY": name}, weights.source)
-    if earlier.request.exists():
-        model, preset = model or first_request(earlier)["model"], preset or first_request(earlier)["preset"]
-    elif not (earlier.split.exists() or weights.is_backbone):
+    Args:
+        options: The user's options.
+        stated_keys: The config keys that the user has set.
+    """
+    model = options.model or default_model(options.preset)
+    if not options.init:
+        return Start(model, options.preset or preset_for(model, default_preset()))
+
+    init = str(options.init)
+    earlier_run = run_of(init)
+    weights = read_weights(str(_checkpoint_in(earlier_run)) if Path(init).is_dir() else init)
+    if weights.timm_config and model == DEFAULT_MODEL and "MODEL.BACKBONE.NAME" not in stated_keys:
+        from cst_d2.modeling.backbone.timm_body import is_vit  # timm takes seconds to import
+
+        encoder, _ = split_timm_source(init)
+        if is_vit(encoder):
+            return Start(model, options.preset or default_preset(), {"MODEL.BACKBONE.BODY": encoder}, weights.source)
+
+    earlier_options = stored_options(earlier_run)
+    if not (earlier_options or earlier_run.split.exists() or weights.is_backbone):
         logger.warning("%s lies in no run's folder, so images that it was trained on may be held out.", init)
-    stored = weights.settings or _settings_in(earlier)
-    model = model or _model_of(stored)
-    if request.model and (model == DEFAULT_MODEL) != any(key.startswith(DETAIL) for key in weights.networks[0]):
-        held = f"no {DEFAULT_MODEL}" if model == DEFAULT_MODEL else f"a {DEFAULT_MODEL}"
-        raise UserError(f"{init} holds {held}, so --model {model} cannot start from it. Leave out --model or --init.")
-    preset = preset or _preset_of(model, weights)
-    settings = {} if weights.is_backbone else _inherited(model, preset, stored, weights)
-    resized = not given.keys().isdisjoint(_SIZES)
-    settings = {key: value for key, value in settings.items() if not (resized and key in _SIZES)}
-    return Start(model, preset, settings, weights.source, weights.classes, load_json(earlier.request))
+    if options.model:
+        _require_same_family(options.model, weights, init)
+    earlier_settings = weights.settings or _settings_in(earlier_run)
+    model = options.model or earlier_options.get("model") or _model_of(earlier_settings)
+    preset = options.preset or earlier_options.get("preset") or _preset_of(model, weights)
+
+    settings = _inherited_settings(model, preset, earlier_settings, weights)
+    if any(key in stated_keys for key in _SIZE_KEYS):
+        settings = {key: value for key, value in settings.items() if key not in _SIZE_KEYS}
+    return Start(model, preset, settings, weights.source, weights.classes, earlier_options)
 
 
 def _checkpoint_in(folder: RunFolder) -> Path:
+    """Returns the best checkpoint of a run, or the weights of a Detectron2 export."""
     if folder.rounds.exists():
         raise UserError(f"{folder.path} holds an ensemble. Give --init one member's folder, such as round0/NAME in it.")
     exported = folder.path / "model.pth"
-    return exported if exported.is_file() and not folder.has_checkpoint() else folder.result_checkpoint("best")
+    if exported.is_file() and not folder.has_checkpoint():
+        return exported
+    return folder.result_checkpoint("best")
+
+
+def _require_same_family(model: str, weights: Weights, init: str) -> None:
+    """Refuses to start the default detector from any other, or any other from it."""
+    holds_default = any(key.startswith(DETAIL) for key in weights.networks[0])
+    if holds_default != (model == DEFAULT_MODEL):
+        held = f"a {DEFAULT_MODEL}" if holds_default else f"no {DEFAULT_MODEL}"
+        raise UserError(f"{init} holds {held}, so --model {model} cannot start from it. Leave out --model or --init.")
 
 
 def _settings_in(folder: RunFolder) -> dict[str, Any]:
-    """Those of its config.yaml, by dotted key. That of an export leaves out what Detectron2's defaults say."""
-    stated = dict(flatten(load_record(folder.config, yaml.safe_load)))
-    whole = "MODEL.BACKBONE.NAME" in stated and "_BASE_" not in stated
-    return dict(flatten(get_cfg().MODEL, "MODEL.")) | stated if whole else stated
+    """Returns the settings in a folder's config.yaml by dotted key, with the defaults that an export leaves out."""
+    settings = dict(flatten(load_record(folder.config, yaml.safe_load)))
+    if "MODEL.BACKBONE.NAME" in settings and "_BASE_" not in settings:
+        return dict(flatten(get_cfg().MODEL, "MODEL.")) | settings
+    return settings
 
 
-def _is_vit(name: str) -> bool:
-    from cst_d2.modeling.backbone.timm_body import is_vit  # timm takes seconds to import
-
-    return is_vit(name)
-
-
-def _model_of(stored: dict[str, Any]) -> str:
-    """The last entry of the model table whose own settings the stored config has."""
-    if stored.get("MODEL.BACKBONE.NAME") == "build_frozen_vit":
+def _model_of(settings: dict[str, Any]) -> str:
+    """Returns the model that a detector with these settings is. Later entries of `MODELS` refine earlier ones."""
+    if settings.get("MODEL.BACKBONE.NAME") == "build_frozen_vit":
         return DEFAULT_MODEL
-    return [
-        name
-        for name, model in MODELS.items()
-        if not model.full_size
-        and all(stored.get(key) == value for key, value in model.settings.items() if key.startswith("MODEL."))
-    ][-1]
+
+    def fits(name: str) -> bool:
+        network_keys = [key for key in MODELS[name].settings if key.startswith("MODEL.")]
+        return all(settings.get(key) == MODELS[name].settings[key] for key in network_keys)
+
+    return next(name for name in reversed(MODELS) if not MODELS[name].full_size and fits(name))
 
 
 def _preset_of(model: str, weights: Weights) -> str:
-    """The one whose neck is as wide as that of the weights; otherwise the one that suits the device."""
+    """Returns the preset whose neck is as wide as that of the weights, or else the one that suits this machine."""
     if MODELS[model].full_size:
         return "paper"
-    neck = weights.networks[0].get("backbone.fpn_lateral2.weight", ())
-    fitting = (name for name in MODELS[model].presets if len(neck) == model_config(model, name).MODEL.FPN.OUT_CHANNELS)
-    return next(fitting, default_preset())
+    neck_width = len(weights.networks[0].get("backbone.fpn_lateral2.weight", ()))
+    for preset in MODELS[model].presets:
+        if neck_width == model_config(model, preset).MODEL.FPN.OUT_CHANNELS:
+            return preset
+    return default_preset()
 
 
-def _inherited(model: str, preset: str, stored: dict[str, Any], weights: Weights) -> dict[str, Any]:
-    known = dict(flatten(model_config(model, preset)))
-    if stored:
-        network = (
-            key for key in stored if key.startswith("MODEL.") and not key.endswith(_OWN) and key not in _OWN_KEYS
+def _inherited_settings(model: str, preset: str, earlier: dict[str, Any], weights: Weights) -> dict[str, Any]:
+    """Returns those of the `earlier` settings of a detector that it needs to go on detecting as it did."""
+    if weights.is_backbone:
+        return {}
+    preset_settings = dict(flatten(model_config(model, preset)))
+    if not earlier:
+        if weights.classes is None:  # Detectron2's and Unbiased Teacher's detectors have the paper's anchors
+            return {key: preset_settings[key] for key in _ANCHOR_KEYS}
+        logger.warning(
+            "%s has no config.yaml beside it, so its anchors and image size are planned anew from this data.",
+            weights.source,
         )
-        changed = [key for key in network if key in known and json.dumps(stored[key]) != json.dumps(known[key])]
-        planned = (*_SIZES, "INPUT.TILES.SIZE", *(() if model == DEFAULT_MODEL else _ANCHORS))
-        usable = (key for key in changed if model != DEFAULT_MODEL or not key.startswith(NOT_FROZEN_VIT))
-        return {key: stored[key] for key in (*usable, *_PIXELS, *planned) if key in stored}
-    if weights.classes is None:  # Detectron2's and Unbiased Teacher's detectors have the paper's anchors
-        return {key: known[key] for key in _ANCHORS}
-    logger.warning(
-        "%s has no config.yaml beside it, so its anchors and image size are planned anew from this data.",
-        weights.source,
-    )
-    return {}
+        return {}
+
+    keys = []
+    for key, value in earlier.items():
+        is_of_network = key.startswith("MODEL.") and key in preset_settings and not key.endswith(_NOT_INHERITED)
+        if is_of_network and json.dumps(value) != json.dumps(preset_settings[key]):
+            keys.append(key)
+    # The plan would replace these even where they are the preset's.
+    keys += [*_PIXEL_KEYS, *_SIZE_KEYS, "INPUT.TILES.SIZE", *_ANCHOR_KEYS]
+    if model == DEFAULT_MODEL:
+        keys = [key for key in keys if not key.startswith(NOT_FROZEN_VIT)]
+    return {key: earlier[key] for key in keys if key in earlier}

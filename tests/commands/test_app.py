@@ -12,12 +12,12 @@ from helpers import GUESSING, NARROW, ROOT, metrics, run_python, same_tensors
 from PIL import Image
 
 import cst_d2
+from cst_d2 import CycleTrainer
 from cst_d2.commands.app import main
 from cst_d2.config.files import load_config
 from cst_d2.datasets.generated import write_shapes
 from cst_d2.datasets.reading import read_labels
 from cst_d2.engine.jobs import train
-from cst_d2.engine.trainer import CycleTrainer
 from cst_d2.structures.dataset import as_arrays
 
 CLASSES = ["=1+1", "<script>", "ไข่ พยาธิ"]
@@ -229,9 +229,9 @@ def test_a_rotated_photo_gets_the_boxes_of_the_upright_one(run, data, tmp_path):
 
 
 def test_the_demo_ends_with_scores_and_a_picture(tmp_path, monkeypatch):
-    monkeypatch.setattr("cst_d2.planning.demo._IMAGES", {"labeled": 4, "unlabeled": 2, "val": 2})
+    monkeypatch.setattr("cst_d2.planning.demo._IMAGE_COUNTS", {"labeled": 4, "unlabeled": 2, "val": 2})
     settings = ["SOLVER.MAX_ITER", 2, "INPUT.MAX_SIZE_TEST", 64, "MODEL.WEIGHTS", "", "INPUT.CACHE.FIRST_VIEWS", 1]
-    monkeypatch.setattr("cst_d2.planning.demo._SETTINGS", [*settings, "SEMISUPNET.CORNERS.MODEL", ""])
+    monkeypatch.setattr("cst_d2.planning.demo._SETTINGS", settings)
     assert cli("demo", "--out", tmp_path) is None
     assert list(read(tmp_path / "results.json")) == ["teacher1", "teacher2", "fused", "supervised"]
     assert np.asarray(Image.open(tmp_path / "detections.png")).any()

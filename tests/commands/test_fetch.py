@@ -45,6 +45,7 @@ def test_a_failed_download_is_named_and_the_rest_is_there_without_the_network(se
     with pytest.raises(UserError, match=r"absent\.pkl.*404") as failure:
         fetch("--config-file", tmp_path / "absent.yaml", "--config-file", tmp_path / "w.yaml")
     assert "download" in str(failure.value) and "w.pkl" not in str(failure.value)
+    assert "HTTPS_PROXY" in str(failure.value) and "cst-d2 fetch" not in str(failure.value)
     (tmp_path / "w.pkl").unlink()
     assert read_weights(f"{server}/w.pkl").is_backbone
 

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,6 +13,8 @@ from typer.testing import CliRunner
 import cst_d2
 from cst_d2.commands.app import app
 from cst_d2.config.files import dump_config
+from cst_d2.planning.options import TrainOptions
+from cst_d2.planning.start import Start
 from cst_d2.runs.folder import RunFolder
 from cst_d2.utils.errors import UserError
 
@@ -30,11 +33,11 @@ def launched(monkeypatch):
     """The configs that were handed to the trainer."""
     configs = []
 
-    def launch(cfg, folder, processes):
+    def train(cfg, folder, processes):
         folder.config.write_text(dump_config(cfg))
         configs.append(cfg)
 
-    monkeypatch.setattr("cst_d2.planning.own_data._launch", launch)
+    monkeypatch.setattr("cst_d2.planning.pipeline._train", train)
     return configs
 
 
@@ -110,3 +113,22 @@ def test_every_option_that_takes_one_value_is_refused_when_repeated():
     for name, option in options:
         with pytest.raises(UserError, match=f"{option.opts[0]} is given 2 times"):
             cli(name, *[option.opts[0], *["1"] * option.nargs * (not option.is_flag)] * 2)
+
+
+def test_the_groups_are_recorded_and_held_on_resuming(data, tmp_path, launched):
+    run = tmp_path / "run"
+    cli("train", *both(data), "--out", run, "--group", r"/(\w)/IMG", "SOLVER.MAX_ITER", 40)
+    held_out, trained = ({Path(file).parent.name for file in listed(run, role)} for role in ("val", "labeled"))
+    assert held_out and held_out.isdisjoint(trained)
+    cli("train", "--out", run, "--resume")
+    with pytest.raises(UserError, match=r"started with --group /\(.*cannot be resumed with --group IMG"):
+        cst_d2.train(out=run, resume=True, group="IMG")
+
+
+def test_a_run_that_adds_labels_keeps_the_earlier_validation_set_and_groups(data):
+    first, val = data / "a.json", data / "p.json"
+    start = Start("", "", earlier_options=TrainOptions(labeled=first, val=val, group="x").as_json())
+    added = start.with_earlier_validation(TrainOptions(labeled=[first, data / "b.json"]))
+    assert (Path(added.val), added.group) == (val, "x")
+    assert start.with_earlier_validation(TrainOptions(labeled=data / "b.json")).val is None
+    assert start.with_earlier_validation(TrainOptions(labeled=first, val="own.json")).val == "own.json"

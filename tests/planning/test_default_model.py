@@ -3,13 +3,14 @@
 import json
 import logging
 import shutil
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
-import onnxruntime
 import pytest
 import torch
 from helpers import NARROW, TINY_DEFAULT, TINY_ENCODER, TINY_VIT, random_image, same_tensors, tiny_config
+from untrained_runs import onnx_session
 
 import cst_d2
 from cst_d2.config.files import load_config
@@ -19,14 +20,15 @@ from cst_d2.export.run import export_run
 from cst_d2.media.images import read_image
 from cst_d2.modeling.build import build_detector
 from cst_d2.modeling.sharing import StemCache
-from cst_d2.planning.request import Request
+from cst_d2.planning.options import TrainOptions
 from cst_d2.planning.start import choose_start
 from cst_d2.planning.timing import Speed
 from cst_d2.runs.weight_files import BACKBONE, Weights, read_file
 from cst_d2.utils.errors import UserError
 
 TINY = TINY_DEFAULT | {"INPUT.MAX_SIZE_TEST": 64, "SOLVER.AMP.ENABLED": False, "DATALOADER.NUM_WORKERS": 0}
-TINY |= {"SEMISUPNET.CORNERS.MODEL": "", "SEMISUPNET.VOTE_ZOOMS": (1.0, 0.75)}
+TINY |= {"SEMISUPNET.VOTE_ZOOMS": (1.0, 0.75)}
+SPEED = Speed(read=0, encode_view=0.1, learn=0.02, label=0.01, encode_whole=0.2, detect=0.01, cached_tiles=1000)
 
 
 @pytest.fixture(scope="module")
@@ -81,7 +83,7 @@ def test_init_refuses_a_model_of_another_family_before_the_data_is_read(run, tmp
 def test_a_vit_of_timms_as_init_is_the_default_detectors_encoder(name, model, monkeypatch):
     weights = Weights(f"timm://{name}", [{f"{BACKBONE}weight": torch.ones(1)}], timm_config={"architecture": name})
     monkeypatch.setattr("cst_d2.planning.start.read_weights", lambda _: weights)
-    start = choose_start(Request(init=weights.source), {})
+    start = choose_start(TrainOptions(init=weights.source), {})
     assert start.model == model and start.settings.get("MODEL.BACKBONE.BODY", "resnet18") == name
 
 
@@ -90,7 +92,7 @@ def test_onnx_finds_what_load_finds_at_any_size(run, data, tmp_path, monkeypatch
     detector = cst_d2.load(run, "teacher1", threshold=0.1)
     export_run(detector, "onnx", tmp_path / "model.onnx")
     session, image = (
-        onnxruntime.InferenceSession(tmp_path / "model.onnx"),
+        onnx_session(tmp_path / "model.onnx"),
         read_image(data["val"].parent / "val/0001.png"),
     )
     for pixels in (image, np.ascontiguousarray(image[:28]), np.ascontiguousarray(image[:, :25])):
@@ -101,7 +103,7 @@ def test_onnx_finds_what_load_finds_at_any_size(run, data, tmp_path, monkeypatch
 
 
 def test_a_checkpoint_holds_one_encoder_in_half_precision_and_loses_nothing(run, data, tmp_path):
-    settings = {"SOLVER.MAX_ITER": 1, "SOLVER.BASE_LR": 0, "DATALOADER.NUM_WORKERS": 0, "SEMISUPNET.CORNERS.MODEL": ""}
+    settings = {"SOLVER.MAX_ITER": 1, "SOLVER.BASE_LR": 0, "DATALOADER.NUM_WORKERS": 0}
     state = read_file(
         cst_d2.train(**data, labeled_count=6, init=run, out=tmp_path, settings=settings) / "model_final.pth"
     )
@@ -132,10 +134,10 @@ def test_without_learning_a_run_from_init_detects_as_its_source_does(source, dat
 
 
 def test_minutes_set_the_length_and_bound_the_validation(data, tmp_path, monkeypatch, caplog):
-    speed, planned = Speed(0, 0.1, 0.02, 0.01, encode_test=1.0, detect=0.01, test_megabytes=1, encode_whole=0.2), []
-    monkeypatch.setattr("cst_d2.planning.own_data.measure_speed", lambda *_: speed)
-    monkeypatch.setattr("cst_d2.planning.own_data.time", SimpleNamespace(monotonic=lambda: 0))
-    monkeypatch.setattr("cst_d2.planning.own_data._launch", lambda cfg, *_: planned.append(cfg))
+    speed, planned = replace(SPEED, encode_whole=1.0), []
+    monkeypatch.setattr("cst_d2.planning.pipeline.measure_speed", lambda *_: speed)
+    monkeypatch.setattr("cst_d2.planning.pipeline.time", SimpleNamespace(monotonic=lambda: 0))
+    monkeypatch.setattr("cst_d2.planning.pipeline._train", lambda cfg, *_: planned.append(cfg))
     val, images = write_shapes(tmp_path / "many", 50, 5, size=32), []
     for minutes in (3, 30):
         with caplog.at_level(logging.INFO):
@@ -143,7 +145,7 @@ def test_minutes_set_the_length_and_bound_the_validation(data, tmp_path, monkeyp
                 labeled=data["labeled"], val=val, minutes=minutes, out=tmp_path / str(minutes), settings=TINY
             )
         images.append(len(json.loads((out / "data" / "val.json").read_text())["images"]))
-        assert 0.95 * 60 * minutes < speed.seconds(planned[-1], images[-1], 1) <= 60 * minutes
+        assert 0.95 * 60 * minutes < speed.run_seconds(planned[-1], images[-1], 1) <= 60 * minutes
         assert f"about {minutes} minutes on this machine" in caplog.text
     assert images[0] < images[1] == 50
 
@@ -152,9 +154,9 @@ def test_minutes_set_the_length_and_bound_the_validation(data, tmp_path, monkeyp
 def test_too_few_minutes_go_to_the_labelled_images_unless_a_method_is_named(
     minutes, method, pairs, data, tmp_path, monkeypatch
 ):
-    speed, planned = Speed(0, 0.1, 0.02, 0.01, encode_test=0.1, detect=0.01, test_megabytes=1, encode_whole=0.2), []
-    monkeypatch.setattr("cst_d2.planning.own_data.measure_speed", lambda *_: speed)
-    monkeypatch.setattr("cst_d2.planning.own_data._launch", lambda cfg, *_: planned.append(cfg.SEMISUPNET))
+    speed, planned = SPEED, []
+    monkeypatch.setattr("cst_d2.planning.pipeline.measure_speed", lambda *_: speed)
+    monkeypatch.setattr("cst_d2.planning.pipeline._train", lambda cfg, *_: planned.append(cfg.SEMISUPNET))
     cst_d2.train(**data, labeled_count=4, minutes=minutes, method=method, out=tmp_path, settings=TINY)
     assert (pairs, pairs - 1) == (planned[0].PAIRS, planned[0].UNSUP_LOSS_WEIGHT)
 

@@ -1,13 +1,13 @@
 import json
 
 import numpy as np
-import onnxruntime
 import pytest
 from helpers import NARROW, ROOT, metrics
 from PIL import Image
 from pycocotools import mask as coco
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
+from untrained_runs import onnx_session
 
 from cst_d2.commands.train import Model
 from cst_d2.config.files import load_config
@@ -24,8 +24,8 @@ from cst_d2.modeling.build import build_detector
 from cst_d2.modeling.cost import gflops, trainable_parameters
 from cst_d2.outputs.predict import predict_files
 from cst_d2.planning.models import model_config
-from cst_d2.planning.own_data import train_on_files
-from cst_d2.planning.request import Request
+from cst_d2.planning.options import TrainOptions
+from cst_d2.planning.pipeline import train_on_files
 from cst_d2.structures.detections import Detections
 from cst_d2.utils.errors import UserError
 
@@ -115,14 +115,14 @@ def test_an_egg_config_trains_by_epochs_alone_or_in_the_cycle(outlined, tmp_path
     ],
 )
 def test_from_training_to_an_export_that_finds_the_same(model, more, outlined, tmp_path):
-    request = Request(labeled=outlined, model=model, preset="small", labeled_count=4)
-    train_on_files(request, tmp_path / "run", overrides=[*NARROW, *SHORT, *more.split(), "SOLVER.BASE_LR", 0.02])
+    options = TrainOptions(labeled=outlined, model=model, preset="small", labeled_count=4)
+    train_on_files(options, tmp_path / "run", overrides=[*NARROW, *SHORT, *more.split(), "SOLVER.BASE_LR", 0.02])
     run = TrainedRun(tmp_path / "run", "teacher1", threshold=0, tile=0)
     assert ("mask_AP" in run.folder.results.read_text()) == (model == "htc")
     with pytest.raises(UserError, match="Stock Detectron2 cannot build"):
         export_run(run, "detectron2", tmp_path / "stock")
     export_run(run, "onnx", tmp_path / "model.onnx")
-    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    session = onnx_session(tmp_path / "model.onnx")
     image = read_image(next(outlined.parent.rglob("*.png")))
     for pixels in (image, np.asarray(Image.fromarray(image).resize((150, 70)))):
         expected, (boxes, scores, classes, *masks) = run.detect(pixels), session.run(None, {"image": pixels})
@@ -163,10 +163,10 @@ def test_mask_ap_is_pycocotools_on_the_written_predictions(outlined, tmp_path):
 
 def test_a_mask_model_without_masks_finds_boxes_and_can_later_gain_masks(outlined, tmp_path, caplog):
     plain = write_shapes(tmp_path / "plain", 6, 0, size=64)
-    train_on_files(Request(labeled=plain, model="htc", preset="small"), tmp_path / "a", overrides=[*NARROW, *SHORT])
+    train_on_files(TrainOptions(labeled=plain, model="htc", preset="small"), tmp_path / "a", overrides=[*NARROW, *SHORT])
     assert "No labelled object has a mask" in caplog.text
     image = np.zeros((30, 40, 3), np.uint8)
     assert not TrainedRun(tmp_path / "a", threshold=0)(image).has("pred_masks")
-    train_on_files(Request(labeled=outlined, init=str(tmp_path / "a")), tmp_path / "b", overrides=[*NARROW, *SHORT])
+    train_on_files(TrainOptions(labeled=outlined, init=str(tmp_path / "a")), tmp_path / "b", overrides=[*NARROW, *SHORT])
     found = TrainedRun(tmp_path / "b", threshold=0)(image)
     assert found.pred_masks.to_bitmasks(found.pred_boxes, 30, 40).tensor.shape == (len(found), 30, 40)

@@ -6,8 +6,9 @@ from PIL import Image
 
 from cst_d2.config.models import MODELS
 from cst_d2.config.schedule import burn_in_steps
-from cst_d2.data.mapper import WeakStrongMapper
-from cst_d2.planning.plan import PRESETS, plan_run
+from cst_d2.data.build import build_mapper
+from cst_d2.planning.plan import plan_run
+from cst_d2.planning.presets import PRESETS
 from cst_d2.planning.selection import Selection
 from cst_d2.structures.dataset import Annotation, Dataset, Sample
 
@@ -54,7 +55,7 @@ def test_no_box_is_trained_on_whose_object_was_erased(preset, tmp_path):
     image = np.zeros((64, 64, 3), np.uint8)
     image[26:38, 26:38] = 255
     Image.fromarray(image).save(tmp_path / "dot.png")
-    mapper = WeakStrongMapper.from_config(plan(preset=preset, overrides=["INPUT.MAX_SIZE_TEST", 64]))
+    mapper = build_mapper(plan(preset=preset, overrides=["INPUT.MAX_SIZE_TEST", 64]))
     for seed in range(100):
         views = mapper.labeled(
             Sample(str(tmp_path / "dot.png"), 64, 64, (Annotation((26, 26, 38, 38), 0),)), np.random.default_rng(seed)

@@ -1,0 +1,48 @@
+"""A run records the revisions of its pretrained weights, and one can be asked for again. The hub's cache is made here."""
+
+import pytest
+import timm
+import torch
+from helpers import TINY_ENCODER, tiny_config
+from safetensors.torch import save_file
+
+from cst_d2.runs.folder import RunFolder
+from cst_d2.runs.pretrained import record_revisions
+from cst_d2.runs.weight_files import BACKBONE, read_weights
+from cst_d2.utils.files import load_json
+
+OLD, NEW = "a" * 40, "b" * 40
+SOURCE = f"timm://{TINY_ENCODER}"
+
+
+@pytest.fixture
+def hub_cache(tmp_path, monkeypatch):
+    """Two revisions of the tiny encoder, whose class tokens are 0 and 1. The later is the hub's `main`."""
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    model = timm.create_model(TINY_ENCODER)
+    repository = tmp_path / "hub" / f"models--{model.pretrained_cfg['hf_hub_id'].replace('/', '--')}"
+    for value, revision in enumerate((OLD, NEW)):
+        (repository / "snapshots" / revision).mkdir(parents=True)
+        torch.nn.init.constant_(model.cls_token, value)
+        save_file(model.state_dict(), repository / "snapshots" / revision / "model.safetensors")
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(NEW)
+
+
+def recorded(folder, weights):
+    folder.mkdir()
+    record_revisions(RunFolder(folder), tiny_config("", "MODEL.WEIGHTS", weights))
+    return load_json(RunFolder(folder).pretrained)
+
+
+@pytest.mark.parametrize(("source", "revision", "token"), [(SOURCE, NEW, 1), (f"{SOURCE}@{OLD}", OLD, 0)])
+def test_the_revision_that_was_loaded_is_recorded(source, revision, token, hub_cache, tmp_path):
+    assert (read_weights(source).networks[0][f"{BACKBONE}cls_token"] == token).all()
+    assert recorded(tmp_path / "run", source) == {"MODEL.WEIGHTS": f"{SOURCE}@{revision}"}
+
+
+def test_a_run_takes_over_the_record_of_the_run_that_it_starts_from(hub_cache, tmp_path):
+    first = recorded(tmp_path / "first", f"{SOURCE}@{OLD}")
+    RunFolder(tmp_path / "first").best.touch()
+    assert recorded(tmp_path / "second", RunFolder(tmp_path / "first").best) == first
