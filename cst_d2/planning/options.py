@@ -20,7 +20,7 @@ DATA_OPTIONS = (*_REPEATABLE, "val", "images")
 
 @dataclass(frozen=True, kw_only=True)
 class TrainOptions:
-    """What a user asks of `cst-d2 train`. None stands for an option that was not given; `cst_d2.train` explains each."""
+    """What a user asks of `cst-d2 train`. `cst_d2.train` explains each option, and None means not given."""
 
     labeled: Paths = None
     unlabeled: Paths = None
@@ -77,9 +77,9 @@ class TrainOptions:
             count=self.labeled_count,
             seed=self.seed or 0,
             empty_is_background=bool(self.empty_is_background),
-            empty_is_unlabeled=bool(self.empty_is_unlabeled),
             group=self.group,
             weights=weights,
+            **({"empty_is_unlabeled": True} if self.empty_is_unlabeled else {}),
         )
 
 

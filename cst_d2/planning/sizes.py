@@ -78,7 +78,10 @@ def _box_sides(sample: Sample) -> np.ndarray:
 def _stated_long_side(cfg: CfgNode, samples: Sequence[Sample], overrides: Sequence[Any]) -> int:
     """Returns the long side that the user has set, or that follows from a short side they have set, or else 0."""
     long_sides = {"INPUT.MAX_SIZE_TRAIN": cfg.INPUT.MAX_SIZE_TRAIN, "INPUT.MAX_SIZE_TEST": cfg.INPUT.MAX_SIZE_TEST}
-    short_sides = {"INPUT.MIN_SIZE_TRAIN": max(cfg.INPUT.MIN_SIZE_TRAIN), "INPUT.MIN_SIZE_TEST": cfg.INPUT.MIN_SIZE_TEST}
+    short_sides = {
+        "INPUT.MIN_SIZE_TRAIN": max(cfg.INPUT.MIN_SIZE_TRAIN),
+        "INPUT.MIN_SIZE_TEST": cfg.INPUT.MIN_SIZE_TEST,
+    }
     stated_keys = overrides[::2]
     stated_long = [side for key, side in long_sides.items() if key in stated_keys]
     implied_long = [math.ceil(side / mean_aspect(samples)) for key, side in short_sides.items() if key in stated_keys]

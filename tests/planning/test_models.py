@@ -163,10 +163,14 @@ def test_mask_ap_is_pycocotools_on_the_written_predictions(outlined, tmp_path):
 
 def test_a_mask_model_without_masks_finds_boxes_and_can_later_gain_masks(outlined, tmp_path, caplog):
     plain = write_shapes(tmp_path / "plain", 6, 0, size=64)
-    train_on_files(TrainOptions(labeled=plain, model="htc", preset="small"), tmp_path / "a", overrides=[*NARROW, *SHORT])
+    train_on_files(
+        TrainOptions(labeled=plain, model="htc", preset="small"), tmp_path / "a", overrides=[*NARROW, *SHORT]
+    )
     assert "No labelled object has a mask" in caplog.text
     image = np.zeros((30, 40, 3), np.uint8)
     assert not TrainedRun(tmp_path / "a", threshold=0)(image).has("pred_masks")
-    train_on_files(TrainOptions(labeled=outlined, init=str(tmp_path / "a")), tmp_path / "b", overrides=[*NARROW, *SHORT])
+    train_on_files(
+        TrainOptions(labeled=outlined, init=str(tmp_path / "a")), tmp_path / "b", overrides=[*NARROW, *SHORT]
+    )
     found = TrainedRun(tmp_path / "b", threshold=0)(image)
     assert found.pred_masks.to_bitmasks(found.pred_boxes, 30, 40).tensor.shape == (len(found), 30, 40)

@@ -1,4 +1,4 @@
-"""A run records the revisions of its pretrained weights, and one can be asked for again. The hub's cache is made here."""
+"""A run records the revisions of its pretrained weights, and one can be asked for again."""
 
 import pytest
 import timm
