@@ -7,7 +7,8 @@ import numpy as np
 from label_files import coco
 from PIL import Image
 
-from cst_d2.planning.request import Request, record_start
+from cst_d2.planning.options import TrainOptions
+from cst_d2.planning.recording import record_start
 from cst_d2.runs.folder import RunFolder
 
 SIZE = (100, 50)
@@ -55,7 +56,7 @@ def names(dataset):
 def start(out, init=None, **options):
     """What `cst-d2 train` does before its first step, and an empty checkpoint. Gives the selection."""
     weights = str(init / "model_best.pth") if init else ""
-    request, folder = Request(init=init, **options), RunFolder(out)
+    request, folder = TrainOptions(init=init, **options), RunFolder(out)
     selection = request.select([weights])
     record_start(folder, request, [], selection, masks=False, weights=weights)
     folder.best.touch()

@@ -121,6 +121,9 @@ class FakeGpu(TorchDispatchMode):
             "is_bf16_supported": True,
             "is_current_stream_capturing": False,
             "max_memory_allocated": 0,
+            "memory_allocated": 0,
+            "memory_reserved": 0,
+            "mem_get_info": (80 * 2**30, 80 * 2**30),
         } | dict.fromkeys(("_lazy_init", "manual_seed_all", "set_device", "synchronize", "reset_peak_memory_stats"))
         for name, answer in answers.items():
             setattr(torch.cuda, name, lambda *_, answer=answer, **__: answer)

@@ -77,9 +77,9 @@ class TrainOptions:
             count=self.labeled_count,
             seed=self.seed or 0,
             empty_is_background=bool(self.empty_is_background),
+            empty_is_unlabeled=bool(self.empty_is_unlabeled),
             group=self.group,
             weights=weights,
-            **({"empty_is_unlabeled": True} if self.empty_is_unlabeled else {}),
         )
 
 

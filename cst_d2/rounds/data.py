@@ -50,6 +50,7 @@ def read_images(settings: Settings, earlier_val: Path | None = None) -> Selectio
         count=data.labeled_count or None,
         seed=settings.seed,
         empty_is_background=data.empty_is_background,
+        empty_is_unlabeled=data.empty_is_unlabeled,
         held_out=data.hold_out,
         group=data.group or None,
         weights=weights,

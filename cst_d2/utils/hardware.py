@@ -57,7 +57,7 @@ def collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-def end_with_parent(_old: int = 0) -> None:
+def end_with_parent() -> None:
     """Has this process killed when its parent dies, so that no orphan holds a GPU or goes on writing.
 
     Only Linux offers that. Elsewhere it does nothing.

@@ -10,7 +10,6 @@ from concurrent.futures import ProcessPoolExecutor
 from cst_d2.utils.hardware import end_with_parent, usable_cores
 
 _MOST_PROCESSES = 8
-Item = Result = object
 
 
 def _start_worker() -> None:

@@ -22,7 +22,7 @@ from cst_d2.datasets.seal import CVAT, seal
 from cst_d2.media.images import read_image
 from cst_d2.outputs.prediction import Prediction
 from cst_d2.outputs.writers import WRITERS
-from cst_d2.planning.request import Request
+from cst_d2.planning.options import TrainOptions
 from cst_d2.planning.selection import select_images
 from cst_d2.planning.start import Start
 from cst_d2.splitting.sources import sources
@@ -229,10 +229,10 @@ def test_no_validation_image_returns_to_training(tmp_path, with_own_video):
 
 def test_a_run_with_more_labels_keeps_the_given_validation_set(tmp_path):
     old, val = (text(tmp_path / name, "") for name in ("old.json", "val.json"))
-    earlier = Start("", "", earlier=Request(labeled=old, val=val).as_json())
-    assert Path(earlier.continued(Request(labeled=[old, "new.json"])).val) == val
-    assert earlier.continued(Request(labeled="other.json")).val is None
-    assert earlier.continued(Request(labeled=old, val="own.json")).val == "own.json"
+    earlier = Start("", "", earlier=TrainOptions(labeled=old, val=val).as_json())
+    assert Path(earlier.continued(TrainOptions(labeled=[old, "new.json"])).val) == val
+    assert earlier.continued(TrainOptions(labeled="other.json")).val is None
+    assert earlier.continued(TrainOptions(labeled=old, val="own.json")).val == "own.json"
 
 
 @pytest.mark.parametrize(
