@@ -2,6 +2,7 @@ import os
 
 os.environ["OMP_NUM_THREADS"] = "1"  # the tests run side by side
 
+import gc
 import json
 import shutil
 
@@ -11,6 +12,10 @@ from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.data.datasets import builtin
 
 from cst_d2.datasets.generated import write_shapes
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()  # the commands freeze objects, which Triton's bindings would report as leaks at exit
 
 
 @pytest.fixture

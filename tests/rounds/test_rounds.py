@@ -108,21 +108,23 @@ def test_the_best_round_is_the_result_and_can_be_used(finished, tmp_path):
         lambda *words: CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False),
     )
     summary, results = read(run / "rounds.json"), read(run / "results.json")
-    by_round = [each["scores"]["fused"]["AP"] for each in summary["rounds"]]
+    by_round = [max(figures["AP"] for figures in each["scores"].values()) for each in summary["rounds"]]
+    [default] = [name for name, figures in results.items() if figures.get("default")]
     assert summary["images"] == {"labeled": 6, "unlabeled": 3, "val": 2}
-    assert len(by_round) == 2 and results["fused"]["AP"] == max(by_round) == by_round[summary["result"]] > 0
+    assert len(by_round) == 2 and results[default]["AP"] == max(by_round) == by_round[summary["result"]] > 0
 
     scored = json.loads(command("eval", run, "--data", run / "data" / "val.json", "--json").stdout)
     assert {name: pytest.approx(own["AP"], abs=0.01) for name, own in scored.items()} == {
         name: own["AP"] for name, own in results.items()
     }
-    command("predict", run, finished / "pool", "--out", tmp_path / "out")
+    assert scored[default]["default"]
+    command("predict", run, finished / "pool", "--network", "fused", "--out", tmp_path / "out")
     labelled = read(run / f"round{summary['result']}" / "ensemble" / "pseudo_labels.json")["annotations"]
     predicted = read(tmp_path / "out" / "predictions.json")["annotations"]
     assert [pytest.approx(each["bbox"], abs=0.02) for each in predicted] == [each["bbox"] for each in labelled] != []
     assert cst_d2.load(run, "htc", threshold=0)(finished / "pool" / "0001.png").has("pred_masks")
     with pytest.raises(UserError, match="Name a member"):
-        command("export", run, "--format", "onnx", "--out", tmp_path / "model.onnx")
+        command("export", run, "--network", "fused", "--format", "onnx", "--out", tmp_path / "model.onnx")
 
     last = run / f"round{summary['result']}"
     command("fuse", last / "gfl", last / "htc", "--data", run / "data" / "val.json", "--out", tmp_path / "fused.json")
