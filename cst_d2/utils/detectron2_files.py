@@ -55,7 +55,7 @@ def _read_files(package: bytes) -> dict[str, bytes]:
         payload = outer_archive.read(payload_name)
 
     files = {}
-    with tarfile.open(fileobj=io.BytesIO(payload), mode="r:zst") as archive:
+    with tarfile.open(None, "r:zst", io.BytesIO(payload)) as archive:
         for member in archive:
             path = PurePosixPath(member.name)
             is_wanted = path.suffix in (".py", ".yaml") or path.name == "LICENSE"
