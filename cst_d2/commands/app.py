@@ -17,6 +17,7 @@ from cst_d2.utils.hardware import keep_freed_memory
 # In the order of the help. Each is a module of this package with a function named `command`.
 _COMMANDS = (
     "setup",
+    "doctor",
     "fetch",
     "demo",
     "check",
