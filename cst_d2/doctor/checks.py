@@ -47,13 +47,13 @@ def run_check(name: str, examine: Callable[[], Verdict]) -> Check:
 
 def anonymous_line(message: str) -> str:
     """Returns another program's message as one short line, without folders, addresses, or the user's or host's name."""
-    message = re.sub(re.escape(str(Path.home())) + r"(?=[/\\])", "/home", message)  # it may hold spaces
-    message = _FOLDERS.sub("", message)
-    message = _IP_ADDRESS.sub("ADDRESS", message)
     host = socket.gethostname()
     stand_ins = {host: "HOST", host.partition(".")[0]: "HOST"}
-    with suppress(OSError):  # a container's user may have no name
+    with suppress(OSError, KeyError, RuntimeError):  # a container's user may have no name and no home
         stand_ins[getpass.getuser()] = "USER"
+        message = re.sub(re.escape(str(Path.home())) + r"(?=[/\\])", "/home", message)  # it may hold spaces
+    message = _FOLDERS.sub("", message)
+    message = _IP_ADDRESS.sub("ADDRESS", message)
     for name, stand_in in stand_ins.items():
         message = re.sub(rf"(?<!\w){re.escape(name)}(?!\w)", stand_in, message)
 
