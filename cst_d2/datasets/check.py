@@ -9,7 +9,7 @@ from cst_d2.datasets.labels import Labels, Record
 from cst_d2.datasets.paths import absolute
 from cst_d2.datasets.recognize import NoLabels, identify, list_files, named_split
 from cst_d2.datasets.split_names import SCORING
-from cst_d2.datasets.summary import Summary, format_summary, log_problems, summarize  # noqa: F401
+from cst_d2.datasets.summary import Summary, summarize
 from cst_d2.datasets.unlabeled import bare_folder
 from cst_d2.datasets.unread import count_other_files, note_unused_labels, note_videos_and_unknown_files
 from cst_d2.splitting.leaks import leak_problems
@@ -115,7 +115,5 @@ def _leaks(splits: dict[str, Dataset], group: str | None) -> list[Problem]:
     problems = []
     for scoring in SCORING:
         if training in splits and scoring in splits:
-            problems += leak_problems(
-                splits[training], splits[scoring], training, scoring, **({"group": group} if group else {})
-            )
+            problems += leak_problems(splits[training], splits[scoring], training, scoring, group)
     return problems

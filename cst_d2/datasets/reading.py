@@ -10,7 +10,7 @@ from pathlib import Path
 from cst_d2.datasets.assemble import assemble
 from cst_d2.datasets.classes import align_classes
 from cst_d2.datasets.labels import Labels
-from cst_d2.datasets.paths import absolute, find_images  # noqa: F401
+from cst_d2.datasets.paths import absolute
 from cst_d2.datasets.recognize import identify, named_split
 from cst_d2.datasets.review import UNREVIEWED, without_model_labels
 from cst_d2.datasets.split_names import SCORING, TRAINING, mentioned_split

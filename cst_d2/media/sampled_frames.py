@@ -108,8 +108,3 @@ def _largest_differences(thumbnail: np.ndarray, others: np.ndarray) -> np.ndarra
     """For each of (N, cells) `others`, the largest difference in a cell, less the change of overall brightness."""
     differences = others.astype(np.float32) - thumbnail
     return np.abs(differences - differences.mean(axis=1, keepdims=True)).max(axis=1)
-
-
-def moments(files: Sequence[str], levels: np.ndarray) -> list[dict[int, float]]:
-    """To be deleted with splitting/frames.py."""
-    return []

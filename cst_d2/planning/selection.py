@@ -9,7 +9,6 @@ import numpy as np
 
 from cst_d2.datasets.classes import align_classes
 from cst_d2.datasets.inputs import Paths, TrainingInputs, as_paths, read_inputs
-from cst_d2.datasets.inputs import read_inputs as read_given  # noqa: F401  (TEMPORARY)
 from cst_d2.datasets.unfinished import set_aside_unfinished
 from cst_d2.runs.history import History, inherited_history
 from cst_d2.splitting.holdout import HoldOut, choose_validation, divide

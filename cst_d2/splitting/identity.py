@@ -246,13 +246,3 @@ def _differ_in_tint_alone(first: np.ndarray, second: np.ndarray) -> bool:
     gaps = first[::step, ::step].astype(np.int16) - second[::step, ::step]
     shift = np.abs(np.median(gaps, axis=(0, 1))).max()
     return bool(shift >= 1 and np.abs(gaps).max() <= shift + 4)
-
-
-def find_siblings(known: Sequence[Identity], images: Sequence[Identity]) -> dict:  # TEMPORARY
-    from cst_d2.splitting.leaks import find_leaks
-
-    return find_leaks(known, images)
-
-
-def sibling_images(first: Dataset, second: Dataset) -> dict:  # TEMPORARY
-    return find_siblings(identities(first), identities(second))

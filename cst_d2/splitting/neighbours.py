@@ -7,7 +7,7 @@ _KD_TREES = 1  # FLANN's number for the algorithm
 
 
 class NeighbourSearch:
-    """FLANN's randomised k-d trees, drawn with a fixed seed.
+    """FLANN's randomised k-d tree, drawn with a fixed seed.
 
     Args:
         vectors: (N, D) vectors to search among. There may be none.
@@ -17,7 +17,7 @@ class NeighbourSearch:
         self._count = len(vectors)
         if self._count:
             cv2.setRNGSeed(0)
-            self._trees = cv2.flann.Index(vectors.astype(np.float32), {"algorithm": _KD_TREES, "trees": 2})
+            self._tree = cv2.flann.Index(vectors.astype(np.float32), {"algorithm": _KD_TREES, "trees": 1})
 
     def nearest(self, queries: np.ndarray, count: int, *, effort: int) -> tuple[np.ndarray, np.ndarray]:
         """Find the nearest vectors of each query.
@@ -33,5 +33,5 @@ class NeighbourSearch:
         count = min(count, self._count)
         if not (count and len(queries)):
             return np.empty((len(queries), count), int), np.empty((len(queries), count))
-        positions, squares = self._trees.knnSearch(queries.astype(np.float32), count, params={"checks": effort})
+        positions, squares = self._tree.knnSearch(queries.astype(np.float32), count, params={"checks": effort})
         return positions, np.sqrt(squares)

@@ -80,7 +80,7 @@ def forget_features() -> None:
 
 @lru_cache(maxsize=MOST_INDEXED)
 def _features(image: Identity) -> Features:
-    return find_features(image.file)
+    return find_features(_picture(image))
 
 
 _picture = lru_cache(maxsize=256)(lambda image: working_picture(image.file))

@@ -5,9 +5,10 @@ from enum import IntEnum
 import cv2
 import numpy as np
 
-from cst_d2.splitting.features import Features
+from cst_d2.splitting.features import Features, matching_points
 
-_FEWEST_MATCHES = 4  # three define an affine map, so the fourth is the first to confirm it
+_FEWEST_MATCHES = 4  # that agree on a map
+_FEWEST_FOR_STRETCH = 20  # matches
 _MOST_SCALE, _MOST_STRETCH = 6.0, 2.5  # of one picture against the other, and of one axis against the other
 _WINDOW = 9  # pixels a side of the windows in which two pictures are correlated
 _FEWEST_WINDOWS = 100  # in a shared region
@@ -28,22 +29,16 @@ class Likeness(IntEnum):
 
 def fit_affine(first: Features, second: Features) -> np.ndarray | None:
     """Find by RANSAC the (2, 3) affine map from the first picture to the second; None if no plausible one fits."""
-    if min(len(first.points), len(second.points)) < _FEWEST_MATCHES:
+    sources, targets, is_mirrored = matching_points(first, second)
+    if len(sources) < _FEWEST_MATCHES:
         return None
-    descriptors = first.descriptors.astype(np.float32), second.descriptors.astype(np.float32)
-    distances, neighbours = cv2.batchDistance(*descriptors, cv2.CV_32F, normType=cv2.NORM_L2, K=2)
-    is_distinct = distances[:, 0] < 0.8 * distances[:, 1]  # Lowe's ratio test
-    matches = np.hstack([first.points[is_distinct], second.points[neighbours[is_distinct, 0]]])
-    matches = np.unique(matches, axis=0)  # SIFT gives a point once for each of its directions
-    if len(matches) < _FEWEST_MATCHES:
+    # The few matches in a narrow strip fix a shift, a turn and a scale, but no stretch. That fit cannot mirror.
+    estimate = cv2.estimateAffine2D if len(sources) >= _FEWEST_FOR_STRETCH else cv2.estimateAffinePartial2D
+    mirroring = np.array([-1 if is_mirrored else 1, 1], np.float32)
+    affine, is_inlier = estimate(sources * mirroring, targets, ransacReprojThreshold=1.5, maxIters=200)
+    if affine is None or is_inlier.sum() < _FEWEST_MATCHES or not np.isfinite(affine).all():
         return None
-
-    sources, targets = matches[:, :2].copy(), matches[:, 2:].copy()
-    affine, is_inlier = cv2.estimateAffine2D(sources, targets, ransacReprojThreshold=1.5, maxIters=500)
-    if affine is None or len(np.unique(targets[is_inlier.ravel() > 0], axis=0)) < _FEWEST_MATCHES:
-        return None
-    if not np.isfinite(affine).all():
-        return None
+    affine[:, :2] *= mirroring
     larger, smaller = np.linalg.svdvals(affine[:, :2])
     is_plausible = smaller > 1 / _MOST_SCALE and larger < min(_MOST_SCALE, _MOST_STRETCH * smaller)
     return affine if is_plausible else None

@@ -55,12 +55,12 @@ def _foreign_format(file: Path) -> str | None:
     return None if looks_like(file, _OWN_KEYS) else foreign_format(file)
 
 
-def read(path: Path, finder: Finder | None) -> Labels:
+def read(path: Path, finder: Finder) -> Labels:
     """Read a COCO file, and find its images."""
     foreign = _foreign_format(path)
     if foreign:
         raise UserError(refusal(path, foreign))
-    return _labels(path, read_lazily(path), finder or Finder())
+    return _labels(path, read_lazily(path), finder)
 
 
 def parse(path: Path, content: Any, images: Path | None) -> Labels:
