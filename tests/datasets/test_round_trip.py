@@ -229,10 +229,10 @@ def test_no_validation_image_returns_to_training(tmp_path, with_own_video):
 
 def test_a_run_with_more_labels_keeps_the_given_validation_set(tmp_path):
     old, val = (text(tmp_path / name, "") for name in ("old.json", "val.json"))
-    earlier = Start("", "", earlier=TrainOptions(labeled=old, val=val).as_json())
-    assert Path(earlier.continued(TrainOptions(labeled=[old, "new.json"])).val) == val
-    assert earlier.continued(TrainOptions(labeled="other.json")).val is None
-    assert earlier.continued(TrainOptions(labeled=old, val="own.json")).val == "own.json"
+    earlier = Start("", "", earlier_options=TrainOptions(labeled=old, val=val).as_json())
+    assert Path(earlier.with_earlier_validation(TrainOptions(labeled=[old, "new.json"])).val) == val
+    assert earlier.with_earlier_validation(TrainOptions(labeled="other.json")).val is None
+    assert earlier.with_earlier_validation(TrainOptions(labeled=old, val="own.json")).val == "own.json"
 
 
 @pytest.mark.parametrize(
