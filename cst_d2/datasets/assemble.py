@@ -19,7 +19,7 @@ _EDGE_TOLERANCE = 1.0  # pixels by which a box may cross the image's edge withou
 
 
 def assemble(labels: Labels, *, decode: bool) -> Dataset:
-    """Make a data set of the records whose images are usable, with boxes in pixels of the upright images.
+    """Makes a data set of the records whose images are usable, with boxes in pixels of the upright images.
 
     Args:
         labels: What the label files say.

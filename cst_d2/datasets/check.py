@@ -20,7 +20,7 @@ from cst_d2.utils.errors import UserError
 def check_data(
     path: str | Path, *, split: str | None = None, images: Path | None = None, group: str | None = None
 ) -> Summary:
-    """Read a data set, decode every image, and return the counts and the problems, ready for JSON.
+    """Reads a data set, decodes every image, and returns the counts and the problems, ready for JSON.
 
     Args:
         path: Labels in any format, or a folder of images without labels.
@@ -36,7 +36,7 @@ def check_data(
 def read_everything(
     path: str | Path, *, split: str | None = None, images: Path | None = None
 ) -> tuple[Dataset, dict[str, Dataset]]:
-    """Return what `check_data` counts: all the images with all the problems, and the images of each split."""
+    """Returns what `check_data` counts: all the images with all the problems, and the images of each split."""
     labels, _ = _read_folder_or_labels(path, images)
     return _assemble_splits(labels, split, None)
 

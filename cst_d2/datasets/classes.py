@@ -9,7 +9,7 @@ from cst_d2.structures.dataset import Dataset
 
 
 def class_positions(names: list[str], classes: list[str]) -> dict[int, int]:
-    """Find each of `names` among `classes`. Letter case counts only where it tells two names of a list apart.
+    """Finds each of `names` among `classes`. Letter case counts only where it tells two names of a list apart.
 
     Returns:
         From a position in `names` to one in `classes`, for each name that matches exactly one class.
@@ -32,7 +32,7 @@ def class_positions(names: list[str], classes: list[str]) -> dict[int, int]:
 
 
 def align_classes(dataset: Dataset, classes: list[str]) -> Dataset:
-    """Return `dataset` with its labels numbered by `classes`. Further classes that it has boxes of come last."""
+    """Returns `dataset` with its labels numbered by `classes`. Further classes that it has boxes of come last."""
     positions = class_positions(dataset.classes, classes)
     used = {annotation.category for sample in dataset.samples for annotation in sample.annotations}
     classes = list(classes)

@@ -7,7 +7,7 @@ from cst_d2.datasets.recognize import identify
 
 
 def files_of_data(data: Path, images: Path | None) -> Iterator[Path]:
-    """Yield the label files and the images of all splits of a data set. Nothing is read until the first is asked for.
+    """Yields the label files and the images of all splits of a data set. Nothing is read until the first is asked for.
 
     Args:
         data: The labels, as the user names them.

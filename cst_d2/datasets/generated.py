@@ -13,7 +13,7 @@ _CORNER_COUNTS = {"disc": 48, "square": 4, "triangle": 3}  # each class is a reg
 
 
 def write_shapes(folder: Path, count: int, seed: int, size: int = 128) -> Path:
-    """Write pictures of discs, squares and triangles, whose colours say nothing about their classes.
+    """Writes pictures of discs, squares and triangles, whose colours say nothing about their classes.
 
     Args:
         folder: Where the pictures go.

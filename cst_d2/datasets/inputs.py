@@ -41,7 +41,7 @@ class TrainingInputs:
     unused: dict[str, str] = field(default_factory=dict)
 
     def datasets(self) -> list[Dataset]:
-        """Return every data set, whatever its role."""
+        """Returns every data set, whatever its role."""
         candidates = (*self.labeled, *self.own_val, self.val, *self.unlabeled, *self.test)
         return [dataset for dataset in candidates if dataset]
 
@@ -53,13 +53,13 @@ class TrainingInputs:
 
 
 def as_paths(paths: Paths) -> tuple[Path, ...]:
-    """Return none, one or several paths as a tuple, with `~` expanded."""
+    """Returns none, one or several paths as a tuple, with `~` expanded."""
     several = [paths] if isinstance(paths, str | Path) else paths or ()
     return tuple(Path(path).expanduser() for path in several)
 
 
 def read_inputs(labeled: Paths, unlabeled: Paths, val: str | Path | None, images: str | Path | None) -> TrainingInputs:
-    """Read and check each data set of a run, and log what it holds.
+    """Reads and checks each data set of a run, and logs what it holds.
 
     Args:
         labeled: Label files or folders, in any format.

@@ -40,11 +40,11 @@ class Record:
     problems: tuple[Problem, ...] = ()
 
     def note(self, message: str) -> None:
-        """Add a problem of this image's label file."""
+        """Adds a problem of this image's label file."""
         self.problems += (Problem(str(self.source), message),)
 
     def add_split(self, split: str) -> None:
-        """Put the image into a further split."""
+        """Puts the image into a further split."""
         if split not in self.splits:
             self.splits += (split,)
 
@@ -74,29 +74,29 @@ class Labels:
     errors: list[str] = field(default_factory=list)
 
     def splits(self) -> list[str]:
-        """Return the names of the splits that have images."""
+        """Returns the names of the splits that have images."""
         return in_order(split for record in self.records for split in record.splits)
 
     def only(self, split: str) -> Labels:
-        """Return a shallow copy with the records of one split."""
+        """Returns a shallow copy with the records of one split."""
         return replace(self, records=[record for record in self.records if split in record.splits])
 
     def all_problems(self) -> list[Problem]:
-        """Return the problems of the whole data set, followed by those of its records."""
+        """Returns the problems of the whole data set, followed by those of its records."""
         return [*self.problems, *(problem for record in self.records for problem in record.problems)]
 
     def note(self, file: str | Path, message: str) -> None:
-        """Add a problem of `file`."""
+        """Adds a problem of `file`."""
         self.problems.append(Problem(str(file), message))
 
     def leave_out(self, images: Iterable[Path], cause: str) -> None:
-        """Add one problem that counts these image files, if there are any. It removes no record."""
+        """Adds one problem that counts these image files, if there are any. It removes no record."""
         files = tuple(sorted(map(str, images)))
         if files:
             self.problems.append(Problem(str(self.path), f"{cause}: {len(files):,}, such as {files[0]}", files))
 
     def declare(self, names: list[str], source: Path, ids: Sequence[str] = ()) -> list[int]:
-        """Set the classes from a list, merging repeated names.
+        """Sets the classes from a list, merging repeated names.
 
         Args:
             names: The classes in their order.
@@ -115,14 +115,14 @@ class Labels:
         return [positions[name] for name in names]
 
     def category(self, name: object) -> int:
-        """Return the position of a class, which is added if it is new."""
+        """Returns the position of a class, which is added if it is new."""
         name = class_name(name)
         if name not in self.classes:
             self.classes.append(name)
         return self.classes.index(name)
 
     def reorder(self, classes: list[str]) -> None:
-        """Renumber the annotations by `classes`, which must have every class of this data set."""
+        """Renumbers the annotations by `classes`, which must have every class of this data set."""
         new_positions = [classes.index(name) for name in self.classes]
         self.classes = classes
         if new_positions == list(range(len(new_positions))):
@@ -134,7 +134,7 @@ class Labels:
             ]
 
     def skipping(self, file: Path, place: str = "", record: Record | None = None) -> _Skipping:
-        """Return a context manager that turns a malformed part of a file into a problem, so that reading goes on.
+        """Returns a context manager that turns a malformed part of a file into a problem, so that reading goes on.
 
         Args:
             file: The file that the block reads.

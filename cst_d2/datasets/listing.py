@@ -38,12 +38,12 @@ class Listing:
 
     @classmethod
     def of(cls, dataset: Dataset) -> Listing:
-        """List a data set that has no image ids. Each file's stem stands in, as in YOLO's and VOC's results."""
+        """Lists a data set that has no image ids. Each file's stem stands in, as in YOLO's and VOC's results."""
         names = relative_names([sample.file for sample in dataset.samples])
         return cls(dataset, list(names), [as_id(Path(name).stem) for name in names])
 
     def category_ids(self) -> list[Id]:
-        """Return the label file's own id of each class. Classes without one get higher numbers, from 1 at least."""
+        """Returns the label file's own id of each class. Classes without one get higher numbers, from 1 at least."""
         first_id_of_name = {name: as_id(text) for text, name in reversed(self.dataset.class_ids.items())}
         numbers = [value for value in first_id_of_name.values() if isinstance(value, int)]
         first_free = max(numbers, default=0) + 1
@@ -51,12 +51,12 @@ class Listing:
 
 
 def as_id(text: str) -> Id:
-    """Return `text` as a number if it is a whole one that fits in 64 bits, and otherwise as it is."""
+    """Returns `text` as a number if it is a whole one that fits in 64 bits, and otherwise as it is."""
     return int(text) if re.fullmatch(r"-?[0-9]{1,18}", text) else text
 
 
 def read_listing(path: Path, split: str | None = None, images: Path | None = None) -> Listing:
-    """Read labels to score or fuse predictions on, and log their problems.
+    """Reads labels to score or fuse predictions on, and logs their problems.
 
     Args:
         path: Labels in any format. A COCO file's images need not be there, and its labels are then taken as written.

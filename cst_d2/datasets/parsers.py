@@ -38,7 +38,7 @@ _ENTRIES_AT_ONCE = 256
 
 
 def describe_fault(error: BaseException) -> str:
-    """Say in a user's words what one of the `MALFORMED` errors means."""
+    """Says in a user's words what one of the `MALFORMED` errors means."""
     match error:
         case UnicodeError():
             return "it is not UTF-8 text. Save it as UTF-8."
@@ -56,14 +56,14 @@ def describe_fault(error: BaseException) -> str:
 
 
 def fault_message(file: Path, place: str, error: BaseException) -> str:
-    """Return the sentence that reports `error` at a `place` in a file, such as "line 3". The place may be empty."""
+    """Returns the sentence that reports `error` at a `place` in a file, such as "line 3". The place may be empty."""
     subject = f"{file}, {place}," if place else str(file)
     return f"{subject} cannot be read: {describe_fault(error)}"
 
 
 @contextmanager
 def parsing(file: Path, place: str = "") -> Iterator[None]:
-    """Turn whatever a malformed file makes the block raise into a `UserError` that names the file and the place."""
+    """Turns whatever a malformed file makes the block raise into a `UserError` that names the file and the place."""
     try:
         yield
     except MALFORMED as error:
@@ -71,7 +71,7 @@ def parsing(file: Path, place: str = "") -> Iterator[None]:
 
 
 def looks_like(file: Path, pattern: bytes) -> bool:
-    """Test whether the start or the end of a file matches a regular expression, in any letter case.
+    """Tests whether the start or the end of a file matches a regular expression, in any letter case.
 
     This only tells formats apart. A file that cannot be opened matches nothing.
     """
@@ -87,7 +87,7 @@ def looks_like(file: Path, pattern: bytes) -> bool:
 
 
 def read_json(file: Path) -> Any:
-    """Parse a whole JSON file."""
+    """Parses a whole JSON file."""
     with parsing(file):
         return _parse_json(read_limited(file))
 
@@ -100,7 +100,7 @@ def _parse_json(text: bytes | msgspec.Raw) -> Any:
 
 
 def parse_lazily(text: bytes) -> Any:
-    """Parse JSON, but leave the entries of a top-level list, or of "annotations", as text for `each_object`.
+    """Parses JSON, but leaves the entries of a top-level list, or of "annotations", as text for `each_object`.
 
     Parsed at once, the annotations of COCO's training set would take 2.5 GB.
     """
@@ -117,13 +117,13 @@ def parse_lazily(text: bytes) -> Any:
 
 
 def read_lazily(file: Path) -> Any:
-    """Read a JSON file as `parse_lazily` parses it."""
+    """Reads a JSON file as `parse_lazily` parses it."""
     with parsing(file):
         return parse_lazily(read_limited(file))
 
 
 def each_object(file: Path, entries: list[Any]) -> Iterator[dict[str, Any]]:
-    """Yield the entries of a JSON list in `file`, parsing those that `parse_lazily` left as text.
+    """Yields the entries of a JSON list in `file`, parsing those that `parse_lazily` left as text.
 
     An entry that is no JSON object becomes an empty one, so that it is reported by its number like any faulty entry.
     """
@@ -136,7 +136,7 @@ def each_object(file: Path, entries: list[Any]) -> Iterator[dict[str, Any]]:
 
 
 def read_text(file: Path) -> str:
-    """Read a UTF-8 file, with any line ends."""
+    """Reads a UTF-8 file, with any line ends."""
     with parsing(file):
         text = read_limited(file).decode("utf-8-sig")
         if "\0" in text:
@@ -145,7 +145,7 @@ def read_text(file: Path) -> str:
 
 
 def read_lines(file: Path) -> list[str]:
-    """Return every line of a UTF-8 file, blank ones too, without the space around it."""
+    """Returns every line of a UTF-8 file, blank ones too, without the space around it."""
     return [line.strip() for line in read_text(file).split("\n")]
 
 
@@ -155,7 +155,7 @@ class _TreeWithoutDoctype(ElementTree.TreeBuilder):
 
 
 def read_xml(file: Path, megabytes: int | None = None) -> ElementTree.Element:
-    """Parse an XML file, and return its root with all tags in lower case and without their namespace.
+    """Parses an XML file, and returns its root with all tags in lower case and without their namespace.
 
     Args:
         file: It must not have a DOCTYPE.
@@ -175,24 +175,24 @@ def read_xml(file: Path, megabytes: int | None = None) -> ElementTree.Element:
 
 
 def id_text(value: object) -> str:
-    """Return an id as text that is the same for 1, 1.0 and "1", which scripts mix."""
+    """Returns an id as text that is the same for 1, 1.0 and "1", which scripts mix."""
     return str(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
 def flag(value: object) -> bool:
-    """Read a yes or no, such as `iscrowd`, that may be written as a number or as text."""
+    """Reads a yes or no, such as `iscrowd`, that may be written as a number or as text."""
     return bool(value) and str(value).strip().lower() not in ("", "0", "0.0", "false", "no")
 
 
 def class_name(value: object) -> str:
-    """Return a class's name without the space around it and in composed Unicode. Raises ValueError if it is empty."""
+    """Returns a class's name without the space around it and in composed Unicode. Raises ValueError if it is empty."""
     if not isinstance(value, str | int | float) or not str(value).strip():
         raise ValueError("a class name is empty or is not text")
     return unicodedata.normalize("NFC", str(value).strip())
 
 
 def stated_size(width: Any, height: Any) -> tuple[float, float]:
-    """Return the size that a label file states for an image, or (0, 0) if it makes no sense.
+    """Returns the size that a label file states for an image, or (0, 0) if it makes no sense.
 
     That is no error, because the image has the last word on its size.
     """

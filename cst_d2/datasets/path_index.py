@@ -40,7 +40,7 @@ class PathIndex:
         self._branches: dict[_Ending, dict[str | None, list[int]]] = {}
 
     def closest(self, name: str) -> Match:
-        """Return the paths that share the longest end with `name`, even if that is only the file's name.
+        """Returns the paths that share the longest end with `name`, even if that is only the file's name.
 
         Among those, a path that is shared whole comes first, and then one that spells the file's name exactly so.
         """
@@ -64,7 +64,7 @@ class PathIndex:
         return Match(best, shared, nested=bool(whole) or shared == len(ending))
 
     def find(self, name: str, likely_split: str | None = None) -> list[int]:
-        """Return the positions of the closest paths, less those that are mere namesakes of a missing file.
+        """Returns the positions of the closest paths, less those that are mere namesakes of a missing file.
 
         A path is a namesake if it lies in the folder of another split than `name` does, or if the folder that `name`
         states is among the known ones and lacks the file.
@@ -91,7 +91,7 @@ class PathIndex:
         return tuple(ending)
 
     def _branch(self, ending: _Ending, positions: Iterable[int]) -> dict[str | None, list[int]]:
-        """Group the paths that have `ending` by their step before it, or under None if they have no other."""
+        """Groups the paths that have `ending` by their step before it, or under None if they have no other."""
         if ending not in self._branches:
             depth = len(ending)
             groups: dict[str | None, list[int]] = defaultdict(list)

@@ -23,34 +23,34 @@ UNSUPPORTED = "images of a kind that is not read are left out (convert them to P
 
 
 def absolute(path: str | Path) -> Path:
-    """Make a path absolute without following symbolic links, because labels lie beside a link and not its target."""
+    """Makes a path absolute without following symbolic links, because labels lie beside a link and not its target."""
     # Path.expanduser would raise on a file that is called ~x.
     return Path(os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111
 
 
 def folded(text: str) -> str:
-    """Return a form of `text` that is the same for all spellings that Windows or macOS would take for one name."""
+    """Returns a form of `text` that is the same for all spellings that Windows or macOS would take for one name."""
     return unicodedata.normalize("NFC", text).casefold()
 
 
 def suffix_of(name: str) -> str:
-    """Return the suffix of a file's name in lower case. This is several times as fast as `Path.suffix`."""
+    """Returns the suffix of a file's name in lower case. This is several times as fast as `Path.suffix`."""
     return os.path.splitext(name)[1].lower()  # noqa: PTH122
 
 
 def without_image_suffix(name: str) -> str:
-    """Return `a.v1` for both `a.v1.JPG` and `a.v1`."""
+    """Returns `a.v1` for both `a.v1.JPG` and `a.v1`."""
     suffix = suffix_of(name)
     return name[: -len(suffix)] if suffix in IMAGE_SUFFIXES else name
 
 
 def parts(name: str) -> list[str]:
-    """Split a path that was written on any system into its steps."""
+    """Splits a path that was written on any system into its steps."""
     return [step for step in name.replace("\\", "/").split("/") if step not in ("", ".")]
 
 
 def relative_names(files: Sequence[str | Path]) -> list[str]:
-    """Return each file's path below the deepest folder that holds them all, with forward slashes."""
+    """Returns each file's path below the deepest folder that holds them all, with forward slashes."""
     if not files:
         return []
     paths = [absolute(file) for file in files]
@@ -60,7 +60,7 @@ def relative_names(files: Sequence[str | Path]) -> list[str]:
 
 
 def descend(folder: Path, *names: str) -> Path:
-    """Return `folder / name / ...`, with each name in the letter case that exists on the disk, if any does."""
+    """Returns `folder / name / ...`, with each name in the letter case that exists on the disk, if any does."""
     for name in names:
         if folder.is_dir() and not (folder / name).exists():
             state = folder.stat()
@@ -72,7 +72,7 @@ def descend(folder: Path, *names: str) -> Path:
 
 @lru_cache(maxsize=64)
 def _spellings(folder: Path, _state: object) -> dict[str, str]:
-    """Map the folded names in a folder to the real ones. `_state` renews the cached result when the folder changes."""
+    """Maps the folded names in a folder to the real ones. `_state` renews the cached result when the folder changes."""
     return {folded(entry.name): entry.name for entry in reversed(_visible_entries(folder))}
 
 
@@ -83,7 +83,7 @@ def _visible_entries(folder: Path) -> list[os.DirEntry[str]]:
 
 
 def walk(folder: Path, suffixes: Collection[str] | None = None) -> Iterator[Path]:
-    """Yield the visible files at any depth in a folder, following links.
+    """Yields the visible files at any depth in a folder, following links.
 
     A folder that several links lead to is entered only once for each split that its paths name.
 
@@ -113,7 +113,7 @@ def walk(folder: Path, suffixes: Collection[str] | None = None) -> Iterator[Path
 
 
 def each_once(files: Iterable[Path]) -> list[Path]:
-    """Return the files without those that an earlier path already reaches through a linked folder."""
+    """Returns the files without those that an earlier path already reaches through a linked folder."""
     first_paths: dict[tuple[Path, str], Path] = {}
     real_folder = cache(Path.resolve)
     for file in files:
@@ -122,7 +122,7 @@ def each_once(files: Iterable[Path]) -> list[Path]:
 
 
 def own_output(root: Path) -> Callable[[Path], bool]:
-    """Return a cached test of whether a folder below `root` is, or lies in, one that `predict` or `suggest` wrote."""
+    """Returns a cached test of whether a folder below `root` is, or lies in, one that `predict` or `suggest` wrote."""
 
     @cache
     def is_output(folder: Path) -> bool:
@@ -132,7 +132,7 @@ def own_output(root: Path) -> Callable[[Path], bool]:
 
 
 def find_images(paths: Iterable[Path]) -> list[Path]:
-    """List the named image files, whatever their suffix, and the images at any depth in the named folders.
+    """Lists the named image files, whatever their suffix, and the images at any depth in the named folders.
 
     A warning counts the files that were passed over.
 

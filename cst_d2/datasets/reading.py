@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 
 
 def list_splits(path: str | Path, images: Path | None = None) -> list[str]:
-    """Return the names of the splits that have images. The usual ones are spelt train, trainval, val and test."""
+    """Returns the names of the splits that have images. The usual ones are spelt train, trainval, val and test."""
     source = identify(path)
     return [] if source.is_one_split else source.read(images).splits()
 
@@ -30,7 +30,7 @@ def list_splits(path: str | Path, images: Path | None = None) -> list[str]:
 def read_labels(
     path: str | Path, *, split: str | None = None, images: Path | None = None, decode: bool = True
 ) -> Dataset:
-    """Read labels of any format, and check them against their images.
+    """Reads labels of any format, and checks them against their images.
 
     Args:
         path: A label file, or a folder that holds labels.
@@ -53,24 +53,24 @@ def read_labels(
 def read_named_split(
     path: Path, split: str | None, default: tuple[str, ...], images: Path | None, *, decode: bool = True
 ) -> Dataset:
-    """Read the split that `select_split` chooses by `split` and `default`. The rest is as in `read_labels`."""
+    """Reads the split that `select_split` chooses by `split` and `default`. The rest is as in `read_labels`."""
     labels = identify(path).read(images)
     return with_images(select_split(labels, split, default), decode=decode)
 
 
 def read_truth(path: Path, split: str | None, images: Path | None) -> Dataset:
-    """Read labels to score against: the `split`, or else val or test, less the images that only a model labelled."""
+    """Reads labels to score against: the `split`, or else val or test, less the images that only a model labelled."""
     dataset = read_named_split(path, split, SCORING, images)
     return without_model_labels(without_review_tag(dataset))
 
 
 def read_unlabeled(path: str | Path, *, videos: bool = True) -> Dataset:
-    """Read the images of a folder or label file that may be trained on without labels. See `training_images`."""
+    """Reads the images of a folder or label file that may be trained on without labels. See `training_images`."""
     return with_images(training_images(absolute(path), videos=videos), decode=True)
 
 
 def select_split(labels: Labels, split: str | None, default: tuple[str, ...]) -> Labels:
-    """Choose the records of one split.
+    """Chooses the records of one split.
 
     Args:
         labels: A whole data set.
@@ -102,7 +102,7 @@ def select_split(labels: Labels, split: str | None, default: tuple[str, ...]) ->
 
 
 def with_images(labels: Labels, *, decode: bool) -> Dataset:
-    """Make a data set of `labels` as `assemble` does, but raise a UserError if it has no usable image."""
+    """Makes a data set of `labels` as `assemble` does, but raises a UserError if it has no usable image."""
     if not labels.records:
         cause = f": {labels.problems[0].message}" if labels.problems else ""
         advice = " Name their folder with --images." if labels.missing else ""
@@ -123,7 +123,7 @@ def with_images(labels: Labels, *, decode: bool) -> Dataset:
 
 
 def without_review_tag(dataset: Dataset) -> Dataset:
-    """Return `dataset` without the class that CVAT's COCO, YOLO and VOC exports make of our tag."""
+    """Returns `dataset` without the class that CVAT's COCO, YOLO and VOC exports make of our tag."""
     if UNREVIEWED not in dataset.classes:
         return dataset
     return align_classes(dataset, [name for name in dataset.classes if name != UNREVIEWED])

@@ -20,7 +20,7 @@ class Format(Protocol):
     """What a module in `formats/` offers."""
 
     def find(self, path: Path, files: Files, /) -> list[Path]:
-        """Return the files or the folder that `read` should be given, or [] if the labels are in another format.
+        """Returns the files or the folder that `read` should be given, or [] if the labels are in another format.
 
         Args:
             path: The file or folder that the user named.
@@ -28,7 +28,7 @@ class Format(Protocol):
         """
 
     def read(self, path: Path, finder: Finder, /) -> Labels:
-        """Read what `find` gave. Records without `splits` later get them from the lists and folders around them."""
+        """Reads what `find` gave. Records without `splits` later get them from the lists and folders around them."""
 
 
 # The first that finds anything reads the data.
@@ -85,7 +85,7 @@ class Source(NamedTuple):
 
     @collector_paused()
     def read(self, images: Path | None = None) -> Labels:
-        """Read the labels, find their images, and give each image its splits.
+        """Reads the labels, finds their images, and gives each image its splits.
 
         Args:
             images: A folder that is searched for the images first, and at any depth.
@@ -124,7 +124,7 @@ class Source(NamedTuple):
         return labels
 
     def _with_images_below_root(self) -> Labels | None:
-        """Read the labels again with the named folder as `--images`, unless several records then claim one image."""
+        """Reads the labels again with the named folder as `--images`, unless several records then claim one image."""
         if not _images_among(self.files):
             return None
         labels = self._read_files(self.root)
@@ -151,7 +151,7 @@ class Source(NamedTuple):
 
 
 def list_files(folder: Path) -> Files:
-    """Return all visible files at any depth in a folder. Anything that is not a folder has none."""
+    """Returns all visible files at any depth in a folder. Anything that is not a folder has none."""
     files: Files = defaultdict(list)
     for file in sorted(walk(folder), key=str):
         files[suffix_of(file.name)].append(file)
@@ -159,7 +159,7 @@ def list_files(folder: Path) -> Files:
 
 
 def identify(path: str | Path, files: Files | None = None) -> Source:
-    """Tell the format of the labels in a file or a folder, without reading them.
+    """Tells the format of the labels in a file or a folder, without reading them.
 
     Args:
         path: What the user named.
@@ -200,7 +200,7 @@ def identify(path: str | Path, files: Files | None = None) -> Source:
 
 
 def named_split(labels: Labels, wanted: str) -> str:
-    """Return the data set's own name for the split that a user typed, or raise a `UserError` that lists its splits."""
+    """Returns the data set's own name for the split that a user typed, or raises a `UserError` that lists them."""
     splits = labels.splits()
     spellings = [wanted.lower(), split_name(wanted) or wanted]
     for spelling in spellings:
@@ -236,7 +236,7 @@ def _repeats_an_image(labels: Labels) -> bool:
 
 
 def _no_labels(root: Path, files: Files) -> UserError:
-    """Return the error for a path without labels that are read. It names a foreign format if there is one."""
+    """Returns the error for a path without labels that are read. It names a foreign format if there is one."""
     candidates = (file for suffix in foreign.SUFFIXES for file in files[suffix])
     refusals = (foreign.refusal(file, name) for file in candidates if (name := foreign.foreign_format(file)))
     refusal = next(refusals, None)
@@ -252,7 +252,7 @@ def _several_label_files(root: Path, label_files: list[Path]) -> UserError:
 
 
 def _parts(format_name: str, root: Path, label_files: list[Path]) -> dict[Path, str | None]:
-    """Return the split of each of several label files, train first.
+    """Returns the split of each of several label files, train first.
 
     If they are not one file for each split, none gets a split. Reading then refuses them unless each is about an image
     of its own, because they could as well be versions of one another.
@@ -273,14 +273,14 @@ def _parts(format_name: str, root: Path, label_files: list[Path]) -> dict[Path, 
 
 
 def _put_into_split(labels: Labels, split: str) -> None:
-    """Give the records the split that their file is named after. A training file may state finer splits itself."""
+    """Gives the records the split that their file is named after. A training file may state finer splits itself."""
     for record in labels.records:
         if not (record.splits and split in TRAINING):
             record.splits = (split,)
 
 
 def _joined(root: Path, parts: list[tuple[Labels, str | None]]) -> Labels:
-    """Join the labels of several files, each with its split if it has one. Classes are matched by name."""
+    """Joins the labels of several files, each with its split if it has one. Classes are matched by name."""
     classes = list(dict.fromkeys(name for part, _ in parts for name in part.classes))
     first_part, first_split = parts[0]
     whole = Labels(root, classes, class_ids=first_part.class_ids if first_split else {})

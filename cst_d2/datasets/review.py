@@ -23,13 +23,13 @@ class Reviewed(Record):
 
 
 def is_sealed(annotations: Sequence[Annotation], classes: Sequence[str]) -> bool:
-    """Tell whether an image that comes back from CVAT has only the boxes that `cvat.zip` gave it, or none."""
+    """Tells whether an image that comes back from CVAT has only the boxes that `cvat.zip` gave it, or none."""
     names = [classes[annotation.category] for annotation in annotations]
     return has_seal([annotation.box for annotation in annotations], names, CVAT)
 
 
 def with_states(labels: Labels, images: Sequence[tuple[Record, Sample]]) -> list[Sample]:
-    """Give each image of a data set its `LabelState`.
+    """Gives each image of a data set its `LabelState`.
 
     Args:
         labels: What the label files say.
@@ -69,7 +69,7 @@ def with_states(labels: Labels, images: Sequence[tuple[Record, Sample]]) -> list
 
 
 def without_model_labels(dataset: Dataset, *, may_be_empty: bool = False) -> Dataset:
-    """Return the images of `dataset` that can be scored against, with a warning if a model labelled any.
+    """Returns the images of `dataset` that can be scored against, with a warning if a model labelled any.
 
     Raises:
         UserError: If a model labelled them all, unless the result `may_be_empty`.

@@ -33,7 +33,7 @@ CVAT = Precision(decimals=2, checksum_digits=1)
 def seal(
     detections: Detections, classes: Sequence[str], image_size: tuple[int, int], precision: Precision = FINE
 ) -> Detections:
-    """Write a checksum into the last decimals of one image's detections.
+    """Writes a checksum into the last decimals of one image's detections.
 
     Args:
         detections: All the detections that are written for the image.
@@ -52,7 +52,7 @@ def seal(
 
 
 def has_seal(boxes: Sequence[Sequence[float]], names: Sequence[str], precision: Precision = FINE) -> bool:
-    """Tell whether one image's boxes, as corners in pixels, and their class `names` are as `seal` left them.
+    """Tells whether one image's boxes, as corners in pixels, and their class `names` are as `seal` left them.
 
     An image without boxes passes.
     """

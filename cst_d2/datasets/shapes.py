@@ -28,7 +28,7 @@ class Shape(NamedTuple):
 
 
 def enclosing(coordinates: Iterable[Any]) -> Box:
-    """Return the box around some points, whose coordinates may be text. It is all NaN if any of them is not finite."""
+    """Returns the box around some points, whose coordinates may be text. It is all NaN if any of them is not finite."""
     values = [float(value) for value in coordinates]
     if len(values) % 2:
         raise ValueError("an outline has an odd number of coordinates")
@@ -40,12 +40,12 @@ def enclosing(coordinates: Iterable[Any]) -> Box:
 
 
 def centred_box(x: float, y: float, width: float, height: float) -> Box:
-    """Return the box with this centre and size."""
+    """Returns the box with this centre and size."""
     return x - width / 2, y - height / 2, x + width / 2, y + height / 2
 
 
 def rotated(points: Sequence[float], degrees: float, pivot: Sequence[float]) -> list[float]:
-    """Return the points turned about `pivot`, which is an x and a y."""
+    """Returns the points turned about `pivot`, which is an x and a y."""
     cos, sin = math.cos(math.radians(degrees)), math.sin(math.radians(degrees))
     pivot_x, pivot_y = pivot
     turned = []
@@ -57,7 +57,7 @@ def rotated(points: Sequence[float], degrees: float, pivot: Sequence[float]) -> 
 
 
 def rotated_box(box: Box, degrees: float, pivot: Sequence[float] = ()) -> Box:
-    """Return the upright box around a rectangle that is turned about `pivot`, by default about its centre."""
+    """Returns the upright box around a rectangle that is turned about `pivot`, by default about its centre."""
     if not degrees:
         return box
     x1, y1, x2, y2 = box
@@ -67,7 +67,7 @@ def rotated_box(box: Box, degrees: float, pivot: Sequence[float] = ()) -> Box:
 
 
 def stated_rotation(attributes: Any) -> float:
-    """Return the angle among the attributes that CVAT exports, or 0. A user's own attribute may have that name too."""
+    """Returns the angle among the attributes that CVAT exports, or 0. A user's own attribute may have that name too."""
     try:
         return float(attributes["rotation"])
     except KeyError, TypeError, ValueError:
@@ -75,7 +75,7 @@ def stated_rotation(attributes: Any) -> float:
 
 
 def ellipse(x: float, y: float, radius_x: float, radius_y: float, degrees: float = 0) -> tuple[Box, list[float]]:
-    """Return the box and the outline of an ellipse with this centre and these radii, turned about its centre."""
+    """Returns the box and the outline of an ellipse with this centre and these radii, turned about its centre."""
     cos, sin = math.cos(math.radians(degrees)), math.sin(math.radians(degrees))
     half_width = math.hypot(radius_x * cos, radius_y * sin)
     half_height = math.hypot(radius_x * sin, radius_y * cos)
@@ -89,7 +89,7 @@ def ellipse(x: float, y: float, radius_x: float, radius_y: float, degrees: float
 
 
 def as_objects(shapes: Iterable[Shape]) -> list[tuple[str, Annotation]]:
-    """Join the shapes of each group into one object, and return every object with the place of its first shape."""
+    """Joins the shapes of each group into one object, and returns every object with the place of its first shape."""
     groups: dict[object, list[Shape]] = defaultdict(list)
     for shape in shapes:
         key = shape.place if shape.group is None else (shape.category, str(shape.group))

@@ -17,7 +17,7 @@ _Label = tuple[tuple[float, ...], int, bool]  # the corners, the class, and whet
 def write_coco(
     dataset: Dataset, path: Path, *, masks: bool = True, description: str | None = None, checksums: bool = False
 ) -> None:
-    """Write `dataset` as a COCO file with absolute image paths.
+    """Writes `dataset` as a COCO file with absolute image paths.
 
     Args:
         dataset: The images and their labels.
@@ -35,7 +35,7 @@ def write_coco(
 
 
 def relocated(snapshot: dict[str, Any], datasets: Sequence[Dataset], *, labels: bool) -> dict[str, str]:
-    """Find the images of a snapshot again after the data has moved.
+    """Finds the images of a snapshot again after the data has moved.
 
     Args:
         snapshot: The content of a file that `write_coco` wrote.

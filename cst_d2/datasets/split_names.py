@@ -22,7 +22,7 @@ Steps = tuple[str, ...]
 
 @lru_cache(maxsize=4096)
 def split_name(text: str, *, plain: bool = False) -> str | None:
-    """Return the split that a name such as `Valid`, `val2017` or `obj_valid_data` stands for, or None.
+    """Returns the split that a name such as `Valid`, `val2017` or `obj_valid_data` stands for, or None.
 
     Args:
         text: The name of a folder, or that of a file without its suffix.
@@ -37,18 +37,18 @@ def split_name(text: str, *, plain: bool = False) -> str | None:
 
 
 def mentioned_split(text: str) -> str | None:
-    """Return the split that any word of a name stands for: `test` for `eggs_test`, but also for `test_tubes`."""
+    """Returns the split that any word of a name stands for: `test` for `eggs_test`, but also for `test_tubes`."""
     words = re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", text)
     return split_name(text) or _first(split_name(word, plain=True) for word in reversed(words))
 
 
 def innermost_split(steps: Iterable[str]) -> str | None:
-    """Return the split of the last step of a path that is named after one, or None."""
+    """Returns the split of the last step of a path that is named after one, or None."""
     return _first(split_name(step) for step in reversed(list(steps)))
 
 
 def splits_of_paths(paths: Collection[Steps]) -> dict[Steps, str | None]:
-    """Tell which split each of several paths names, by its first step that names one.
+    """Tells which split each of several paths names, by its first step that names one.
 
     The steps that all paths share count only if no other step names a split. A split that a step merely mentions
     counts only if the paths then hold both a training and a scoring split, so a lone `test_tubes` is none.
@@ -64,13 +64,13 @@ def splits_of_paths(paths: Collection[Steps]) -> dict[Steps, str | None]:
 
 
 def has_both_sides(splits: Iterable[str | None]) -> bool:
-    """Test whether there is both a training split and a scoring split among these."""
+    """Tests whether there is both a training split and a scoring split among these."""
     present = set(splits)
     return not present.isdisjoint(TRAINING) and not present.isdisjoint(SCORING)
 
 
 def in_order(names: Iterable[str]) -> list[str]:
-    """Sort the names of splits, each once: a data set's own names first, then train, trainval, val and test."""
+    """Sorts the names of splits, each once: a data set's own names first, then train, trainval, val and test."""
     present = set(names)
     usual = TRAINING + SCORING
     return sorted(present.difference(usual)) + [split for split in usual if split in present]

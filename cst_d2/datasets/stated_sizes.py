@@ -21,7 +21,7 @@ class Mismatch(Enum):
 
 
 def find_mismatch(record: Record, header: Header) -> Mismatch | None:
-    """Compare the size that `record` states with the image's. Returns None if they agree or no size is stated."""
+    """Compares the size that `record` states with the image's. Returns None if they agree or no size is stated."""
     if record.size in ((0, 0), (header.width, header.height)):
         return None
     if EXIF_TURNS[header.orientation].swap_axes and record.size == (header.height, header.width):
@@ -33,7 +33,7 @@ def find_mismatch(record: Record, header: Header) -> Mismatch | None:
 
 
 def upright_annotations(record: Record, header: Header) -> list[Annotation]:
-    """Return the annotations of `record` in pixels of the upright image that `header` describes."""
+    """Returns the annotations of `record` in pixels of the upright image that `header` describes."""
     annotations = [annotation for _, annotation in record.annotations]
     if record.relative:
         return [_scaled(annotation, header.width, header.height) for annotation in annotations]
@@ -47,7 +47,7 @@ def upright_annotations(record: Record, header: Header) -> list[Annotation]:
 
 
 def as_stated(mask: Runs, record: Record) -> Runs:
-    """Bring a mask of the upright image to the size and rotation in which the boxes of `record` are written."""
+    """Brings a mask of the upright image to the size and rotation in which the boxes of `record` are written."""
     if record.size == (mask.width, mask.height):
         return mask
     header = read_header(str(record.file))

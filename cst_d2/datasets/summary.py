@@ -27,7 +27,7 @@ _TITLES = {
 
 
 def summarize(dataset: Dataset, splits: dict[str, Dataset] | None = None, other_files: int = 0) -> Summary:
-    """Count what a data set holds. Crowd regions count among the boxes, as in COCO's own figures, but not for sizes.
+    """Counts what a data set holds. Crowd regions count among the boxes, as in COCO's own figures, but not for sizes.
 
     Args:
         dataset: All the images.
@@ -74,13 +74,13 @@ def _object_sizes(dataset: Dataset) -> dict[str, float] | None:
 
 
 def log_problems(dataset: Dataset) -> None:
-    """Log each problem of `dataset` as a warning."""
+    """Logs each problem of `dataset` as a warning."""
     for problem in dataset.problems:
         logger.warning("%s", _printable(f"{problem.file}: {problem.message}"))
 
 
 def format_summary(summary: Summary) -> str:
-    """Return what `summarize` gave as lines for a terminal."""
+    """Returns what `summarize` gave as lines for a terminal."""
     lines = [_format_totals(summary)]
     lines += _table({name: _format_totals(totals) for name, totals in summary["splits"].items()})
     lines += [f"{title}: {summary[key]:,}" for key, title in _TITLES.items() if summary[key]]

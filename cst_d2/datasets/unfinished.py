@@ -15,7 +15,7 @@ logger = logging.getLogger(__name__)
 def set_aside_unfinished(
     inputs: TrainingInputs, *, empty_is_background: bool = False, empty_is_unlabeled: bool = False
 ) -> TrainingInputs:
-    """Move the images that nobody has labelled, or only a model, from the labelled sets to the unlabelled ones.
+    """Moves the images that nobody has labelled, or only a model, from the labelled sets to the unlabelled ones.
 
     A model's labels are trained on only if there are no others, and are never validated on.
 

@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 
 
 def find_media(paths: Sequence[Path]) -> tuple[list[Path], list[Path]]:
-    """List the images and videos that `paths` name, or that lie at any depth in the folders among them.
+    """Lists the images and videos that `paths` name, or that lie at any depth in the folders among them.
 
     Returns:
         The single images, as `find_images` gives them, and the files to open with `open_frames`: videos and stacks.
@@ -44,7 +44,7 @@ def find_media(paths: Sequence[Path]) -> tuple[list[Path], list[Path]]:
 
 
 def bare_folder(root: Path, files: Files) -> Labels:
-    """Return a record without labels for each image in a folder, in the split that its lists and subfolders give.
+    """Returns a record without labels for each image in a folder, in the split that its lists and subfolders give.
 
     Args:
         root: The folder.
@@ -60,7 +60,7 @@ def bare_folder(root: Path, files: Files) -> Labels:
 
 
 def training_images(path: Path, *, videos: bool = False) -> Labels:
-    """Return a record without labels for each image that may be trained on: all but those of a val or test split.
+    """Returns a record without labels for each image that may be trained on: all but those of a val or test split.
 
     Args:
         path: The absolute path of a folder, a label file, an image or a video.

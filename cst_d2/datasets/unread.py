@@ -41,12 +41,12 @@ _KNOWN_SUFFIXES = {*_MEDIA_SUFFIXES, *_LABEL_SIGNS, *LIST_SUFFIXES, *foreign.SUF
 
 
 def is_of_unknown_kind(file: Path) -> bool:
-    """Tell whether a file's name leaves open that it holds pictures or labels."""
+    """Tells whether a file's name leaves open that it holds pictures or labels."""
     return file.suffix.lower() not in _KNOWN_SUFFIXES and not _NOTE_NAME.match(file.name)
 
 
 def note_unused_images(labels: Labels, files: Files) -> None:
-    """Add problems to `labels` that count the unused images, the videos and the unknown kinds among `files`."""
+    """Adds problems to `labels` that count the unused images, the videos and the unknown kinds among `files`."""
     accounted_for = {str(record.file) for record in labels.records}
     accounted_for.update(image for problem in labels.problems for image in problem.images)
     # Tools write no label file for an image that nobody has looked at, so such an image is not background.
@@ -58,7 +58,7 @@ def note_unused_images(labels: Labels, files: Files) -> None:
 
 
 def note_videos_and_unknown_files(labels: Labels, files: Files) -> None:
-    """Add problems to `labels` that count the videos and the files of an unknown kind among `files`."""
+    """Adds problems to `labels` that count the videos and the files of an unknown kind among `files`."""
     videos = (file for suffix in VIDEO_SUFFIXES for file in files[suffix])
     labels.leave_out(videos, "videos are left out, unless they are given as --unlabeled")
     unknown = [file for file in _unread_files(labels, files) if is_of_unknown_kind(file)]
@@ -67,7 +67,7 @@ def note_videos_and_unknown_files(labels: Labels, files: Files) -> None:
 
 
 def note_unused_labels(labels: Labels, files: Files, cause: str) -> None:
-    """Add problems to `labels` for the label files, split lists and class lists among `files` that were not read.
+    """Adds problems to `labels` for the label files, split lists and class lists among `files` that were not read.
 
     Args:
         labels: What was read of a folder.
@@ -95,7 +95,7 @@ def note_unused_labels(labels: Labels, files: Files, cause: str) -> None:
 
 
 def count_other_files(labels: Labels, files: Files) -> int:
-    """Count the unread files that are no cause for a problem, such as notes and scripts."""
+    """Counts the unread files that are no cause for a problem, such as notes and scripts."""
     reported = {problem.file for problem in labels.problems}
     return sum(
         not (

@@ -10,7 +10,7 @@ STRIP_VALUES = 2**22
 
 
 def stretch(pixels: np.ndarray, no_data: float | None = None) -> np.ndarray:
-    """Map an image's own range of values to 0 to 255, with one range for all its channels.
+    """Maps an image's own range of values to 0 to 255, with one range for all its channels.
 
     Args:
         pixels: (H, W) or (H, W, C), of any numeric type.
@@ -53,5 +53,5 @@ def stretch(pixels: np.ndarray, no_data: float | None = None) -> np.ndarray:
 
 
 def as_rgb(pixels: np.ndarray) -> np.ndarray:
-    """Return (H, W) grey or (H, W, 3) colour uint8 pixels as a contiguous (H, W, 3) array."""
+    """Returns (H, W) grey or (H, W, 3) colour uint8 pixels as a contiguous (H, W, 3) array."""
     return cv2.cvtColor(pixels, cv2.COLOR_GRAY2RGB) if pixels.ndim == 2 else np.ascontiguousarray(pixels)

@@ -16,11 +16,11 @@ class Stack:
         self.seconds = float(count_frames(file))
 
     def frames(self) -> Iterator[Frame]:
-        """Yield every frame, in order. Their sizes may differ."""
+        """Yields every frame, in order. Their sizes may differ."""
         for number, pixels in enumerate(read_frames(self.file)):
             yield Frame(number, float(number), pixels.copy)
 
 
 def open_frames(file: Path) -> Video | Stack:
-    """Open a video, or an image file with several frames."""
+    """Opens a video, or an image file with several frames."""
     return Video(file) if file.suffix.lower() in VIDEO_SUFFIXES else Stack(file)

@@ -62,7 +62,7 @@ class UnreadableImage(UserError):
 
 
 def read_image(file: str | Path | Image.Image, *, at_least: int | None = None) -> np.ndarray:
-    """Decode an image as a person would see it.
+    """Decodes an image as a person would see it.
 
     Transparent parts become white, and more than 8 bits are stretched to the image's own range.
 
@@ -83,20 +83,20 @@ def read_image(file: str | Path | Image.Image, *, at_least: int | None = None) -
 
 
 def read_with_header(file: str | Path, at_least: int | None = None) -> tuple[np.ndarray, Header]:
-    """Return what `read_image` and `read_header` give, from one opening of the file."""
+    """Returns what `read_image` and `read_header` give, from one opening of the file."""
     with _decoding(file), ExitStack() as cleanup:
         image_file = _ImageFile(Path(file), cleanup)
         return image_file.pixels(0, at_least), image_file.header
 
 
 def read_header(file: str | Path) -> Header:
-    """Return an image's upright size and its orientation, without decoding the pixels."""
+    """Returns an image's upright size and its orientation, without decoding the pixels."""
     with _decoding(file), ExitStack() as cleanup:
         return _ImageFile(Path(file), cleanup).header
 
 
 def is_image(file: Path) -> bool:
-    """Tell by its content whether a file is an image that can be read."""
+    """Tells by its content whether a file is an image that can be read."""
     try:
         read_header(file)
     except UnreadableImage:
@@ -105,7 +105,7 @@ def is_image(file: Path) -> bool:
 
 
 def count_frames(file: str | Path) -> int:
-    """Return how many pictures an image file holds: more than 1 for a TIFF stack or an animation.
+    """Returns how many pictures an image file holds: more than 1 for a TIFF stack or an animation.
 
     A file that cannot be read counts as 1, so that whoever reads it reports the cause.
     """
@@ -119,7 +119,7 @@ def count_frames(file: str | Path) -> int:
 
 
 def read_frames(file: Path) -> Iterator[np.ndarray]:
-    """Yield each picture of a TIFF stack or an animation, as `read_image` gives the first."""
+    """Yields each picture of a TIFF stack or an animation, as `read_image` gives the first."""
     with ExitStack() as cleanup:
         with _decoding(file):
             image_file = _ImageFile(file, cleanup)
@@ -292,7 +292,7 @@ def _rgb(image: Image.Image, on_white: bool) -> np.ndarray:
 
 
 def scaled_size(height: int, width: int, short: int, longest: int) -> tuple[int, int]:
-    """Return the height and width to which Detectron2's `ResizeShortestEdge` would resize an image.
+    """Returns the height and width to which Detectron2's `ResizeShortestEdge` would resize an image.
 
     The short side becomes `short`, unless the long one would then pass `longest`. A `short` of 0 keeps the size.
     """
@@ -306,7 +306,7 @@ def scaled_size(height: int, width: int, short: int, longest: int) -> tuple[int,
 
 
 def resize(image: np.ndarray, height: int, width: int, *, exact: bool = True) -> np.ndarray:
-    """Resize (H, W) or (H, W, 3) uint8 pixels with Pillow's bilinear filter, as Detectron2 does.
+    """Resizes (H, W) or (H, W, 3) uint8 pixels with Pillow's bilinear filter, as Detectron2 does.
 
     Unless `exact`, enlarging is left to OpenCV, which is faster and may differ by one grey level.
     """

@@ -14,7 +14,7 @@ class Turn(NamedTuple):
     mirror_y: bool = False
 
     def apply(self, pixels: np.ndarray) -> np.ndarray:
-        """Return the (H, W) or (H, W, 3) `pixels` turned."""
+        """Returns the (H, W) or (H, W, 3) `pixels` turned."""
         if self.swap_axes:
             pixels = cv2.transpose(pixels)
         if self.mirror_x:
@@ -24,7 +24,7 @@ class Turn(NamedTuple):
         return pixels
 
     def inverse(self) -> Turn:
-        """Return the turn that undoes this one."""
+        """Returns the turn that undoes this one."""
         return Turn(True, self.mirror_y, self.mirror_x) if self.swap_axes else self
 
 

@@ -31,13 +31,13 @@ _INDEX = "frames.json"  # lists a folder's frames, so that a deleted one is noti
 
 
 def frames_folder() -> Path:
-    """Return the folder that holds the frames of all videos and stacks."""
+    """Returns the folder that holds the frames of all videos and stacks."""
     cache = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
     return Path(cache, "cst_d2", "frames").absolute()
 
 
 def sampled_frames(videos: Sequence[Path]) -> list[Path]:
-    """Return image files of the frames of videos and stacks, which are decoded only the first time.
+    """Returns image files of the frames of videos and stacks, which are decoded only the first time.
 
     A video gives up to two frames a second, without those that look like earlier ones. A stack gives every frame.
     A file that cannot be read is named in the log, and left out.

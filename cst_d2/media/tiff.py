@@ -27,11 +27,11 @@ class Tiff:
         self._pages: list[Any] = list(self._file.pages)
 
     def close(self) -> None:
-        """Close the file."""
+        """Closes the file."""
         self._file.close()
 
     def frames(self) -> list[list[int]]:
-        """Return the pages of each picture in the file: one page, or one for each channel.
+        """Returns the pages of each picture in the file: one page, or one for each channel.
 
         Smaller copies of a picture, such as a GeoTIFF's overviews, and masks are no pictures of their own.
         """
@@ -45,17 +45,17 @@ class Tiff:
         return sorted(joined + single)
 
     def stored_size(self, number: int) -> tuple[int, int]:
-        """Return a page's width and height before it is turned upright. Both are 0 if the file has no picture."""
+        """Returns a page's width and height before it is turned upright. Both are 0 if the file has no picture."""
         if not self._pages or not self._pages[number].size:
             return 0, 0
         return self._pages[number].imagewidth, self._pages[number].imagelength
 
     def orientation(self, number: int) -> int | None:
-        """Return the value of a page's orientation tag."""
+        """Returns the value of a page's orientation tag."""
         return self._pages[number].tags.valueof(ExifTags.Base.Orientation)
 
     def pixels(self, numbers: list[int]) -> np.ndarray:
-        """Decode the pages of one picture as (H, W, 3) uint8 RGB, not yet turned upright.
+        """Decodes the pages of one picture as (H, W, 3) uint8 RGB, not yet turned upright.
 
         The first three bands of a single page are red, green and blue. Of fewer bands, the first is grey.
         """
@@ -73,7 +73,7 @@ class Tiff:
 
 
 def parse_no_data(text: str | None) -> float | None:
-    """Return the number in a `GDAL_NODATA` tag, or None if there is none."""
+    """Returns the number in a `GDAL_NODATA` tag, or None if there is none."""
     try:
         return float(str(text))
     except ValueError:

@@ -62,7 +62,7 @@ class Video:
             self._turn = _display_turn(first)
 
     def frames(self) -> Iterator[Frame]:
-        """Yield every frame that can be decoded, in order. A warning at the end says if the file is damaged."""
+        """Yields every frame that can be decoded, in order. A warning at the end says if the file is damaged."""
         from av.video.reformatter import VideoReformatter
 
         converters: dict[int | None, Any] = defaultdict(VideoReformatter)  # by size, as each is slow to set up
@@ -166,7 +166,7 @@ def _display_turn(decoded: Any) -> Turn:
 
 
 def frame_name(video: str, number: int) -> str:
-    """Return the file name of a frame, such as `reef_mp4_frame_000012.jpg` for frame 12 of `reef.mp4`."""
+    """Returns the file name of a frame, such as `reef_mp4_frame_000012.jpg` for frame 12 of `reef.mp4`."""
     printable = "".join(letter if letter.isprintable() else "_" for letter in video)
     stem, _, suffix = printable.rpartition(".")
     short_stem = stem.encode()[:180].decode(errors="ignore")  # file systems allow 255 bytes

@@ -54,21 +54,21 @@ def select_images(
     weights: Iterable[str | Path] = (),
     held_before: Callable[[Dataset], Collection[str]] | None = None,
 ) -> Selection:
-    """Read a user's data, merge it, and keep all that would give away the validation images out of training.
+    """Reads a user's data, merges it, and keeps all that would give away the validation images out of training.
 
     Args:
-        labeled: label files or folders.
-        unlabeled: folders, images or videos.
-        val: labels to validate on. Without them, the `val` splits of `labeled` serve, or else images are held out.
-        images: a folder in which to look for the images that the labels name.
-        count: if given, only so many images keep their labels, and the others count as unlabelled.
-        seed: decides which images those are, and nothing else.
-        empty_is_background: trust that every image without boxes shows no object.
-        empty_is_unlabeled: take every image without boxes for one that is not labelled yet.
-        held_out: the share of the labelled images to hold out, if there is no validation set.
-        group: a regular expression. Images whose paths give the same match are never parted.
-        weights: the checkpoints or runs that training starts from. What they trained on is not validated on.
-        held_before: gets the labelled images, and may name the files to hold out in place of a new choice.
+        labeled: Label files or folders.
+        unlabeled: Folders, images or videos.
+        val: Labels to validate on. Without them, the `val` splits of `labeled` serve, or else images are held out.
+        images: A folder in which to look for the images that the labels name.
+        count: If given, only so many images keep their labels, and the others count as unlabelled.
+        seed: Decides which images those are, and nothing else.
+        empty_is_background: Trust that every image without boxes shows no object.
+        empty_is_unlabeled: Take every image without boxes for one that is not labelled yet.
+        held_out: The share of the labelled images to hold out, if there is no validation set.
+        group: A regular expression. Images whose paths give the same match are never parted.
+        weights: The checkpoints or runs that training starts from. What they trained on is not validated on.
+        held_before: Gets the labelled images, and may name the files to hold out in place of a new choice.
     """
     inputs = set_aside_unfinished(
         read_inputs(labeled, unlabeled, val, images),
@@ -131,7 +131,7 @@ class _Sorter:
             self.val = align_classes(inputs.val, classes)
 
     def spare_test_split(self, test: Dataset) -> None:
-        """Keep a test split's sources out of training, or at least its pixels, unless little would be left."""
+        """Keeps a test split's sources out of training, or at least its pixels, unless little would be left."""
         for whole_sources in (True, False):
             leaks = self._find_leaks(identities(test), whole_sources=whole_sources)
             if _keeps_share(self.train, leaks, 0.5 if whole_sources else 0.25):
@@ -140,10 +140,10 @@ class _Sorter:
         logger.warning("The test split of %s overlaps most training images, so it is not held out.", test.name)
 
     def settle_given_validation(self, *, keep_earlier: bool) -> None:
-        """Keep the given validation images apart from training. If that costs too much, put them aside.
+        """Keeps the given validation images apart from training. If that costs too much, puts them aside.
 
         Args:
-            keep_earlier: whether the last run's validation images join them, if they are among the labelled ones.
+            keep_earlier: Whether the last run's validation images join them, if they are among the labelled ones.
         """
         self._drop_validation_given_away()
         if not self.val.samples:
@@ -162,7 +162,7 @@ class _Sorter:
             self._drop_leaks(leaks, "validation")
 
     def hold_out(self, share: float | None, earlier_files: set[str]) -> None:
-        """Move the `earlier_files`, or else a new choice of labelled images, into the validation set."""
+        """Moves the `earlier_files`, or else a new choice of labelled images, into the validation set."""
         chosen = self._choose(self.train, share)
         self.train, self.val = divide(self.train, earlier_files or chosen.files)
         if earlier_files and earlier_files != chosen.files:
@@ -173,12 +173,12 @@ class _Sorter:
         self._drop_leaks(chosen.leaks, "validation")
 
     def drop_labeled_from_pool(self) -> None:
-        """Use a picture that is both labelled and unlabelled only with its labels."""
+        """Uses a picture that is both labelled and unlabelled only with its labels."""
         cause = "unlabelled images are also in the labelled set, and are used only there"
         self.pool = self._drop(self.pool, shared_images(self.train, self.pool), cause)
 
     def log_validation(self) -> None:
-        """Say what the scores will be worth."""
+        """Says what the scores will be worth."""
         if not self.val.samples:
             logger.warning("The run will have no scores: too few labelled images are left that could be held out.")
         elif not self._whole_sources:
@@ -211,7 +211,7 @@ class _Sorter:
         return replace(earlier, name=f"{earlier.name} + {later.name}", samples=kept.samples + later.samples)
 
     def _drop_validation_given_away(self) -> None:
-        """Drop the validation images that an ancestor has seen. The last run's own stay, unless it trained on them."""
+        """Drops the validation images that an ancestor has seen. The last run's own stay, unless it trained on them."""
         trained, images = self._history.trained, identities(self.val)
         earlier = find_copies(self._history.val, images)
         leaks = find_leaks(trained, [image for image in images if image.file not in earlier], group=self._group)

@@ -55,13 +55,13 @@ class History:
 
 
 def run_of(weights: str | Path) -> RunFolder:
-    """Return the run that `weights` names: its folder, or a checkpoint in it."""
+    """Returns the run that `weights` names: its folder, or a checkpoint in it."""
     path = Path(weights)
     return RunFolder(path if path.is_dir() else path.resolve().parent)
 
 
 def read_history(folder: RunFolder) -> History:
-    """Return what a run and its ancestors saw; nothing for a folder that holds no run."""
+    """Returns what a run and its ancestors saw; nothing for a folder that holds no run."""
     record = load_json(folder.seen)
     if not record:
         return _history_from_label_files(folder)
@@ -70,7 +70,7 @@ def read_history(folder: RunFolder) -> History:
 
 
 def inherited_history(weights: Iterable[str | Path]) -> History:
-    """Return what the runs of these folders or checkpoints saw. Other weights, such as URLs, have no history."""
+    """Returns what the runs of these folders or checkpoints saw. Other weights, such as URLs, have no history."""
     local = [path for path in weights if path and os.path.exists(path)]  # noqa: PTH110  (Path raises on a long URL)
     return _joined([read_history(run_of(path)) for path in local])
 
@@ -84,15 +84,15 @@ def record_images(
     weights: str = "",
     most_read: float = MOST_READ,
 ) -> None:
-    """Write a run's record of the images that it sees.
+    """Writes a run's record of the images that it sees.
 
     Args:
-        folder: the run.
-        labeled: the images that it trains on with labels.
-        unlabeled: those that it trains on without.
-        val: those that it is validated on.
-        weights: its starting weights. If they lie in another run's folder, it inherits that run's record.
-        most_read: a role with more new images than this is recorded without opening them.
+        folder: The run.
+        labeled: The images that it trains on with labels.
+        unlabeled: Those that it trains on without.
+        val: Those that it is validated on.
+        weights: Its starting weights. If they lie in another run's folder, it inherits that run's record.
+        most_read: A role with more new images than this is recorded without opening them.
     """
     earlier = load_json(folder.seen) if folder.request.exists() else {}  # `cst-d2 train` has read every image
     known = {row[0]: _from_row(row) for role in _ROLES for row in earlier.get(role, ())}
@@ -111,7 +111,7 @@ def record_images(
 
 
 def warn_of_seen_images(folders: Iterable[RunFolder], dataset: Dataset) -> dict[str, int]:
-    """Log how many of the images that are to be scored these runs or their ancestors have seen.
+    """Logs how many of the images that are to be scored these runs or their ancestors have seen.
 
     Returns:
         The number of images that were `trained` on with labels, trained on as `unlabeled`, are `siblings` of trained
@@ -148,7 +148,7 @@ def warn_of_seen_images(folders: Iterable[RunFolder], dataset: Dataset) -> dict[
 def require_same_images(
     folder: RunFolder, labeled: Sequence[Sample], unlabeled: Sequence[Sample], val: Sequence[Sample]
 ) -> None:
-    """Refuse to resume a run with other images or boxes. The images may have moved, and a few may be lost."""
+    """Refuses to resume a run with other images or boxes. The images may have moved, and a few may be lost."""
     advice = "Resume with the data and the DATASETS and DATALOADER settings that the run was started with."
     record = load_json(folder.seen)
     for (role, name), samples in zip(_ROLES.items(), (labeled, unlabeled, val), strict=True):

@@ -56,7 +56,7 @@ _inspected: dict[tuple[str, _Version], tuple[Identity, Header | str]] = {}
 
 
 def inspect_images(files: Iterable[str]) -> list[tuple[Identity, Header | str]]:
-    """Decode image files on all cores, each once for as long as it stays unchanged.
+    """Decodes image files on all cores, each once for as long as it stays unchanged.
 
     Returns:
         Each file's identity, and its header or the reason why it cannot be read.
@@ -69,19 +69,19 @@ def inspect_images(files: Iterable[str]) -> list[tuple[Identity, Header | str]]:
 
 
 def identify_images(files: Iterable[str], *, read: bool = True) -> list[Identity]:
-    """Return each file's identity. Unless `read`, no file is opened, and an image is known by its name and size."""
+    """Returns each file's identity. Unless `read`, no file is opened, and an image is known by its name and size."""
     if not read:
         return [Identity(file, _version(file)[0]) for file in files]
     return [identity for identity, _ in inspect_images(files)]
 
 
 def identities(dataset: Dataset) -> list[Identity]:
-    """Return the identity of each image of a data set."""
+    """Returns the identity of each image of a data set."""
     return identify_images(sample.file for sample in dataset.samples)
 
 
 def checksum(file: str) -> str:
-    """Return the SHA-256 of a file, which is read once for as long as it stays unchanged."""
+    """Returns the SHA-256 of a file, which is read once for as long as it stays unchanged."""
     version = _version(file)
     inspected = _inspected.get((file, version))
     return inspected[0].checksum if inspected and inspected[0].checksum else _checksum(file, version)
@@ -93,7 +93,7 @@ def is_in_place(image: Identity) -> bool:
 
 
 def unit_thumbnails(images: Sequence[Identity]) -> np.ndarray:
-    """Return (N, 256) thumbnails of mean 0 and length 1, whose products are correlations; zeros for a blank image."""
+    """Returns (N, 256) thumbnails of mean 0 and length 1, whose products are correlations; zeros for a blank image."""
     content = b"".join(image.thumbnail or bytes(_SIDE**2) for image in images)
     levels = np.frombuffer(content, np.uint8).reshape(-1, _SIDE**2).astype(np.float32)
     levels -= levels.mean(axis=1, keepdims=True)
@@ -101,7 +101,7 @@ def unit_thumbnails(images: Sequence[Identity]) -> np.ndarray:
 
 
 def find_copies(known: Sequence[Identity], images: Sequence[Identity]) -> dict[str, Copy]:
-    """Find the images that are a known picture, perhaps saved again, resized, mirrored, turned or made grey.
+    """Finds the images that are a known picture, perhaps saved again, resized, mirrored, turned or made grey.
 
     Returns:
         From the file of each such image to the known one, in the order of `images`.
@@ -127,7 +127,7 @@ def find_copies(known: Sequence[Identity], images: Sequence[Identity]) -> dict[s
 
 
 def copies_among(images: Sequence[Identity]) -> list[tuple[Identity, Identity]]:
-    """Return pairs of `images` that are the same picture in different bytes."""
+    """Returns pairs of `images` that are the same picture in different bytes."""
     distinct = list({image.checksum: image for image in images}.values())
     by_pair = {frozenset(candidate[:2]): candidate for candidate in _candidates(distinct, distinct)}
     candidates = list(by_pair.values())
@@ -135,7 +135,7 @@ def copies_among(images: Sequence[Identity]) -> list[tuple[Identity, Identity]]:
 
 
 def shared_images(first: Dataset, second: Dataset, *, turned: bool = True) -> dict[str, str]:
-    """Map each file of `second` that is a picture of `first` to that file. Unless `turned`, it must be upright."""
+    """Maps each file of `second` that is a picture of `first` to that file. Unless `turned`, it must be upright."""
     copies = find_copies(identities(first), identities(second))
     return {file: copy.original.file for file, copy in copies.items() if turned or not copy.turned}
 
@@ -182,7 +182,7 @@ def _turns(square: np.ndarray) -> np.ndarray:
 
 
 def _spectra(thumbnails: np.ndarray) -> np.ndarray:
-    """Describe (N, 256) thumbnails by the sizes of their lowest frequencies, (N, 64), which no turn changes."""
+    """Describes (N, 256) thumbnails by the sizes of their lowest frequencies, (N, 64), which no turn changes."""
     basis = cv2.dct(np.eye(_SIDE, dtype=np.float32), flags=cv2.DCT_ROWS)[:, :8]
     sizes = np.abs(basis.T @ thumbnails.reshape(-1, _SIDE, _SIDE) @ basis)
     transposed = sizes.transpose(0, 2, 1)
@@ -191,7 +191,7 @@ def _spectra(thumbnails: np.ndarray) -> np.ndarray:
 
 
 def _candidates(known: Sequence[Identity], images: Sequence[Identity]) -> Iterator[_Candidate]:
-    """Pair each image with the known ones whose thumbnails agree with its own. Blank images agree with none."""
+    """Pairs each image with the known ones whose thumbnails agree with its own. Blank images agree with none."""
     if not (known and images):
         return
     known, images = ([image for image in side if len(set(image.thumbnail)) > 2] for side in (known, images))

@@ -22,14 +22,14 @@ class Leak(NamedTuple):
 def find_leaks(
     known: Sequence[Identity], images: Sequence[Identity], *, whole_sources: bool = True, group: str | None = None
 ) -> dict[str, Leak]:
-    """Find the images that must not be on the other side from the known ones.
+    """Finds the images that must not be on the other side from the known ones.
 
     Args:
-        known: the images of one side, such as the validation set.
-        images: the images of the other side.
-        whole_sources: whether all frames of a known image's video count, and all tiles of its picture. Copies,
+        known: The images of one side, such as the validation set.
+        images: The images of the other side.
+        whole_sources: Whether all frames of a known image's video count, and all tiles of its picture. Copies,
             overlaps, augmented copies of one photo and the matches of `group` always do.
-        group: the user's `--group` pattern.
+        group: The user's `--group` pattern.
 
     Returns:
         From the file of each such image to the closest tie that it has, in the order of `images`.
@@ -40,7 +40,7 @@ def find_leaks(
     overlaps = find_overlaps(known, [image for image in images if image.file not in leaks])
     leaks |= {file: Leak(known_file, "overlap") for file, known_file in overlaps.items()}
 
-    relations = Relations([*known, *images], len(known) if whole_sources else 0, group)
+    relations = Relations([*known, *images], search_from=len(known) if whole_sources else 0, group=group)
     if whole_sources:
         known_positions = {image.file: position for position, image in enumerate(known)}
         for position, image in enumerate(images, start=len(known)):
@@ -73,14 +73,14 @@ def is_interleaved(held: Sequence[Identity], train: Sequence[Identity]) -> bool:
 def leak_problems(
     train: Dataset, held: Dataset, train_name: str, held_name: str, group: str | None = None
 ) -> list[Problem]:
-    """Describe what two splits have in common, as training would find it.
+    """Describes what two splits have in common, as training would find it.
 
     Args:
-        train: the split to train on.
-        held: a split to score on.
-        train_name: what the messages call the first split.
-        held_name: what they call the second.
-        group: the user's `--group` pattern.
+        train: The split to train on.
+        held: A split to score on.
+        train_name: What the messages call the first split.
+        held_name: What they call the second.
+        group: The user's `--group` pattern.
 
     Returns:
         A problem for each held-out image that is in both splits, and one for each other kind of leak.

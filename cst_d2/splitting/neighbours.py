@@ -20,12 +20,12 @@ class NeighbourSearch:
             self._tree = cv2.flann.Index(vectors.astype(np.float32), {"algorithm": _KD_TREES, "trees": 1})
 
     def nearest(self, queries: np.ndarray, count: int, *, effort: int) -> tuple[np.ndarray, np.ndarray]:
-        """Find the nearest vectors of each query.
+        """Finds the nearest vectors of each query.
 
         Args:
             queries: (Q, D) vectors.
-            count: how many neighbours to find for each; fewer come back if there are fewer vectors.
-            effort: how many vectors each query is compared with.
+            count: How many neighbours to find for each; fewer come back if there are fewer vectors.
+            effort: How many vectors each query is compared with.
 
         Returns:
             The neighbours' positions and their Euclidean distances, both (Q, count), the nearest first.

@@ -7,19 +7,20 @@ import warnings
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache, partial
-from itertools import batched
+
+import numpy as np
 
 from cst_d2.splitting.features import FeatureIndex, Features, find_features, working_picture
 from cst_d2.splitting.identity import Identity, is_in_place
 from cst_d2.splitting.registration import Likeness, compare_pixels, fit_affine
 from cst_d2.utils.hardware import usable_cores
 
-MOST_INDEXED = 5_000  # images in one index, which then takes about 1 GB at most
+MOST_INDEXED = 5_000  # images in one index, which then takes under 1 GB
 _CANDIDATES = 10  # that are tested for each image: a tile has eight neighbours
 
 
 def find_overlaps(known: Sequence[Identity], images: Sequence[Identity]) -> dict[str, str]:
-    """Find the images that share pixels with a known one. Files that are gone or were replaced are passed over.
+    """Finds the images that share pixels with a known one. Files that are gone or were replaced are passed over.
 
     Only the known images are held in memory, so the time is linear in the number of `images`.
 
@@ -28,7 +29,9 @@ def find_overlaps(known: Sequence[Identity], images: Sequence[Identity]) -> dict
     """
     overlaps: dict[str, str] = {}
     queries = list(filter(is_in_place, images)) if known else []
-    for block in batched(filter(is_in_place, known), MOST_INDEXED, strict=False) if queries else ():
+    readable = list(filter(is_in_place, known)) if queries else []
+    for start in range(0, len(readable), MOST_INDEXED):
+        block = readable[start : start + MOST_INDEXED]
         index = FeatureIndex(_in_threads(_features, block))
         partners = _in_threads(partial(_first_overlap, block, index), queries)
         overlaps |= {image.file: partner.file for image, partner in zip(queries, partners, strict=True) if partner}
@@ -40,18 +43,18 @@ def _first_overlap(known: Sequence[Identity], index: FeatureIndex, image: Identi
     return next((other for other in candidates if _likeness(image, other) == Likeness.SHARED_PIXELS), None)
 
 
-def find_links(images: Sequence[Identity], start_count: int) -> dict[tuple[int, int], Likeness]:
-    """Link images to their nearest neighbours, spreading out from the first ones for as long as there are links.
+def find_links(images: Sequence[Identity], search_from: int) -> dict[tuple[int, int], Likeness]:
+    """Links images to their nearest neighbours, spreading out from the first ones for as long as there are links.
 
     Args:
-        images: the images to link. Those after the first `MOST_INDEXED` get no links.
-        start_count: how many of the first images to start from.
+        images: The images to link. Those after the first `MOST_INDEXED` get no links.
+        search_from: How many of the first images to start from.
 
     Returns:
         From pairs of positions in `images`, the lower one first, to what the two have in common.
     """
     positions = [position for position, image in enumerate(images[:MOST_INDEXED]) if is_in_place(image)]
-    frontier = [position for position in positions if position < start_count]
+    frontier = [position for position in positions if position < search_from]
     if not frontier:
         return {}
     index = FeatureIndex(_in_threads(_features, [images[position] for position in positions]))
@@ -73,7 +76,7 @@ def find_links(images: Sequence[Identity], start_count: int) -> dict[tuple[int, 
 
 
 def forget_features() -> None:
-    """Free the features and pictures that the searches have kept for each other, which may take 150 MB."""
+    """Frees the features and pictures that the searches have kept for each other, which may take 200 MB."""
     for function in (_features, _picture, _ordered_likeness):
         function.cache_clear()
 
@@ -83,7 +86,9 @@ def _features(image: Identity) -> Features:
     return find_features(_picture(image))
 
 
-_picture = lru_cache(maxsize=256)(lambda image: working_picture(image.file))
+@lru_cache(maxsize=256)
+def _picture(image: Identity) -> np.ndarray:
+    return working_picture(image.file)
 
 
 def _likeness(first: Identity, second: Identity) -> Likeness:

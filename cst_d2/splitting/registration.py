@@ -28,7 +28,7 @@ class Likeness(IntEnum):
 
 
 def fit_affine(first: Features, second: Features) -> np.ndarray | None:
-    """Find by RANSAC the (2, 3) affine map from the first picture to the second; None if no plausible one fits."""
+    """Finds by RANSAC the (2, 3) affine map from the first picture to the second; None if no plausible one fits."""
     sources, targets, is_mirrored = matching_points(first, second)
     if len(sources) < _FEWEST_MATCHES:
         return None
@@ -45,12 +45,12 @@ def fit_affine(first: Features, second: Features) -> np.ndarray | None:
 
 
 def compare_pixels(first: np.ndarray, second: np.ndarray, affine: np.ndarray) -> Likeness:
-    """Judge the whole region that two pictures share, so that a common logo or time stamp does not relate them.
+    """Judges the whole region that two pictures share, so that a common logo or time stamp does not relate them.
 
     Args:
         first: (H, W) grey levels.
-        second: grey levels, of any size.
-        affine: the (2, 3) map from the first picture to the second.
+        second: Grey levels, of any size.
+        affine: The (2, 3) map from the first picture to the second.
     """
     one, other, is_shared = _overlay(first, second, affine)
     if is_shared.sum() < _FEWEST_WINDOWS:

@@ -19,22 +19,22 @@ class Bond(IntEnum):
 
     PHOTO = 1  # equal files, augmented copies of one photo, and a match of `--group`: these are never parted
     SOURCE = 2  # one video or tiled picture, by its name or by a chain of overlaps
-    LOOK = 3  # one background with other objects in it
+    BACKGROUND = 3  # one background with other objects in it
 
 
 class Relations:
     """The bonds among a list of images, each of which is known by its position.
 
     Args:
-        images: the images. The search by content covers the first `overlaps.MOST_INDEXED` of them.
-        start_count: that search spreads out from this many of the first images. With 0, only names count.
-        group: the user's `--group` pattern.
+        images: The images. The search by content covers the first `overlaps.MOST_INDEXED` of them.
+        search_from: That search spreads out from this many of the first images. With 0, only names count.
+        group: The user's `--group` pattern.
 
     Attributes:
-        ranks: the rank of each image in name order.
+        ranks: The rank of each image in name order.
     """
 
-    def __init__(self, images: Sequence[Identity], start_count: int, group: str | None = None) -> None:
+    def __init__(self, images: Sequence[Identity], search_from: int, group: str | None = None) -> None:
         files = as_originals([image.file for image in images])
         named = sources([image.file for image in images])
         self.ranks = name_ranks(files)
@@ -45,10 +45,10 @@ class Relations:
                 *equal_keys(pattern_keys(files, group) if group else ()),
             ],
             Bond.SOURCE: equal_keys(source.scene for source in named),
-            Bond.LOOK: [],
+            Bond.BACKGROUND: [],
         }
         self._overlapping: dict[int, set[int]] = defaultdict(set)
-        for (first, second), likeness in find_links(images, start_count).items():
+        for (first, second), likeness in find_links(images, search_from).items():
             # Boards of one design differ just as frames with moving objects do, but frames follow each other by name.
             is_next_frame = likeness == Likeness.MOVED_VIEW and abs(self.ranks[first] - self.ranks[second]) == 1
             if likeness == Likeness.SHARED_PIXELS or is_next_frame:
@@ -56,14 +56,14 @@ class Relations:
                 self._overlapping[first].add(second)
                 self._overlapping[second].add(first)
             else:
-                self._pairs[Bond.LOOK].append((first, second))
+                self._pairs[Bond.BACKGROUND].append((first, second))
 
     def join(self, bond: Bond, pairs: Iterable[Pair]) -> None:
-        """Add bonds that were found in another way."""
+        """Adds bonds that were found in another way."""
         self._pairs[bond].extend(pairs)
 
     def groups(self, bond: Bond, more_pairs: Iterable[Pair] = ()) -> list[int]:
-        """Return for each image the lowest position in its group under `bond`, with `more_pairs` joined as well."""
+        """Returns for each image the lowest position in its group under `bond`, with `more_pairs` joined as well."""
         leaders = list(range(len(self.ranks)))
 
         def leader_of(position: int) -> int:
@@ -79,11 +79,11 @@ class Relations:
         return [leader_of(position) for position in range(len(leaders))]
 
     def overlapping(self, position: int) -> set[int]:
-        """Return the images that were found to overlap this one, or to be the frames next to it."""
+        """Returns the images that were found to overlap this one, or to be the frames next to it."""
         return self._overlapping.get(position, set())
 
     def spatial_ranks(self) -> list[int]:
-        """Rank the images so that those that overlap lie close together, even if their names are shuffled.
+        """Ranks the images so that those that overlap lie close together, even if their names are shuffled.
 
         A chain or sheet of overlapping images is ranked from one end to the other, and all else in name order.
         """
@@ -113,6 +113,6 @@ class Relations:
 
 
 def equal_keys(keys: Iterable[Hashable]) -> list[Pair]:
-    """Pair each position with the first one that has the same key. None and the empty text are no keys."""
+    """Pairs each position with the first one that has the same key. None and the empty text are no keys."""
     first_with_key: dict[Hashable, int] = {}
     return [(first_with_key.setdefault(key, position), position) for position, key in enumerate(keys) if key]

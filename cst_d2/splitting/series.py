@@ -19,13 +19,13 @@ _GENERIC_FOLDER = re.compile(
 
 
 def plain_stem(file: str) -> str:
-    """Return a file's name in lower case, without its suffix and the prefix that a labelling tool has added."""
+    """Returns a file's name in lower case, without its suffix and the prefix that a labelling tool has added."""
     stem = os.path.splitext(os.path.basename(file))[0]  # noqa: PTH119, PTH122  (several times as fast as Path)
     return _UPLOAD_PREFIX.sub("", stem.lower())
 
 
 def own_folder(file: str) -> str:
-    """Return the name of the nearest folder around a file that is not a generic one, such as `images` or `train`."""
+    """Returns the name of the nearest folder around a file that is not a generic one, such as `images` or `train`."""
     return _nearest_named(os.path.dirname(file))  # noqa: PTH120
 
 
@@ -35,7 +35,7 @@ def _nearest_named(folder: str) -> str:
 
 
 def name_ranks(files: Sequence[str]) -> list[int]:
-    """Return the rank of each file in name order, in which frame_9 comes before frame_10.
+    """Returns the rank of each file in name order, in which frame_9 comes before frame_10.
 
     Folders count only where names repeat, because one video may be spread over several, such as `train` and `val`.
     """
@@ -58,14 +58,14 @@ def _distinct_names(files: Sequence[str], count: int) -> list[str]:
 
 
 def likely_groupings(files: Sequence[str], labeled_count: int) -> Iterator[list[str]]:
-    """Yield ways in which the paths may group the files, the likeliest first.
+    """Yields ways in which the paths may group the files, the likeliest first.
 
     They are the names without all their trailing counters, then without fewer and fewer of them, and last the folders.
     So `slide3_12` is in the group `slide`, and then in `slide3`.
 
     Args:
-        files: the labelled files, and then any others.
-        labeled_count: how many are labelled. A grouping that joins all those, or leaves most alone, is passed over.
+        files: The labelled files, and then any others.
+        labeled_count: How many are labelled. A grouping that joins all those, or leaves most alone, is passed over.
 
     Yields:
         The name of each file's group.
@@ -89,7 +89,7 @@ def _without_last_counter(name: str) -> str:
 
 
 def pattern_keys(files: Sequence[str], pattern: str) -> list[tuple[str, ...] | None]:
-    """Return what the `--group` pattern first matches in each path: its groups if it has any, or else all of it."""
+    """Returns what the `--group` pattern first matches in each path: its groups if it has any, or else all of it."""
     try:
         expression = re.compile(pattern)
     except re.error as error:
@@ -99,6 +99,6 @@ def pattern_keys(files: Sequence[str], pattern: str) -> list[tuple[str, ...] | N
 
 
 def require_matching_pattern(files: Sequence[str], pattern: str | None) -> None:
-    """Refuse a `--group` pattern that is malformed or matches none of the files, since it would protect nothing."""
+    """Refuses a `--group` pattern that is malformed or matches none of the files, since it would protect nothing."""
     if pattern and files and not any(pattern_keys(files, pattern)):
         raise UserError(f"--group {pattern} matches the path of no image, such as {files[0]}.")

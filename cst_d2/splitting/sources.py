@@ -59,7 +59,7 @@ class Source(NamedTuple):
 
 
 def sources(files: Sequence[str]) -> list[Source]:
-    """Return the source of each file. Keys of different calls cannot be compared, for a name is read among the rest."""
+    """Returns the source of each file. Keys of different calls cannot be compared, as each name is read in context."""
     files = as_originals(files)
     stems = [plain_stem(file) for file in files]
     copied_from = [_source_name(_AUGMENTED_COPY, stem) for stem in stems]

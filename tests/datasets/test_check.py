@@ -29,24 +29,29 @@ def data_yaml(tmp_path):
 
 @needs_shared
 @pytest.mark.parametrize(
-    ("name", "counts"),
+    ("name", "split", "counts"),
     [
-        ("blood_cells/data.yaml", {"train": (850, 14989), "val": (244, 4331), "test": (127, 2301)}),
-        ("pcb_defects", {"train": (1000, 3645), "val": (500, 1706)}),
-        ("fruits/data.yaml", {"train": (900, 3402), "val": (250, 818)}),
-        ("VOC2007", {"trainval": (35, 78), "test": (35, 101)}),
-        ("VOC2012", {"trainval": (30, 94)}),
-        ("nuclei/train.json", {None: (60, 1655)}),
-        ("nuclei/val.json", {None: (20, 474)}),
-        ("coco/annotations/instances_train2017.json", {None: (50, 470)}),
-        ("coco/annotations/instances_val2017.json", {None: (50, 382)}),
-        ("eggs/test6.json", {None: (6, 6)}),
+        # One split at a time, since the search for leaks between large ones would take most of the time.
+        ("blood_cells/data.yaml", "train", {"train": (850, 14989)}),
+        ("blood_cells/data.yaml", "val", {"val": (244, 4331)}),
+        ("blood_cells/data.yaml", "test", {"test": (127, 2301)}),
+        ("pcb_defects", "train", {"train": (1000, 3645)}),
+        ("pcb_defects", "val", {"val": (500, 1706)}),
+        ("fruits/data.yaml", "train", {"train": (900, 3402)}),
+        ("fruits/data.yaml", "val", {"val": (250, 818)}),
+        ("VOC2007", None, {"trainval": (35, 78), "test": (35, 101)}),
+        ("VOC2012", None, {"trainval": (30, 94)}),
+        ("nuclei/train.json", None, {None: (60, 1655)}),
+        ("nuclei/val.json", None, {None: (20, 474)}),
+        ("coco/annotations/instances_train2017.json", None, {None: (50, 470)}),
+        ("coco/annotations/instances_val2017.json", None, {None: (50, 382)}),
+        ("eggs/test6.json", None, {None: (6, 6)}),
     ],
 )
-def test_the_counts_of_the_real_sets(name, counts):
-    summary = check_data(SHARED / name)
+def test_the_counts_of_the_real_sets(name, split, counts):
+    summary = check_data(SHARED / name, split=split)
     assert [summary["images"], summary["boxes"]] == [sum(column) for column in zip(*counts.values(), strict=True)]
-    assert summary["splits"] == {split: {"images": a, "boxes": b} for split, (a, b) in counts.items() if split}
+    assert summary["splits"] == {name: {"images": a, "boxes": b} for name, (a, b) in counts.items() if name}
     assert sum(summary["boxes_per_class"].values()) == summary["boxes"]
     assert summary["crowd_regions"] == 5 * name.startswith("coco")
 

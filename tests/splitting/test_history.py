@@ -1,13 +1,16 @@
 import hashlib
 import json
 import shutil
+from pathlib import Path
 
 import pytest
+from helpers import ROOT
 from pictures import labeled, names, photos, save, scene, start
 
+from cst_d2.datasets.generated import write_shapes
 from cst_d2.datasets.reading import read_labels
 from cst_d2.runs.folder import RunFolder
-from cst_d2.runs.history import record_images, require_same_images, warn_of_seen_images
+from cst_d2.runs.history import read_history, record_images, require_same_images, warn_of_seen_images
 from cst_d2.utils.errors import UserError
 
 
@@ -101,3 +104,55 @@ def test_a_resumed_run_takes_an_image_that_was_saved_again_but_no_other_under_it
     save(tmp_path / "a/b.jpg", 2)
     with pytest.raises(UserError, match=r"1 labelled images, such as .*b\.jpg"):
         require_same_images(folder, samples, [], [])
+
+
+@pytest.fixture(params=["1", "1_default_detector"])
+def released_run(request, tmp_path):
+    """A run of each release, the first without a record, and its images' names by role. It had ten shapes."""
+    write_shapes(tmp_path / "shapes", 10, 0, size=64)
+    run = RunFolder(shutil.copytree(ROOT / "tests" / "formats" / request.param, tmp_path / "run"))
+    for file in run.path.rglob("*.json"):
+        file.write_text(file.read_text().replace("HERE", tmp_path.as_posix()))
+    run.best.touch()
+    listed = {role: json.loads(run.image_list(role).read_text())["images"] for role in ("labeled", "unlabeled", "val")}
+    return run, {role: {Path(image["file_name"]).name for image in images} for role, images in listed.items()}
+
+
+def recorded_names(run):
+    history = read_history(run)
+    return {role: {Path(image.file).name for image in images} for role, images in vars(history).items()}
+
+
+def test_a_released_run_keeps_its_record_when_it_is_resumed(released_run):
+    run, stored = released_run
+    assert recorded_names(run) == stored
+    samples = [read_labels(run.image_list(role)).samples for role in stored]
+    require_same_images(run, *samples)
+    record_images(run, *samples)
+    assert recorded_names(run) == stored
+
+
+def test_a_released_run_hands_on_its_validation_set_and_its_record(released_run, tmp_path):
+    run, stored = released_run
+    assert names(start(tmp_path / "same", run.path, labeled=tmp_path / "shapes.json").val) == stored["val"]
+
+    more = labeled(tmp_path / "more", photos(range(20)))
+    grown = start(tmp_path / "grown", run.path, labeled=[tmp_path / "shapes.json", more])
+    assert stored["val"] < names(grown.val) <= stored["val"] | set(photos(range(20)))
+
+    start(tmp_path / "other", run.path, labeled=more)
+    shutil.rmtree(run.path)
+    expected = {"trained": len(stored["labeled"]), "unlabeled": len(stored["unlabeled"])}
+    assert seen(tmp_path / "other", tmp_path / "shapes.json") == expected
+
+
+def test_an_earlier_validation_set_stays_though_it_overlaps_what_was_trained_on(tmp_path, caplog):
+    labels = labeled(tmp_path / "a", photos(range(10)))
+    for number, name in enumerate(photos(range(10))):
+        scene(0).resize((190, 50)).crop((10 * number, 0, 10 * number + 100, 50)).save(tmp_path / "a" / name)
+    samples, run = read_labels(labels).samples, RunFolder(tmp_path / "run")
+    record_images(run, [*samples[:3], *samples[4:7], *samples[8:]], [], [samples[3], samples[7]])
+    run.best.touch()
+    chosen = start(tmp_path / "next", run.path, labeled=labels)
+    assert (names(chosen.val), len(names(chosen.labeled))) == (set(photos([3, 7])), 8)
+    assert "have to share a video or picture" in caplog.text

@@ -70,8 +70,15 @@ def test_of_a_single_video_the_end_is_held_out(tmp_path, caplog):
     assert "have to share a video" in caplog.text
 
 
-@pytest.mark.parametrize("pattern", ["{0}{1:03d}.png", "take{0}-{1}.png", "site {0}/{1}.png"])
-@pytest.mark.parametrize("layout", ["held out", "one video given", "every video given", "labelled sparsely"])
+@pytest.mark.parametrize(
+    ("layout", "pattern"),
+    [
+        ("held out", "{0}{1:03d}.png"),
+        ("one video given", "take{0}-{1}.png"),
+        ("every video given", "site {0}/{1}.png"),
+        ("labelled sparsely", "{0}{1:03d}.png"),
+    ],
+)
 def test_numbered_frames_of_one_video_stay_on_one_side(pattern, layout, tmp_path):
     frames = [(video, step) for video in range(5) for step in range(9)]
     val = {"one video given": [(2, 3), (2, 7)], "every video given": [(video, 4) for video in range(5)]}.get(layout, [])

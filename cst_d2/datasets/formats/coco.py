@@ -40,7 +40,7 @@ type _Entry = dict[str, Any]
 
 
 def find(path: Path, files: Files) -> list[Path]:
-    """Return the named JSON file, or a folder's COCO files. Of COCO's own downloads, those are the instances."""
+    """Returns the named JSON file, or a folder's COCO files. Of COCO's own downloads, those are the instances."""
     if path.is_file():
         return files[".json"]
     coco_files = [file for file in files[".json"] if _is_coco(file)]
@@ -56,7 +56,7 @@ def _foreign_format(file: Path) -> str | None:
 
 
 def read(path: Path, finder: Finder) -> Labels:
-    """Read a COCO file, and find its images."""
+    """Reads a COCO file, and finds its images."""
     foreign = _foreign_format(path)
     if foreign:
         raise UserError(refusal(path, foreign))
@@ -64,7 +64,7 @@ def read(path: Path, finder: Finder) -> Labels:
 
 
 def parse(path: Path, content: Any, images: Path | None) -> Labels:
-    """Read COCO labels that are parsed already.
+    """Reads COCO labels that are parsed already.
 
     Args:
         path: The file that they came from, beside which the images are looked for.
@@ -120,7 +120,7 @@ def _rename_annotations(content: _Entry) -> None:
 
 
 def _convert_panoptic(labels: Labels, content: _Entry) -> None:
-    """Turn `content` into a file of instances: the boxes of its things, without the stuff and the PNG masks."""
+    """Turns `content` into a file of instances: the boxes of its things, without the stuff and the PNG masks."""
     with parsing(labels.path, "the panoptic segments"):
         categories = content["categories"]
         stuff_ids = {id_text(category["id"]) for category in categories if not flag(category.get("isthing", 1))}
@@ -138,7 +138,7 @@ def _convert_panoptic(labels: Labels, content: _Entry) -> None:
 
 
 def _declare_classes(labels: Labels, content: _Entry) -> dict[str, int]:
-    """Set the classes in the order of their ids, as Detectron2 does, and return the position of each id."""
+    """Sets the classes in the order of their ids, as Detectron2 does, and returns the position of each id."""
     categories = list(_section(labels.path, content, "categories"))
     names: dict[str, str] = {}
     for number, category in enumerate(categories, start=1):
@@ -165,7 +165,7 @@ def _has_roboflow_parent(categories: list[_Entry], first_name: str | None) -> bo
 
 
 def _read_images(labels: Labels, images: list[_Entry]) -> dict[str, Record]:
-    """Return a record without annotations for each image id."""
+    """Returns a record without annotations for each image id."""
     splits = [split_name(str(image.get("split") or image.get("subset"))) for image in images]
     is_divided = len(set(splits)) > 1
     records: dict[str, Record] = {}
@@ -194,7 +194,7 @@ def _stated_places(path: Path, info: _Entry) -> list[Path]:
 def _read_annotations(
     labels: Labels, content: _Entry, records: dict[str, Record], positions: dict[str, int]
 ) -> list[Record]:
-    """Add each annotation to the record of its image, and return the records that had one without a usable box."""
+    """Adds each annotation to the record of its image, and returns the records that had one without a usable box."""
     path = labels.path
     only_crowds = all(flag(entry.get("iscrowd")) for entry in _section(path, content, "annotations"))
     false_crowds = 0
@@ -256,7 +256,7 @@ def _annotation(labels: Labels, place: str, entry: _Entry, index: int, category:
 
 
 def _box(entry: _Entry) -> Box:
-    """Return an annotation's corners, from its mask if it has no `bbox` or an empty one."""
+    """Returns an annotation's corners, from its mask if it has no `bbox` or an empty one."""
     bbox, mask = entry.get("bbox"), entry.get("segmentation")
     is_rotated = isinstance(bbox, list) and len(bbox) == 5
     if not bbox or (is_rotated and mask):

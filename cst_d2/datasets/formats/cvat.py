@@ -20,7 +20,7 @@ _WITHOUT_AREA = ("tag", "points", "polyline", "skeleton", "cuboid")
 
 
 def find(path: Path, files: Files) -> list[Path]:
-    """Return CVAT's XML files. Among many, as in Pascal VOC, only those that CVAT would have named are opened."""
+    """Returns CVAT's XML files. Among many, as in Pascal VOC, only those that CVAT would have named are opened."""
     candidates = files[".xml"]
     if len(candidates) >= _FEW_FILES:
         candidates = [file for file in candidates if file.stem.lower() == "annotations"]
@@ -28,7 +28,7 @@ def find(path: Path, files: Files) -> list[Path]:
 
 
 def read(path: Path, finder: Finder) -> Labels:
-    """Read one export and find its images, less those that are still as a model labelled them."""
+    """Reads one export and finds its images, less those that are still as a model labelled them."""
     root = read_xml(path, _MEGABYTES)
     if root.find("track") is not None:
         raise UserError(f'{path} is in the format "CVAT for video". Export it as "CVAT for images" or as COCO.')
@@ -66,7 +66,7 @@ def read(path: Path, finder: Finder) -> Labels:
 
 
 def _declare_classes(labels: Labels, root: Element) -> bool:
-    """Add the project's labels that can have a box, and return whether our tag for unreviewed images is listed."""
+    """Adds the project's labels that can have a box, and returns whether our tag for unreviewed images is listed."""
     has_review_tag = False
     for node in root.iterfind("meta//labels/label"):
         if node.findtext("name") == UNREVIEWED:
@@ -110,7 +110,7 @@ def _read_image(labels: Labels, image: Element, record_type: type[Record]) -> Re
 
 
 def _geometry(node: Element) -> tuple[Box, list[float]]:
-    """Return a shape's box, and its outline if it has one."""
+    """Returns a shape's box, and its outline if it has one."""
 
     def numbers(*keys: str) -> list[float]:
         return [float(node.attrib[key]) for key in keys]

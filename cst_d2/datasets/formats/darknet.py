@@ -14,7 +14,7 @@ from cst_d2.media.images import IMAGE_SUFFIXES
 
 
 def find(path: Path, files: Files) -> list[Path]:
-    """Return the folder if it has both a class list and label files. People keep such a list beside other formats."""
+    """Returns the folder if it has both a class list and label files. People keep such a list beside other formats."""
     has_class_list = any(is_class_list(file) for suffix in LIST_SUFFIXES for file in files[suffix])
     if not path.is_dir() or not has_class_list:
         return []
@@ -24,7 +24,7 @@ def find(path: Path, files: Files) -> list[Path]:
 
 
 def read(root: Path, finder: Finder) -> Labels:
-    """Read a folder with `images/` and `labels/`, such a `labels/` itself, or one with text files beside its images."""
+    """Reads a folder with `images/` and `labels/`, such a `labels/` itself, or one with text files by its images."""
     if root.name.lower() == "labels":
         data_root, image_folder = root.parent, descend(root.parent, "images")
     elif descend(root, "images").is_dir():

@@ -37,7 +37,7 @@ class Finder:
         self._tree = cache(_Tree)
 
     def locate(self, names: Sequence[str], places: Sequence[Path], *, any_suffix: bool = False) -> list[Path | None]:
-        """Return the file that each name means, or None.
+        """Returns the file that each name means, or None.
 
         Names that share a folder are all taken from one folder, so a missing image is never replaced by a namesake.
 
@@ -70,7 +70,7 @@ class Finder:
         return hits
 
     def _locate_group(self, group: _Names, places: Sequence[Path], any_suffix: bool) -> _Hits:
-        """Find names that all state the same folder."""
+        """Finds names that all state the same folder."""
         stated_folder = _folder_and_name(next(iter(group.values())))[0]
         file_names = {position: _folder_and_name(name)[1] for position, name in group.items()}
         if self.images:
@@ -85,7 +85,7 @@ class Finder:
         return self._in_best_folder(stated_folder, file_names, folders, any_suffix)
 
     def _in_best_folder(self, stated: str, file_names: _Names, folders: Iterator[Path], any_suffix: bool) -> _Hits:
-        """Return the hits in the first folder that has any, or in a later one that has more and contradicts none.
+        """Returns the hits in the first folder that has any, or in a later one that has more and contradicts none.
 
         A folder of images that bears the name of a split, or the `stated` name, is the right one even if it lacks
         some files. After it, only its subfolders are tried.
@@ -110,7 +110,7 @@ class Finder:
         return best
 
     def _locate_uploads(self, group: _Names, places: Sequence[Path], root: Path | None, any_suffix: bool) -> _Hits:
-        """Find the originals of files that Label Studio renamed: below `root` if there is one, else in `places`."""
+        """Finds the originals of files that Label Studio renamed: below `root` if there is one, else in `places`."""
         file_names = {position: _folder_and_name(name)[1] for position, name in group.items()}
         prefixes = [name[:8] for name in file_names.values() if _UPLOAD_PREFIX.match(name)]
         if all(prefix.isdigit() for prefix in prefixes):  # none, or dates
@@ -148,11 +148,11 @@ class _Listing:
         return [name for name in self.names if suffix_of(name) in IMAGE_SUFFIXES]
 
     def file(self, name: str, any_suffix: bool) -> Path | None:
-        """Return the only image that `name` can mean."""
+        """Returns the only image that `name` can mean."""
         return only_one(self._files(self._index(any_suffix).find(name)))
 
     def uploads(self, name: str, any_suffix: bool) -> list[Path]:
-        """Return the images that Label Studio would call `name` if they were uploaded to it."""
+        """Returns the images that Label Studio would call `name` if they were uploaded to it."""
         return self._files(self._upload_index(any_suffix).find(_as_uploaded(name)))
 
     def _index_as_uploaded(self, any_suffix: bool) -> PathIndex:
@@ -186,7 +186,7 @@ class _Tree(_Listing):
         self._cvat_index = cache(self._index_without_slash_marks)
 
     def sent_to_cvat(self, name: str, any_suffix: bool) -> Path | None:
-        """Return the image that `cvat.zip` gave this name, in which `SLASH` stands for each slash of its path."""
+        """Returns the image that `cvat.zip` gave this name, in which `SLASH` stands for each slash of its path."""
         return only_one(self._files(self._cvat_index(any_suffix).find(name.replace(SLASH, "/"))))
 
     def _index_without_slash_marks(self, any_suffix: bool) -> PathIndex:
@@ -195,7 +195,7 @@ class _Tree(_Listing):
 
 
 def only_one(files: Sequence[Path]) -> Path | None:
-    """Return the one image among those that a name can mean, or None if there are none or several.
+    """Returns the one image among those that a name can mean, or None if there are none or several.
 
     Paths through linked folders count once. Of a phone's HEIC and its converted copy, tools label the copy.
     """
@@ -207,7 +207,7 @@ def only_one(files: Sequence[Path]) -> Path | None:
 
 
 def path_in_url(name: str) -> str:
-    """Return the decoded path in a URL, which for Label Studio's local files is its `d` parameter."""
+    """Returns the decoded path in a URL, which for Label Studio's local files is its `d` parameter."""
     if "%" not in name and "?" not in name:
         return name
     try:
@@ -219,7 +219,7 @@ def path_in_url(name: str) -> str:
 
 
 def usual_places(label_file: Path, images: Path | None) -> list[Path]:
-    """Return the existing folders in which the images of a COCO file or a table usually lie, the likeliest first.
+    """Returns the existing folders in which the images of a COCO file or a table usually lie, the likeliest first.
 
     A folder that is named after the file comes first: `instances_val2017.json` goes with `val2017/`.
     """
@@ -244,7 +244,7 @@ def usual_places(label_file: Path, images: Path | None) -> list[Path]:
 
 
 def split_folders(root: Path, split: str) -> list[Path]:
-    """Return the folders in `root` and in its `images/` that are named after a split, such as `Valid/` for val.
+    """Returns the folders in `root` and in its `images/` that are named after a split, such as `Valid/` for val.
 
     A numbered one, such as `test2/`, may be only a part or a version of the split, and does not count.
     """
@@ -253,7 +253,7 @@ def split_folders(root: Path, split: str) -> list[Path]:
 
 
 def _folder_and_name(path: str) -> tuple[str, str]:
-    """Split a path after its last slash or backslash, unless the backslash is part of an existing file's name."""
+    """Splits a path after its last slash or backslash, unless the backslash is part of an existing file's name."""
     if "\\" in path and not (path.startswith("/") and Path(path).is_file()):
         path = path.replace("\\", "/")
     folder, slash, name = path.rpartition("/")
@@ -272,7 +272,7 @@ def _present(files: dict[int, Path | None]) -> _Hits:
 
 
 def _readings(folder: str, places: Sequence[Path], *, as_stated: bool = False) -> Iterator[Path]:
-    """Yield where a folder from another machine may be now: under one of `places`, less ever more of its start."""
+    """Yields where a folder from another machine may be now: under one of `places`, less ever more of its start."""
     if as_stated:
         yield absolute(folder)
     steps = parts(folder)
@@ -305,5 +305,5 @@ def _is_spare(file: Path, output: Path | None) -> bool:
 
 
 def _as_uploaded(name: str) -> str:
-    """Return what Label Studio leaves of the name of a file that is uploaded to it."""
+    """Returns what Label Studio leaves of the name of a file that is uploaded to it."""
     return re.sub(r"[^-\w.]", "", folded(name).strip().replace(" ", "_"))

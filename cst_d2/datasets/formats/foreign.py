@@ -33,7 +33,7 @@ SUFFIXES = (*_BY_SUFFIX, *_TEXT_SUFFIXES)
 
 
 def foreign_format(file: Path) -> str | None:
-    """Name the format of a file, such as "GeoJSON", if it is one that may hold labels and is not read."""
+    """Names the format of a file, such as "GeoJSON", if it is one that may hold labels and is not read."""
     suffix = file.suffix.lower()
     if suffix not in _TEXT_SUFFIXES:
         return _BY_SUFFIX.get(suffix)
@@ -41,5 +41,5 @@ def foreign_format(file: Path) -> str | None:
 
 
 def refusal(file: Path, format_name: str) -> str:
-    """Return the message that refuses a file in a foreign format, with the way out."""
+    """Returns the message that refuses a file in a foreign format, with the way out."""
     return f"{file} is in a format that is not read: {format_name}. {CONVERT}"

@@ -23,13 +23,13 @@ type _Json = dict[str, Any]
 
 
 def find(path: Path, files: Files) -> list[Path]:
-    """Return the JSON files that are lists of tasks."""
+    """Returns the JSON files that are lists of tasks."""
     candidates = [file for file in files[".json"] if looks_like(file, _SIGN)]
     return [file for file in candidates if not looks_like(file, rb'"coordinates"\s*:\s*\{')]  # Create ML's
 
 
 def read(path: Path, finder: Finder) -> Labels:
-    """Read one export and find its images, less those that no person has labelled."""
+    """Reads one export and finds its images, less those that no person has labelled."""
     labels = Labels(path)
     annotations_by_image: dict[str, list[_Json]] = {}  # JSON-MIN repeats a task for each annotation
     with parsing(path):
@@ -69,7 +69,7 @@ def _authority(annotation: _Json) -> tuple[bool, str]:
 
 
 def _annotations_by_image(task: _Json) -> dict[str, list[_Json]]:
-    """Return a task's finished annotations under the path of each image that they are about."""
+    """Returns a task's finished annotations under the path of each image that they are about."""
     annotations = _finished_annotations(task)
     images = _images(task.get("data", task))
     if len(set(images.values())) == 1:
@@ -106,7 +106,7 @@ def _finished_annotations(task: _Json) -> list[_Json]:
 
 
 def _images(data: _Json) -> dict[str, str]:
-    """Return the path of each image that a task's data names, by its key."""
+    """Returns the path of each image that a task's data names, by its key."""
     paths = {key: path_in_url(value.strip()) for key, value in data.items() if isinstance(value, str)}
     images = {key: path for key, path in paths.items() if suffix_of(path) in IMAGE_SUFFIXES}
     if images:
@@ -148,7 +148,7 @@ def _add_regions(labels: Labels, record: Record, results: list[_Json]) -> None:
 
 
 def _geometry(region: _Json) -> tuple[list[float], list[float]]:
-    """Return the points that a region's box encloses, and its outline if it has one, in fractions of the image."""
+    """Returns the points that a region's box encloses, and its outline if it has one, in fractions of the image."""
     if "points" in region:
         outline = [float(value) / 100 for x, y in region["points"] for value in (x, y)]
         return outline, outline

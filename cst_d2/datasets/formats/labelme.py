@@ -17,13 +17,13 @@ _RESERVED_LABELS = ("__ignore__", "_background_")
 
 
 def find(path: Path, files: Files) -> list[Path]:
-    """Return the folder if it holds LabelMe files, and more JSON files than XML files."""
+    """Returns the folder if it holds LabelMe files, and more JSON files than XML files."""
     is_mostly_json = path.is_dir() and len(files[".json"]) > len(files[".xml"])
     return [path] if is_mostly_json and any(looks_like(file, _SIGN) for file in files[".json"]) else []
 
 
 def read(root: Path, finder: Finder) -> Labels:
-    """Read the LabelMe files at any depth in a folder, and find their images."""
+    """Reads the LabelMe files at any depth in a folder, and finds their images."""
     labels = Labels(root)
     with_embedded_picture = []
     for file in sorted(walk(root, {".json"}), key=str):
@@ -65,7 +65,7 @@ def _read_file(labels: Labels, file: Path, content: dict[str, Any]) -> Record:
 
 
 def _geometry(kind: str, points: list[Any]) -> tuple[Box, list[float]]:
-    """Return a shape's box, and its outline if it has one."""
+    """Returns a shape's box, and its outline if it has one."""
     coordinates = [float(value) for x, y in points for value in (x, y)]
     if kind == "circle":  # its centre, and a point on it
         radius = math.dist(coordinates[:2], coordinates[2:4])

@@ -11,12 +11,12 @@ _LARGEST_FRACTION = 1.01  # which allows for rounding
 
 
 def means_nothing(name: str) -> bool:
-    """Test whether a class without a box, such as `empty`, says that the image shows no object."""
+    """Tests whether a class without a box, such as `empty`, says that the image shows no object."""
     return name.strip("_ ").replace("_", " ").lower() in _NOTHING
 
 
 def leave_out_unboxed(labels: Labels, doubtful: Iterable[Record]) -> None:
-    """Remove the records that have no box although they have labels, as their objects would pass for background.
+    """Removes the records that have no box although they have labels, as their objects would pass for background.
 
     Args:
         labels: The data set that has the records.
@@ -29,5 +29,5 @@ def leave_out_unboxed(labels: Labels, doubtful: Iterable[Record]) -> None:
 
 
 def are_fractions(boxes: Iterable[Box]) -> bool:
-    """Test whether every box lies within the first pixel, which means that they are fractions of their images."""
+    """Tests whether every box lies within the first pixel, which means that they are fractions of their images."""
     return not any(value > _LARGEST_FRACTION for box in boxes for value in box)

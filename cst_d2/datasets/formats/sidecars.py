@@ -10,7 +10,7 @@ from cst_d2.media.images import IMAGE_SUFFIXES
 
 
 def attach_images(labels: Labels, finder: Finder) -> None:
-    """Set the `file` of each record whose image is found.
+    """Sets the `file` of each record whose image is found.
 
     People rename an image together with its label file, while the name inside that file stays. So the label file's
     own name counts first, and the name inside it only for an image that no other label file has taken.
@@ -42,13 +42,13 @@ def attach_images(labels: Labels, finder: Finder) -> None:
 
 
 def _own_name(record: Record) -> str:
-    """Return the label file's own name, with the suffix of the image that it states."""
+    """Returns the label file's own name, with the suffix of the image that it states."""
     suffix = suffix_of(record.name)
     return record.source.stem + (record.name[-len(suffix) :] if suffix in IMAGE_SUFFIXES else ".jpg")
 
 
 def _image_folders(folder: Path) -> list[Path]:
-    """Return where the images of a folder of label files may be: `JPEGImages/day1` for `Annotations/day1`."""
+    """Returns where the images of a folder of label files may be: `JPEGImages/day1` for `Annotations/day1`."""
     places = [folder, descend(folder, "images")]
     label_root = next((above for above in (folder, *folder.parents) if above.name.lower() in LABEL_FOLDERS), None)
     if label_root:

@@ -40,7 +40,7 @@ class Header(NamedTuple):
     line: int  # counted from 1
 
     def column(self, usual_names: Iterable[str]) -> int | None:
-        """Return the position of the first of these column keys that the table has."""
+        """Returns the position of the first of these column keys that the table has."""
         return next((self.keys.index(name) for name in usual_names if name in self.keys), None)
 
     @property
@@ -65,11 +65,11 @@ class Table:
     rows: list[Row]
 
     def values(self, column: int) -> list[str]:
-        """Return one column's cell of each row."""
+        """Returns one column's cell of each row."""
         return [row.cells[column] for row in self.rows]
 
     def splits(self) -> list[str | None] | None:
-        """Return the split that each row states, or None if no column states splits.
+        """Returns the split that each row states, or None if no column states splits.
 
         That column is known by its values, such as `train` and `Valid`, or is a flag such as `is_test`. Its other
         values, such as `extra`, are splits of their own.
@@ -94,7 +94,7 @@ class Table:
         return None
 
     def decimal_mark(self, columns: Sequence[int]) -> str:
-        """Return whether the numbers in these columns have a decimal "." or ",". The other mark groups thousands.
+        """Returns whether the numbers in these columns have a decimal "." or ",". The other mark groups thousands.
 
         Raises:
             UserError: If nothing tells whether a number such as 1.234 is about one or about a thousand.
@@ -119,7 +119,7 @@ class Table:
 
 
 def read_header(file: Path) -> Header | None:
-    """Find a table's header, which may lie below a title. Returns None unless it has a column of images."""
+    """Finds a table's header, which may lie below a title. Returns None unless it has a column of images."""
     try:
         with file.open("rb") as stream:
             start = stream.read(_PEEK_BYTES)
@@ -140,7 +140,7 @@ def read_header(file: Path) -> Header | None:
 
 
 def read_table(file: Path, header: Header) -> Table:
-    """Read the rows below a table's header, less blank rows and repeats of the header."""
+    """Reads the rows below a table's header, less blank rows and repeats of the header."""
     lines = io.StringIO(read_text(file)).readlines()[header.line :]
     # Unless it is strict, a stray quotation mark would make one cell of all the rows after it.
     reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=True, strict=True)
@@ -155,7 +155,7 @@ def read_table(file: Path, header: Header) -> Table:
 
 
 def as_number(text: str, decimal_mark: str) -> float:
-    """Parse a cell with the `Table.decimal_mark` of its column. Raises ValueError if it is no number."""
+    """Parses a cell with the `Table.decimal_mark` of its column. Raises ValueError if it is no number."""
     plain = unicodedata.normalize("NFKC", text).replace("−", "-")
     whole, _, decimals = _SPACES_IN_NUMBER.sub("", plain).partition(decimal_mark)
     grouping_mark = "," if decimal_mark == "." else "."
@@ -170,7 +170,7 @@ def as_number(text: str, decimal_mark: str) -> float:
 
 
 def _column_key(name: str) -> str:
-    """Return `xmin` for `X_Min (px)`."""
+    """Returns `xmin` for `X_Min (px)`."""
     without_unit = re.sub(r"\(.*\)|\[.*\]|[ _](px|pixels?)$", "", name.lower())
     return re.sub(r"[\W_]", "", without_unit)
 
@@ -188,7 +188,7 @@ def _named_splits(values: list[str], has_usual_name: bool) -> list[str | None] |
 
 
 def _flagged_splits(values: list[str], key: str) -> list[str | None] | None:
-    """Read a column such as `is_train`, or fastai's `is_valid`."""
+    """Reads a column such as `is_train`, or fastai's `is_valid`."""
     split = split_name(key.removeprefix("is"), plain=True) if key.startswith("is") else None
     if not split or not {value.lower() for value in values} <= {"", "0", "1", "true", "false", "yes", "no"}:
         return None

@@ -78,7 +78,7 @@ class _BoxRow(NamedTuple):
 
 
 def find(path: Path, files: Files) -> list[Path]:
-    """Return the tables of boxes among `files`. A table that the user names is always tried."""
+    """Returns the tables of boxes among `files`. A table that the user names is always tried."""
     tables = [file for suffix in SUFFIXES for file in files[suffix]]
     if path.is_file():
         return [file for file in tables if not foreign_format(file)]
@@ -86,12 +86,12 @@ def find(path: Path, files: Files) -> list[Path]:
 
 
 def has_boxes(header: Header | None) -> bool:
-    """Test whether a header names the columns of a box."""
+    """Tests whether a header names the columns of a box."""
     return header is not None and _box_columns(header) is not None
 
 
 def read(path: Path, finder: Finder) -> Labels:
-    """Read a table of boxes, and find its images. A row without a box stands for an image without objects."""
+    """Reads a table of boxes, and finds its images. A row without a box stands for an image without objects."""
     header = read_header(path)
     columns = header and _box_columns(header)
     if not header or not columns:
@@ -121,7 +121,7 @@ def read(path: Path, finder: Finder) -> Labels:
 
 
 def _pair(header: Header, pairs: Iterable[str], taken: Sequence[int] = ()) -> tuple[int, ...]:
-    """Return the positions of the first pair of columns that the table has and that is not taken, or ()."""
+    """Returns the positions of the first pair of columns that the table has and that is not taken, or ()."""
     for prefix in ("bbox", "box", ""):
         for pair in pairs:
             keys = [prefix + key for key in pair.split()]
@@ -155,7 +155,7 @@ def _class_column(header: Header) -> int | None:
 
 
 def _check_header(path: Path, header: Header, columns: _BoxColumns) -> None:
-    """Refuse the tables that would be misread."""
+    """Refuses the tables that would be misread."""
     for column in (header.image_column, _class_column(header), *columns.positions):
         if column is not None and header.keys.count(header.keys[column]) > 1:
             raise UserError(f"{path} has several columns called {header.names[column]}. Rename all but one.")
@@ -164,7 +164,7 @@ def _check_header(path: Path, header: Header, columns: _BoxColumns) -> None:
 
 
 def _read_rows(labels: Labels, table: Table, columns: _BoxColumns) -> tuple[list[_BoxRow], list[Record]]:
-    """Give `labels` a record for each image, and the classes.
+    """Gives `labels` a record for each image, and the classes.
 
     Returns:
         The rows that have a box, and the records with a row that has a class but no usable box.
@@ -211,7 +211,7 @@ def _read_rows(labels: Labels, table: Table, columns: _BoxColumns) -> tuple[list
 
 
 def _numbers(cells: list[str], decimal_mark: str) -> list[float]:
-    """Return the four numbers of a box from four cells or from one, or [] if the cells are empty."""
+    """Returns the four numbers of a box from four cells or from one, or [] if the cells are empty."""
     if all(cell.lower() in _EMPTY_CELLS for cell in cells):
         return []
     if len(cells) == 1:
@@ -224,7 +224,7 @@ def _numbers(cells: list[str], decimal_mark: str) -> list[float]:
 def _choose_layout(
     labels: Labels, header: Header, columns: _BoxColumns, box_rows: list[_BoxRow], relative: bool
 ) -> _Layout:
-    """Return the layout that the columns' names state, or else the only one that keeps the boxes in their images."""
+    """Returns the layout that the columns' names state, or else the only one that keeps the boxes in their images."""
     if len(columns.layouts) == 1 or not any(box_row.record.file for box_row in box_rows):
         return columns.layouts[0]  # without images, the boxes are only counted
     files = list(dict.fromkeys(box_row.record.file for box_row in box_rows))[:_JUDGED_IMAGES]
@@ -276,7 +276,7 @@ def _add_boxes(header: Header, box_rows: list[_BoxRow], layout: _Layout, relativ
 
 
 def _state_sizes(table: Table, columns: _BoxColumns, box_rows: list[_BoxRow], layout: _Layout) -> None:
-    """Give the records the image sizes that the table states. `width` and `height` may also be those of the box."""
+    """Gives the records the image sizes that the table states. `width` and `height` may also be those of the box."""
     size_columns = _pair(table.header, _IMAGE_SIZE, taken=columns.positions)
     if not size_columns:
         return

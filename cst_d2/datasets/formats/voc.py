@@ -18,12 +18,12 @@ _SIGN = rb"<(\w+:)?annotation[\s>]"
 
 
 def find(path: Path, files: Files) -> list[Path]:
-    """Return the folder if it holds Pascal VOC files."""
+    """Returns the folder if it holds Pascal VOC files."""
     return [path] if path.is_dir() and any(looks_like(file, _SIGN) for file in files[".xml"]) else []
 
 
 def read(root: Path, finder: Finder) -> Labels:
-    """Read the VOC files at any depth in a folder's `Annotations/`, or else in the folder, and find their images."""
+    """Reads the VOC files at any depth in a folder's `Annotations/`, or else in the folder, and finds their images."""
     labels = Labels(root)
     annotations_folder = descend(root, "Annotations")
     folder = annotations_folder if annotations_folder.is_dir() else root
@@ -49,7 +49,7 @@ def read(root: Path, finder: Finder) -> Labels:
 
 
 def parse(file: Path, root: Element, labels: Labels, offset: int = 0) -> Record:
-    """Return the objects in one VOC file, as a record without its image.
+    """Returns the objects in one VOC file, as a record without its image.
 
     Args:
         file: The label file.
@@ -69,7 +69,7 @@ def parse(file: Path, root: Element, labels: Labels, offset: int = 0) -> Record:
 
 
 def _box(node: Element) -> Box:
-    """Return the upright box of an object that is a box, a rotated box or a polygon."""
+    """Returns the upright box of an object that is a box, a rotated box or a polygon."""
     rotated = _child_texts(node, "robndbox")  # roLabelImg's
     if rotated:
         x, y, width, height, radians = (float(rotated[key]) for key in ("cx", "cy", "w", "h", "angle"))

@@ -24,7 +24,7 @@ _MOST_CLASSES = 100_000
 
 
 def find(path: Path, files: Files) -> list[Path]:
-    """Return the named YAML file, or else those directly in the folder that describe a data set."""
+    """Returns the named YAML file, or else those directly in the folder that describe a data set."""
     yaml_files = files[".yaml"] + files[".yml"]
     if path.is_file():
         return yaml_files
@@ -34,7 +34,7 @@ def find(path: Path, files: Files) -> list[Path]:
 
 
 def read(path: Path, finder: Finder) -> Labels:
-    """Read a data.yaml, and the label files of all its splits."""
+    """Reads a data.yaml, and the label files of all its splits."""
     settings = _read_settings(path)
     labels = Labels(path)
     entries = _split_entries(path, settings)
@@ -60,14 +60,14 @@ def read(path: Path, finder: Finder) -> Labels:
 
 
 def _read_settings(path: Path) -> dict[str, Any]:
-    """Return the YAML with its keys in lower case. Values stay text, so that a class may be called no, null or 010."""
+    """Returns the YAML with its keys in lower case. Values stay text, so that a class may be called no, null or 010."""
     with parsing(path):
         content = yaml.load(read_yaml_text(path), yaml.BaseLoader)
         return {key.lower(): value for key, value in content.items()} if isinstance(content, dict) else {}
 
 
 def _split_entries(path: Path, settings: dict[str, Any]) -> dict[str, list[str]]:
-    """Return the paths that each split states. Each is a folder, a list of images or an image."""
+    """Returns the paths that each split states. Each is a folder, a list of images or an image."""
     entries: dict[str, list[str]] = {}
     for key, value in settings.items():
         split = split_name(key, plain=True)
@@ -89,7 +89,7 @@ def _is_image(entry: str) -> bool:
 def _read_split(
     labels: Labels, split: str, image_names: list[str], places: list[Path], root: Path, finder: Finder
 ) -> list[Record]:
-    """Return the records of one split, and note in `labels` what it lacks."""
+    """Returns the records of one split, and note in `labels` what it lacks."""
     records = listed_records(labels, image_names, labels.path, root, finder)
     gaps = []
     for place in places:
@@ -109,7 +109,7 @@ def _read_split(
 
 
 def _data_root(path: Path, settings: dict[str, Any], entries: dict[str, list[str]]) -> Path:
-    """Return the folder that `path:` states. It is often on somebody else's machine, and then the file's own counts."""
+    """Returns the folder that `path:` states. If that is on somebody else's machine, the file's own counts."""
     stated = settings.get("path")
     if not isinstance(stated, str) or stated in _NULL:
         return path.parent
@@ -119,7 +119,7 @@ def _data_root(path: Path, settings: dict[str, Any], entries: dict[str, list[str
 
 
 def _places(root: Path, entries: dict[str, list[str]]) -> dict[str, list[Path]]:
-    """Return the folders and lists of each split, as they are on this machine.
+    """Returns the folders and lists of each split, as they are on this machine.
 
     If `day2/images` is gone, `images/` does not stand in for it while that holds another split.
     """
@@ -148,7 +148,7 @@ def _steps_down(entry: str) -> list[str]:
 
 
 def _guess_place(root: Path, entry: str) -> Path:
-    """Return the first reading of an entry that exists, or else the first whose folder of labels does."""
+    """Returns the first reading of an entry that exists, or else the first whose folder of labels does."""
     steps = _steps_down(entry)
     readings = []
     if entry.startswith(("/", "~/")) or Path(entry).is_absolute():
@@ -175,7 +175,7 @@ def _guess_place(root: Path, entry: str) -> Path:
 
 
 def _class_names(labels: Labels, settings: dict[str, Any], *, has_class_list: bool) -> list[str] | None:
-    """Return the classes that the data.yaml states, or None if it leaves them to a list beside it."""
+    """Returns the classes that the data.yaml states, or None if it leaves them to a list beside it."""
     stated = settings.get("names")
     count = str(settings.get("nc", ""))
     with parsing(labels.path, "names"):

@@ -15,23 +15,23 @@ _USUAL_NAMES = ("classes.txt", "obj.names", "_darknet.labels")
 
 
 def is_class_list(file: Path) -> bool:
-    """Test whether a file is named like a list of classes."""
+    """Tests whether a file is named like a list of classes."""
     return file.name.lower() in _USUAL_NAMES or file.suffix.lower() == ".names"
 
 
 def class_lists(folder: Path) -> list[Path]:
-    """Return the class lists directly in a folder. Darknet keeps `coco.names` beside `obj.names`, which then wins."""
+    """Returns the class lists directly in a folder. Darknet keeps `coco.names` beside `obj.names`, which then wins."""
     files = sorted(file for file in folder.glob("[!.]*") if is_class_list(file) and listed_names(file))
     return [file for file in files if file.name.lower() in _USUAL_NAMES] or files
 
 
 def listed_names(file: Path) -> list[str]:
-    """Return the classes in a list, without its blank lines and comments."""
+    """Returns the classes in a list, without its blank lines and comments."""
     return [class_name(line) for line in _lines(file) if line]
 
 
 def _lines(file: Path) -> list[str]:
-    """Return a list's lines with each comment as a blank one. A class may still be called # or #1."""
+    """Returns a list's lines with each comment as a blank one. A class may still be called # or #1."""
     return ["" if line.startswith("# ") else line for line in read_lines(file)]
 
 
@@ -42,7 +42,7 @@ def number_classes(
     stated_names: list[str] | None,
     default_list: Path | None,
 ) -> dict[Path, list[int]]:
-    """Set the classes of a YOLO data set, and tell what the class numbers mean in each of its folders.
+    """Sets the classes of a YOLO data set, and tells what the class numbers mean in each of its folders.
 
     Args:
         labels: The data set.
@@ -91,7 +91,7 @@ def number_classes(
 
 
 def _numbered_names(labels: Labels, file: Path, used_numbers: set[int]) -> list[str]:
-    """Return a list's classes. A blank line is none, unless the rows' numbers show that the tool counted it."""
+    """Returns a list's classes. A blank line is none, unless the rows' numbers show that the tool counted it."""
     lines, names = _lines(file), listed_names(file)
     last_line = max((number for number, line in enumerate(lines) if line), default=0)
     blank_lines = [number for number in range(last_line) if not lines[number]]
@@ -105,13 +105,13 @@ def _numbered_names(labels: Labels, file: Path, used_numbers: set[int]) -> list[
 
 
 def _differing_numbers(first: list[str], second: list[str]) -> list[int]:
-    """Return the class numbers that have two names. A list that only goes on further agrees with the other."""
+    """Returns the class numbers that have two names. A list that only goes on further agrees with the other."""
     pairs = enumerate(zip(first, second, strict=False))
     return [number for number, (one, other) in pairs if one and other and folded(one) != folded(other)]
 
 
 def _require_agreement(labels: Labels, ruling: Path, names: list[str], other: Path, other_names: list[str]) -> None:
-    """Stop if two lists number a class differently, or share no class. Otherwise a class was merely renamed."""
+    """Stops if two lists number a class differently, or share no class. Otherwise a class was merely renamed."""
     numbers = _differing_numbers(names, other_names)
     if not numbers:
         return

@@ -18,7 +18,7 @@ from cst_d2.utils.errors import UserError
 
 
 def label_folder(image_folder: Path) -> Path:
-    """Apply YOLO's rule: the last `images` in the path becomes `labels`, or DOTA's `labelTxt` if only that exists."""
+    """Applies YOLO's rule: the last `images` in the path becomes `labels`, or DOTA's `labelTxt` if only that exists."""
     images = next((above for above in (image_folder, *image_folder.parents) if above.name.lower() == "images"), None)
     if images is None:
         return image_folder
@@ -29,7 +29,7 @@ def label_folder(image_folder: Path) -> Path:
 
 
 def folder_records(labels: Labels, folder: Path, root: Path, finder: Finder) -> list[Record]:
-    """Return a record without boxes for each image in a folder, and for each of its label files that has no image.
+    """Returns a record without boxes for each image in a folder, and for each of its label files that has no image.
 
     Args:
         labels: The data set, which gets the problems.
@@ -61,7 +61,7 @@ def folder_records(labels: Labels, folder: Path, root: Path, finder: Finder) -> 
 
 
 def listed_records(labels: Labels, names: list[str], list_file: Path, root: Path, finder: Finder) -> list[Record]:
-    """Return a record without boxes for each image that a list names.
+    """Returns a record without boxes for each image that a list names.
 
     Args:
         labels: The data set, which gets the problems.
@@ -84,7 +84,7 @@ def listed_records(labels: Labels, names: list[str], list_file: Path, root: Path
 
 
 def _label_file_of_name(name: str, root: Path) -> Path | None:
-    """Return the label file of an image that is not where its path says, trying ever less of the path's start."""
+    """Returns the label file of an image that is not where its path says, trying ever less of the path's start."""
     *steps, file_name = parts(name) or [name]
     for start in range(max(1, len(steps))):
         candidate = label_folder(descend(root, *steps[start:])) / f"{Path(file_name).stem}.txt"
@@ -101,7 +101,7 @@ def _is_label_file(file: Path, *, among_label_files: bool) -> bool:
 
 
 def _paired(labels: Labels, images: list[Path], root: Path) -> list[Record]:
-    """Return a record for each image, less those that share a label file, as `a.jpg` and `a.png` do."""
+    """Returns a record for each image, less those that share a label file, as `a.jpg` and `a.png` do."""
     sources = _label_files(labels, images, root)
     claimants: dict[Path, list[Path]] = defaultdict(list)
     for image, source in sources.items():
@@ -129,7 +129,7 @@ class _TextFiles:
 
 
 def _label_files(labels: Labels, images: list[Path], root: Path) -> dict[Path, Path | None]:
-    """Find each image's label file: by YOLO's rule, else at the image's own path under `labels/`, else beside it."""
+    """Finds each image's label file: by YOLO's rule, else at the image's own path under `labels/`, else beside it."""
     text_files = cache(_TextFiles)
     sources = {}
     for folder, own_images in groupby(images, lambda image: image.parent):

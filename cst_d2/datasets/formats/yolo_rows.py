@@ -32,7 +32,7 @@ class _Row(NamedTuple):
 def read_rows(
     labels: Labels, root: Path, names: list[str] | None, class_list: Path | None, *, keypoints: bool = False
 ) -> None:
-    """Fill the records of a YOLO data set from their label files, and set its classes.
+    """Fills the records of a YOLO data set from their label files, and sets its classes.
 
     Args:
         labels: The data set, with a record for each image.
@@ -64,7 +64,7 @@ def read_rows(
 
 
 def _parse_files(labels: Labels) -> list[list[_Row]]:
-    """Return the rows of each record. One whose file is unreadable is removed, or its objects would be background."""
+    """Returns the rows of each record. One whose file is unreadable is removed, or its objects would be background."""
     kept_records, rows_by_record, unreadable = [], [], []
     for record in labels.records:
         has_label_file = record.source != record.file
@@ -111,7 +111,7 @@ def _is_dota(words: list[str]) -> bool:
 
 
 def _used_numbers(records: list[Record], rows_by_record: list[list[_Row]]) -> dict[Path, set[int]]:
-    """Return the class numbers in each folder of label files."""
+    """Returns the class numbers in each folder of label files."""
     used: dict[Path, set[int]] = defaultdict(set)
     for record, rows in zip(records, rows_by_record, strict=True):
         if record.source != record.file:
@@ -132,7 +132,7 @@ def _annotation(numbers: list[float], category: int, keypoints: bool) -> Annotat
 
 
 def _tracked_files(rows_by_file: list[list[_Row]]) -> set[int]:
-    """Return the positions of the files whose rows end in a score and a tracker's id.
+    """Returns the positions of the files whose rows end in a score and a tracker's id.
 
     A last number of 1 may also be a point on the image's edge. So it takes an id above 1, or else that all of several
     rows end in 1.

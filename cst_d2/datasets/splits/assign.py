@@ -13,7 +13,7 @@ _SETTLED = frozenset(("train", *SCORING))  # an image in one of these needs no f
 
 
 def assign_splits(labels: Labels, root: Path, files: Files, images: Path | None = None) -> None:
-    """Give splits to the records that their label files left without: by lists, by tables, and then by folders.
+    """Gives splits to the records that their label files left without: by lists, by tables, and then by folders.
 
     Beside a val or test split, and without a stated train split, the remaining images are the train split.
 
@@ -49,7 +49,7 @@ def assign_splits(labels: Labels, root: Path, files: Files, images: Path | None 
 
 
 def drop_placeholders(labels: Labels) -> None:
-    """Remove a val or test split that is just the train split again, as people give to tools that demand one."""
+    """Removes a val or test split that is just the train split again, as people give to tools that demand one."""
     for split in SCORING:
         members = [split in record.splits for record in labels.records]
         if any(members) and members == ["train" in record.splits for record in labels.records]:
@@ -59,7 +59,7 @@ def drop_placeholders(labels: Labels) -> None:
 
 
 def _assign_by_folders(records: list[Record], stated: set[str], root: Path, images: Path | None) -> None:
-    """Take the split from the label file's folder, or else from the image's, unless that split is stated elsewhere."""
+    """Takes the split from the label file's folder, or else from the image's, unless that split is stated elsewhere."""
     starts = [start.parts for start in (images, root) if start]
 
     def folders_of(file: Path | None) -> Steps:
@@ -77,7 +77,7 @@ def _assign_by_folders(records: list[Record], stated: set[str], root: Path, imag
 
 
 def _note_unlabeled_folders(labels: Labels, root: Path) -> None:
-    """Count a split as missing if it has a folder but no record."""
+    """Counts a split as missing if it has a folder but no record."""
     present = labels.splits()
     for folder in (*root.glob("*"), *descend(root, "images").glob("*")):
         split = split_name(folder.name, plain=True)
@@ -96,7 +96,7 @@ def _is_all_there_is(labels: Labels, files: Files) -> bool:
 
 
 def _fill_train(labels: Labels, *, only_trainval: bool) -> None:
-    """Add the images that are in no val or test split to the train split, unless such a split links to them."""
+    """Adds the images that are in no val or test split to the train split, unless such a split links to them."""
     rest = [record for record in labels.records if _SETTLED.isdisjoint(record.splits)]
     if only_trainval:
         rest = [record for record in rest if "trainval" in record.splits]

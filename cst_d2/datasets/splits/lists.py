@@ -17,7 +17,7 @@ type _Lists = dict[str, list[Path]]  # the files that make up each split
 
 
 def apply_split_lists(labels: Labels, root: Path, files: Files) -> bool:
-    """Put the records into the splits that the lists among `files` state, and return whether there are any lists."""
+    """Puts the records into the splits that the lists among `files` state, and returns whether there are any lists."""
     candidates = _other_text_files(labels, files)
     lists = _darknet_lists(labels, files[".data"], candidates) or _usual_lists(root, candidates)
 
@@ -46,7 +46,7 @@ def apply_split_lists(labels: Labels, root: Path, files: Files) -> bool:
 
 
 def _other_text_files(labels: Labels, files: Files) -> list[Path]:
-    """Return the text files that are no label files. The image `test1.jpg` may have its labels in `test1.txt`."""
+    """Returns the text files that are no label files. The image `test1.jpg` may have its labels in `test1.txt`."""
     if not files[".txt"]:
         return []
     label_files = {record.source for record in labels.records}
@@ -55,7 +55,7 @@ def _other_text_files(labels: Labels, files: Files) -> list[Path]:
 
 
 def _home(list_file: Path, root: Path) -> Path:
-    """Return the folder that a list speaks of. Of several VOC years, that is only its own."""
+    """Returns the folder that a list speaks of. Of several VOC years, that is only its own."""
     return next((above.parent for above in list_file.parents[:2] if above.name.lower() == "imagesets"), root)
 
 
@@ -66,7 +66,7 @@ def _find(index: RecordIndex, line: str, split: str) -> Record | None:
 
 
 def _darknet_lists(labels: Labels, data_files: list[Path], candidates: list[Path]) -> _Lists:
-    """Return the lists that an `obj.data` names, and note in `labels` those that do not exist."""
+    """Returns the lists that an `obj.data` names, and note in `labels` those that do not exist."""
     lists: _Lists = defaultdict(list)
     for data_file in data_files:
         if not looks_like(data_file, rb"(?m)^\W*(train|valid)\s*="):
@@ -95,7 +95,7 @@ def _darknet_lists(labels: Labels, data_files: list[Path], candidates: list[Path
 
 
 def _usual_lists(root: Path, candidates: list[Path]) -> _Lists:
-    """Return all lists in `ImageSets/Main`, and those in the usual folders that are named after a split."""
+    """Returns all lists in `ImageSets/Main`, and those in the usual folders that are named after a split."""
     voc_files = [file for file in candidates if [step.lower() for step in file.parts[-3:-1]] == ["imagesets", "main"]]
     other_files = [
         file for file in candidates if file.parent == root or file.parent.name.lower() in ("imagesets", "splits")
@@ -122,7 +122,7 @@ def _usual_lists(root: Path, candidates: list[Path]) -> _Lists:
 
 
 def _splits_of_lists(files: list[Path]) -> dict[Path, str | None]:
-    """Return the split that each list is named after, if any.
+    """Returns the split that each list is named after, if any.
 
     Names with other words, such as `eggs_test.txt`, count only if no file has a plain name, and there is both a
     training and a scoring split among them.

@@ -26,7 +26,7 @@ class RecordIndex:
         self._label_files: PathIndex | None = None
 
     def find(self, name: str, split: str | None) -> Record | None:
-        """Return the only record that a name, listed for `split`, can mean. Its suffix may be absent or differ."""
+        """Returns the only record that a name, listed for `split`, can mean. Its suffix may be absent or differ."""
         if suffix_of(name) in _LABEL_SUFFIXES:
             name = name.rpartition(".")[0]
             positions = self._by_label_file(name, split) or self._images.find(name, split)
@@ -47,7 +47,7 @@ class RecordIndex:
 
 
 def note_lost_names(labels: Labels, file: Path, names: Iterable[str]) -> None:
-    """Add one problem for the names in a list or a table that mean no record, if there are any."""
+    """Adds one problem for the names in a list or a table that mean no record, if there are any."""
     lost = list(dict.fromkeys(names))
     if lost:
         is_voc = any(record.source.suffix.lower() == ".xml" for record in labels.records[:1])

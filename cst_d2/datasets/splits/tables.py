@@ -26,7 +26,7 @@ class _Statement(NamedTuple):
 
 
 def apply_split_tables(labels: Labels, root: Path, files: Files) -> None:
-    """Put the records into the splits that the tables among `files` state.
+    """Puts the records into the splits that the tables among `files` state.
 
     Where a record has a split already, a table can take it out of training but never put it in.
     """
@@ -55,7 +55,7 @@ def apply_split_tables(labels: Labels, root: Path, files: Files) -> None:
 
 
 def _find_members(labels: Labels, statement: _Statement, index: RecordIndex) -> list[tuple[Record, str]]:
-    """Return the records that a table names, each with its split, and note what it names in vain."""
+    """Returns the records that a table names, each with its split, and notes what it names in vain."""
     records = [index.find(name, split) for name, split in statement.members]
     members = [(record, split) for record, (_, split) in zip(records, statement.members, strict=True) if record]
     labels.used.add(statement.file)
@@ -101,7 +101,7 @@ def _statements(labels: Labels, root: Path, files: Files) -> Iterator[_Statement
 
 
 def _read_table(file: Path, named_split: str | None) -> _Statement | None:
-    """Read the splits in a table's column, or else take all its images for the split that it is named after."""
+    """Reads the splits in a table's column, or else takes all its images for the split that it is named after."""
     header = read_header(file) if named_split or looks_like(file, _MAY_STATE_SPLITS) else None
     if header is None:
         return None
@@ -123,7 +123,7 @@ def _in_folder(name: str, split: str) -> str:
 
 
 def _read_json(file: Path) -> _Statement | None:
-    """Read a mapping from the names of splits to lists of images."""
+    """Reads a mapping from the names of splits to lists of images."""
     content = read_json(file) if looks_like(file, rb"\A[^\[]*\{") else {}
     members = [
         (id_text(name), split)
