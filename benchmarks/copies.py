@@ -3,12 +3,14 @@
 
 copies.py left-out FOLDER   how many images of each set a run leaves out, and the CPU time that this takes
 copies.py found FOLDER      how many altered copies and overlapping tiles are found among other images
+copies.py growth COUNT...   the CPU time of a hold-out among so many generated images
 """
 
+import json
 import logging
+import os
 import sys
 import tempfile
-import time
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
@@ -24,7 +26,7 @@ from cst_d2.splitting.identity import identify_images
 from cst_d2.splitting.leaks import find_leaks
 
 SETS = "aquarium", "blood_cells", "fruits", "pcb_defects"
-_OF_EACH_SET = 12  # images that are altered
+_OF_EACH_SET = 20  # images that are altered
 
 Change = Callable[[Image.Image], Image.Image]
 
@@ -38,10 +40,11 @@ def _tinted(image: Image.Image) -> Image.Image:
 
 
 def _tile(overlap: float, column: int, image: Image.Image) -> Image.Image:
-    """The left or right one of two tiles that cover the image, and share this part of their width."""
-    width = round(image.width / (2 - overlap))
-    left = column * (image.width - width)
-    return image.crop((left, 0, left + width, image.height))
+    """Returns the left or right one of two square tiles that share this part of their width."""
+    side = min(round(image.width / (2 - overlap)), image.height)
+    left = column * round(side * (1 - overlap))
+    top = (image.height - side) // 2
+    return image.crop((left, top, left + side, top + side))
 
 
 # From a name to the changes that make a validation image and a training image of one picture.
@@ -53,27 +56,51 @@ PAIRS: dict[str, tuple[Change, Change]] = {
     "letterboxed": (_unchanged, lambda image: ImageOps.pad(image, (416, 600), color="gray")),
     "cropped and mirrored": (_unchanged, lambda image: ImageOps.mirror(ImageOps.crop(image, min(image.size) // 6))),
     "rotated by 15 degrees": (_unchanged, lambda image: image.rotate(15, Image.Resampling.BILINEAR)),
-    **{
-        f"tiles sharing {share:.0%}": (partial(_tile, share, 0), partial(_tile, share, 1)) for share in (0.5, 0.25, 0.1)
-    },
+    **{f"tiles sharing {share:.0%}": (partial(_tile, share, 0), partial(_tile, share, 1)) for share in (0.5, 0.2, 0.1)},
 }
 
 
+def _cpu_seconds() -> float:
+    """Returns the CPU time of this process and of its finished children."""
+    return sum(os.times()[:4])
+
+
 def print_left_out(root: Path) -> None:
-    """Print what each set loses with its own splits, and when a fifth of its training split is held out instead."""
-    logging.disable(logging.WARNING)
+    """Prints what each set loses with its own splits, and when a fifth of its training split is held out instead."""
     for name in SETS:
-        start = time.process_time()
+        start = _cpu_seconds()
         selection = select_images(root / name / "data.yaml")
-        seconds = time.process_time() - start
+        seconds = _cpu_seconds() - start
         causes = Counter(cause for cause in selection.left_out.values() if "split" not in cause)
         print(f"{name}: {len(selection.labeled.samples)} train, {seconds:.0f} CPU seconds; left out: {dict(causes)}")
         chosen = choose_validation(selection.labeled)
-        print(f"  without its validation split: {len(chosen.files)} held out, {len(chosen.leaks)} left out")
+        kinds = Counter(leak.kind for leak in chosen.leaks.values())
+        print(f"  without its validation split: {len(chosen.files)} held out; left out: {dict(kinds)}", flush=True)
+
+
+def print_growth(counts: list[int]) -> None:
+    """Prints the CPU time that `train` takes to read and split so many distinct labelled images of coloured clouds."""
+    rng = np.random.default_rng(0)
+    for count in counts:
+        with tempfile.TemporaryDirectory() as scratch:
+            for number in range(count):
+                colours = Image.fromarray(rng.integers(0, 256, (18, 24, 3), dtype=np.uint8))
+                colours.resize((256, 192), Image.Resampling.BICUBIC).save(f"{scratch}/{number}.jpg")
+            labels = {
+                "images": [{"id": number, "file_name": f"{number}.jpg"} for number in range(count)],
+                "annotations": [{"image_id": number, "category_id": 1, "bbox": [9] * 4} for number in range(count)],
+                "categories": [{"id": 1, "name": "cloud"}],
+            }
+            label_file = Path(scratch, "labels.json")
+            label_file.write_text(json.dumps(labels))
+            start = _cpu_seconds()
+            selection = select_images(label_file)
+            seconds = _cpu_seconds() - start
+        print(f"{count:,} images: {seconds:.0f} CPU seconds, {len(selection.left_out)} left out", flush=True)
 
 
 def print_found(root: Path) -> None:
-    """Print for each kind of leak how many are found in each set. All files are JPEGs of quality 75."""
+    """Prints for each kind of leak how many are found in each set. All files are JPEGs of quality 75."""
     rng = np.random.default_rng(0)
     drawn = {name: rng.permutation(sorted(map(str, find_images([root / name]))))[:_OF_EACH_SET] for name in SETS}
     with tempfile.TemporaryDirectory() as scratch:
@@ -90,6 +117,13 @@ def print_found(root: Path) -> None:
 
 
 if __name__ == "__main__":
-    if len(sys.argv) != 3 or sys.argv[1] not in ("left-out", "found"):
-        sys.exit(__doc__)
-    {"left-out": print_left_out, "found": print_found}[sys.argv[1]](Path(sys.argv[2]).resolve())
+    logging.disable(logging.WARNING)
+    match sys.argv[1:]:
+        case ["left-out", folder]:
+            print_left_out(Path(folder).resolve())
+        case ["found", folder]:
+            print_found(Path(folder).resolve())
+        case ["growth", *counts] if counts:
+            print_growth([int(count) for count in counts])
+        case _:
+            sys.exit(__doc__)

@@ -67,7 +67,7 @@ def selected(batch, export, **options):
         return np.argmin([np.abs(read_image(sample.file) - np.int16(scene(50 + at))).mean() for at in range(4)])
 
     classes, new = chosen.labeled.classes, chosen.labeled.samples[3:]
-    assert classes == CLASSES
+    assert classes == (CLASSES if new else CLASSES[:1])  # a class that only a model's boxes have is not learned
     boxes = {shown(s): [(classes[a.category], pytest.approx(a.box, abs=0.1)) for a in s.annotations] for s in new}
     return boxes, {shown(sample) for sample in chosen.unlabeled.samples}
 
