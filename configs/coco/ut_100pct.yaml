@@ -1,4 +1,8 @@
 _BASE_: cst_100pct.yaml
+INPUT:
+  STRONG:  # as Unbiased Teacher's code ran
+    SWAP_RED_AND_BLUE: True
+    UNIFORM_RATIOS: True
 SEMISUPNET:
   PAIRS: 1
   DCR:

@@ -5,4 +5,5 @@ MODEL:
   BACKBONE:
     BODY: hrnet_w32
     NECK: hrfpn
+    HRFPN_ROUNDS_UP: False
 OUTPUT_DIR: output/eggs/cascade_hrnet

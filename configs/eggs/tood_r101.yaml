@@ -5,4 +5,5 @@ MODEL:
     DEFORM_MODULATED: True
   DENSE:
     ATSS_SHARE: 0.4  # four epochs
+    CLIP_BEFORE_NMS: False
 OUTPUT_DIR: output/eggs/tood_r101

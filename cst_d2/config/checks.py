@@ -20,6 +20,7 @@ _CHOICES = {
     "SEMISUPNET.NORMALIZER": ("pooled", "separate"),
     "MODEL.META_ARCHITECTURE": ("CycleSelfTraining",),
     "MODEL.RPN.BBOX_REG_LOSS_TYPE": ("smooth_l1", "giou"),
+    "MODEL.RPN.MATCHING": ("detectron2", "mmdetection"),
     "MODEL.ROI_BOX_HEAD.BBOX_REG_LOSS_TYPE": ("smooth_l1", "giou"),
     "INPUT.FORMAT": ("BGR", "RGB"),
     "INPUT.MIN_SIZE_TRAIN_SAMPLING": ("choice", "range"),

@@ -26,14 +26,16 @@ def _add_model_keys(cfg: CfgNode) -> None:
     cfg.MODEL.META_ARCHITECTURE = "CycleSelfTraining"
     cfg.MODEL.DETECTOR = "FasterRCNN"  # what each student and teacher is; or GFL, TOOD, CascadeRCNN or LightGFL
 
-    backbone = cfg.MODEL.BACKBONE  # the first three keys are for the NAME build_pyramid
+    backbone = cfg.MODEL.BACKBONE  # the first four keys are for the NAME build_pyramid
     backbone.BODY = "resnet"  # as MODEL.RESNETS describes it; or a timm model, such as hrnet_w32 or convnext_tiny
     backbone.NECK = "fpn"  # which ends in a pooled level; fpn_p7 ends in two convolved ones; or hrfpn
+    backbone.HRFPN_ROUNDS_UP = True  # when it halves a map of odd size; mmdetection's rounds down
     backbone.TRAIN_NORM_AFFINE = False  # scale and shift of the frozen batch norms train, outside the frozen stages
     backbone.DETAIL_WEIGHTS = ""  # for the NAME build_frozen_vit: a ResNet-18 of timm's, loaded beside MODEL.WEIGHTS
 
     cfg.MODEL.PROPOSAL_GENERATOR.NAME = "SampledRPN"
     cfg.MODEL.RPN.BEST_ANCHOR_IOU = 0.0  # the IoU that an object's best anchor needs to be positive
+    cfg.MODEL.RPN.MATCHING = "detectron2"  # or "mmdetection": whose rules match the anchors to the objects
     cfg.MODEL.ROI_HEADS.NAME = "WeightedROIHeads"
     cfg.MODEL.ROI_HEADS.FOCAL_GAMMA = 1.5  # 0 gives cross-entropy
     cfg.MODEL.ROI_BOX_CASCADE_HEAD.HYBRID = False  # HTC: mask heads learn from refined boxes, and from each other
@@ -47,6 +49,7 @@ def _add_model_keys(cfg: CfgNode) -> None:
     dense.ATSS_SHARE = 0.33  # of the steps, before TOOD turns to its own assignment
     dense.TOPK_PER_LEVEL = 1000
     dense.NMS_THRESH = 0.6
+    dense.CLIP_BEFORE_NMS = True  # mmdetection's TOOD compares its boxes unclipped
     dense.REFINE = False  # LightGFL on the frozen ViT: a second look at the sides of each box
 
 
@@ -124,6 +127,8 @@ def _add_input_keys(cfg: CfgNode) -> None:
     strong.MEDIAN_BLUR_PROB = 0.0  # over 3 or 5 pixels
     # Each: probability, least and most area, least and most aspect ratio.
     strong.ERASINGS = [[0.7, 0.05, 0.2, 0.3, 3.3], [0.5, 0.02, 0.2, 0.1, 6.0], [0.3, 0.02, 0.2, 0.05, 8.0]]
+    strong.UNIFORM_RATIOS = False  # erasings draw aspect ratios uniformly, not log-uniformly, as torchvision once did
+    strong.SWAP_RED_AND_BLUE = False  # in the colour changes, as Unbiased Teacher does by taking BGR pixels for RGB
 
 
 def _add_solver_keys(cfg: CfgNode) -> None:

@@ -56,9 +56,9 @@ MODELS = {
     "htc": Model(14_157_664, 47.99, _HTC),
     "gfl_r101": Model(52_334_448, 215.84, _GFL, full_size=True),
     "tood_r101": Model(53_235_371, 179.81, _TOOD, full_size=True),
-    "cascade_hrnet": Model(74_709_247, 312.56, _CASCADE, full_size=True),
-    "cascade_mask_hrnet": Model(82_585_888, 467.37, _CASCADE_MASK, full_size=True),
-    "htc_hrnet": Model(82_717_472, 469.94, _HTC, full_size=True),
+    "cascade_hrnet": Model(74_709_247, 312.45, _CASCADE, full_size=True),
+    "cascade_mask_hrnet": Model(82_585_888, 467.25, _CASCADE_MASK, full_size=True),
+    "htc_hrnet": Model(82_717_472, 469.82, _HTC, full_size=True),
     "htc_x101": Model(139_829_372, 628.38, _HTC, full_size=True),
 }
 PRESET_NAMES = ("small", "medium", "large", "paper")

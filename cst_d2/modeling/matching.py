@@ -35,7 +35,15 @@ def paired_iou(first: Tensor, second: Tensor) -> Tensor:
     return overlap / union.clamp(min=1e-12)
 
 
-def match(matcher: Matcher, targets: PaddedTargets, boxes: Tensor, best_floor: float = 0.0) -> tuple[Tensor, Tensor]:
+def match(
+    matcher: Matcher,
+    targets: PaddedTargets,
+    boxes: Tensor,
+    best_floor: float = 0.0,
+    *,
+    excluded: Tensor | None = None,
+    reassign_best: bool = False,
+) -> tuple[Tensor, Tensor]:
     """Matches the boxes of a batch to its targets as `matcher` would, but without waiting for the device.
 
     An ignored target matches nothing, but keeps the boxes that overlap it from being negatives.
@@ -45,6 +53,8 @@ def match(matcher: Matcher, targets: PaddedTargets, boxes: Tensor, best_floor: f
         targets: the labels of N images.
         boxes: (N, M, 4), or (M, 4) if all images have the same.
         best_floor: the IoU that a target's best box must reach to be made positive for that reason alone.
+        excluded: (N, M), true for the boxes that are never positive, and that no target may take for its best.
+        reassign_best: whether a target's best box is matched to it even if that box overlaps another target more.
 
     Returns:
         Two (N, M) tensors. The first is the position of each box's best target, or 0 if there is none. The second is
@@ -65,12 +75,19 @@ def match(matcher: Matcher, targets: PaddedTargets, boxes: Tensor, best_floor: f
         # A box near any target is no negative. The targets that are not ignored then give it its final label.
         labels.masked_fill_(iou.amax(dim=1) >= matcher.thresholds[1], IGNORED)
         iou.masked_fill_(targets.ignore[images, used_targets, None], -1)
+        if excluded is not None:
+            iou.masked_fill_(excluded[images, None], -1)
         best_iou, matches = iou.max(dim=1)
         for label, threshold in zip(matcher.labels[1:], matcher.thresholds[1:-1], strict=True):
             labels.masked_fill_(best_iou >= threshold, label)
         if matcher.allow_low_quality_matches:
             best_of_each_target = iou.amax(dim=2, keepdim=True).clamp(min=best_floor)
-            labels.masked_fill_((iou == best_of_each_target).any(dim=1), POSITIVE)
+            is_best = iou == best_of_each_target
+            is_best_of_any = is_best.any(dim=1)
+            labels.masked_fill_(is_best_of_any, POSITIVE)
+            if reassign_best:  # of several targets with the same best box, the last gets it
+                last_target = is_best.shape[1] - 1 - is_best.flip(1).byte().argmax(dim=1)
+                matches = torch.where(is_best_of_any, last_target, matches)
         all_matches.append(matches)
     return torch.cat(all_matches), all_labels
 

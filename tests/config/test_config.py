@@ -43,6 +43,8 @@ def test_shared_values_are_the_papers(name):
     assert tuple(range(480 if name.startswith("voc") else 640, 801, 32)) == cfg.INPUT.MIN_SIZE_TRAIN
     assert cfg.SOLVER.IMG_PER_BATCH_LABEL == cfg.SOLVER.IMG_PER_BATCH_UNLABEL == 8 * cfg.SOLVER.IMG_PER_PASS
     assert f"output/{name}" == cfg.OUTPUT_DIR
+    is_baseline = "/ut_" in name or "/supervised_" in name
+    assert is_baseline == cfg.INPUT.STRONG.SWAP_RED_AND_BLUE == cfg.INPUT.STRONG.UNIFORM_RATIOS
 
 
 @pytest.mark.parametrize("percent", BURN_IN)
@@ -52,7 +54,8 @@ def test_coco_rows(percent):
         assert (360000 if percent == "100" else 180000) == cfg.SOLVER.MAX_ITER
         assert (float(percent), 32) == (cfg.DATALOADER.SUP_PERCENT, cfg.SOLVER.IMG_PER_BATCH_LABEL)
         assert (("coco_2017_unlabel",) if percent == "100" else ()) == cfg.DATASETS.TRAIN_UNLABEL
-    assert [burn_in_steps(cfg) for cfg in (cst, ut, supervised)] == [BURN_IN[percent]] * 2 + [cst.SOLVER.MAX_ITER]
+    assert (burn_in_steps(cst), burn_in_steps(supervised)) == (BURN_IN[percent], cst.SOLVER.MAX_ITER)
+    assert burn_in_steps(ut) == (90000 if percent == "100" else 2000)
     semi = cst.SEMISUPNET
     assert (semi.PAIRS, semi.CYCLE, semi.UNSUP_LOSS_WEIGHT, semi.NORMALIZER) == (2, True, 4, "pooled")
     assert dict(semi.DCR) == {"ENABLED": True, "MEASURE": "l1", "JS_POWER": 2, "PARTNER": "other_teacher"}
@@ -109,7 +112,8 @@ def test_cst_plus_trains(shapes, tmp_path):
     assert {"loss/unlabeled", "loss/control"} <= metrics(tmp_path)[1].keys()
 
 
-@pytest.mark.parametrize("name", PAPER)
+# The other shares of COCO differ from 1% only in settings that this test replaces.
+@pytest.mark.parametrize("name", [name for name in PAPER if not re.search(r"_(0\.5|2|5|10)pct", name)])
 def test_every_paper_config_takes_a_burn_in_step_and_a_cycle_step(name, shapes, tmp_path):
     schedule = ["SOLVER.MAX_ITER", 2, "SEMISUPNET.BURN_UP_STEP", 1, "SOLVER.LOG_PERIOD", 1, "DATASETS.TEST", "()"]
     split = ["DATALOADER.SUP_PERCENT", 50, "DATALOADER.RANDOM_DATA_SEED_PATH", ""]

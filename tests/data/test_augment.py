@@ -1,4 +1,5 @@
 import itertools
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -14,6 +15,9 @@ from cst_d2.structures.dataset import Annotation, Sample
 
 IMAGE = np.asarray(
     Image.fromarray(np.random.default_rng(0).integers(256, size=(6, 8, 3), dtype=np.uint8)).resize((80, 60))
+)
+UNCHANGED = augment.StrongAugmentation(
+    jitter=(0,) * 4, jitter_prob=0, gray_prob=0, blur_sigma=(2, 2), blur_prob=0, erasings=[]
 )
 
 
@@ -33,9 +37,7 @@ def test_hue_is_torchvisions(turns):
 
 
 def test_blur_is_pillows():
-    strong = augment.StrongAugmentation(
-        jitter=(0,) * 4, jitter_prob=0, gray_prob=0, blur_sigma=(2, 2), blur_prob=1, erasings=[]
-    )
+    strong = replace(UNCHANGED, blur_prob=1)
     assert (
         distance(strong(IMAGE, np.random.default_rng(0)), Image.fromarray(IMAGE).filter(ImageFilter.GaussianBlur(2)))
         < 1
@@ -47,6 +49,22 @@ def test_erasing_covers_the_area_asked_for():
         image = np.zeros((100, 150, 3), np.uint8)
         augment.erase(image, (0.05, 0.2), (0.3, 3.3), np.random.default_rng(seed))
         assert 0.045 < image.any(axis=2).mean() < 0.21
+
+
+@pytest.mark.parametrize(("uniform", "tall_share"), [(False, 0.5), (True, 0.8)])
+def test_uniform_aspect_ratios_make_most_erasings_tall(uniform, tall_share):
+    strong = replace(UNCHANGED, erasings=[(1, 0.1, 0.1, 0.25, 4)], uniform_ratios=uniform)
+    rng = np.random.default_rng(0)
+    erased = [strong(np.zeros((60, 60, 3), np.uint8), rng).any(axis=2) for _ in range(400)]
+    is_tall = [mask.any(axis=1).sum() > mask.any(axis=0).sum() for mask in erased]
+    assert np.mean(is_tall) == pytest.approx(tall_share, abs=0.07)
+
+
+def test_with_red_and_blue_swapped_grey_is_torchvisions_of_bgr_pixels():
+    strong = replace(UNCHANGED, gray_prob=1, swap_red_and_blue=True)
+    expected = reference.to_grayscale(Image.fromarray(IMAGE[..., ::-1]), 3)
+    assert distance(strong(IMAGE, np.random.default_rng(0)), expected) < 1
+    assert np.array_equal(replace(strong, gray_prob=0)(IMAGE, np.random.default_rng(0)), IMAGE)
 
 
 @pytest.mark.parametrize("flip", ["horizontal", "vertical"])

@@ -35,6 +35,12 @@ def test_every_body_takes_every_neck_and_only_scale_and_shift_of_its_norms_train
     assert all(torch.equal(buffer, before[name]) for name, buffer in detector.named_buffers())
 
 
+@pytest.mark.parametrize(("size", "coarsest"), [((96, 160), (1, 2)), ((32, 128), (1, 2))])
+def test_an_hrfpn_that_rounds_down_keeps_one_cell(size, coarsest):
+    cfg = tiny_config(f"{PYRAMID} MODEL.BACKBONE.NECK hrfpn MODEL.BACKBONE.HRFPN_ROUNDS_UP False")
+    assert build_detector(cfg).backbone(torch.zeros(1, 3, *size))["p6"].shape[2:] == coarsest
+
+
 def test_an_hrnet_takes_timms_weights_and_gives_timms_features(monkeypatch):
     whole, name = timm.create_model("hrnet_w18_small").eval(), "timm://hrnet_w18_small"
     cfg = tiny_config(f"{PYRAMID} MODEL.BACKBONE.BODY hrnet_w18_small INPUT.FORMAT RGB")

@@ -122,3 +122,15 @@ def test_the_distribution_for_a_detection_is_that_of_its_own_cell(kind):
     (found,) = detector.detect(features, 0)
     distribution = detector.classify(features, [Boxes(found.pred_boxes.tensor[:1])])[0]
     assert 1 - distribution[-1] == pytest.approx(float(found.scores[0]), rel=1e-3)
+
+
+@pytest.mark.parametrize(("clips", "count"), [(True, 1), (False, 2)])
+def test_boxes_that_differ_only_outside_the_image_are_one_if_they_are_clipped_before_nms(clips, count):
+    detector = build_detector(tiny_config(f"MODEL.DETECTOR TOOD MODEL.DENSE.CLIP_BEFORE_NMS {clips}")).eval()
+    features = detector.features(detector.stem([random_image()]))
+    with torch.no_grad():
+        cells = features.memo["cells"] = detector.predict(features.maps)
+    cells.log_scores.fill_(-10)[0, :2, 0] = torch.tensor([-0.1, -0.2])
+    cells.boxes[0, :2] = torch.tensor([[-40, 0, 30, 30], [0, 0, 30, 30]])  # their IoU is 3/7
+    (detections,) = detector.detect(features)
+    assert detections.pred_boxes.tensor.tolist() == [[0, 0, 30, 30]] * count

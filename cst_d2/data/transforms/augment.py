@@ -26,6 +26,8 @@ class StrongAugmentation:
         erasings: for each rectangle that may be erased, its probability, its least and most share of the image's area,
             and its least and most aspect ratio.
         jitter_prob, gray_prob, blur_prob, motion_blur_prob, median_blur_prob: the probability of each step.
+        uniform_ratios: whether those aspect ratios are drawn uniformly, and not log-uniformly.
+        swap_red_and_blue: whether the colour changes take red for blue, as Unbiased Teacher's do with its BGR pixels.
     """
 
     jitter: Sequence[float]
@@ -36,6 +38,8 @@ class StrongAugmentation:
     motion_blur_prob: float = 0.0
     median_blur_prob: float = 0.0
     erasings: Sequence[Sequence[float]]
+    uniform_ratios: bool = False
+    swap_red_and_blue: bool = False
 
     @classmethod
     def from_config(cls, cfg: CfgNode) -> StrongAugmentation:
@@ -44,17 +48,24 @@ class StrongAugmentation:
 
     def __call__(self, weak: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """Returns the strong view of an image as a new array, and leaves the image as it is."""
-        image = weak
-        if rng.random() < self.jitter_prob:
-            image = self._jitter_colours(image, rng)
-        if rng.random() < self.gray_prob:
-            image = to_gray(image)
+        if self.swap_red_and_blue:
+            swapped = cv2.cvtColor(weak, cv2.COLOR_RGB2BGR)
+            image = cv2.cvtColor(self._change_colours(swapped, rng), cv2.COLOR_BGR2RGB)
+        else:
+            image = self._change_colours(weak, rng)
         image = self._blur(image, rng)
         if image is weak:
             image = weak.copy()  # erasing works in place
         for probability, *limits in self.erasings:
             if rng.random() < probability:
-                erase(image, area=limits[:2], ratio=limits[2:], rng=rng)
+                erase(image, area=limits[:2], ratio=limits[2:], rng=rng, uniform_ratio=self.uniform_ratios)
+        return image
+
+    def _change_colours(self, image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        if rng.random() < self.jitter_prob:
+            image = self._jitter_colours(image, rng)
+        if rng.random() < self.gray_prob:
+            image = to_gray(image)
         return image
 
     def _jitter_colours(self, image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -119,17 +130,28 @@ def motion_blur(image: np.ndarray, length: int, angle: float) -> np.ndarray:
     return cv2.filter2D(image, -1, kernel / kernel.sum())
 
 
-def erase(image: np.ndarray, area: Sequence[float], ratio: Sequence[float], rng: np.random.Generator) -> None:
+def erase(
+    image: np.ndarray,
+    area: Sequence[float],
+    ratio: Sequence[float],
+    rng: np.random.Generator,
+    *,
+    uniform_ratio: bool = False,
+) -> None:
     """Fills one random rectangle with noise, in place. It gives up if ten rectangles in a row do not fit.
 
     Args:
         area: the rectangle's least and most share of the image's area.
         ratio: its least and most height over width.
+        uniform_ratio: whether that is drawn uniformly, which makes most rectangles tall, and not log-uniformly.
     """
     image_height, image_width = image.shape[:2]
     for _ in range(_ERASING_ATTEMPTS):
         pixels = image_height * image_width * rng.uniform(area[0], area[1])
-        aspect = math.exp(rng.uniform(math.log(ratio[0]), math.log(ratio[1])))
+        if uniform_ratio:
+            aspect = rng.uniform(ratio[0], ratio[1])
+        else:
+            aspect = math.exp(rng.uniform(math.log(ratio[0]), math.log(ratio[1])))
         height, width = round(math.sqrt(pixels * aspect)), round(math.sqrt(pixels / aspect))
         if height < image_height and width < image_width:
             top = rng.integers(image_height - height + 1)

@@ -44,7 +44,7 @@ def build_pyramid(cfg: CfgNode, input_shape: ShapeSpec) -> Backbone:
             f"but the body {body_name} gives {outputs}."
         )
     if neck_name == "hrfpn":
-        return HRFPN(body, fpn.IN_FEATURES, fpn.OUT_CHANNELS)
+        return HRFPN(body, fpn.IN_FEATURES, fpn.OUT_CHANNELS, rounds_up=cfg.MODEL.BACKBONE.HRFPN_ROUNDS_UP)
     top_block = TwoMoreLevels(fpn.OUT_CHANNELS) if neck_name == "fpn_p7" else LastLevelMaxPool()
     if needs_simple_pyramid:
         levels = [int(name[-1]) for name in fpn.IN_FEATURES]

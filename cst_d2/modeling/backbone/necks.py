@@ -117,10 +117,12 @@ class HRFPN(Neck):
         bottom_up: the body.
         in_features: the names of those of its outputs that are read, from fine to coarse.
         channels: the channels of each level.
+        rounds_up: whether an odd map's last row or column is kept when it is pooled. mmdetection drops it.
     """
 
-    def __init__(self, bottom_up: Body, in_features: Sequence[str], channels: int) -> None:
+    def __init__(self, bottom_up: Body, in_features: Sequence[str], channels: int, *, rounds_up: bool = True) -> None:
         super().__init__()
+        self.rounds_up = rounds_up
         self.bottom_up = bottom_up
         self.in_features = list(in_features)
         shapes = [bottom_up.output_shape()[name] for name in in_features]
@@ -141,9 +143,17 @@ class HRFPN(Neck):
         pyramid: dict[str, Tensor] = {}
         for name, output_conv in zip(self._out_features, self.outputs, strict=True):
             if pyramid:
-                level = F.avg_pool2d(level, 2, ceil_mode=True)  # so that a small image keeps a cell at every level
+                level = self._halve(level)
             pyramid[name] = output_conv(level)
         return pyramid
+
+    def _halve(self, level: Tensor) -> Tensor:
+        """Pools an (N, C, H, W) map to half its size, but to at least one cell."""
+        pooled = F.avg_pool2d(level, 2, ceil_mode=True)
+        if self.rounds_up:
+            return pooled
+        height, width = (side // 2 + (side == 1) for side in level.shape[2:])  # a trace would freeze `max`
+        return pooled[:, :, :height, :width]
 
 
 def level_of(stride: int) -> int:

@@ -46,6 +46,7 @@ class DenseDetector(Detector):
         score_floor: the score that a detection must exceed by default.
         per_level: how many candidates each level gives to NMS.
         nms_iou: the IoU above which NMS suppresses a box.
+        clips_before_nms: whether NMS compares boxes that are clipped to the image. Detections always are.
         most_detections: the limit on an image's detections.
     """
 
@@ -59,6 +60,7 @@ class DenseDetector(Detector):
         self.score_floor: float = cfg.MODEL.ROI_HEADS.SCORE_THRESH_TEST
         self.per_level: int = cfg.MODEL.DENSE.TOPK_PER_LEVEL
         self.nms_iou: float = cfg.MODEL.DENSE.NMS_THRESH
+        self.clips_before_nms: bool = cfg.MODEL.DENSE.CLIP_BEFORE_NMS
         self.most_detections: int = cfg.TEST.DETECTIONS_PER_IMAGE
 
     @abstractmethod
@@ -104,7 +106,8 @@ class DenseDetector(Detector):
             boxes = clip_boxes(cells.boxes[image, all_cells[image]], size)
             usable = ((all_scores[image] > min_score) & Boxes(boxes).nonempty()).nonzero()[:, 0]
             boxes, scores, classes = boxes[usable], all_scores[image, usable], all_classes[image, usable]
-            kept = batched_nms(boxes, scores, classes, self.nms_iou)[: self.most_detections]
+            compared = boxes if self.clips_before_nms else cells.boxes[image, all_cells[image, usable]]
+            kept = batched_nms(compared, scores, classes, self.nms_iou)[: self.most_detections]
             image_maps = {name: level[image : image + 1] for name, level in features.maps.items()}
             final = Boxes(clip_boxes(self.final_boxes(image_maps, kept, boxes, scores, classes), size))
             detections.append(Instances(size, pred_boxes=final, scores=scores[kept], pred_classes=classes[kept]))

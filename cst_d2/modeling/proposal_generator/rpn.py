@@ -41,15 +41,25 @@ class SampledRPN(RPN):
     """
 
     @configurable
-    def __init__(self, *, best_anchor_iou: float = 0.0, anchor_settings: Hashable = None, **settings: Any) -> None:
+    def __init__(
+        self,
+        *,
+        best_anchor_iou: float = 0.0,
+        matching: str = "detectron2",
+        anchor_settings: Hashable = None,
+        **settings: Any,
+    ) -> None:
         """
         Args:
             best_anchor_iou: the IoU that an object's best anchor must reach to be positive for that reason alone.
+            matching: "detectron2" or "mmdetection". With the latter, an object's best anchor is chosen among those that
+                the image's border does not rule out, and learns that object even if it overlaps another one more.
             anchor_settings: any value that is equal only for RPNs with the same anchors. Those then share them.
             settings: the arguments of `RPN`.
         """
         super().__init__(**settings)
         self.best_anchor_iou = best_anchor_iou
+        self.matching = matching
         self.anchor_settings = anchor_settings or object()
 
     @classmethod
@@ -58,6 +68,7 @@ class SampledRPN(RPN):
         strides = [input_shape[name].stride for name in cfg.MODEL.RPN.IN_FEATURES]
         return super().from_config(cfg, input_shape) | {
             "best_anchor_iou": cfg.MODEL.RPN.BEST_ANCHOR_IOU,
+            "matching": cfg.MODEL.RPN.MATCHING,
             "anchor_settings": f"{cfg.MODEL.ANCHOR_GENERATOR} {strides}",
         }
 
@@ -192,13 +203,27 @@ class SampledRPN(RPN):
         """Returns what `match` does. Two students with the same targets have the same matches, so those are kept."""
         key = "anchors", _map_sizes(maps)
         if key not in targets.memo:
-            matches, labels = match(self.anchor_matcher, targets.padded, anchors.boxes, self.best_anchor_iou)
-            if self.anchor_boundary_thresh >= 0:
-                for anchor_labels, instances in zip(labels, targets, strict=True):
-                    is_inside = Boxes(anchors.boxes).inside_box(instances.image_size, self.anchor_boundary_thresh)
-                    anchor_labels.masked_fill_(~is_inside, IGNORED)
+            is_outside = self._crosses_border(anchors, targets)
+            as_mmdetection = self.matching == "mmdetection"
+            matches, labels = match(
+                self.anchor_matcher,
+                targets.padded,
+                anchors.boxes,
+                self.best_anchor_iou,
+                excluded=is_outside if as_mmdetection else None,
+                reassign_best=as_mmdetection,
+            )
+            if is_outside is not None:
+                labels.masked_fill_(is_outside, IGNORED)
             targets.memo[key] = matches, labels
         return targets.memo[key]
+
+    def _crosses_border(self, anchors: Anchors, targets: Targets) -> Tensor | None:
+        """Returns (N, M), which anchors reach too far beyond each image. It is None if no such limit is set."""
+        margin = self.anchor_boundary_thresh
+        if margin < 0:
+            return None
+        return ~torch.stack([Boxes(anchors.boxes).inside_box(labels.image_size, margin) for labels in targets])
 
 
 @lru_cache(maxsize=2)  # for the labelled and the unlabelled images of a micro-batch
