@@ -1,11 +1,7 @@
-"""Reads weights from our checkpoints, Detectron2's, Unbiased Teacher's and timm's. No file can run code."""
+"""Reads weights from our files, Detectron2's, Unbiased Teacher's, mmdetection's and timm's. No file can run code."""
 
-import _codecs
 import errno
-import pickle
 import re
-import zipfile
-from collections import OrderedDict
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,8 +12,10 @@ from detectron2.checkpoint.c2_model_loading import convert_c2_detectron_names
 from detectron2.utils.file_io import PathManager
 from torch import Tensor
 
+from cst_d2.runs import mmdetection
 from cst_d2.runs.folder import require_format
 from cst_d2.runs.pretrained import TIMM, DownloadFailed, create_pretrained
+from cst_d2.runs.unpickling import load_data
 from cst_d2.utils.errors import UserError
 
 # The prefixes of a detector's keys.
@@ -28,39 +26,8 @@ State = dict[str, Tensor]
 """The state dict of one network."""
 
 
-def _plain_data_globals() -> dict[str, Any]:
-    """Returns the few classes and functions that a pickle of NumPy arrays needs, by the names that it gives them."""
-    allowed: dict[str, Any] = {
-        "collections.OrderedDict": OrderedDict,
-        "_codecs.encode": _codecs.encode,
-        "numpy.ndarray": np.ndarray,
-        "numpy.dtype": np.dtype,
-    }
-    rebuilders = {
-        "multiarray._reconstruct": np.empty(0).__reduce__()[0],
-        "multiarray.scalar": np.float32(0).__reduce__()[0],
-        "numeric._frombuffer": np.empty(1).__reduce_ex__(5)[0],
-    }
-    for name, function in rebuilders.items():
-        allowed[f"numpy.core.{name}"] = function  # in files that NumPy 1 wrote
-        allowed[f"numpy._core.{name}"] = function
-    return allowed
-
-
-_PLAIN_DATA = _plain_data_globals()
-
-
 class DamagedFile(UserError):
     """A weights file exists but cannot be read."""
-
-
-class _DataUnpickler(pickle.Unpickler):
-    """Reads arrays and plain values, and refuses everything else in the words that PyTorch's loader uses."""
-
-    def find_class(self, module: str, name: str) -> Any:
-        if f"{module}.{name}" not in _PLAIN_DATA:
-            raise pickle.UnpicklingError(f"GLOBAL {module}.{name}")
-        return _PLAIN_DATA[f"{module}.{name}"]
 
 
 @dataclass
@@ -70,10 +37,11 @@ class Weights:
     Attributes:
         source: The file or address that they were read from.
         networks: The teachers of our own checkpoint, or the one detector or backbone of any other file.
-        classes: The class names, for our own checkpoint.
-        step: The number of steps that it had trained for, likewise.
+        classes: The class names, if the checkpoint has them.
+        step: The number of steps that it had trained for, for our own checkpoint.
         timm_config: For timm's weights, their `architecture` and their pixel `mean` and `std`.
-        settings: The network's config by dotted key, if the checkpoint has it.
+        settings: The network's config by dotted key, as far as it is known.
+        mmdetection_model: For a checkpoint of mmdetection's, the name of the full-size model that is nearest to it.
         controls: The detectors of the network `supervised`, if the run trained one.
         control_wins: Whether those scored higher than the teachers in validation.
     """
@@ -84,6 +52,7 @@ class Weights:
     step: int | None = None
     timm_config: dict[str, Any] | None = None
     settings: dict[str, Any] | None = None
+    mmdetection_model: str | None = None
     controls: list[State] = field(default_factory=list)
     control_wins: bool = False
 
@@ -96,6 +65,11 @@ class Weights:
     def has_masks(self) -> bool:
         """Whether the networks have mask heads."""
         return any(key.startswith(MASK_HEADS) for key in self.networks[0])
+
+    @property
+    def has_semantic_branch(self) -> bool:
+        """Whether the file holds an HTC with the semantic branch, which our detectors lack."""
+        return any(key.startswith(mmdetection.SEMANTIC_HEAD) for key in self.networks[0])
 
     @property
     def is_backbone(self) -> bool:
@@ -120,6 +94,8 @@ def read_weights(source: str) -> Weights:
         raise UserError(f"{source} holds no weights; its entries are {', '.join(map(str, list(content)[:8]))}.")
     if "cst_d2_format" in content:
         return _own_checkpoint(source, content, state)
+    if mmdetection.is_mmdetection(state):
+        return _mmdetection_checkpoint(source, content, state)
     return Weights(source, [_foreign_network(state)])
 
 
@@ -131,7 +107,7 @@ def read_file(file: str | Path) -> dict[str, Any]:
         UserError: If it is missing, would run code, or is from a newer cst_d2.
     """
     try:
-        content = _load_pickle(file) if Path(file).suffix == ".pkl" else _load_torch_file(file)
+        content = load_data(Path(file))
     except FileNotFoundError as error:
         raise UserError(f"The weights file {file} does not exist.") from error
     except Exception as error:  # a damaged pickle can raise anything
@@ -147,25 +123,9 @@ def read_file(file: str | Path) -> dict[str, Any]:
     return content
 
 
-def _load_pickle(file: str | Path) -> Any:
-    with Path(file).open("rb") as stream:
-        return _DataUnpickler(stream, encoding="latin1").load()
-
-
-def _load_torch_file(file: str | Path) -> Any:
-    if zipfile.is_zipfile(file):  # PyTorch writes checksums unless it is told not to, but never checks them
-        with zipfile.ZipFile(file) as archive:
-            if any(entry.CRC for entry in archive.infolist()) and archive.testzip():
-                raise zipfile.BadZipFile
-    allowed: list[Any] = [(value, name) for name, value in _PLAIN_DATA.items()]
-    allowed += [type(np.dtype(kind)) for kind in ("f4", "f8", "i4", "i8")]
-    with torch.serialization.safe_globals(allowed):
-        return torch.load(file, map_location="cpu", weights_only=True)
-
-
 def _tensors_in(content: dict[str, Any]) -> State:
-    """Returns the weights in a file's content, which Detectron2 keeps under `model` and Caffe2 under `blobs`."""
-    entries = content.get("model", content.get("blobs", content))
+    """Returns the weights in a file's content, from Detectron2's, Caffe2's or mmdetection's entry for them."""
+    entries = next((content[name] for name in ("model", "blobs", "state_dict") if name in content), content)
     if not isinstance(entries, dict):
         return {}
     state = {}
@@ -188,6 +148,19 @@ def _own_checkpoint(source: str, content: dict[str, Any], state: State) -> Weigh
         settings=content.get("settings"),
         controls=networks("controls"),
         control_wins="control" in content and content["control"]["AP"] > content["AP"],
+    )
+
+
+def _mmdetection_checkpoint(source: str, content: dict[str, Any], state: State) -> Weights:
+    meta = content["meta"] if isinstance(content.get("meta"), dict) else {}
+    if mmdetection.is_caffe_style(meta):
+        raise UserError(f"{source} has a Caffe-style ResNet. Of mmdetection's, only those in PyTorch's style are read.")
+    return Weights(
+        source,
+        [mmdetection.translate(state)],
+        classes=mmdetection.class_names(meta),
+        settings=dict(mmdetection.SETTINGS),
+        mmdetection_model=mmdetection.model_name(state),
     )
 
 

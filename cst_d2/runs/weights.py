@@ -10,10 +10,12 @@ from detectron2.config import CfgNode
 from torch import Tensor
 
 from cst_d2.datasets.classes import class_positions
+from cst_d2.modeling.backbone.body import detectron2_resnet_key
 from cst_d2.modeling.backbone.frozen_vit import DETAIL
 from cst_d2.modeling.build import build_detector
 from cst_d2.modeling.detector import Detector
 from cst_d2.modeling.sharing import share_frozen
+from cst_d2.runs import mmdetection
 from cst_d2.runs.pretrained import pixel_normalization
 from cst_d2.runs.weight_files import BACKBONE, MASK_HEADS, State, Weights, read_weights
 from cst_d2.utils.errors import UserError
@@ -41,6 +43,12 @@ def load_teachers(cfg: CfgNode, weights: Weights) -> list[Detector]:
     """
     if weights.is_backbone:
         raise UserError(f"{weights.source} holds a backbone alone. Set MODEL.WEIGHTS to a trained detector.")
+    if weights.has_semantic_branch:
+        raise UserError(
+            f"{weights.source} holds an HTC with a semantic branch, which the egg paper's lacks. Its boxes would "
+            "differ without that, so it can start a run but cannot be scored."
+        )
+    _require_mmdetection_input(cfg, weights)
     teachers = []
     for state in weights.networks:
         teacher = build_detector(cfg)
@@ -68,11 +76,14 @@ def initialize(cfg: CfgNode, students: Sequence[Detector], weights: Weights, cla
         for student, state in zip(students, states, strict=True):
             _load_backbone(cfg, student, state, detail_state, weights)
     else:
+        _require_mmdetection_input(cfg, weights)
         for student, state in zip(students, states, strict=True):
             new_keys = _load_detector(student, state, weights, classes)
     share_frozen(students)
 
     logger.info("Starting from the %s in %s.", "backbone" if weights.is_backbone else "detector", weights.source)
+    if weights.has_semantic_branch:
+        logger.info("Its semantic branch is left out, as in the egg paper.")
     known_positions = class_positions(classes, weights.classes or [])
     new_classes = [name for position, name in enumerate(classes) if position not in known_positions]
     if known_positions and new_classes:
@@ -114,7 +125,8 @@ def _load(detector: Detector, state: State, wanted_keys: list[str], source: str)
 def _load_detector(student: Detector, state: State, weights: Weights, classes: list[str]) -> list[str]:
     """Loads a trained detector into a student, and returns the keys that keep their random values."""
     own_state = student.state_dict()
-    state = {key: value for key, value in state.items() if key in own_state or not key.startswith(_OPTIONAL_HEADS)}
+    surplus_heads = (*_OPTIONAL_HEADS, mmdetection.SEMANTIC_HEAD)
+    state = {key: value for key, value in state.items() if key in own_state or not key.startswith(surplus_heads)}
     class_keys = [key for key in own_state if key.startswith(student.class_layers)]
     is_resized = any(key in state and state[key].shape != own_state[key].shape for key in class_keys)
 
@@ -199,35 +211,38 @@ def _deformable_entries(plain_state: State, own_state: State, modulated: bool) -
 
 def _require_timm_input(cfg: CfgNode, source: str, timm_config: dict[str, Any]) -> None:
     """Refuses a config whose body, or whose pixel normalisation, is not the one that timm's weights were trained in."""
-    model = cfg.MODEL
     architecture = timm_config["architecture"]
-    body = model.BACKBONE.BODY.split(".")[0]
+    body = cfg.MODEL.BACKBONE.BODY.split(".")[0]
     if body != "resnet" and body.removesuffix("_ssld") != architecture.removesuffix("_ssld"):
         raise UserError(f"{source} needs MODEL.BACKBONE.BODY {architecture}, not {body}.")
     mean, std = pixel_normalization(timm_config["mean"], timm_config["std"])
+    _require_torchvision_input(cfg, source, mean, std)
+
+
+def _require_mmdetection_input(cfg: CfgNode, weights: Weights) -> None:
+    """Refuses a config in which weights from mmdetection would load, but would see other pixels than they learned."""
+    if weights.mmdetection_model:
+        _require_torchvision_input(cfg, weights.source, mmdetection.PIXEL_MEAN, mmdetection.PIXEL_STD)
+
+
+def _require_torchvision_input(cfg: CfgNode, source: str, mean: list[float], std: list[float]) -> None:
+    """Refuses a config without RGB pixels of this `mean` and `std`, or whose ResNet strides unlike torchvision's."""
+    model = cfg.MODEL
     if cfg.INPUT.FORMAT != "RGB" or not np.allclose([model.PIXEL_MEAN, model.PIXEL_STD], [mean, std], rtol=0.03):
         raise UserError(f"{source} needs INPUT.FORMAT RGB, MODEL.PIXEL_MEAN {mean} and MODEL.PIXEL_STD {std}.")
-    if body == "resnet" and model.RESNETS.DEPTH >= 50 and model.RESNETS.STRIDE_IN_1X1:
+    if model.BACKBONE.BODY == "resnet" and model.RESNETS.DEPTH >= 50 and model.RESNETS.STRIDE_IN_1X1:
         raise UserError(f"{source} needs MODEL.RESNETS.STRIDE_IN_1X1 False.")
 
 
 def _from_timm(timm_state: State, own_state: State, body: str) -> State:
     """Returns timm's weights under a detector's own keys."""
     if body == "resnet":
-        return {_detectron2_resnet_key(key): value for key, value in timm_state.items()}
+        return {
+            BACKBONE + detectron2_resnet_key(key.removeprefix(BACKBONE)): value for key, value in timm_state.items()
+        }
 
     def unwrapped(key: str) -> str:  # timm's feature extractors wrap a model, or flatten `stages.0` to `stages_0`
         return re.sub(r"^(model|body)\.", "", key.removeprefix(BACKBONE)).replace("_", ".")
 
     values = {unwrapped(key): value for key, value in timm_state.items()}
     return {key: values[unwrapped(key)] for key in own_state if key.startswith(BACKBONE) and unwrapped(key) in values}
-
-
-def _detectron2_resnet_key(timm_key: str) -> str:
-    """Returns the key in Detectron2's ResNet for one in timm's, which is the same network."""
-    key = timm_key.removeprefix(BACKBONE)
-    key = re.sub(r"^(conv1|bn1)", r"stem.\1", key)
-    key = re.sub(r"^layer(\d)", lambda match: f"res{int(match[1]) + 1}", key)
-    key = re.sub(r"bn(\d)", r"conv\1.norm", key)
-    key = key.replace("downsample.0", "shortcut").replace("downsample.1", "shortcut.norm")
-    return BACKBONE + key

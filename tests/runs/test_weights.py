@@ -2,6 +2,7 @@ import logging
 import os
 import pickle
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -21,7 +22,10 @@ BIAS = "roi_heads.box_predictor.cls_score.bias"
 
 def saved(tmp_path, content, name="weights.pth"):
     path = tmp_path / name
-    path.write_bytes(pickle.dumps(content, protocol=2)) if name.endswith(".pkl") else torch.save(content, path)
+    if name.endswith(".pkl"):
+        path.write_bytes(pickle.dumps(content, protocol=2))
+    else:
+        torch.save(content, path, _use_new_zipfile_serialization=name != "old.pth")
     return str(path)
 
 
@@ -70,7 +74,7 @@ def test_a_mismatch_is_an_error_that_names_the_keys(change, message, tmp_path):
         load_teachers(tiny_config(), read_weights(saved(tmp_path, {"model": change(trained())})))
 
 
-@pytest.mark.parametrize("name", ["weights.pth", "weights.pkl"])
+@pytest.mark.parametrize("name", ["weights.pth", "weights.pkl", "old.pth"])
 def test_a_file_never_runs_code(name, tmp_path):
     class MakesAFolder:
         def __reduce__(self):
@@ -79,6 +83,19 @@ def test_a_file_never_runs_code(name, tmp_path):
     with pytest.raises(UserError, match=rf"{name} is refused.*mkdir"):
         read_weights(saved(tmp_path, {"model": MakesAFolder()}, name))
     assert not (tmp_path / "ran").exists()
+
+
+def test_pytorchs_old_format_is_read_whole_or_not_at_all(tmp_path):
+    table = torch.arange(24.0).view(4, 6)
+    state = {"table": table, "view": table.T[1:, 2:], "half": table.half(), "count": torch.tensor(7)}
+    state |= {"empty": torch.zeros(0, 4), "parameter": torch.nn.Parameter(table + 1)}
+    file = Path(saved(tmp_path, {"model": state, "iteration": 5}, "old.pth"))
+    assert same_tensors(read_weights(str(file)).networks[0], state)
+    whole = file.read_bytes()
+    for length in range(0, len(whole), 7):
+        file.write_bytes(whole[:length])
+        with pytest.raises(UserError, match=r"old\.pth is (damaged|refused)"):
+            read_weights(str(file))
 
 
 def test_a_damaged_or_missing_file_is_named(tmp_path):

@@ -1,5 +1,6 @@
 """The body of a backbone: the pretrained network under the neck, cut in two where its frozen layers end."""
 
+import re
 from collections.abc import Mapping, Sequence
 
 from detectron2.config import CfgNode
@@ -72,3 +73,11 @@ def build_resnet_body(cfg: CfgNode, input_shape: ShapeSpec) -> Body:
     shapes = resnet.output_shape()
     outputs = {stage: stage for stage in shapes}
     return Body(dict(resnet.named_children()), outputs, shapes, frozen=cfg.MODEL.BACKBONE.FREEZE_AT)
+
+
+def detectron2_resnet_key(torchvision_key: str) -> str:
+    """Returns the key in Detectron2's ResNet for one in torchvision's, whose names timm and mmdetection share."""
+    key = re.sub(r"^(conv1|bn1)", r"stem.\1", torchvision_key)
+    key = re.sub(r"^layer(\d)", lambda match: f"res{int(match[1]) + 1}", key)
+    key = re.sub(r"bn(\d)", r"conv\1.norm", key)
+    return key.replace("downsample.0", "shortcut").replace("downsample.1", "shortcut.norm")
