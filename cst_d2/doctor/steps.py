@@ -1,5 +1,6 @@
 """Compares a detector's training step on a device with the same step on the CPU, in fp32 with stock kernels."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
@@ -9,16 +10,18 @@ from detectron2.config import CfgNode
 from torch import Tensor, nn
 
 from cst_d2.config.files import load_config
-from cst_d2.config.models import MODELS, preset_file
+from cst_d2.config.models import DEFAULT_MODEL, MODELS, preset_file
 from cst_d2.data.loader import Batch
 from cst_d2.doctor.checks import Verdict
 from cst_d2.doctor.comparing import DrawingOnCpu, SameChoices, judge, relative_error, stock_kernels, without_tf32
 from cst_d2.doctor.workload import RANDOM_START, Workload, damp_residuals
+from cst_d2.inference.encoding import Encoder
 from cst_d2.modeling.build import build_detector
 from cst_d2.modeling.detector import Detector
 from cst_d2.modeling.targets import Targets
 from cst_d2.solver.build import build_optimizer
 from cst_d2.solver.precision import Precision
+from cst_d2.structures.features import Features
 from cst_d2.utils.resources import CONFIGS
 
 PAPER = "paper"  # the paper's Faster R-CNN R50-FPN. The other names are those of `--model`, at the preset `small`.
@@ -29,6 +32,7 @@ _FP32_LIMITS = {"features": 1e-3, "losses": 1e-3, "backbone gradient": 0.02, "he
 _16_BIT_LIMITS = {"features": 0.05, "losses": 0.05, "backbone gradient": 0.3, "head gradient": 0.3}
 
 type _Results = dict[str, list[Tensor]]  # under the names of the limits
+type _StemRunner = Callable[[Detector, Sequence[Tensor]], Features]
 
 
 @dataclass
@@ -54,9 +58,13 @@ class StepComparison:
         detector = build_detector(self._cfg)
         detector.load_state_dict(weights)
         detector.to(precision.device)
-        actual = self._take_step(detector, precision)
+        is_reduced = precision.dtype is not torch.float32
+        run_stem: _StemRunner = precision.autocast()(Detector.stem)
+        if self.name == DEFAULT_MODEL:  # it trains on views that the encoder has made, with kernels of its own
+            run_stem = Encoder(precision.device, amp=is_reduced)
+        actual = self._take_step(detector, precision, run_stem)
         errors = {name: relative_error(actual[name], expected[name]) for name in expected}
-        ok, detail = judge(errors, _FP32_LIMITS if precision.dtype is torch.float32 else _16_BIT_LIMITS)
+        ok, detail = judge(errors, _16_BIT_LIMITS if is_reduced else _FP32_LIMITS)
         if ok and not self._updates_and_detects(detector, precision):
             return False, f"{detail} After the optimiser's update, the weights or detections are not finite."
         return ok, detail
@@ -78,9 +86,10 @@ class StepComparison:
         with stock_kernels():
             detector = build_detector(self._cfg)
             _roughen(detector)
-            return detector.state_dict(), self._take_step(detector, Precision(torch.device("cpu"), torch.float32))
+            precision = Precision(torch.device("cpu"), torch.float32)
+            return detector.state_dict(), self._take_step(detector, precision, Detector.stem)
 
-    def _take_step(self, detector: Detector, precision: Precision) -> _Results:
+    def _take_step(self, detector: Detector, precision: Precision, run_stem: _StemRunner) -> _Results:
         """Runs the forward and the backward pass, with the same random numbers and choices at every call."""
         device = precision.device
         batch = _batch_with_masks().to(device)  # which also seeds the generator
@@ -89,13 +98,14 @@ class StepComparison:
         for name, weight in trained.items():  # as in training, so that each lies in memory as its weight does
             weight.grad = gradients[name]
         with without_tf32():
+            stem = run_stem(detector, batch.labeled)
             with precision.autocast(), DrawingOnCpu(device), self._choices.step(detector, device):
-                features = detector.features(detector.stem(batch.labeled))
+                features = detector.features(stem)
                 losses = detector.losses(features, Targets(batch.targets))
             (_LOSS_SCALE * torch.stack(list(losses.values())).sum()).backward()
 
         results = {
-            "features": [level.detach() for level in features.maps.values()],
+            "features": [level.detach() for level in features.maps.values() if level.requires_grad],
             "losses": [loss.detach() for loss in losses.values()],
             "backbone gradient": [],
             "head gradient": [],
@@ -131,12 +141,17 @@ def _batch_with_masks() -> Batch:
 def _roughen(detector: Detector) -> None:
     """Moves the weights away from their first values, of which many are 0 or 1 and would hide a wrong kernel.
 
-    A ViT's blocks start switched off, for example, and a deformable layer's offsets on a kink of its interpolation.
+    A ViT's blocks start switched off, for example, and they attend to all tokens alike. A deformable layer's offsets
+    start on a kink of its interpolation.
     """
     damp_residuals(detector)
     generator = torch.Generator().manual_seed(0)
-    for tensor in detector.state_dict().values():
-        if tensor.dim() == 1:
+    for name, tensor in detector.state_dict().items():
+        if name.endswith(".gamma"):  # a ViT's layer scale
+            tensor.fill_(0.5)
+        elif name.endswith(".qkv.weight"):
+            tensor *= 4
+        elif tensor.dim() == 1:
             tensor += 0.05 * torch.randn(tensor.shape, generator=generator)
         elif tensor.dim() > 1 and not tensor.any():
             tensor += 0.01 * torch.randn(tensor.shape, generator=generator).half()  # as a frozen ViT rounds its own

@@ -18,7 +18,7 @@ from cst_d2.doctor.checks import run_check
 from cst_d2.doctor.comparing import judge
 from cst_d2.doctor.kernels import check_nms, check_roi_align
 from cst_d2.doctor.steps import StepComparison
-from cst_d2.modeling.kernels import convolution, nms, roi_align
+from cst_d2.modeling.kernels import convolution, nms, roi_align, transformer
 from cst_d2.modeling.proposal_generator.rpn import SampledRPN
 from cst_d2.solver.precision import Precision
 from cst_d2.utils import installation
@@ -66,6 +66,14 @@ def test_a_kernel_that_is_wrong_only_backwards_fails_the_step(monkeypatch, faste
     monkeypatch.setattr(convolution._ProductBackward, "backward", lambda ctx, grad: backward(ctx, 1.05 * grad))
     ok, detail = faster_rcnn.check(FP32)
     assert not ok and detail.index("OVER") > detail.index("backbone gradient")
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="the fast attention needs oneDNN")
+def test_a_wrong_attention_fails_the_default_detector(monkeypatch):
+    attention = transformer._attention
+    monkeypatch.setattr(transformer, "_attention", lambda query, *more: attention(1.02 * query, *more))
+    ok, detail = StepComparison("frozen_vit").check(FP32)
+    assert not ok and detail.index("OVER") < detail.index("losses")
 
 
 def test_other_proposals_do_not_fail_the_step(monkeypatch, faster_rcnn):
