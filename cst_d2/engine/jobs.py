@@ -34,10 +34,8 @@ def build_trainer(cfg: CfgNode, *, resume: bool = False, trainer_class: type[Tra
     return trainer
 
 
-def train(cfg: CfgNode, *, resume: bool = False, trainer_class: type[Trainer] | None = None) -> Trainer:
+def train(cfg: CfgNode, *, resume: bool = False, trainer_class: type[Trainer] = Trainer) -> Trainer:
     """Trains the run that `cfg` describes to its end, and returns the trainer. See `build_trainer`."""
-    if trainer_class is None:  # until the callers have moved to cst_d2.report.trainer
-        from cst_d2.report.trainer import CycleTrainer as trainer_class
     trainer = build_trainer(cfg, resume=resume, trainer_class=trainer_class)
     trainer.train()
     return trainer

@@ -116,8 +116,8 @@ def _fill(name: str, table: Table, setup_by_source: dict[str, Setup], *, takes_o
 
 def _figure(experiment: Experiment, cell: Cell) -> Figure | None:
     """Returns an experiment's figure for a cell, or None if its runs lack the cell's network or metric."""
-    scores = [run.results.get(cell.network, {}).get(cell.metric) for run in experiment.runs]
-    scores = [score for score in scores if score is not None]
+    by_run = [run.results.get(cell.network, {}).get(cell.metric) for run in experiment.runs]
+    scores = [score for score in by_run if score is not None]
     if not scores:
         return None
     return Figure(mean(scores), stdev(scores) if len(scores) > 1 else None, len(scores))

@@ -99,9 +99,11 @@ def test_own_data_fills_the_methods_and_ablations_though_each_draw_has_its_own_p
 def test_the_default_recipe_has_its_rows_on_own_data_and_on_coco(tmp_path):
     write_run(tmp_path / "own", "custom/vit_small", 40, own=[])
     write_run(tmp_path / "plus", "coco/cst_plus_1pct", 30)
+    write_run(tmp_path / "apart", "custom/vit_small", 20, "SEMISUPNET.CYCLE False", own=[])
     (methods, first), _ = fill_tables([tmp_path], [1])
     own, coco = ({key[0]: figure.mean for key, figure in yours(table).items()} for table in (methods, first))
-    assert (own, coco) == ({"CST without the cycle": 40, "CST* without the cycle": 41}, {"CST": 30, "CST*": 31})
+    assert own == {"CST": 40, "CST*": 41, "CST without the cycle": 20, "CST* without the cycle": 21}
+    assert coco == {"CST": 30, "CST*": 31}
 
 
 def test_what_a_user_set_tells_runs_apart_and_one_control_serves_them_all(tmp_path):
