@@ -13,13 +13,13 @@ from detectron2.utils import comm
 from detectron2.utils.events import EventWriter
 
 from cst_d2.config.schedule import burn_in_steps, has_control, phase_at
+from cst_d2.engine.starvation import StarvationWatch
 from cst_d2.engine.writers import ScalarWriter
 from cst_d2.evaluation.diagnostics import coupling
 from cst_d2.utils.console import progress_bar
 from cst_d2.utils.errors import Stopped, UserError
 
 logger = logging.getLogger(__name__)
-_DROUGHT_STEPS = 200  # without a pseudo-label, before the first warning
 
 
 class ProgressHook(HookBase):
@@ -92,12 +92,12 @@ class ProgressHook(HookBase):
 
 
 class LossHook(HookBase):
-    """Stores the mean losses, pseudo-label counts and learning rate, and ends a run that has diverged."""
+    """Stores the mean losses, box counts and learning rate. It warns of a starved run, and ends one that diverges."""
 
     def before_train(self) -> None:
-        """Starts to count the steps without a pseudo-label."""
-        self._last_labeled_step = max(self.trainer.step, burn_in_steps(self.trainer.cfg))
-        self._drought_limit = _DROUGHT_STEPS
+        """Starts to watch the number of pseudo-labels."""
+        trainer = self.trainer
+        self._starvation = StarvationWatch(trainer.cfg, trainer.model.teachers[0], trainer.data)
         self._reported_skips = 0.0
 
     def after_step(self) -> None:
@@ -109,10 +109,11 @@ class LossHook(HookBase):
         scalars = trainer.losses.means() | {"lr": optimizer.lr, "skipped_steps": optimizer.skipped.item()}
         if optimizer.scaler.is_enabled():
             scalars["loss_scale"] = optimizer.scaler.get_scale()
+        if comm.is_main_process() and "pseudo/per_image" in scalars:
+            scalars |= self._starvation.judge(trainer.step, scalars)
         trainer.write_scalars(scalars)
         if comm.is_main_process():
             self._warn_of_skips(scalars["skipped_steps"])
-            self._warn_of_drought(scalars.get("pseudo/per_image", 0))
 
         failed_steps = int(optimizer.skipped_in_a_row)
         if failed_steps >= trainer.cfg.SOLVER.MAX_SKIPPED_STEPS:
@@ -126,22 +127,6 @@ class LossHook(HookBase):
         if skipped_steps > self._reported_skips:
             self._reported_skips = skipped_steps
             logger.warning("%d updates so far were skipped because their gradient was not finite.", skipped_steps)
-
-    def _warn_of_drought(self, pseudo_labels_per_image: float) -> None:
-        trainer = self.trainer
-        if pseudo_labels_per_image:
-            self._last_labeled_step = trainer.step
-            self._drought_limit = _DROUGHT_STEPS
-            return
-        dry_steps = trainer.step - self._last_labeled_step
-        if dry_steps >= self._drought_limit or (dry_steps > 0 and trainer.finished):
-            self._drought_limit *= 4
-            logger.warning(
-                "No box has scored above SEMISUPNET.BBOX_THRESHOLD (%g) for %d steps, so the unlabelled images "
-                "teach only background. Lengthen SEMISUPNET.BURN_UP_STEP or lower the threshold.",
-                trainer.cfg.SEMISUPNET.BBOX_THRESHOLD,
-                dry_steps,
-            )
 
 
 class CouplingHook(HookBase):

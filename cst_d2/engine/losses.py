@@ -1,9 +1,12 @@
 """Sums the losses and pseudo-label counts of micro-batches, on the device, until the next log line."""
 
 from collections import defaultdict
+from collections.abc import Sequence
+from statistics import fmean
 from typing import Any
 
 import torch
+from detectron2.structures import Instances
 from detectron2.utils import comm
 from torch import Tensor, distributed
 
@@ -22,15 +25,19 @@ class LossMeter:
         self._steps = 0
         self._losses: dict[str, Any] = defaultdict(float)
         self._label_sums: Tensor | None = None  # the images, the consistencies, and then the boxes of each class
+        self._box_counts: dict[str, list[int]] = defaultdict(list)  # by branch, for each of this process's images
 
     def add(self, term: LossTerm) -> None:
         """Adds a term's losses, without α, under names such as `student1/labeled/loss_cls`."""
         for name, loss in term.losses.items():
             self._losses[f"{term.name}/{name}"] += loss.detach() * term.share
 
-    def add_pseudo_labels(self, pseudo_labels: PseudoLabels) -> None:
-        """Counts the pseudo-labels of a micro-batch that are not ignored, over all teachers."""
+    def add_labels(self, pseudo_labels: PseudoLabels, true_labels: Sequence[Instances]) -> None:
+        """Counts a micro-batch's pseudo-labels, over all teachers, and the boxes of its labelled images beside them."""
         images = [labels for of_teacher in pseudo_labels for labels in of_teacher]
+        self._box_counts["labeled"] += map(len, true_labels)
+        self._box_counts["unlabeled"] += map(len, images)  # with the unsure ones
+
         is_sure = (~torch.cat([labels.gt_ignore for labels in images])).float()
         consistencies = torch.cat([labels.gt_weights for labels in images]) * is_sure
         classes = torch.cat([labels.gt_classes for labels in images])
@@ -57,8 +64,9 @@ class LossMeter:
         loss_sums, label_sums = values[: len(names)], values[len(names) :]
 
         losses = {name: total / self._steps for name, total in zip(names, loss_sums, strict=True)}
+        boxes = {f"boxes_per_image/{branch}": fmean(counts) for branch, counts in self._box_counts.items()}
         self._reset()
-        return losses | _branch_totals(losses) | self._label_means(label_sums)
+        return losses | _branch_totals(losses) | self._label_means(label_sums) | boxes
 
     def _label_means(self, sums: list[float]) -> dict[str, float]:
         if not sums:

@@ -141,7 +141,7 @@ class Trainer(TrainerBase):
         if in_burn_in:
             return
         pseudo_labels = self.recipe.pseudo_labels(batch)
-        self.losses.add_pseudo_labels(pseudo_labels)
+        self.losses.add_labels(pseudo_labels, batch.targets)
         self._backward(self.model.unsupervised_losses(batch, pseudo_labels), completes_gradient=is_last)
 
     def _backward(self, terms: Iterable[LossTerm], *, completes_gradient: bool) -> None:
@@ -339,11 +339,3 @@ def _marking_last(batches: Iterable[Batch]) -> Iterator[tuple[Batch, bool]]:
     for batch, next_batch in pairwise(chain(batches, [None])):
         assert batch is not None
         yield batch, next_batch is None
-
-
-def __getattr__(name: str) -> Any:  # until the callers have moved to cst_d2.report.trainer
-    if name not in ("CycleTrainer", "write_report"):
-        raise AttributeError(name)
-    from cst_d2.report import trainer
-
-    return getattr(trainer, name)

@@ -140,15 +140,6 @@ def test_a_run_that_ends_in_burn_in_saves_trained_teachers(tmp_path):
     assert not same_tensors(best, start)
 
 
-def test_a_drought_of_pseudo_labels_is_said_aloud(tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr("cst_d2.engine.hooks._DROUGHT_STEPS", 1)
-    train(config(tmp_path / "wet", "DATASETS.TEST ()"))
-    assert "No box has scored above" not in caplog.text
-    train(config(tmp_path / "dry", "SEMISUPNET.BBOX_THRESHOLD 1 DATASETS.TEST ()"))
-    assert "No box has scored above SEMISUPNET.BBOX_THRESHOLD (1) for 1 steps" in caplog.text
-    assert metrics(tmp_path / "dry")[3]["pseudo/per_image"] == 0
-
-
 def test_a_non_finite_step_is_skipped_and_a_run_of_them_stops(tmp_path, monkeypatch):
     backward, poisoned = StudentOptimizer.backward, True
     monkeypatch.setattr(
