@@ -13,14 +13,15 @@ def main() -> None:
     fake_cuda.install()
     from fake_cuda.counting import counted
     from step import workload_of, workload_parser
-    from workload import PSEUDO_BOXES, product_trainer
+
+    from cst_d2.doctor.workload import PSEUDO_BOXES, build_trainer
 
     parser = workload_parser(__doc__)
     parser.set_defaults(size=(800, 1333), batch=4)
     parser.add_argument("--json", action="store_true")
     args = parser.parse_args()
     workload = workload_of(args)
-    batch, trainer = workload.draw(), product_trainer(workload, pairs=2)
+    batch, trainer = workload.draw(), build_trainer(workload, pairs=2)
     with counted() as counts:
         trainer.run_step([batch])
     assert trainer.losses.means()["pseudo/per_image"] >= PSEUDO_BOXES - 1 and not trainer.student_optimizer.skipped

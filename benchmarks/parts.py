@@ -15,6 +15,7 @@ from cst_d2.modeling.proposal_generator.rpn import SampledRPN
 from cst_d2.modeling.roi_heads.roi_heads import WeightedROIHeads
 from cst_d2.semisup.cycle import CycleSelfTraining
 from cst_d2.solver.optimizer import StudentOptimizer
+from cst_d2.utils.hardware import keep_freed_memory
 
 # Each row is a part's title, and a class and its method whose time counts towards that part.
 PARTS = [
@@ -62,6 +63,7 @@ def slowest_operators(profile: torch.profiler.profile) -> dict[str, float]:
 
 def main() -> None:
     """Runs one step to warm up, and profiles the next."""
+    keep_freed_memory()  # as the commands do
     step = product_step(workload_of(workload_parser(__doc__).parse_args()), pairs=2)
     step()
     seconds_by_part: dict[str, float] = defaultdict(float)

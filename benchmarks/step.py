@@ -6,25 +6,30 @@ import json
 import multiprocessing
 import resource
 import statistics
-import time
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import replace
+from contextlib import ExitStack
 
 import torch
-from workload import Workload, plain_step, product_step
+from workload import plain_step, product_step
+
+from cst_d2.doctor.comparing import stock_kernels
+from cst_d2.doctor.workload import Workload, time_steps
+from cst_d2.utils.hardware import keep_freed_memory
 
 CUDA = torch.cuda.is_available()
 
 
-def measure(name: str, workload: Workload, steps: int) -> dict[str, float]:
-    step = plain_step(workload) if name == "plain" else product_step(workload, pairs=2 if name == "cst" else 1)
-    seconds = []
-    for _ in range(1 + steps):
-        start = time.perf_counter()
-        step()  # reads a result, so it ends when the device has
-        seconds.append(time.perf_counter() - start)
+def measure(name: str, workload: Workload, steps: int, use_stock_kernels: bool) -> dict[str, float]:
+    """Returns the median seconds and the peak memory of the step `plain`, `ut` or `cst`, in a process of its own."""
+    with ExitStack() as stack:
+        if use_stock_kernels:
+            stack.enter_context(stock_kernels())
+        elif name != "plain":
+            keep_freed_memory()  # as the commands do
+        step = plain_step(workload) if name == "plain" else product_step(workload, pairs=2 if name == "cst" else 1)
+        seconds = time_steps(step, steps)
     peak = torch.cuda.max_memory_allocated() if CUDA else 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return {"seconds_per_step": round(statistics.median(seconds[1:]), 3), "peak_mb": peak // 2**20}
+    return {"seconds_per_step": round(statistics.median(seconds), 3), "peak_mb": peak // 2**20}
 
 
 def workload_parser(description: str) -> argparse.ArgumentParser:
@@ -46,12 +51,12 @@ def main() -> None:
     parser.add_argument("--stock-kernels", action="store_true", help="leave out our convolutions, ROIAlign and RPN")
     parser.add_argument("--json", action="store_true")
     args = parser.parse_args()
-    workload = replace(workload_of(args), stock_kernels=args.stock_kernels)
+    workload = workload_of(args)
 
     results = {}
     for name in ("plain", "ut", "cst"):
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            results[name] = figures = process.submit(measure, name, workload, args.steps).result()
+            results[name] = figures = process.submit(measure, name, workload, args.steps, args.stock_kernels).result()
         if not args.json:
             time_ratio, memory_ratio = (figures[key] / results["plain"][key] for key in figures)
             seconds, peak = figures.values()

@@ -12,11 +12,11 @@ import numpy as np
 import torch
 from fake_cuda.counting import counted
 from helpers import NARROW, instances, liven, random_image, tiny_config
-from workload import Workload, product_trainer
 
 from cst_d2.data.extras import ExtendedBatch
 from cst_d2.data.transforms.geometry import Warp
 from cst_d2.data.transforms.mixing import MixUpCopyPaste
+from cst_d2.doctor.workload import Workload, build_trainer
 from cst_d2.modeling.build import build_detector
 from cst_d2.modeling.detector import Targets
 
@@ -24,7 +24,7 @@ from cst_d2.modeling.detector import Targets
 def count_update(batch_size, *settings, mixed=False):
     """The paper's network with narrow layers and few boxes, which changes no count."""
     workload = Workload(32, 64, batch_size, overrides=[*NARROW[: NARROW.index("TEST.DETECTIONS_PER_IMAGE")], *settings])
-    batch, trainer = workload.draw(), product_trainer(workload, pairs=2)
+    batch, trainer = workload.draw(), build_trainer(workload, pairs=2)
     if mixed:
         batch = ExtendedBatch(**vars(batch))
         batch.warps = [Warp((32, 64), (40, 80), (3, 3), (32, 64), flips=(0,))] * batch_size
