@@ -44,7 +44,7 @@ def judge(run: Record, *, shared: bool = False) -> Verdict:
 
     class_findings, weak_classes = _judge_classes(run)
     progress_findings, was_improving = _judge_progress(run)
-    findings = _judge_unlabeled(run) + class_findings + progress_findings
+    findings = _judge_starvation(run) + _judge_unlabeled(run) + class_findings + progress_findings
 
     steps = []
     if made_by_train and run.steps < run.max_steps:
@@ -83,6 +83,18 @@ def _folder_in_commands(run: Record, shared: bool) -> str:
 def _listed(items: list[str]) -> str:
     named = ", ".join(items[:_MOST_NAMED])
     return f"{named} and {len(items) - _MOST_NAMED} more" if len(items) > _MOST_NAMED else named
+
+
+def _judge_starvation(run: Record) -> list[str]:
+    """Returns a finding if the teachers have lately labelled too few objects."""
+    starved = run.curves.get("pseudo/starved")
+    if starved is None or not starved[-1, 1]:
+        return []
+    finding = "The run was starved: its teachers labelled too few objects, and the rest were learned as background."
+    threshold = run.curves["pseudo/matching_threshold"][-1, 1]
+    if 0 < threshold < run.settings["SEMISUPNET.BBOX_THRESHOLD"]:
+        return [f"{finding} SEMISUPNET.BBOX_THRESHOLD {threshold:.2g} would match the labelled images."]
+    return [f"{finding} Lengthen SEMISUPNET.BURN_UP_STEP."]
 
 
 def _judge_unlabeled(run: Record) -> list[str]:

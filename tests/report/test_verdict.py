@@ -78,3 +78,18 @@ def test_unlabelled_images_are_judged_only_by_a_network_that_has_trained_on_them
     results = {"teacher1": figures | {"AP": 30.0}, "supervised": figures | {"AP": 28.0, "gain": gain}}
     (tmp_path / "results.json").write_text(json.dumps(results))
     assert said in judge(Record(tmp_path, "run")).findings[0]
+
+
+@pytest.mark.parametrize(
+    ("starved", "threshold", "said"),
+    [(1, 0.45, "BBOX_THRESHOLD 0.45 would match"), (1, 0, "Lengthen SEMISUPNET.BURN_UP_STEP"), (0, 0.45, "ant")],
+)
+def test_a_starved_run_is_told_so_first(starved, threshold, said, tmp_path):
+    verdict(tmp_path, {100: 30.0})
+    with (tmp_path / "metrics.json").open("a") as log:
+        print(
+            json.dumps({"iteration": 100, "pseudo/starved": starved, "pseudo/matching_threshold": threshold}), file=log
+        )
+    run = Record(tmp_path, "run")
+    run.settings["SEMISUPNET.BBOX_THRESHOLD"] = 0.7
+    assert said in judge(run).findings[0]

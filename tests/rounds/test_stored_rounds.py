@@ -99,4 +99,4 @@ def test_what_a_members_starting_weights_were_trained_on_is_not_held_out(tmp_pat
 def test_several_labelled_sets_are_merged(tmp_path):
     write_labels(tmp_path / "more.json", [f"more/{name}.bmp" for name in "klmn"], 2)
     val, training = held_out(project(tmp_path, labeled=("labels.json", "more.json")), tmp_path)
-    assert (len(val), len(training)) == (3, 9 + 2)
+    assert (len(val), len(training)) == (4, 8 + 2)  # the smaller folder is held out whole
