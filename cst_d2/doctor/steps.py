@@ -7,11 +7,11 @@ from itertools import chain
 
 import torch
 from detectron2.config import CfgNode
+from detectron2.structures import Instances
 from torch import Tensor, nn
 
 from cst_d2.config.files import load_config
 from cst_d2.config.models import DEFAULT_MODEL, MODELS, preset_file
-from cst_d2.data.loader import Batch
 from cst_d2.doctor.checks import Verdict
 from cst_d2.doctor.comparing import DrawingOnCpu, SameChoices, judge, relative_error, stock_kernels, without_tf32
 from cst_d2.doctor.workload import RANDOM_START, Workload, damp_residuals
@@ -92,16 +92,16 @@ class StepComparison:
     def _take_step(self, detector: Detector, precision: Precision, run_stem: _StemRunner) -> _Results:
         """Runs the forward and the backward pass, with the same random numbers and choices at every call."""
         device = precision.device
-        batch = _batch_with_masks().to(device)  # which also seeds the generator
+        images, labels = _images_with_masks(device)  # which also seeds the generator
         trained = {name: weight for name, weight in detector.named_parameters() if weight.requires_grad}
         gradients = {name: torch.zeros_like(weight) for name, weight in trained.items()}
         for name, weight in trained.items():  # as in training, so that each lies in memory as its weight does
             weight.grad = gradients[name]
         with without_tf32():
-            stem = run_stem(detector, batch.labeled)
+            stem = run_stem(detector, images)
             with precision.autocast(), DrawingOnCpu(device), self._choices.step(detector, device):
                 features = detector.features(stem)
-                losses = detector.losses(features, Targets(batch.targets))
+                losses = detector.losses(features, Targets(labels))
             (_LOSS_SCALE * torch.stack(list(losses.values())).sum()).backward()
 
         results = {
@@ -118,15 +118,15 @@ class StepComparison:
     def _updates_and_detects(self, detector: Detector, precision: Precision) -> bool:
         """Applies the gradients with the detector's own optimiser, detects, and says whether all stays finite."""
         build_optimizer(self._cfg, nn.ModuleList([detector])).step()
-        images = _batch_with_masks().to(precision.device).labeled[:1]
+        images, _ = _images_with_masks(precision.device)
         with torch.no_grad(), precision.autocast():
-            (detections,) = detector.eval().detect(detector.features(detector.stem(images)), min_score=0)
+            (detections,) = detector.eval().detect(detector.features(detector.stem(images[:1])), min_score=0)
         tensors = [*detector.parameters(), detections.pred_boxes.tensor, detections.scores]
         return all(tensor.isfinite().all() for tensor in tensors)
 
 
-def _batch_with_masks() -> Batch:
-    """Returns two random images whose objects fill their boxes.
+def _images_with_masks(device: torch.device) -> tuple[list[Tensor], list[Instances]]:
+    """Returns two random images on `device`, and their labels, whose objects fill their boxes.
 
     The masks' bitmaps are so coarse that their edges are gentle slopes, on which no target is a tie between 0 and 1.
     """
@@ -134,7 +134,9 @@ def _batch_with_masks() -> Batch:
     for labels in batch.targets:
         labels.gt_masks = torch.ones(len(labels), 4, 4, dtype=torch.bool)
         labels.gt_frames = labels.gt_boxes.tensor[:, [0, 1, 2, 1, 0, 3]].view(-1, 3, 2)
-    return batch
+    batch = batch.to(device)
+    assert isinstance(batch.labeled, list)
+    return batch.labeled, batch.targets
 
 
 @torch.no_grad()
