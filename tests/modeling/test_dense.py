@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 from detectron2.structures import Boxes
-from helpers import instances, random_image, tiny_config
+from helpers import TINY_VIT, instances, random_image, tiny_config
 from torchvision.ops import deform_conv2d, sigmoid_focal_loss
 
 from cst_d2.modeling.build import build_detector
@@ -134,3 +134,14 @@ def test_boxes_that_differ_only_outside_the_image_are_one_if_they_are_clipped_be
     cells.boxes[0, :2] = torch.tensor([[-40, 0, 30, 30], [0, 0, 30, 30]])  # their IoU is 3/7
     (detections,) = detector.detect(features)
     assert detections.pred_boxes.tensor.tolist() == [[0, 0, 30, 30]] * count
+
+
+def test_final_boxes_are_the_same_when_they_are_made_in_parts(monkeypatch):
+    detector = build_detector(tiny_config(f"{TINY_VIT} TEST.DETECTIONS_PER_IMAGE 10")).eval().requires_grad_(False)
+    features = detector.features(detector.stem([random_image()]))
+    (whole,) = detector.detect(features, min_score=0)
+    monkeypatch.setattr("cst_d2.modeling.meta_arch.dense._KEPT_AT_ONCE", 3)
+    (in_parts,) = detector.detect(features, min_score=0)
+    assert len(whole) == 10
+    torch.testing.assert_close(in_parts.pred_boxes.tensor, whole.pred_boxes.tensor)
+    assert len(detector.detect(features, min_score=1)[0]) == 0

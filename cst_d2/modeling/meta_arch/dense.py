@@ -24,6 +24,7 @@ PRIOR_BIAS = -math.log(99)  # the logit of 0.01, at which every class score star
 _ANCHOR_SIDE = 8  # of ATSS's square anchors, in strides
 _PADDING_MULTIPLE = 32  # an image on its own is padded to a multiple of this
 _IGNORED_IOU = 0.5  # from which a cell's box counts as that of an ignored target
+_KEPT_AT_ONCE = 256  # limits the memory of `final_boxes`, which may compare each kept box with every candidate
 
 
 class LevelOutputs(NamedTuple):
@@ -109,7 +110,8 @@ class DenseDetector(Detector):
             compared = boxes if self.clips_before_nms else cells.boxes[image, all_cells[image, usable]]
             kept = batched_nms(compared, scores, classes, self.nms_iou)[: self.most_detections]
             image_maps = {name: level[image : image + 1] for name, level in features.maps.items()}
-            final = Boxes(clip_boxes(self.final_boxes(image_maps, kept, boxes, scores, classes), size))
+            parts = [self.final_boxes(image_maps, part, boxes, scores, classes) for part in kept.split(_KEPT_AT_ONCE)]
+            final = Boxes(clip_boxes(torch.cat(parts), size))
             detections.append(Instances(size, pred_boxes=final, scores=scores[kept], pred_classes=classes[kept]))
         return detections
 
@@ -120,7 +122,7 @@ class DenseDetector(Detector):
 
         Args:
             maps: the backbone's maps of that image alone, each (1, C, H, W).
-            kept: (R,), the positions of the candidates that NMS has kept, with the best first.
+            kept: (R,), the positions of candidates that NMS has kept, with the best first.
             boxes: (P, 4), those of all candidates.
             scores: (P,).
             classes: (P,).
