@@ -182,7 +182,8 @@ def memory(args: argparse.Namespace) -> None:
             for y in range(-_MARGIN, image.height, photo.height):
                 image.paste(photo, (x, y))
         image.save(file)
-    command = [Path(sys.executable).with_name("cst-d2"), "predict", args.run, file, "--out", args.out / "predicted"]
+    program = Path(sys.executable).with_name("cst-d2")
+    command: list[str | Path] = [program, "predict", args.run, file, "--out", args.out / "predicted"]
     peak_bytes = 0
     with subprocess.Popen(command) as process:
         while process.poll() is None:

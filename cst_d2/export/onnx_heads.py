@@ -83,12 +83,13 @@ class _DenseHeads:
             class_count = shape_of(log_scores)[1]
             best_log_scores, positions = _top(log_scores.reshape(-1), most_cells)
             cells = positions.div(class_count, rounding_mode="trunc")
-            level_boxes = clip(cell_boxes[cells] * stride, self.extent)
-            by_level.append((level_boxes, best_log_scores.exp(), positions - cells * class_count))
-        boxes, scores, classes = map(torch.cat, zip(*by_level, strict=True))
+            by_level.append((cell_boxes[cells] * stride, best_log_scores.exp(), positions - cells * class_count))
+        unclipped, scores, classes = map(torch.cat, zip(*by_level, strict=True))
+        boxes = clip(unclipped, self.extent)
+        compared, span = (boxes, self.extent) if detector.clips_before_nms else (unclipped, 2 * unclipped.abs())
         is_usable = (scores > detector.score_floor) & larger_than(boxes, 0)
-        boxes, scores, classes = select(is_usable, boxes, scores, classes)
-        kept = _grouped_nms(boxes, scores, classes, self.extent, detector.nms_iou)[:most_detections]
+        boxes, compared, scores, classes = select(is_usable, boxes, compared, scores, classes)
+        kept = _grouped_nms(compared, scores, classes, span, detector.nms_iou)[:most_detections]
         final_boxes = detector.final_boxes(self.maps, kept, boxes, scores, classes)
         return clip(final_boxes, self.extent), scores[kept], classes[kept]
 
@@ -176,7 +177,11 @@ def _top(values: Tensor, most: Tensor) -> tuple[Tensor, Tensor]:
     return values.topk(torch.minimum(shape_of(values)[0], most))  # type: ignore[arg-type]
 
 
-def _grouped_nms(boxes: Tensor, scores: Tensor, groups: Tensor, extent: Tensor, iou: float) -> Tensor:
-    """Returns the positions that NMS keeps, best first. The groups are moved apart, so that none suppresses another."""
-    offsets = groups.float()[:, None] * (extent.max() + 1)
+def _grouped_nms(boxes: Tensor, scores: Tensor, groups: Tensor, span: Tensor, iou: float) -> Tensor:
+    """Returns the positions that NMS keeps, best first.
+
+    So that no group suppresses another, they are moved apart by more than the highest value in `span`. No two
+    coordinates of the `boxes` may differ by more than that.
+    """
+    offsets = groups.float()[:, None] * (span.max() + 1)
     return nms(boxes + offsets, scores, iou)

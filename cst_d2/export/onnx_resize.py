@@ -5,7 +5,6 @@ numbers here, and sums are of whole numbers that float32 holds exactly.
 """
 
 import math
-from fractions import Fraction
 from functools import cache
 
 import torch
@@ -95,8 +94,9 @@ def _sizes_rounded_down(short_side: int, max_side: int) -> list[tuple[int, int]]
                     ending_in_a_half.add((max(side, other_side), min(side, other_side)))
     rounded_down = [(0, 0)]  # so that the list is never empty
     for longer, shorter in sorted(ending_in_a_half):
-        scale = min(Fraction(short_side, shorter), Fraction(max_side, longer))
-        rounded_up = [(2 * scale * side + 1) // 2 for side in (longer, shorter)]
+        is_too_long = short_side * longer > max_side * shorter
+        old_side, new_side = (longer, max_side) if is_too_long else (shorter, short_side)
+        rounded_up = [(2 * side * new_side + old_side) // (2 * old_side) for side in (longer, shorter)]
         if sum(scaled_size(longer, shorter, short_side, max_side)) < sum(rounded_up):
             rounded_down.append((longer, shorter))
     return rounded_down

@@ -54,7 +54,7 @@ def trace(
     model = onnx.load_from_string(buffer.getvalue())
     for output, example in zip(model.graph.output, example_outputs, strict=True):
         axes = free_axes.get(output.name, [])
-        shape = [*axes, *map(int, example.shape[len(axes) :])]
+        shape: list[str | int] = [*axes, *map(int, example.shape[len(axes) :])]
         output.CopyFrom(onnx.helper.make_tensor_value_info(output.name, output.type.tensor_type.elem_type, shape))
     return model
 

@@ -18,7 +18,8 @@ from cst_d2.config.models import DEFAULT_MODEL, preset_file
 from cst_d2.inference.encoding import Encoder
 from cst_d2.inference.run import Trained, TrainedEnsemble, TrainedRun
 from cst_d2.media.images import resize
-from cst_d2.runs.weight_files import BACKBONE, create_pretrained
+from cst_d2.runs.pretrained import create_pretrained
+from cst_d2.runs.weight_files import BACKBONE
 from cst_d2.utils.resources import CONFIGS
 
 _GRID = 18  # an image of any size and shape gets about the square of this in patches

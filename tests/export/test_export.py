@@ -11,15 +11,16 @@ import pytest
 import yaml
 from detectron2.config import get_cfg
 from detectron2.engine import DefaultPredictor
-from helpers import ROOT, random_image, run_python
+from helpers import DETECTORS, ROOT, random_image, run_python
 from PIL import Image
 from torch.nn.functional import adaptive_avg_pool2d
 from untrained_runs import CLASSES, CROWDED, PIXELS, onnx_session, write_results, write_run
 
+from cst_d2.data.images import read_image  # the name that docs/export.md gives
 from cst_d2.export import onnx_resize
 from cst_d2.export.run import FORMATS, export_run, load_for_export
 from cst_d2.inference.run import TrainedRun
-from cst_d2.media.images import read_image, scaled_size
+from cst_d2.media.images import scaled_size
 from cst_d2.tiling.detecting import DetectorInput
 from cst_d2.utils.errors import UserError
 
@@ -45,11 +46,6 @@ for name, bgr in np.load("images.npz").items():
 def make_run(folder, settings="", network="teacher2", threshold=0.0):
     sizes = "INPUT.MIN_SIZE_TEST 120 INPUT.MAX_SIZE_TEST 250 TEST.DETECTIONS_PER_IMAGE 20"
     return TrainedRun(write_run(folder, f"{sizes} {settings}"), network, threshold)
-
-
-def open_onnx(run, file):
-    assert export_run(run, "onnx", file) == [file]
-    return onnx_session(file)
 
 
 def assert_own_detections(run, image, boxes, scores, classes):
@@ -87,34 +83,43 @@ def test_stock_detectron2_gives_the_teachers_detections(run, tmp_path, monkeypat
         # Anchors for every level of the pooler, and a cap that lets all of them through.
         "MODEL.ANCHOR_GENERATOR.SIZES [[16],[64],[128],[256],[512]] INPUT.MIN_SIZE_TEST 480 INPUT.MAX_SIZE_TEST 700 "
         "MODEL.RPN.PRE_NMS_TOPK_TEST 8 MODEL.RPN.POST_NMS_TOPK_TEST 40 TEST.DETECTIONS_PER_IMAGE 200",
-        f"{RESNET_18} INPUT.FORMAT RGB",
+        f"{RESNET_18} INPUT.FORMAT RGB "
         "MODEL.ROI_BOX_HEAD.CLS_AGNOSTIC_BBOX_REG True MODEL.ROI_BOX_HEAD.POOLER_TYPE ROIAlign INPUT.MIN_SIZE_TEST 0 "
         "MODEL.ROI_BOX_HEAD.POOLER_SAMPLING_RATIO 2 MODEL.FPN.OUT_CHANNELS 64 MODEL.FPN.NORM GN",
     ],
-    ids=["r50-bgr", "r18-rgb", "variants"],
+    ids=["r50-bgr", "r18-rgb-variants"],
 )
-def test_onnxruntime_gives_the_teachers_detections(settings, tmp_path):
+def test_onnx_is_written_in_silence_and_gives_the_teachers_detections(settings, tmp_path, capfd, recwarn):
     run = make_run(tmp_path / "run", settings)
-    session = open_onnx(run, tmp_path / "model.onnx")
+    (file,) = export_run(run, "onnx", tmp_path / "model.onnx")
+    assert capfd.readouterr() == ("", "")
+    assert not recwarn.list
+    session = onnx_session(file)
     for image in IMAGES:
         assert_own_detections(run, image, *session.run(None, {"image": image}))
 
 
-def test_onnx_gives_empty_arrays_without_detections_or_proposals(tmp_path):
-    run = make_run(tmp_path / "run", "MODEL.PROPOSAL_GENERATOR.MIN_SIZE 4")
+@pytest.fixture(scope="module")
+def blind(tmp_path_factory):
+    """A run that takes everything for background, and its ONNX file."""
+    folder = tmp_path_factory.mktemp("blind")
+    run = make_run(folder / "run", "MODEL.PROPOSAL_GENERATOR.MIN_SIZE 4", threshold=0.6)
     predictor = run.teachers[1].roi_heads.box_predictor
     predictor.cls_score.weight.zero_()
     predictor.cls_score.bias[-1] = 20
-    session = open_onnx(run, tmp_path / "model.onnx")
+    return run, *export_run(run, "onnx", folder / "new" / "model.onnx")
+
+
+def test_onnx_gives_empty_arrays_without_detections_or_proposals(blind):
+    run, file = blind
+    session = onnx_session(file)
     for image in (IMAGES[0], IMAGES[2][:1]):  # one row is too thin for any proposal
-        assert len(run(image)) == 0
-        assert [each.shape for each in session.run(None, {"image": image})] == [(0, 4), (0,), (0,)]
+        assert len(run.predictor(image, run.network)[run.network]) == 0
+        assert [output.shape for output in session.run(None, {"image": image})] == [(0, 4), (0,), (0,)]
 
 
-def test_onnx_is_standard_describes_itself_and_is_written_in_silence(run, tmp_path, capfd, recwarn):
-    model = onnx.load(*export_run(run, "onnx", tmp_path / "new" / "model.onnx"))
-    assert capfd.readouterr() == ("", "")
-    assert not recwarn.list
+def test_onnx_is_standard_and_describes_itself(blind):
+    model = onnx.load(blind[1])
     assert [value.name for value in model.graph.input] == ["image"]
     about = {entry.key: entry.value for entry in model.metadata_props}
     assert about.pop("channel_order") == "RGB"
@@ -145,9 +150,21 @@ def test_the_graph_scales_images_as_predict_does_also_where_a_side_ends_in_a_hal
 @pytest.mark.parametrize("detector", CROWDED)
 def test_onnx_loses_nothing_to_the_caps(detector, tmp_path):
     run = TrainedRun(write_run(tmp_path / "run", CROWDED[detector]), threshold=0)
-    _, scores, _ = open_onnx(run, tmp_path / "model.onnx").run(None, {"image": PIXELS})
+    assert export_run(run, "onnx", tmp_path / "model.onnx") == [tmp_path / "model.onnx"]
+    _, scores, _ = onnx_session(tmp_path / "model.onnx").run(None, {"image": PIXELS})
     assert len(scores) > 100
     np.testing.assert_allclose(scores, run.detect(PIXELS).scores, atol=5e-5, rtol=0)
+
+
+def test_onnx_compares_unclipped_boxes_in_nms_if_the_detector_does(tmp_path):
+    settings = f"{DETECTORS['gfl']} MODEL.DENSE.IN_FEATURES ['p3'] MODEL.DENSE.CLIP_BEFORE_NMS False"
+    settings += " MODEL.ROI_HEADS.SCORE_THRESH_TEST 0.001 TEST.DETECTIONS_PER_IMAGE 99"
+    run = make_run(tmp_path / "run", settings)
+    (file,) = export_run(run, "onnx", tmp_path / "model.onnx")
+    _, scores, _ = onnx_session(file).run(None, {"image": PIXELS})
+    np.testing.assert_allclose(scores, run.detect(PIXELS).scores, atol=1e-6, rtol=0)
+    run.detectors[0].clips_before_nms = True
+    assert len(run.detect(PIXELS)) != len(scores)
 
 
 def test_stock_detectron2_loses_nothing_to_the_caps(tmp_path):
