@@ -1,6 +1,8 @@
 """Lays one picture over another by their local features, and judges whether they show the same there."""
 
+from collections.abc import Callable
 from enum import IntEnum
+from typing import Any
 
 import cv2
 import numpy as np
@@ -12,10 +14,13 @@ _FEWEST_FOR_STRETCH = 20  # matches
 _MOST_SCALE, _MOST_STRETCH = 6.0, 2.5  # of one picture against the other, and of one axis against the other
 _WINDOW = 9  # pixels a side of the windows in which two pictures are correlated
 _FEWEST_WINDOWS = 100  # in a shared region
-_LEAST_TEXTURED = 0.15  # the share of those windows that must not be flat. One drawn shape on a plain ground is less
-_LEAST_AGREEING = 0.6  # the share of the textured windows that must correlate
+_FLAT = 0.5  # the variance of a window's grey levels below which it has no texture
+_ABOVE_NOISE = 16  # the variance up to which a window counts only in proportion, since noise does not correlate
+_LEAST_TEXTURED = 0.15  # the share of the windows that must not be flat. One drawn shape on a plain ground is less
+_LEAST_AGREEING = 0.6  # the share of the windows that must correlate
 _CORRELATED, _UNCORRELATED = 0.8, 0.6  # the correlation of two windows that agree, and of two that may differ
 _MOST_CHANGE = 20  # grey levels by which a spot may differ without being another object
+_PANNED_TEXTURE, _PANNED_SHIFT = 0.75, 0.05  # shares of the windows, and of a picture's longer side
 
 
 class Likeness(IntEnum):
@@ -24,7 +29,8 @@ class Likeness(IntEnum):
     UNRELATED = 0
     SAME_VIEW = 1  # one background from one place, but some object differs: a fixed camera, or boards of one design
     MOVED_VIEW = 2  # likewise, but from another place
-    SHARED_PIXELS = 3  # nothing differs where they overlap: copies, crops, tiles, or frames of a still scene
+    PANNED_VIEW = 3  # likewise, from a clearly other place, and the background is textured nearly all over
+    SHARED_PIXELS = 4  # nothing differs where they overlap: copies, crops, tiles, or frames of a still scene
 
 
 def fit_affine(first: Features, second: Features) -> np.ndarray | None:
@@ -33,12 +39,13 @@ def fit_affine(first: Features, second: Features) -> np.ndarray | None:
     if len(sources) < _FEWEST_MATCHES:
         return None
     # The few matches in a narrow strip fix a shift, a turn and a scale, but no stretch. That fit cannot mirror.
-    estimate = cv2.estimateAffine2D if len(sources) >= _FEWEST_FOR_STRETCH else cv2.estimateAffinePartial2D
+    may_stretch = len(sources) >= _FEWEST_FOR_STRETCH
+    estimate: Callable[..., Any] = cv2.estimateAffine2D if may_stretch else cv2.estimateAffinePartial2D
     mirroring = np.array([-1 if is_mirrored else 1, 1], np.float32)
     affine, is_inlier = estimate(sources * mirroring, targets, ransacReprojThreshold=1.5, maxIters=200)
     if affine is None or is_inlier.sum() < _FEWEST_MATCHES or not np.isfinite(affine).all():
         return None
-    affine[:, :2] *= mirroring
+    affine = affine * [*mirroring, 1]
     larger, smaller = np.linalg.svdvals(affine[:, :2])
     is_plausible = smaller > 1 / _MOST_SCALE and larger < min(_MOST_SCALE, _MOST_STRETCH * smaller)
     return affine if is_plausible else None
@@ -55,9 +62,12 @@ def compare_pixels(first: np.ndarray, second: np.ndarray, affine: np.ndarray) ->
     one, other, is_shared = _overlay(first, second, affine)
     if is_shared.sum() < _FEWEST_WINDOWS:
         return Likeness.UNRELATED
-    correlation, is_textured = _local_correlation(one, other)
-    correlation, is_textured = correlation[is_shared], is_textured[is_shared]
-    if is_textured.mean() < _LEAST_TEXTURED or (correlation[is_textured] > _CORRELATED).mean() < _LEAST_AGREEING:
+    correlation, variance = _local_correlation(one, other)
+    correlation, variance = correlation[is_shared], variance[is_shared]
+    textured_share = (variance > _FLAT).mean()
+    if textured_share < _LEAST_TEXTURED:
+        return Likeness.UNRELATED
+    if np.average(correlation > _CORRELATED, weights=variance.clip(0, _ABOVE_NOISE)) < _LEAST_AGREEING:
         return Likeness.UNRELATED
 
     # Brightening may clip, which only a mapping of levels from the original to the copy explains. So both are tried.
@@ -66,9 +76,12 @@ def compare_pixels(first: np.ndarray, second: np.ndarray, affine: np.ndarray) ->
     change = min((_level_gaps(one, other) * may_differ).max(), (_level_gaps(other, one) * may_differ).max())
     if change <= _MOST_CHANGE:
         return Likeness.SHARED_PIXELS
-    centre = np.array(first.shape[::-1]) / 2
-    shift = affine @ [*centre, 1] - np.array(second.shape[::-1]) / 2
-    return Likeness.MOVED_VIEW if np.abs(shift).max() > 1 else Likeness.SAME_VIEW
+
+    first_centre, second_centre = np.array(first.shape[::-1]) / 2, np.array(second.shape[::-1]) / 2
+    shift = np.abs(affine @ [*first_centre, 1] - second_centre).max()
+    if textured_share >= _PANNED_TEXTURE and shift >= _PANNED_SHIFT * max(second.shape):
+        return Likeness.PANNED_VIEW
+    return Likeness.MOVED_VIEW if shift > 1 else Likeness.SAME_VIEW
 
 
 def _overlay(first: np.ndarray, second: np.ndarray, affine: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -86,7 +99,7 @@ def _overlay(first: np.ndarray, second: np.ndarray, affine: np.ndarray) -> tuple
 
 
 def _local_correlation(one: np.ndarray, other: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For the window around each pixel: the two pictures' correlation, and whether neither is flat there."""
+    """For the window around each pixel: the two pictures' correlation, and the lower of their variances."""
 
     def covariance(left: np.ndarray, right: np.ndarray) -> np.ndarray:
         window = _WINDOW, _WINDOW
@@ -94,7 +107,7 @@ def _local_correlation(one: np.ndarray, other: np.ndarray) -> tuple[np.ndarray, 
 
     variance, other_variance = covariance(one, one), covariance(other, other)
     correlation = covariance(one, other) / np.sqrt(np.maximum(variance * other_variance, 1e-3))
-    return correlation, np.minimum(variance, other_variance) > 0.5
+    return correlation, np.minimum(variance, other_variance)
 
 
 def _level_gaps(levels: np.ndarray, targets: np.ndarray) -> np.ndarray:

@@ -1,6 +1,6 @@
 """Joins images into groups by what their names and their content say, from the surest bond to the loosest."""
 
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Hashable, Iterable, Sequence
 from enum import IntEnum
 
@@ -12,6 +12,7 @@ from cst_d2.splitting.sources import sources
 from cst_d2.utils.output_folders import as_originals
 
 Pair = tuple[int, int]  # the positions of two images
+_FEWEST_FRAMES = 4  # of a video that only its content shows to be one
 
 
 class Bond(IntEnum):
@@ -48,10 +49,23 @@ class Relations:
             Bond.BACKGROUND: [],
         }
         self._overlapping: dict[int, set[int]] = defaultdict(set)
-        for (first, second), likeness in find_links(images, search_from).items():
-            # Boards of one design differ just as frames with moving objects do, but frames follow each other by name.
-            is_next_frame = likeness == Likeness.MOVED_VIEW and abs(self.ranks[first] - self.ranks[second]) == 1
-            if likeness == Likeness.SHARED_PIXELS or is_next_frame:
+        self._add_links(find_links(images, search_from))
+
+    def _add_links(self, links: dict[Pair, Likeness]) -> None:
+        """Makes a bond of each link: of one source for shared pixels and for a video's frames, or else a looser one."""
+        # Boards of one design differ just as frames with moving objects do. But frames follow each other by name, or
+        # share a background so rich that it was hardly made twice. And they form a run, unlike two shots of one spot.
+        frame_pairs = set()
+        for (first, second), likeness in links.items():
+            is_next = abs(self.ranks[first] - self.ranks[second]) == 1
+            if likeness >= Likeness.PANNED_VIEW or (likeness == Likeness.MOVED_VIEW and is_next):
+                frame_pairs.add((first, second))
+        runs = self.groups(Bond.PHOTO, frame_pairs)
+        run_lengths = Counter(runs)
+
+        for (first, second), likeness in links.items():
+            is_video = (first, second) in frame_pairs and run_lengths[runs[first]] >= _FEWEST_FRAMES
+            if is_video or likeness == Likeness.SHARED_PIXELS:
                 self._pairs[Bond.SOURCE].append((first, second))
                 self._overlapping[first].add(second)
                 self._overlapping[second].add(first)

@@ -151,6 +151,22 @@ def test_of_one_picture_or_video_an_end_is_held_out_and_half_still_trains(cut, n
     assert "have to share a video or picture" in caplog.text
 
 
+@pytest.mark.parametrize("naming", ["digits", "shuffled"])
+def test_frames_with_noise_and_moving_objects_stay_on_one_side(naming, tmp_path):
+    rng = np.random.default_rng(0)
+    views = write(tmp_path, [view for photo in range(4) for view in pan(photo, rng, 7)], naming, rng)
+    for file in views:
+        with Image.open(file) as frame:
+            pixels = np.asarray(frame) * rng.uniform(0.9, 1.1) + rng.normal(0, 3, (SIDE, SIDE, 1))
+        x, y = rng.integers(5, 75, 2)
+        pixels[y : y + 12, x : x + 16] = 255
+        Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(file)
+    files = list(views)
+    pool = files[2::7]
+    labeled = [file for file in files if file not in pool]
+    assert_no_leak(select_images(label(tmp_path / "labels.json", labeled), label(tmp_path / "pool.json", pool)), views)
+
+
 def test_images_beyond_the_index_are_still_compared_with_the_validation_images(tmp_path, monkeypatch):
     monkeypatch.setattr(overlaps, "MOST_INDEXED", 4)
     rng = np.random.default_rng(0)
