@@ -27,7 +27,6 @@ SETS = {  # the folder, and how many images keep their labels
 }
 _CHOOSING = 100  # validation images that choose the checkpoint, at most
 _NO_CONTROL = ("SEMISUPNET.CONTROL", False)
-_CYCLE = ("SEMISUPNET.CYCLE", True)
 _COLUMNS = {
     "control1": "Control 1",
     "teacher1": "Teacher 1",
@@ -38,6 +37,8 @@ _COLUMNS = {
 
 @dataclass(frozen=True)
 class Row:
+    """One way to train: the arguments of `cst_d2.train`, and whether every training image keeps its labels."""
+
     method: str
     model: str | None = None
     minutes: float | None = None
@@ -50,37 +51,40 @@ ROWS = {
     "all_labels": Row("supervised", all_labels=True),
     "supervised": Row("supervised"),
     "two_minutes": Row("supervised", minutes=2),
-    # The default without one ingredient. Their control would be the default's, and so it is not trained again.
-    "no_corners": Row("cst", settings=("SEMISUPNET.CORNERS.MODEL", "", *_NO_CONTROL)),
+    "with_corners": Row("cst", settings=("SEMISUPNET.CORNERS.MODEL", "facebook/sam2.1-hiera-tiny")),
+    # The default without one ingredient. A control that would be the default's is not trained again.
     "no_votes": Row("cst", settings=("SEMISUPNET.VOTE_ZOOMS", (1.0,), *_NO_CONTROL)),
-    "no_refiner": Row("cst", settings=("MODEL.DENSE.REFINE", False)),  # its control differs too
-    # The CST paper's Table 4. The default is its row with DCR alone.
-    "with_cycle": Row("cst", settings=_CYCLE),
-    "cycle_only": Row("cst", settings=(*_CYCLE, "SEMISUPNET.DCR.ENABLED", False, *_NO_CONTROL)),
+    "no_refiner": Row("cst", settings=("MODEL.DENSE.REFINE", False)),
+    # The CST paper's Table 4, whose row with both is the default.
+    "dcr_only": Row("cst", settings=("SEMISUPNET.CYCLE", False, *_NO_CONTROL)),
+    "cycle_only": Row("cst", settings=("SEMISUPNET.DCR.ENABLED", False, *_NO_CONTROL)),
     "neither": Row("ut", settings=_NO_CONTROL),
     "faster_rcnn": Row("cst", "faster_rcnn"),
 }
 
 
 def run_one(data: Path, out: Path, name: str, row_name: str, seed: int) -> None:
-    """Train, then score the result on the test split, or else on the validation images that it has not seen."""
+    """Trains, and scores the result on the test split, or else on the validation images that it has not seen."""
     import cst_d2
     from cst_d2.datasets.reading import list_splits, read_labels
     from cst_d2.datasets.snapshot import write_coco
     from cst_d2.evaluation.scores import score
     from cst_d2.inference.run import TrainedRun
 
-    row, (folder, count) = ROWS[row_name], SETS[name]
-    labels, run = data / folder / "data.yaml", out / name / row_name / f"seed{seed}"
+    row = ROWS[row_name]
+    folder, count = SETS[name]
+    labels = data / folder / "data.yaml"
+    run = out / name / row_name / f"seed{seed}"
     val = read_labels(labels, split="val")
-    test = (
-        read_labels(labels, split="test") if "test" in list_splits(labels) else replace(val, samples=val.samples[1::2])
-    )
+    has_test = "test" in list_splits(labels)
+    test = read_labels(labels, split="test") if has_test else replace(val, samples=val.samples[1::2])
     run.parent.mkdir(parents=True, exist_ok=True)
-    write_coco(replace(val, samples=val.samples[::2][:_CHOOSING]), choosing := run.with_suffix(".val.json"))
+    choosing = run.with_suffix(".val.json")
+    write_coco(replace(val, samples=val.samples[::2][:_CHOOSING]), choosing)
     write_coco(test, run.with_suffix(".test.json"))  # for `cst-d2 eval --corners`
 
-    resumed, start = run.exists(), time.process_time()
+    resumed = run.exists()
+    start = time.process_time()
     cst_d2.train(
         labeled=labels,
         val=choosing,
@@ -99,11 +103,14 @@ def run_one(data: Path, out: Path, name: str, row_name: str, seed: int) -> None:
     if trained.controls:  # to compare one network with one
         trained.predictor.networks["control1"] = trained.controls[:1]
         trained.networks.append("control1")
-    figures = {network: score(test, found)["AP"] for network, found in trained.detect_by_network(test.samples).items()}
+    by_network = trained.detect_by_network(test.samples)
+    figures = {network: score(test, detections)["AP"] for network, detections in by_network.items()}
     write_json(run / "accuracy.json", figures | {"default": trained.network, "minutes": minutes})
 
 
 def table(out: Path) -> Iterator[str]:
+    """Yields the lines of a Markdown table of the finished runs in `out`. A cell has the mean and every seed."""
+
     def cell(runs: list[dict[str, float]], key: str) -> str:
         values = [run[key] for run in runs if run.get(key) is not None]
         listed = ", ".join(f"{value:.1f}" for value in values)
@@ -113,11 +120,13 @@ def table(out: Path) -> Iterator[str]:
     yield "|---" * 7 + "|"
     for name in SETS:
         for row in ROWS:
-            if runs := [json.loads(file.read_text()) for file in sorted((out / name / row).glob("*/accuracy.json"))]:
+            runs = [json.loads(file.read_text()) for file in sorted((out / name / row).glob("*/accuracy.json"))]
+            if runs:
                 yield f"| {name} | {row} | {' | '.join(cell(runs, key) for key in (*_COLUMNS, 'minutes'))} |"
 
 
 def main() -> None:
+    """Trains each missing run in a process of its own, and prints the table."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="holds aquarium, fruits, pcb_defects and blood_cells, as YOLO")
     parser.add_argument("--out", type=Path, default=Path("output/accuracy"))

@@ -10,7 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from cst_d2.datasets.reading import list_splits, read_labels
-from cst_d2.planning.directions import Symmetry, find_swapped_classes
+from cst_d2.planning.directions import find_swapped_classes
+from cst_d2.semisup.cached.orientation import Orientation
 
 
 def main() -> None:
@@ -30,7 +31,7 @@ def main() -> None:
                 drawn = np.random.default_rng(seed).permutation(len(samples))[:count]
                 swaps = find_swapped_classes([samples[index] for index in drawn])
                 without_turns += bool(swaps)
-                without_flip += Symmetry(mirror_x=True) in swaps
+                without_flip += Orientation(mirror_x=True) in swaps
             print(f"| {label_file} | {count} | {args.draws} | {without_turns} | {without_flip} |", flush=True)
 
 

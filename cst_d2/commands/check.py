@@ -1,4 +1,4 @@
-"""`cst-d2 check`."""
+"""`cst-d2 check`: what a data set holds, and what is wrong with it."""
 
 import json
 from pathlib import Path

@@ -5,7 +5,8 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option
 
-from cst_d2.commands.options import OutFile, Overwrite, ScoredSplit, need_detectron2
+from cst_d2.commands.options import OutFile, Overwrite, ScoredSplit
+from cst_d2.utils.installation import need_detectron2
 
 PredictionFormat = Literal["coco", "challenge", "labels"]
 

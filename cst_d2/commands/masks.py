@@ -5,7 +5,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from cst_d2.commands.options import DATA_HELP, Images, OutFile, Overwrite, need_detectron2
+from cst_d2.commands.options import DATA_HELP, Images, OutFile, Overwrite
+from cst_d2.utils.installation import need_detectron2
 
 
 def command(

@@ -1,6 +1,7 @@
 """The arguments and options that several commands take."""
 
 import gc
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -32,6 +33,9 @@ SEED = Option(min=0, help="Decides the starting weights, the data order and any 
 def importing_detectron2() -> Iterator[None]:
     """Wraps a command's heavy imports, and keeps the garbage collector from spending seconds on their objects."""
     need_detectron2()
+    # These commands compile nothing, and PyTorch works without Triton, whose bindings would report the frozen objects
+    # as leaks at exit.
+    sys.modules.setdefault("triton", None)  # type: ignore[arg-type]
     with collector_paused():
         yield
         gc.freeze()

@@ -1,4 +1,4 @@
-"""`cst-d2 report`."""
+"""`cst-d2 report`: one HTML page about one run or several."""
 
 from pathlib import Path
 from typing import Annotated

@@ -1,11 +1,12 @@
-"""`cst-d2 rounds`."""
+"""`cst-d2 rounds`: an ensemble that trains on its own labels, as in the egg paper."""
 
 from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
-from cst_d2.commands.options import KeyValues, Processes, need_detectron2
+from cst_d2.commands.options import KeyValues, Processes
+from cst_d2.utils.installation import need_detectron2
 
 
 def command(

@@ -1,4 +1,4 @@
-"""`cst-d2 tables`."""
+"""`cst-d2 tables`: the CST paper's tables, and the commands that make their runs."""
 
 import logging
 from pathlib import Path
@@ -6,8 +6,8 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option
 
-from cst_d2.commands.options import need_detectron2
 from cst_d2.utils.errors import UserError
+from cst_d2.utils.installation import need_detectron2
 
 
 def command(

@@ -9,14 +9,15 @@ import logging
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from functools import lru_cache
+from itertools import product
 
 import cv2
 import numpy as np
 from detectron2.config import CfgNode
 
 from cst_d2.media.images import read_image
+from cst_d2.semisup.cached.orientation import Orientation
 from cst_d2.structures.dataset import Annotation, Dataset, Sample
 from cst_d2.utils.errors import UserError
 
@@ -32,37 +33,16 @@ _NOISE = 0.25  # of one object's margin; it is taken off as a standard error, so
 _LEAST_MARGIN = 0.02
 _LEAST_TRANSPOSED_MARGIN = 0.3  # higher, because transposing makes anything tall look somewhat like anything wide
 
-
-@dataclass(frozen=True)
-class Symmetry:
-    """One of the eight ways to flip and turn a square: mirror its x and its y, and then swap the two."""
-
-    mirror_x: bool = False
-    mirror_y: bool = False
-    transpose: bool = False
-
-    def apply(self, image: np.ndarray) -> np.ndarray:
-        """Returns the flipped and turned copy of an (H, W, C) image."""
-        if self.mirror_x:
-            image = image[:, ::-1]
-        if self.mirror_y:
-            image = image[::-1]
-        if self.transpose:
-            image = image.swapaxes(0, 1)
-        return np.ascontiguousarray(image)
-
-    def inverse(self) -> Symmetry:
-        """Returns the symmetry that undoes this one."""
-        return Symmetry(self.mirror_y, self.mirror_x, True) if self.transpose else self
-
-
-_SYMMETRIES = [Symmetry(x, y, transpose) for transpose in (False, True) for y in (False, True) for x in (False, True)]
-_UPRIGHT = _SYMMETRIES.index(Symmetry())
-# For each value of INPUT.RANDOM_FLIP, the symmetries that can lie between two views of one image.
+_ORIENTATIONS = [
+    Orientation(mirror_x=mirror_x, mirror_y=mirror_y, transposed=transposed)
+    for transposed, mirror_y, mirror_x in product((False, True), repeat=3)
+]
+_UPRIGHT = _ORIENTATIONS.index(Orientation())
+# For each value of INPUT.RANDOM_FLIP, the orientations that can lie between two views of one image.
 _FLIPS = {
-    "both": {Symmetry(mirror_x=True), Symmetry(mirror_y=True), Symmetry(mirror_x=True, mirror_y=True)},
-    "horizontal": {Symmetry(mirror_x=True)},
-    "vertical": {Symmetry(mirror_y=True)},
+    "both": {Orientation(mirror_x=True), Orientation(mirror_y=True), Orientation(mirror_x=True, mirror_y=True)},
+    "horizontal": {Orientation(mirror_x=True)},
+    "vertical": {Orientation(mirror_y=True)},
     "none": set(),
 }
 
@@ -79,15 +59,15 @@ def keep_safe_flips(cfg: CfgNode, labeled: Dataset) -> None:
     planned_flips = _FLIPS[cfg.INPUT.RANDOM_FLIP]
     if not (planned_flips or cfg.INPUT.CACHE.TURN_PROB):
         return
-    unsafe = _unsafe_symmetries(tuple(labeled.samples), tuple(labeled.classes))
+    unsafe = _unsafe_orientations(tuple(labeled.samples), tuple(labeled.classes))
     if unsafe:
         cfg.INPUT.CACHE.TURN_PROB = 0.0
     cfg.INPUT.RANDOM_FLIP = next(name for name, flips in _FLIPS.items() if flips <= planned_flips - unsafe)
 
 
 @lru_cache(maxsize=1)  # a run, and each member of an ensemble, is planned several times
-def _unsafe_symmetries(samples: tuple[Sample, ...], class_names: tuple[str, ...]) -> frozenset[Symmetry]:
-    """Returns the symmetries that swap two classes, and logs one such pair."""
+def _unsafe_orientations(samples: tuple[Sample, ...], class_names: tuple[str, ...]) -> frozenset[Orientation]:
+    """Returns the orientations that swap two classes, and logs one such pair."""
     swaps = find_swapped_classes(samples)
     if swaps:
         first, second = (class_names[category] for category in next(iter(swaps.values())))
@@ -95,8 +75,8 @@ def _unsafe_symmetries(samples: tuple[Sample, ...], class_names: tuple[str, ...]
     return frozenset(swaps)
 
 
-def find_swapped_classes(samples: Sequence[Sample]) -> dict[Symmetry, tuple[int, int]]:
-    """Returns each symmetry that turns one class into another, with the pair of classes for which that is clearest."""
+def find_swapped_classes(samples: Sequence[Sample]) -> dict[Orientation, tuple[int, int]]:
+    """Returns each orientation that turns one class into another, with the clearest such pair of classes."""
     descriptors, image_numbers = _describe_objects(samples)
     categories = list(descriptors)
     if len(categories) < 2:
@@ -104,25 +84,32 @@ def find_swapped_classes(samples: Sequence[Sample]) -> dict[Symmetry, tuple[int,
     margins = _swap_margins(list(descriptors.values()), list(image_numbers.values()))
 
     swaps = {}
-    for symmetry, forward in zip(_SYMMETRIES, margins, strict=True):
-        backward = margins[_SYMMETRIES.index(symmetry.inverse())]
+    for orientation, forward in zip(_ORIENTATIONS, margins, strict=True):
+        backward = margins[_ORIENTATIONS.index(_inverse(orientation))]
         both_ways = np.minimum(forward, backward.T)
-        if both_ways.max() > (_LEAST_TRANSPOSED_MARGIN if symmetry.transpose else _LEAST_MARGIN):
+        if both_ways.max() > (_LEAST_TRANSPOSED_MARGIN if orientation.transposed else _LEAST_MARGIN):
             first, second = np.unravel_index(both_ways.argmax(), both_ways.shape)
-            swaps[symmetry] = (categories[first], categories[second])
+            swaps[orientation] = (categories[first], categories[second])
     return swaps
 
 
+def _inverse(orientation: Orientation) -> Orientation:
+    """Returns the orientation that undoes another. Only the two quarter turns do not undo themselves."""
+    if not orientation.transposed:
+        return orientation
+    return Orientation(mirror_x=orientation.mirror_y, mirror_y=orientation.mirror_x, transposed=True)
+
+
 def _swap_margins(descriptors: list[np.ndarray], image_numbers: list[np.ndarray]) -> np.ndarray:
-    """Measures how clearly each symmetry moves the objects of one class over to another class.
+    """Measures how clearly each orientation moves the objects of one class over to another class.
 
     Args:
-        descriptors: For each of K classes, the (N, 8, D) descriptors of its N objects under the eight symmetries.
+        descriptors: For each of K classes, the (N, 8, D) descriptors of its N objects in the eight orientations.
         image_numbers: For each class, (N,) numbers that say which of its objects share an image.
 
     Returns:
         (8, K, K) margins in cosine similarity. Entry [s, a, b] is positive if upright objects of a are nearer to a than
-        to b, and those under the symmetry s are nearer to b than to a.
+        to b, and those in the orientation s are nearer to b than to a.
     """
     upright = np.concatenate([objects[:, _UPRIGHT] for objects in descriptors])
     class_starts = np.cumsum([0, *map(len, descriptors[:-1])])
@@ -149,16 +136,15 @@ def _describe_objects(samples: Sequence[Sample]) -> tuple[dict[int, np.ndarray],
     image_numbers = defaultdict(list)
     for image_number, (sample, objects) in enumerate(_choose_objects(samples)):
         smallest = min(max(x2 - x1, y2 - y1, 1) for x1, y1, x2, y2 in (label.box for label in objects))
+        needed_side = math.ceil(min(sample.width, sample.height) * _CROP_SIDE / smallest)
         try:
-            image = read_image(
-                sample.file, at_least=math.ceil(min(sample.width, sample.height) * _CROP_SIDE / smallest)
-            )
+            image = read_image(sample.file, at_least=needed_side)
         except UserError:  # training names such a file
             continue
         scale = image.shape[1] / sample.width
         for label in objects:
             crop = _square_crop(image, scale * np.array(label.box))
-            descriptors[label.category].append([_describe(symmetry.apply(crop)) for symmetry in _SYMMETRIES])
+            descriptors[label.category].append([_describe(orientation.apply(crop)) for orientation in _ORIENTATIONS])
             image_numbers[label.category].append(image_number)
     categories = sorted(category for category, objects in descriptors.items() if len(objects) >= 2)
     return (

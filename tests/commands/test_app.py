@@ -228,6 +228,13 @@ def test_a_rotated_photo_gets_the_boxes_of_the_upright_one(run, data, tmp_path):
     assert torch.equal(found.pred_boxes.tensor, detector(np.asarray(upright)).pred_boxes.tensor)
 
 
+def test_predict_in_a_process_of_its_own_prints_no_warning_of_a_library(run, data, tmp_path):
+    script = "from cst_d2.commands.app import main; main()"
+    done = run_python("-c", script, "predict", run, data / "val", "--out", tmp_path, cwd=ROOT)
+    assert done.returncode == 0, done.stderr
+    assert "nanobind" not in done.stderr and "Warning" not in done.stderr
+
+
 def test_the_demo_ends_with_scores_and_a_picture(tmp_path, monkeypatch):
     monkeypatch.setattr("cst_d2.planning.demo._IMAGE_COUNTS", {"labeled": 4, "unlabeled": 2, "val": 2})
     settings = ["SOLVER.MAX_ITER", 2, "INPUT.MAX_SIZE_TEST", 64, "MODEL.WEIGHTS", "", "INPUT.CACHE.FIRST_VIEWS", 1]

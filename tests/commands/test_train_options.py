@@ -125,6 +125,28 @@ def test_the_groups_are_recorded_and_held_on_resuming(data, tmp_path, launched):
         cst_d2.train(out=run, resume=True, group="IMG")
 
 
+def test_a_group_that_is_no_regular_expression_is_one_error(data, tmp_path):
+    with pytest.raises(UserError, match="--group"):
+        cli("train", *both(data), "--out", tmp_path / "run", "--group", "(")
+
+
+def test_the_user_says_what_many_images_without_boxes_are(data, tmp_path, launched):
+    coco = json.loads((data / "a.json").read_text())
+    with_boxes = {image["id"] for image in coco["images"][:2]}
+    coco["annotations"] = [label for label in coco["annotations"] if label["image_id"] in with_boxes]
+    (data / "a.json").write_text(json.dumps(coco))
+    command = ("train", "--labeled", data / "a.json", "--val", data / "b.json", "SOLVER.MAX_ITER", 40, "--out")
+
+    with pytest.raises(UserError, match=r"3 of the 5 images.*--empty-is-unlabeled"):
+        cli(*command, tmp_path / "undecided")
+    cli(*command, tmp_path / "background", "--empty-is-background")
+    assert len(listed(tmp_path / "background", "labeled")) == 5
+    cli(*command, tmp_path / "pool", "--empty-is-unlabeled")
+    assert [len(listed(tmp_path / "pool", role)) for role in ("labeled", "unlabeled")] == [2, 3]
+    with pytest.raises(UserError, match="cannot be resumed with --empty-is-background"):
+        cli("train", "--out", tmp_path / "pool", "--resume", "--empty-is-background")
+
+
 def test_a_run_that_adds_labels_keeps_the_earlier_validation_set_and_groups(data):
     first, val = data / "a.json", data / "p.json"
     start = Start("", "", earlier_options=TrainOptions(labeled=first, val=val, group="x").as_json())
