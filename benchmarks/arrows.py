@@ -57,7 +57,8 @@ def _draw_picture(size: int, rng: np.random.Generator) -> tuple[np.ndarray, list
 def write_arrows(folder: Path, count: int, seed: int, size: int = 160) -> Path:
     """Writes `count` pictures into `folder`, and returns the COCO file with their labels, which lies beside it."""
     folder.mkdir(parents=True, exist_ok=True)
-    images, annotations = [], []
+    images = []
+    annotations: list[dict[str, object]] = []
     for number in range(1, count + 1):
         pixels, arrows = _draw_picture(size, np.random.default_rng([seed, number]))
         name = f"{folder.name}/{number:04d}.png"

@@ -200,6 +200,6 @@ def _describe(crop: np.ndarray) -> np.ndarray:
     edges = np.dstack([strength, (xx - yy) / strength, 2 * xy / strength])
 
     edges = cv2.GaussianBlur(edges, (0, 0), 1.5)
-    grid = cv2.resize(edges, (_GRID_SIDE, _GRID_SIDE), interpolation=cv2.INTER_AREA)
+    grid: np.ndarray = cv2.resize(edges, (_GRID_SIDE, _GRID_SIDE), interpolation=cv2.INTER_AREA)
     grid[..., 0] -= grid[..., 0].mean()
     return grid.ravel() / (np.linalg.norm(grid) + 1e-6)

@@ -6,14 +6,15 @@ import logging
 import pickle
 from collections.abc import Collection, Iterable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from detectron2.utils import comm
 
+from cst_d2.modeling.detector import Detector
 from cst_d2.runs.folder import FORMAT_VERSION, RunFolder
 from cst_d2.runs.weight_files import DamagedFile, State, read_file
-from cst_d2.semisup.cycle import CycleSelfTraining
+from cst_d2.semisup.networks import RunNetworks
 from cst_d2.utils.errors import UserError
 from cst_d2.utils.files import replacing
 
@@ -45,7 +46,7 @@ class Checkpointer:
     """
 
     def __init__(
-        self, folder: RunFolder, model: CycleSelfTraining, optimizer: Any, classes: list[str], settings: dict[str, Any]
+        self, folder: RunFolder, model: RunNetworks, optimizer: Any, classes: list[str], settings: dict[str, Any]
     ) -> None:
         """Notes which checkpoints the folder holds now, and reads none of them.
 
@@ -150,7 +151,7 @@ class Checkpointer:
         state = self._model.teachers.state_dict(prefix="teachers.")
         self._model.controls.state_dict(destination=state, prefix="controls.")
         if unimproved_parts:
-            frozen_addresses = {tensor.data_ptr() for tensor in self._model.students[0].frozen_tensors()}
+            frozen_addresses = {tensor.data_ptr() for tensor in self._frozen_tensors()}
             earlier_state = read_file(self._folder.best)["model"]
             for key, tensor in state.items():
                 if key.startswith(tuple(unimproved_parts)) and tensor.data_ptr() not in frozen_addresses:
@@ -177,7 +178,7 @@ class Checkpointer:
     def _with_halved_frozen_matrices(self, state: State) -> State:
         """Returns `state` with the frozen matrices in fp16 where that loses nothing. Loading widens them again."""
         halves_by_address = {}
-        for tensor in self._model.students[0].frozen_tensors():
+        for tensor in self._frozen_tensors():
             half = tensor.detach().half()
             if tensor.dim() > 1 and torch.equal(half, tensor):
                 halves_by_address[tensor.data_ptr()] = half
@@ -185,6 +186,10 @@ class Checkpointer:
         for key, tensor in state.items():
             halved[key] = halves_by_address.get(tensor.data_ptr(), tensor)
         return halved
+
+    def _frozen_tensors(self) -> Iterable[torch.Tensor]:
+        """Returns the weights that never train, which all the networks share."""
+        return cast(Detector, self._model.students[0]).frozen_tensors()
 
     def _remove_old_checkpoints(self, final: bool) -> None:
         """Removes old periodic checkpoints. One to fall back on always stays."""

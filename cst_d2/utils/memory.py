@@ -2,7 +2,6 @@
 
 import ctypes
 import gc
-import platform
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -76,15 +75,29 @@ def _room_under_ulimits() -> list[int]:
     for resource, used in ((psutil.RLIMIT_AS, usage.vms), (psutil.RLIMIT_DATA, usage.data)):
         limit, _ = process.rlimit(resource)
         if limit != psutil.RLIM_INFINITY:
-            rooms.append(limit - used)
+            rooms.append(limit - used + _unused_heap_bytes())
     return rooms
+
+
+class _HeapStatistics(ctypes.Structure):
+    """glibc's `struct mallinfo2`, whose ninth number is the free bytes within the heap."""
+
+    _fields_ = (("before", 8 * ctypes.c_size_t), ("unused", ctypes.c_size_t), ("after", ctypes.c_size_t))
+
+
+def _unused_heap_bytes() -> int:
+    """Returns the size of the gaps in the heap. A `ulimit` counts them as used, but new tensors fill them first."""
+    statistics = getattr(ctypes.CDLL(None), "mallinfo2", None)  # since glibc 2.33
+    if statistics is None:
+        return 0
+    statistics.restype = _HeapStatistics
+    return statistics().unused
 
 
 def return_unused_memory() -> None:
     """Hands back to the system what this process has freed but still holds, so that `free_bytes` counts it."""
     gc.collect()
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
+    psutil.heap_trim()
 
 
 def require_room_to_import(module: str) -> None:

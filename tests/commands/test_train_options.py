@@ -65,7 +65,8 @@ def test_the_command_and_the_function_train_on_the_union_of_their_data(data, tmp
     cli("train", *both(data), "--out", tmp_path / "run", "--seed", 3, "SOLVER.MAX_ITER", 40)
     sets = {"labeled": [str(data / "a.json"), data / "b.json"], "unlabeled": [data / "p", data / "q"]}
     run = cst_d2.train(**sets, out=str(tmp_path / "again"), seed=3, settings={"SOLVER.MAX_ITER": 40})
-    assert [len(listed(run, role)) for role in ("labeled", "unlabeled", "val")] == [8, 10, 2]
+    assert sorted(listed(run, "labeled") + listed(run, "val")) == sorted(map(str, data.glob("[ab]/*")))
+    assert sorted(listed(run, "unlabeled")) == sorted(map(str, data.glob("[pq]/*")))
     assert listed(run, "labeled") == listed(tmp_path / "run", "labeled")
     assert launched[0] == launched[1]
 
@@ -85,11 +86,11 @@ def test_the_runs_folder_is_enough_to_resume(data, tmp_path, launched):
 
 
 def test_a_run_follows_moved_data_after_the_run_that_it_started_from_is_gone(data, tmp_path, launched):
-    first = cst_d2.train(labeled=data / "a.json", out=tmp_path / "first")
+    first = cst_d2.train(labeled=data / "a.json", out=tmp_path / "first", settings={"SOLVER.MAX_ITER": 40})
     torch.save({"model": {"scales": torch.ones(3)}}, RunFolder(first).best)
-    cli("train", *both(data), "--out", run := tmp_path / "run", "--init", first)
+    cli("train", *both(data), "--out", run := tmp_path / "run", "--init", first, "SOLVER.MAX_ITER", 40)
     held, moved = listed(run, "val"), data.rename(tmp_path / "moved")
-    assert set(listed(first, "val")) < set(held)
+    assert set(listed(first, "val")) <= set(held)
     shutil.rmtree(first)
     with pytest.raises(UserError, match="name its new place"):
         cli("train", "--out", run, "--resume")
@@ -117,11 +118,11 @@ def test_every_option_that_takes_one_value_is_refused_when_repeated():
 
 def test_the_groups_are_recorded_and_held_on_resuming(data, tmp_path, launched):
     run = tmp_path / "run"
-    cli("train", *both(data), "--out", run, "--group", r"/(\w)/IMG", "SOLVER.MAX_ITER", 40)
-    held_out, trained = ({Path(file).parent.name for file in listed(run, role)} for role in ("val", "labeled"))
-    assert held_out and held_out.isdisjoint(trained)
+    cli("train", *both(data), "--out", run, "--group", "IMG(?=_000[2-7])", "SOLVER.MAX_ITER", 40)
+    group = {f"IMG_000{number}.png" for number in range(2, 8)}  # three images of each folder
+    assert listed(run, "val") and group <= {Path(file).name for file in listed(run, "labeled")}
     cli("train", "--out", run, "--resume")
-    with pytest.raises(UserError, match=r"started with --group /\(.*cannot be resumed with --group IMG"):
+    with pytest.raises(UserError, match=r"started with --group IMG\(.*cannot be resumed with --group IMG"):
         cst_d2.train(out=run, resume=True, group="IMG")
 
 

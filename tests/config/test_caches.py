@@ -63,6 +63,27 @@ mmap.mmap(-1, 20_000_000, mmap.MAP_PRIVATE)
 
 
 @only_linux
+def test_gaps_in_the_heap_count_as_free_under_a_ulimit():
+    """Timing the network leaves such gaps, just before the run fits its caches."""
+    script = """
+import resource
+from cst_d2.utils.hardware import keep_freed_memory
+from cst_d2.utils.memory import free_bytes
+keep_freed_memory()
+resource.setrlimit(resource.RLIMIT_DATA, (400_000_000, 400_000_000))
+before = free_bytes()
+gap = bytes(200_000_000)
+above_the_gap = bytes(5_000_000)
+del gap
+after = free_bytes()
+bytes(190_000_000), bytes(after - 210_000_000)
+print(before - after)
+"""
+    done = run_python("-c", script, cwd=ROOT)
+    assert 4_000_000 < int(done.stdout) < 7_000_000, done.stderr
+
+
+@only_linux
 def test_a_ulimit_under_which_pytorch_cannot_load_is_one_message(tmp_path):
     script = """
 import resource
