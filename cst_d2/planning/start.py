@@ -116,7 +116,7 @@ def choose_start(options: TrainOptions, stated_keys: Collection[str]) -> Start:
     if options.model:
         _require_same_family(options.model, weights, init)
     earlier_settings = weights.settings or _settings_in(earlier_run)
-    model = options.model or earlier_options.get("model") or _model_of(earlier_settings)
+    model = options.model or earlier_options.get("model") or weights.mmdetection_model or _model_of(earlier_settings)
     preset = options.preset or earlier_options.get("preset") or _preset_of(model, weights)
 
     settings = _inherited_settings(model, preset, earlier_settings, weights)

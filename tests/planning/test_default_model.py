@@ -87,6 +87,13 @@ def test_a_vit_of_timms_as_init_is_the_default_detectors_encoder(name, model, mo
     assert start.model == model and start.settings.get("MODEL.BACKBONE.BODY", "resnet18") == name
 
 
+def test_a_checkpoint_of_mmdetection_as_init_brings_its_own_model(tmp_path):
+    state = {"neck.fpn_convs.0.conv.weight": torch.ones(1), "bbox_head.gfl_cls.weight": torch.ones(2, 1, 3, 3)}
+    torch.save({"meta": {}, "state_dict": state}, tmp_path / "gfl.pth")
+    start = choose_start(TrainOptions(init=tmp_path / "gfl.pth"), {})
+    assert (start.model, start.preset) == ("gfl_r101", "paper")
+
+
 def test_onnx_finds_what_load_finds_at_any_size(run, data, tmp_path, monkeypatch):
     monkeypatch.setattr("cst_d2.inference.encoding.reduced_dtype", lambda _: None)  # an export is in fp32
     detector = cst_d2.load(run, "teacher1", threshold=0.1)
