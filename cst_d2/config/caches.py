@@ -13,7 +13,7 @@ logger = logging.getLogger(__name__)
 
 # What one process needs beside its caches. docs/training.md compares these with measured peaks.
 _NETWORKS_MEGABYTES = 500  # the weights, their optimiser, and a checkpoint while it is written
-_SCORING_MEGABYTES = 500  # a batch of validation images, and the best checkpoint while it is scored again
+_SCORING_MEGABYTES = 400  # a batch of validation images, and the best checkpoint while it is scored again
 _ACTIVATION_BYTES = 6  # for each pixel of a micro-batch of cached views and each channel of the pyramid
 _SMALLEST_CACHE_MEGABYTES = 200  # about twenty labelled and twenty unlabelled views of the preset `small`
 _STEP_MEGABYTES = 100  # sizes are rounded down to this, so that a few megabytes more or less do not change a run

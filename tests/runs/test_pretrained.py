@@ -3,9 +3,11 @@
 import pytest
 import timm
 import torch
-from helpers import TINY_ENCODER, tiny_config
+from helpers import TINY_DEFAULT, TINY_ENCODER, tiny_config
 from safetensors.torch import save_file
 
+import cst_d2
+from cst_d2.datasets.generated import write_shapes
 from cst_d2.runs.folder import RunFolder
 from cst_d2.runs.pretrained import record_revisions
 from cst_d2.runs.weight_files import BACKBONE, read_weights
@@ -40,6 +42,13 @@ def recorded(folder, weights):
 def test_the_revision_that_was_loaded_is_recorded(source, revision, token, hub_cache, tmp_path):
     assert (read_weights(source).networks[0][f"{BACKBONE}cls_token"] == token).all()
     assert recorded(tmp_path / "run", source) == {"MODEL.WEIGHTS": f"{SOURCE}@{revision}"}
+
+
+def test_training_writes_the_record(hub_cache, tmp_path):
+    settings = TINY_DEFAULT | {"MODEL.WEIGHTS": f"{SOURCE}@{OLD}", "MODEL.BACKBONE.DETAIL_WEIGHTS": ""}
+    settings |= {"SOLVER.MAX_ITER": 1, "INPUT.MAX_SIZE_TEST": 64, "DATALOADER.NUM_WORKERS": 0}
+    run = cst_d2.train(labeled=write_shapes(tmp_path / "a", 2, 0, size=64), out=tmp_path / "run", settings=settings)
+    assert load_json(run / "pretrained.json") == {"MODEL.WEIGHTS": f"{SOURCE}@{OLD}"}
 
 
 def test_a_run_takes_over_the_record_of_the_run_that_it_starts_from(hub_cache, tmp_path):
