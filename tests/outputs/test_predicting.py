@@ -1,9 +1,12 @@
 """`load`, `predict` and `eval` give one answer."""
 
+import ctypes
 import json
 import shutil
 from pathlib import Path
+from unittest import mock
 
+import cv2
 import pytest
 import torch
 import yaml
@@ -133,6 +136,15 @@ def test_yolo_output_has_the_splits_that_ultralytics_needs_but_no_validation_set
     content = yaml.safe_load((out / "data.yaml").read_text())
     assert all((out / content[split] / "1.png").is_file() for split in ("train", "val"))
     assert list(content["names"].values()) == CLASSES and list_splits(out / "data.yaml") == ["train"]
+
+
+def test_the_library_leaves_the_hosts_allocator_and_opencvs_threads_alone(folder, photos, tmp_path):
+    thread_count = cv2.getNumThreads()
+    with mock.patch("ctypes.CDLL", wraps=ctypes.CDLL) as open_library:
+        cst_d2.predict(folder, photos, out=tmp_path / "out")
+        cst_d2.evaluate(folder, one_label(photos))
+    assert mock.call(None) not in open_library.mock_calls  # the C library, whose `mallopt` only the commands call
+    assert cv2.getNumThreads() == thread_count
 
 
 def test_the_command_prints_the_packages_version():
