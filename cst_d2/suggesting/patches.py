@@ -49,8 +49,9 @@ class PatchEncoder:
         self._mean = torch.tensor(pixel_mean)
         self._std = torch.tensor(pixel_std)
         self._vit: Any = vit.eval().to(self._device)
-        self._last_attention: Any = self._vit.blocks[-1].attn
-        self._last_attention.qkv.register_forward_hook(self._keep_attention)
+        last_block: Any = vit.blocks[-1]
+        self._head_count: int = last_block.attn.num_heads
+        last_block.attn.qkv.register_forward_hook(self._keep_attention)
 
     @classmethod
     def pretrained(cls) -> PatchEncoder:
@@ -91,8 +92,7 @@ class PatchEncoder:
 
         The block's own fused kernel does not give out its weights.
         """
-        head_count = self._last_attention.num_heads
-        queries, keys, _ = qkv[0].float().unflatten(1, (3, head_count, -1)).unbind(1)
+        queries, keys, _ = qkv[0].float().unflatten(1, (3, self._head_count, -1)).unbind(1)
         patch_keys = keys[self._vit.num_prefix_tokens :]
         logits = (patch_keys * queries[0]).sum(dim=2) / math.sqrt(keys.shape[2])
         self._attention = logits.softmax(dim=0).mean(dim=1)
