@@ -14,6 +14,7 @@ from cst_d2.planning.selection import Selection, select_images
 from cst_d2.pseudo_masks.write import describe_masks, make_masks, without_placeholders
 from cst_d2.rounds.settings import Settings
 from cst_d2.rounds.stages import Stages
+from cst_d2.runs.folder import RunFolder, read_rounds
 from cst_d2.runs.history import inherited_history
 from cst_d2.splitting.holdout import divide
 from cst_d2.splitting.identity import checksum, identities
@@ -26,12 +27,12 @@ from cst_d2.utils.errors import UserError
 from cst_d2.utils.files import load_json
 
 
-def read_images(settings: Settings, earlier_val: Path | None = None) -> Selection:
+def read_images(settings: Settings, earlier: RunFolder | None = None) -> Selection:
     """Reads the data that `settings` name, and divides it into labelled, unlabelled and validation images.
 
     Args:
         settings: The config of the rounds.
-        earlier_val: The COCO file of the validation images that an earlier start chose, which are then chosen again.
+        earlier: The folder of the rounds. The images that an earlier start held out there are held out again.
     """
     data = settings.data
     labeled, unlabeled, val, images = map(_paths, (data.labeled, data.unlabeled, data.val, data.images))
@@ -54,7 +55,7 @@ def read_images(settings: Settings, earlier_val: Path | None = None) -> Selectio
         held_out=data.hold_out,
         group=data.group or None,
         weights=weights,
-        held_before=partial(_held_before, earlier_val, settings, weights) if earlier_val else None,
+        held_before=partial(_held_before, earlier, settings, weights) if earlier else None,
     )
     pool = selection.unlabeled.samples
     if not selection.val.samples:
@@ -77,14 +78,18 @@ def _paths(setting: str | list[str] | None) -> list[Path]:
     return [data_path(str(name)) for name in names if name]
 
 
-def _held_before(earlier_val: Path, settings: Settings, weights: list[str], labeled: Dataset) -> set[str]:
+def _held_before(earlier: RunFolder, settings: Settings, weights: list[str], labeled: Dataset) -> set[str]:
     """Returns the files of `labeled` that an earlier start held out, since another choice would redo every stage.
 
     There are none if the share or the grouping has changed, if one is gone, or if they would leak into training.
     """
+    earlier_data = read_rounds(earlier).get("settings", {}).get("data", {})
+    if (earlier_data.get("hold_out"), earlier_data.get("group", "")) != (settings.data.hold_out, settings.data.group):
+        return set()
+
     file_by_name = dict(zip(Listing.of(labeled).names, (sample.file for sample in labeled.samples), strict=True))
     held_files = set()
-    for image in load_json(earlier_val).get("images", ()):
+    for image in load_json(earlier.data / "val.json").get("images", ()):
         # The data may have moved, so an image is known by the longest end of its path that is still there.
         parts = Path(image["file_name"]).parts
         path_ends = ["/".join(parts[start:]) for start in range(len(parts))]
@@ -92,8 +97,6 @@ def _held_before(earlier_val: Path, settings: Settings, weights: list[str], labe
         if not files:
             return set()
         held_files.add(files[0])
-    if len(held_files) != max(1, round(settings.data.hold_out * len(labeled.samples))):
-        return set()
 
     rest, held = divide(labeled, held_files)
     held_images = identities(held)

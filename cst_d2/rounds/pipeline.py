@@ -66,7 +66,7 @@ class _Pipeline:
         self._settings = settings
         self._folder = folder
         self._ensemble = settings.ensemble()
-        self._images = read_images(settings, folder.data / "val.json")
+        self._images = read_images(settings, folder)
         self._plans = {name: MemberPlan(name, settings, self._images, processes) for name in settings.members}
         self._members = {name: plan.describe() for name, plan in self._plans.items()}
         for plan in self._plans.values():

@@ -47,8 +47,11 @@ def project(root, *more, names=tuple(f"labeled/{name}.bmp" for name in "abcdefgh
 
 def held_out(settings, root, *earlier):
     """The validation and the training images' names, after an earlier start in another place held out these."""
-    (root / "val.json").write_text(json.dumps({"images": [{"file_name": f"/old/{name}"} for name in earlier]}))
-    images = read_images(settings, root / "val.json")
+    folder = RunFolder(root / "earlier")
+    folder.data.mkdir(parents=True, exist_ok=True)
+    folder.rounds.write_text(json.dumps({"settings": {"data": {"hold_out": 0.25}}}))
+    (folder.data / "val.json").write_text(json.dumps({"images": [{"file_name": f"/old/{name}"} for name in earlier]}))
+    images = read_images(settings, folder)
     parts = (images.val.samples, images.labeled.samples + images.unlabeled.samples)
     return [{Path(sample.file).relative_to(root).as_posix() for sample in part} for part in parts]
 
@@ -73,6 +76,7 @@ def test_the_images_that_were_held_out_stay_so_unless_their_share_changes_or_one
     settings, earlier = project(tmp_path), {"labeled/a.bmp", "labeled/e.bmp"}
     fresh = held_out(settings, tmp_path)[0]
     assert held_out(settings, tmp_path, *earlier)[0] == earlier != fresh
+    assert held_out(settings, tmp_path, "labeled/c.bmp")[0] == {"labeled/c.bmp"}  # whole groups miss the exact share
     assert held_out(settings, tmp_path, "labeled/a.bmp", "labeled/gone.bmp")[0] == fresh
     assert len(held_out(project(tmp_path, "DATA.HOLD_OUT", "0.5"), tmp_path, *earlier)[0]) == 4
 
