@@ -8,6 +8,8 @@ struct FakeHooks final : CUDAHooksInterface {
   void init() const override {}
   bool isBuilt() const override { return true; }
   bool hasPrimaryContext(DeviceIndex) const override { return false; }
+  long versionCuDNN() const override { return 0; }  // choosing an attention kernel asks for these
+  long versionRuntimeCuDNN() const override { return 0; }
 };
 // The priority keeps out the real hooks, which a CUDA build registers under the same name when it is imported.
 C10_REGISTER_CLASS_WITH_PRIORITY(CUDAHooksRegistry, CUDAHooks, c10::REGISTRY_PREFERRED, FakeHooks);

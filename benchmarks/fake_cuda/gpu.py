@@ -131,7 +131,6 @@ class FakeGpu(TorchDispatchMode):
         for name, answer in answers.items():
             setattr(torch.cuda, name, lambda *_, answer=answer, **__: answer)
         torch.cuda.get_device_capability = lambda device=None: self.capability
-        torch.backends.cuda.enable_cudnn_sdp(False)  # choosing an attention kernel would ask cuDNN for its version
         torch.accelerator.is_available = lambda: False  # so that data loaders pin no memory
         warnings.filterwarnings("ignore", "'pin_memory' argument")
         torch._C._set_only_lift_cpu_tensors(True)  # `torch.tensor(..., device=)` then moves its data where we see it
