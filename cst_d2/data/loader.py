@@ -25,6 +25,7 @@ from cst_d2.data.splits import TrainingData
 from cst_d2.data.workers import loading, objects_frozen
 from cst_d2.structures.dataset import MAY_VANISH, Sample
 from cst_d2.structures.features import Features
+from cst_d2.utils.devices import to_device
 from cst_d2.utils.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -79,8 +80,8 @@ class Batch:
         return labels
 
     def to(self, device: torch.device) -> Self:
-        """Returns a copy on `device`, without waiting for the transfer."""
-        return self.map_tensors(lambda tensor: tensor.to(device, non_blocking=True))
+        """Returns a copy on `device`, without waiting for the transfer if that is a CUDA device."""
+        return self.map_tensors(lambda tensor: to_device(tensor, device))
 
     def pin_memory(self) -> Self:
         """Returns a copy in pinned memory. PyTorch's `DataLoader` calls this."""

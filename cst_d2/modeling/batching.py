@@ -11,10 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cst_d2.utils.devices import to_device
+
 
 def sent_to(device: torch.device, values: Any, dtype: torch.dtype | None = None) -> Tensor:
-    """Makes a small tensor of `values` on `device`. Unlike `torch.tensor`, it does not wait for the device."""
-    return torch.tensor(values, dtype=dtype).to(device, non_blocking=True)
+    """Makes a small tensor of `values` on `device`. Unlike `torch.tensor`, it does not wait for a CUDA device."""
+    return to_device(torch.tensor(values, dtype=dtype), device)
 
 
 def starts_of(lengths: Sequence[int]) -> list[int]:

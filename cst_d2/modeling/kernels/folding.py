@@ -15,6 +15,8 @@ import torch
 from detectron2.layers import Conv2d, FrozenBatchNorm2d, cat
 from torch import Tensor, nn
 
+from cst_d2.utils.devices import to_device
+
 type _Folded = dict[nn.Module, tuple[Tensor, Tensor]]  # the weight and bias that stand for a convolution and its norm
 _FOLDED: ContextVar[_Folded | None] = ContextVar("folded", default=None)
 
@@ -101,4 +103,4 @@ def _channel_of_each_row(weight_shapes: tuple[torch.Size, ...], device: torch.de
     """Returns, for each row of `_fold`, the position of its output channel among those of all the convolutions."""
     channel_sizes = [shape[1:].numel() for shape in weight_shapes for _ in range(shape[0])]
     rows_per_channel = torch.tensor(channel_sizes, dtype=torch.int32) // math.gcd(*channel_sizes)
-    return torch.repeat_interleave(rows_per_channel).to(device, non_blocking=True)
+    return to_device(torch.repeat_interleave(rows_per_channel), device)
