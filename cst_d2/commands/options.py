@@ -1,6 +1,7 @@
 """The arguments and options that several commands take."""
 
 import gc
+import logging
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -36,6 +37,7 @@ def importing_detectron2() -> Iterator[None]:
     # These commands compile nothing, and PyTorch works without Triton, whose bindings would report the frozen objects
     # as leaks at exit.
     sys.modules.setdefault("triton", None)  # type: ignore[arg-type]
+    logging.getLogger("torch.utils.flop_counter").disabled = True  # it would warn that Triton is missing
     with collector_paused():
         yield
         gc.freeze()

@@ -232,7 +232,7 @@ def test_predict_in_a_process_of_its_own_prints_no_warning_of_a_library(run, dat
     script = "from cst_d2.commands.app import main; main()"
     done = run_python("-c", script, "predict", run, data / "val", "--out", tmp_path, cwd=ROOT)
     assert done.returncode == 0, done.stderr
-    assert "nanobind" not in done.stderr and "Warning" not in done.stderr
+    assert "nanobind" not in done.stderr and "Warning" not in done.stderr and "triton not" not in done.stderr
 
 
 def test_the_demo_ends_with_scores_and_a_picture(tmp_path, monkeypatch):
