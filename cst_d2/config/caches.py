@@ -38,6 +38,11 @@ def cache_sizes(cfg: CfgNode, processes: int, processes_on_machine: int) -> tupl
 
     The cache of validation images gives way first, because it only saves time.
 
+    Args:
+        cfg: Gives the wanted sizes, the batch and the device.
+        processes: The number of processes on all machines, which share the cache of views.
+        processes_on_machine: The number of those that share this machine's main memory.
+
     Raises:
         UserError: If there is no room for the networks and a small cache of views.
     """
@@ -53,7 +58,7 @@ def cache_sizes(cfg: CfgNode, processes: int, processes_on_machine: int) -> tupl
     if free < least:
         kind = "GPU memory" if cfg.MODEL.DEVICE.startswith("cuda") else "memory"
         raise UserError(
-            f"Each process of this run needs at least {least / 1e3:.1f} GB more of {kind}, but only "
+            f"Each process of this run needs at least {least / 1e3:.1f} GB of free {kind}, but only "
             f"{free / 1e3:.1f} GB are free, counting any limit of a container or of `ulimit`. Give it more, or choose "
             "a smaller --preset or SOLVER.IMG_PER_PASS."
         )
@@ -64,7 +69,10 @@ def cache_sizes(cfg: CfgNode, processes: int, processes_on_machine: int) -> tupl
 
 
 def with_fitted_caches(cfg: CfgNode) -> CfgNode:
-    """Returns the config, or a frozen copy of it with smaller caches, for a job whose processes all call this."""
+    """Returns the config, or a frozen copy of it whose caches fit into the free memory of every process.
+
+    All processes of a job must call this together.
+    """
     own_sizes = cache_sizes(cfg, comm.get_world_size(), comm.get_local_size())
     for_views, for_validation = map(min, zip(*comm.all_gather(own_sizes), strict=True))
     if (for_views, for_validation) == (cfg.INPUT.CACHE.MEGABYTES, cfg.TEST.CACHE_MEGABYTES):

@@ -20,6 +20,7 @@ NO_EFFECT = (
     "OUTPUT_DIR",
     "SOLVER.LOG_PERIOD",
     "SOLVER.PROBE_PERIOD",
+    "TEST.CACHE_MEGABYTES",  # it only saves time, and is fitted to the free memory
     "TEST.EVAL_PERIOD",
     "TRACKERS",
 )

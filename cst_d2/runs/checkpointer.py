@@ -12,6 +12,7 @@ import torch
 from detectron2.utils import comm
 
 from cst_d2.modeling.detector import Detector
+from cst_d2.runs.changes import NO_EFFECT
 from cst_d2.runs.folder import FORMAT_VERSION, RunFolder
 from cst_d2.runs.weight_files import DamagedFile, State, read_file
 from cst_d2.semisup.networks import RunNetworks
@@ -217,6 +218,8 @@ class Checkpointer:
             return {}
         content = checkpoint.content
         settings = content.get("scored_with")
+        if settings:  # earlier versions recorded more keys
+            settings = {key: value for key, value in settings.items() if key not in NO_EFFECT}
         scores = {"teachers": Best(content["AP"], content["step"], settings)}
         if "control" in content:
             scores["controls"] = Best(content["control"]["AP"], content["control"]["step"], settings)

@@ -117,5 +117,5 @@ def test_each_gpu_holds_its_share_of_the_cache(monkeypatch):
 
 
 def test_a_run_without_room_for_a_small_cache_is_refused(monkeypatch):
-    with pytest.raises(UserError, match=r"needs at least [\d.]+ GB more of memory, but only [\d.]+ GB"):
+    with pytest.raises(UserError, match=r"needs at least [\d.]+ GB of free memory, but only [\d.]+ GB"):
         with_fitted_caches(preset_with_room(monkeypatch, 150))
