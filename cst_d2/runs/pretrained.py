@@ -79,8 +79,10 @@ def record_revisions(folder: RunFolder, cfg: CfgNode) -> None:
     Call it after the weights have been loaded. A run that starts from another run takes over that run's record.
     """
     weights = cfg.MODEL.WEIGHTS
-    revisions = load_json(run_of(weights).pretrained) if Path(weights).is_file() else {}
-    if weights and not revisions:
+    revisions = {}
+    if Path(weights).is_file() and run_of(weights).config.exists():  # its checkpoint holds every pretrained part
+        revisions = load_json(run_of(weights).pretrained)
+    elif weights:
         sources = {"MODEL.WEIGHTS": weights, "MODEL.BACKBONE.DETAIL_WEIGHTS": cfg.MODEL.BACKBONE.DETAIL_WEIGHTS}
         revisions = {key: _pinned_timm_source(source) for key, source in sources.items() if source.startswith(TIMM)}
     mask_model = cfg.SEMISUPNET.CORNERS.MODEL
@@ -91,6 +93,7 @@ def record_revisions(folder: RunFolder, cfg: CfgNode) -> None:
 
 
 def _pinned_timm_source(source: str) -> str:
+    """Returns a `timm://` source with the revision that the local cache holds for it."""
     import timm
 
     name, revision = split_timm_source(source)

@@ -32,9 +32,9 @@ def hub_cache(tmp_path, monkeypatch):
     (repository / "refs" / "main").write_text(NEW)
 
 
-def recorded(folder, weights):
+def recorded(folder, weights, *settings):
     folder.mkdir()
-    record_revisions(RunFolder(folder), tiny_config("", "MODEL.WEIGHTS", weights))
+    record_revisions(RunFolder(folder), tiny_config("", "MODEL.WEIGHTS", weights, *settings))
     return load_json(RunFolder(folder).pretrained)
 
 
@@ -54,4 +54,12 @@ def test_training_writes_the_record(hub_cache, tmp_path):
 def test_a_run_takes_over_the_record_of_the_run_that_it_starts_from(hub_cache, tmp_path):
     first = recorded(tmp_path / "first", f"{SOURCE}@{OLD}")
     RunFolder(tmp_path / "first").best.touch()
+    RunFolder(tmp_path / "first").config.touch()
     assert recorded(tmp_path / "second", RunFolder(tmp_path / "first").best) == first
+
+
+def test_weights_that_an_earlier_run_has_replaced_are_not_recorded(hub_cache, tmp_path):
+    earlier = RunFolder(tmp_path)
+    earlier.best.touch()
+    earlier.config.touch()
+    assert recorded(tmp_path / "run", earlier.best, "MODEL.BACKBONE.DETAIL_WEIGHTS", SOURCE) == {}
