@@ -94,12 +94,17 @@ def translate(state: dict[str, Tensor]) -> dict[str, Tensor]:
     return translated
 
 
-def model_name(state: dict[str, Tensor]) -> str:
-    """Returns the full-size model in `cst_d2.config.models.MODELS` that is nearest to mmdetection's state dict."""
+def model_name(state: dict[str, Tensor]) -> str | None:
+    """Returns the full-size model in `cst_d2.config.models.MODELS` that is nearest to mmdetection's state dict.
+
+    It is None for another kind of detector, such as Faster R-CNN or RetinaNet.
+    """
     if "bbox_head.gfl_cls.weight" in state:
         return "gfl_r101"
     if "bbox_head.tood_cls.weight" in state:
         return "tood_r101"
+    if "roi_head.bbox_head.0.fc_cls.weight" not in state:  # only a cascade numbers its box heads
+        return None
     if not _is_hrnet(state):
         return "htc_x101"
     if "roi_head.mask_head.1.conv_res.conv.weight" in state:

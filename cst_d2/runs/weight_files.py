@@ -155,12 +155,15 @@ def _mmdetection_checkpoint(source: str, content: dict[str, Any], state: State) 
     meta = content["meta"] if isinstance(content.get("meta"), dict) else {}
     if mmdetection.is_caffe_style(meta):
         raise UserError(f"{source} has a Caffe-style ResNet. Of mmdetection's, only those in PyTorch's style are read.")
+    model = mmdetection.model_name(state)
+    if model is None:
+        raise UserError(f"{source} is none of mmdetection's detectors that are read: GFL, TOOD, Cascade R-CNN and HTC.")
     return Weights(
         source,
         [mmdetection.translate(state)],
         classes=mmdetection.class_names(meta),
         settings=dict(mmdetection.SETTINGS),
-        mmdetection_model=mmdetection.model_name(state),
+        mmdetection_model=model,
     )
 
 

@@ -157,6 +157,12 @@ def test_a_caffe_style_resnet_is_refused(tmp_path):
         read_weights(file)
 
 
+def test_another_kind_of_detector_is_refused_by_name(tmp_path):
+    faster_rcnn = dict.fromkeys(["neck.fpn_convs.0.conv.weight", "roi_head.bbox_head.fc_cls.weight"], torch.ones(1))
+    with pytest.raises(UserError, match="none of mmdetection's detectors that are read: GFL"):
+        read_weights(saved(tmp_path, faster_rcnn))
+
+
 class HistoryBuffer:
     """Is pickled as mmengine's class is: with arrays, and with one of its own methods."""
 
