@@ -190,12 +190,13 @@ def predict(
     Returns:
         The folder `out`.
     """
-    detector = load(run) if isinstance(run, str | Path) else run
+    need_detectron2()
     from cst_d2.datasets.inputs import as_paths
     from cst_d2.outputs.predict import predict_files
 
     format_names = [formats] if isinstance(formats, str) else formats
     with logging_to_console():
+        detector = load(run) if isinstance(run, str | Path) else run
         return predict_files(detector, as_paths(inputs), _path(out), format_names, pictures, fps)
 
 

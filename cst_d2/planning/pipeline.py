@@ -53,6 +53,8 @@ def train_on_files(
         overrides: Config keys and their values in turn, which win over the planned ones.
     """
     options.check()
+    if processes < 1:
+        raise UserError(f"--num-gpus must be at least 1, not {processes}. Without a GPU, it trains on the CPU.")
     _check_overrides(overrides, length_is_given=options.minutes is not None and not resume)
     choose_device(processes, overrides)
 

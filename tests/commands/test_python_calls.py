@@ -75,3 +75,8 @@ def test_a_slip_is_a_user_error_that_says_what_is_right(call, message, tmp_path,
 def test_importing_the_package_and_its_calls_loads_no_pytorch():
     script = "import sys, cst_d2; cst_d2.train, cst_d2.score; print('torch' in sys.modules, 'load' in dir(cst_d2))"
     assert run_python("-c", script, cwd=ROOT).stdout == "False True\n"
+
+
+def test_no_gpus_is_refused_before_any_data_is_read(tmp_path):
+    with pytest.raises(UserError, match="at least 1, not 0"):
+        cst_d2.train(labeled="absent.json", out=tmp_path / "run", num_gpus=0)
