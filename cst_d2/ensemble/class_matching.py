@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 def match_classes(
     predictions: Predictions, dataset: Dataset, samples: Sequence[Sample], detections: Sequence[Detections]
 ) -> np.ndarray:
-    """Match classes by name if the prediction file has names, and otherwise by the data set's own ids.
+    """Matches classes by name if the prediction file has names, and otherwise by the data set's own ids.
 
     Args:
         predictions: The prediction file, with K classes.
@@ -50,7 +50,7 @@ def match_classes(
 
 
 def count_hits(samples: Sequence[Sample], detections: Sequence[Detections], classes: np.ndarray | None = None) -> int:
-    """Count the pairs of a detection and a labelled object that overlap with an IoU of at least 0.5.
+    """Counts the pairs of a detection and a labelled object that overlap with an IoU of at least 0.5.
 
     Args:
         samples: The labelled images.
@@ -71,7 +71,7 @@ def count_hits(samples: Sequence[Sample], detections: Sequence[Detections], clas
 def _ids_as_the_data_counts(
     predictions: Predictions, dataset: Dataset, samples: Sequence[Sample], detections: Sequence[Detections]
 ) -> list[str]:
-    """Return the file's category ids, each lowered by one if only then the boxes have their objects' classes.
+    """Returns the file's category ids, each lowered by one if only then the boxes have their objects' classes.
 
     ultralytics numbers classes from 1 in its results, and from 0 in its labels.
     """

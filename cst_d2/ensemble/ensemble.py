@@ -35,7 +35,7 @@ class Ensemble:
     fallback: int | None = None
 
     def check(self, member_count: int) -> None:
-        """Raise a `UserError` if a setting is out of range, or does not fit this number of members."""
+        """Raises a `UserError` if a setting is out of range, or does not fit this number of members."""
         checked_weights(self.weights, member_count)
         for name in ("iou", "min_score", "abstain_below", "threshold", "prune_iou"):
             value = getattr(self, name)
@@ -43,7 +43,7 @@ class Ensemble:
                 raise UserError(f"The fusion's {name} must be between 0 and 1, not {value}.")
 
     def __call__(self, members: Sequence[Detections]) -> Detections:
-        """Fuse the detections that each member has in one image, and return them best first."""
+        """Fuses the detections that each member has in one image, and returns them best first."""
         weights = checked_weights(self.weights, len(members))
         members = [member[member.scores > self.abstain_below] for member in members]
         has_a_say = [len(member) > 0 or not self.abstain_below for member in members]
@@ -67,6 +67,6 @@ EGGS = Ensemble(iou=0.55, min_score=0.55, abstain_below=0.1, threshold=0.55, fil
 
 
 def _best_box(members: Sequence[Detections]) -> Detections:
-    """Return the one detection with the highest score, or none if no member has any."""
+    """Returns the one detection with the highest score, or none if no member has any."""
     best_member = max(members, key=lambda member: member.scores.max(initial=0))
     return best_member[np.argsort(-best_member.scores, kind="stable")[:1]]

@@ -20,7 +20,7 @@ from cst_d2.utils.errors import UserError
 
 
 def checked_weights(weights: Sequence[float] | None, member_count: int) -> np.ndarray:
-    """Return the (M,) weights of an ensemble's M members, which are all 1 if `weights` is None.
+    """Returns the (M,) weights of an ensemble's M members, which are all 1 if `weights` is None.
 
     Raises:
         UserError: If their number is wrong, if one is negative, or if all are zero.
@@ -34,7 +34,7 @@ def checked_weights(weights: Sequence[float] | None, member_count: int) -> np.nd
 
 
 def fuse(members: Sequence[Detections], *, iou: float, weights: Sequence[float] | None = None) -> Detections:
-    """Merge several models' detections in one image by weighted boxes fusion (Solovyev et al., 2021).
+    """Merges several models' detections in one image by weighted boxes fusion (Solovyev et al., 2021).
 
     A fused score is the mean over all members, and a member that lacks the box counts 0. So a box that one of two
     models found keeps half its score, and a threshold that was chosen for one model is not right for the fusion.
@@ -71,7 +71,7 @@ def fuse(members: Sequence[Detections], *, iou: float, weights: Sequence[float] 
 
 
 def prune(detections: Detections, iou: float) -> Detections:
-    """Apply non-maximum suppression across classes.
+    """Applies non-maximum suppression across classes.
 
     Args:
         detections: The detections in one image.
@@ -92,7 +92,7 @@ def prune(detections: Detections, iou: float) -> Detections:
 
 
 def _valid_detections(detections: Detections) -> Detections:
-    """Keep the detections that have an area, finite corners and a score above 0."""
+    """Keeps the detections that have an area, finite corners and a score above 0."""
     boxes, scores = detections.boxes, detections.scores
     has_area = (boxes[:, 2:] > boxes[:, :2]).all(axis=1)
     is_finite = np.isfinite(boxes).all(axis=1) & np.isfinite(scores)
@@ -100,7 +100,7 @@ def _valid_detections(detections: Detections) -> Detections:
 
 
 def _nearest_masks(fused: Detections, members: Sequence[Detections]) -> np.ndarray | None:
-    """Give each fused box the mask of the nearest member's box of its class, if all members have masks of one size."""
+    """Gives each fused box the mask of the nearest member's box of its class, if all members have masks of one size."""
     masks = [member.masks for member in members if member.masks is not None]
     if len(masks) < len(members) or len({grids.shape[1:] for grids in masks}) > 1:
         return None

@@ -32,7 +32,7 @@ class ImageOrigin(NamedTuple):
 
 
 def match_images(predictions: Predictions, listing: Listing) -> list[int | None]:
-    """Return the position in `listing` of each image of `predictions`, or None for an image that it lacks.
+    """Returns the position in `listing` of each image of `predictions`, or None for an image that it lacks.
 
     Images are matched by name if both sides have names, and otherwise by id.
 
@@ -52,7 +52,7 @@ def match_images(predictions: Predictions, listing: Listing) -> list[int | None]
 
 
 def _match_names(source: Path, names: list[str], listing: Listing) -> list[int | None]:
-    """Match paths by their ends. `a/1.jpg` is taken for `b/1.jpg` only if no path at all is the end of another."""
+    """Matches paths by their ends. `a/1.jpg` is taken for `b/1.jpg` only if no path at all is the end of another."""
     files = [sample.file for sample in listing.dataset.samples]
     exact = {name: position for position, name in enumerate(listing.names)}
     index = PathIndex([] if exact.keys() >= set(names) else files)
@@ -83,7 +83,7 @@ def _match_names(source: Path, names: list[str], listing: Listing) -> list[int |
 
 
 def split_of_file(file: str | Path) -> str | None:
-    """Return the split that one of the three folders nearest to an image is named after, if any is."""
+    """Returns the split that one of the three folders nearest to an image is named after, if any is."""
     folder, _, _ = str(file).replace("\\", "/").rpartition("/")
     return _split_of_folder(folder)
 
@@ -94,18 +94,18 @@ def _split_of_folder(folder: str) -> str | None:
 
 
 def predicted_origin(predictions: Predictions, name: str) -> ImageOrigin:
-    """Describe an image of a prediction file. `predict` states the split, and leaves a copy beside the file."""
+    """Describes an image of a prediction file. `predict` states the split, and leaves a copy beside the file."""
     copy = f"{predictions.source.parent}/{IMAGES}/{name}" if predictions.format == "labels" else None
     return ImageOrigin(name, split_of_file(name) or predictions.split, copy)
 
 
 def labelled_origin(file: str) -> ImageOrigin:
-    """Describe an image of a data set."""
+    """Describes an image of a data set."""
     return ImageOrigin(file, split_of_file(file), file)
 
 
 def require_same_images(source: Path, pairs: Sequence[tuple[ImageOrigin, ImageOrigin]]) -> None:
-    """Check images that were matched by name against what else is known of them.
+    """Checks images that were matched by name against what else is known of them.
 
     Images in different splits are refused, unless their bytes are the same. Other images whose bytes differ get a
     warning, because they may be resized or corrupted versions that are meant to be scored.
@@ -130,7 +130,7 @@ def require_same_images(source: Path, pairs: Sequence[tuple[ImageOrigin, ImageOr
 
 
 def _same_bytes(first: ImageOrigin, second: ImageOrigin) -> bool | None:
-    """Compare two images' files. The result is None if one of them cannot be read."""
+    """Compares two images' files. The result is None if one of them cannot be read."""
     if not (first.file and second.file):
         return None
     try:

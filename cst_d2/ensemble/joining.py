@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 
 def place(predictions: Predictions, listing: Listing) -> list[Detections]:
-    """Put the boxes of a prediction file on the images of a data set.
+    """Puts the boxes of a prediction file on the images of a data set.
 
     Args:
         predictions: The content of the file.
@@ -82,7 +82,7 @@ def _report_unmatched_images(predictions: Predictions, positions: list[int | Non
 def _in_pixels_of_samples(
     source: Path, images: Sequence[ImagePredictions], samples: Sequence[Sample]
 ) -> list[Detections]:
-    """Return the detections of each image, scaled to the size of its sample."""
+    """Returns the detections of each image, scaled to the size of its sample."""
     pairs = list(zip(images, samples, strict=True))
     for image, sample in pairs:
         if sample.width != sample.height and image.size == (sample.height, sample.width):
@@ -112,7 +112,7 @@ def _in_pixels_of_samples(
 
 
 def joint_listing(members: Sequence[Predictions]) -> Listing:
-    """List every image and class of several prediction files, for fusing them without a data set.
+    """Lists every image and class of several prediction files, for fusing them without a data set.
 
     Each has the name and id that the first file to have it gives it.
 
@@ -139,7 +139,7 @@ def _require_all_or_none_named(what: str, has_names: dict[Path, bool]) -> None:
 
 
 def _add_images(member: Predictions, listing: Listing, origins: list[ImageOrigin]) -> None:
-    """Append the member's new images to `listing`, and their origins to `origins`."""
+    """Appends the member's new images to `listing`, and their origins to `origins`."""
     had_images = bool(listing.names)
     shared_pairs = []
     for image, position in zip(member.images, match_images(member, listing), strict=True):
@@ -157,7 +157,7 @@ def _add_images(member: Predictions, listing: Listing, origins: list[ImageOrigin
 
 
 def _add_classes(member: Predictions, dataset: Dataset) -> None:
-    """Append the member's new classes to `dataset`. Where it has no names, its ids stand in."""
+    """Appends the member's new classes to `dataset`. Where it has no names, its ids stand in."""
     names = member.class_names or member.category_ids
     known = class_positions(names, dataset.classes)
     for category, (category_id, name) in enumerate(zip(member.category_ids, names, strict=True)):

@@ -74,7 +74,7 @@ class Predictions:
 
 @collector_paused()
 def read_predictions(path: Path) -> Predictions:
-    """Read a prediction file in any of the three formats.
+    """Reads a prediction file in any of the three formats.
 
     Raises:
         UserError: If the file holds no predictions, or a box in it is malformed. The message gives the box's number.
@@ -137,13 +137,13 @@ class _BoxReader:
         return all(key in entry for entry in each_object(self._path, self._entries))
 
     def class_names(self) -> list[str] | None:
-        """Return the name of each class that was read. Names that only repeat the ids are no names."""
+        """Returns the name of each class that was read. Names that only repeat the ids are no names."""
         if self.boxes_name_classes and all(key == name for key, name in self._names.items()):
             return None
         return [self._names[key] for key in self.class_positions] if self._names else None
 
     def read_images(self) -> list[ImagePredictions]:
-        """Read all boxes, and return each image with its own."""
+        """Reads all boxes, and returns each image with its own."""
         rows = np.empty((len(self._entries), 7))
         start = 0
         for entries in batched(each_object(self._path, self._entries), _BOXES_AT_ONCE, strict=False):
@@ -158,7 +158,7 @@ class _BoxReader:
         return list(self._images.values())
 
     def _rows_or_error(self, entries: tuple[_Entry, ...], start: int) -> np.ndarray:
-        """Call `_rows`. If that fails, read the boxes one by one, so that the error names the faulty one."""
+        """Calls `_rows`. If that fails, reads the boxes one by one, so that the error names the faulty one."""
         try:
             with parsing(self._path):
                 return self._rows(entries)
@@ -169,7 +169,7 @@ class _BoxReader:
             raise
 
     def _rows(self, entries: tuple[_Entry, ...]) -> np.ndarray:
-        """Return (N, 7): each box's corners and score, and the positions of its class and of its image."""
+        """Returns (N, 7): each box's corners and score, and the positions of its class and of its image."""
         image_keys = list(map(itemgetter("file_name" if self.by_file_name else "image_id"), entries))
         category_ids = list(map(itemgetter("category_id"), entries))
         images = _positions(image_keys, self._image_positions, "image_id", is_listed=self.lists_images)
@@ -197,7 +197,7 @@ def _listed_image(row: _Entry) -> ImagePredictions:
 
 
 def _positions(ids: list[Any], known: dict[str, int], key: str, *, is_listed: bool) -> np.ndarray:
-    """Look each id up in `known`. A new id is added to it, unless the file has listed all ids of this `key`."""
+    """Looks each id up in `known`. A new id is added to it, unless the file has listed all ids of this `key`."""
     position_of = {}
     for value in dict.fromkeys(ids):
         if is_listed and id_text(value) not in known:
@@ -207,7 +207,7 @@ def _positions(ids: list[Any], known: dict[str, int], key: str, *, is_listed: bo
 
 
 def _scored_boxes(entries: tuple[_Entry, ...]) -> np.ndarray:
-    """Return (N, 5): the corners and the score of each entry. An error's message speaks of the first entry."""
+    """Returns (N, 5): the corners and the score of each entry. An error's message speaks of the first entry."""
     if "score" not in entries[0]:
         raise ValueError("it has no score, so it is a label and not a prediction")
     bboxes = list(map(itemgetter("bbox"), entries))
@@ -231,7 +231,7 @@ def write_predictions(
     threshold: float = 0.0,
     name_classes: bool = False,
 ) -> None:
-    """Write a prediction file, without masks.
+    """Writes a prediction file, without masks.
 
     Args:
         path: The JSON file to write.
@@ -268,7 +268,7 @@ def _write_data_set(path: Path, listing: Listing, detections: Iterable[Detection
 def _write_box_list(
     path: Path, file_format: str, listing: Listing, detections: Iterable[Detections], name_classes: bool
 ) -> None:
-    """These formats state no image sizes, so their boxes are for the sizes that the label file states."""
+    """Writes `coco` or `challenge`. They state no image sizes, so the boxes are for those in the label file."""
     is_coco = file_format == "coco"
     image_key, image_values = ("image_id", listing.image_ids) if is_coco else ("file_name", listing.names)
     category_ids = listing.category_ids()

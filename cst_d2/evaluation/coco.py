@@ -82,6 +82,7 @@ class _Judged(NamedTuple):
 
 
 def _judge(batch: ImageBatch, pairs: Pairs) -> _Judged:
+    """Matches a batch along its overlapping `pairs`, and gives each detection a verdict by area range and IoU."""
     stated_areas = np.array([label.area for label in batch.labels], dtype=float)  # NaN where a file states none
     label_areas = np.where(np.isnan(stated_areas), areas(batch.label_boxes), stated_areas)
     is_counted = _in_area_ranges(label_areas) & ~batch.is_crowd[:, None]
@@ -119,7 +120,12 @@ def _average_precisions(by_batch: Iterable[_Judged], class_count: int) -> np.nda
 
 
 def _mean_precision(verdicts: np.ndarray, hits_for_recalls: np.ndarray) -> float:
-    """Takes the verdicts by falling score, and for each recall level the index of the hit that reaches it."""
+    """Returns the mean, over COCO's recall levels, of the best precision at that recall or a higher one.
+
+    Args:
+        verdicts: (D,) for one class's detections, by falling score.
+        hits_for_recalls: For each recall level, which hit reaches it: 0 for the first, and so on.
+    """
     hit_ranks = 1 + np.flatnonzero(verdicts[verdicts != _IGNORED] == _RIGHT)
     precisions = np.arange(1, len(hit_ranks) + 1) / hit_ranks
     best_from_here = np.maximum.accumulate(precisions[::-1])[::-1]
@@ -153,7 +159,7 @@ def _mask_pairs(batch: ImageBatch) -> Pairs:
 
 
 def _mask_of(label: Annotation) -> Mask:
-    """A crowd without a mask fills its box."""
+    """Returns a label's mask. A crowd region without one fills its box."""
     x1, y1, x2, y2 = label.box
     mask = label.mask or Polygons.of([[x1, y1, x2, y1, x2, y2, x1, y2]])
     assert mask is not None

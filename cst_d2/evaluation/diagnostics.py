@@ -78,9 +78,9 @@ def audit(cfg: CfgNode, model: CycleSelfTraining, samples: Sequence[Sample]) -> 
         sample, image = random_tile(cfg, whole_sample, whole_image)
         detections, weights = pseudo_label(cfg, model, image)
         matches = match_objects(detections, sample)
-        counts = matches != IN_CROWD
-        right += (matches[counts] >= 0).tolist()
-        consistency += weights[counts].tolist()
+        is_counted = matches != IN_CROWD
+        right += (matches[is_counted] >= 0).tolist()
+        consistency += weights[is_counted].tolist()
         objects += len(sample.objects)
     return Audit(np.array(right, dtype=bool), np.array(consistency), objects)
 

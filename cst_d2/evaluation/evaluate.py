@@ -83,7 +83,7 @@ def evaluate_each(
 
 
 def _score_shares(dataset: Dataset, shares: list[dict[int, ByNetwork]]) -> Evaluation:
-    """Takes each process's detections, by the position of their image in the data set."""
+    """Scores the detections of all processes. Each share has them by their image's position in the data set."""
     by_position = {position: result for share in shares for position, result in share.items()}
     positions = sorted(by_position)
     total = len(dataset.samples)

@@ -85,7 +85,7 @@ def _standard_annotation(label: Annotation) -> dict[str, Any]:
 
 
 def _standard_instances(detections: Detections, height: int, width: int) -> Instances:
-    """Masks become (N, H, W) bitmaps of the whole image."""
+    """Returns detections in Detectron2's form, with any masks as (N, H, W) bitmaps of the whole image."""
     instances = as_instances(detections, (height, width))
     if detections.masks is not None:
         bitmaps = np.zeros((len(detections), height, width), bool)

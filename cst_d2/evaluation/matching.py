@@ -69,7 +69,7 @@ class ImageBatch:
         Args:
             pairs: The candidates.
             thresholds: (T,) IoUs that a match must reach. Each is a matching of its own.
-            counted: (L, R): R choices of the labels that count, such as COCO's size ranges. So is each of these.
+            counted: (L, R): R choices of the labels that count, such as COCO's size ranges. Each is matched apart too.
 
         Returns:
             The (N,) positions of the detections that occur in `pairs`, and for each the position of the label that it
@@ -100,7 +100,7 @@ class ImageBatch:
         return involved, matches
 
     def matched_objects(self) -> np.ndarray:
-        """Matches at IoU 0.5.
+        """Matches the detections to the labels at IoU 0.5.
 
         Returns:
             (D,): each detection's position among the labels that are no crowds, `FALSE_ALARM` or `IN_CROWD`.
@@ -141,7 +141,7 @@ def image_batches(samples: Sequence[Sample], by_image: Sequence[Detections]) -> 
 
 
 def match_objects(detections: Detections, sample: Sample, *, same_class: bool = True) -> np.ndarray:
-    """Matches in one image at IoU 0.5.
+    """Matches the detections in one image to its labels, at IoU 0.5.
 
     Returns:
         For each detection its position in `sample.objects`, `FALSE_ALARM` or `IN_CROWD`.
@@ -162,9 +162,9 @@ def _verdicts(samples: Sequence[Sample], by_image: Sequence[Detections]) -> _Ver
     parts = []
     for batch in image_batches(samples, by_image):
         matches = batch.matched_objects()
-        counts = matches != IN_CROWD
-        scores, classes = batch.detections.scores[counts], batch.detections.classes[counts]
-        parts.append(_Verdicts(scores, classes, matches[counts] >= 0, batch.label_classes[~batch.is_crowd]))
+        is_counted = matches != IN_CROWD
+        scores, classes = batch.detections.scores[is_counted], batch.detections.classes[is_counted]
+        parts.append(_Verdicts(scores, classes, matches[is_counted] >= 0, batch.label_classes[~batch.is_crowd]))
     return _Verdicts(*map(np.concatenate, zip(*parts, strict=True)))
 
 

@@ -67,6 +67,7 @@ def score_run(
 
 
 def _score_training(run: TrainedRun, dataset: Dataset) -> tuple[Results, _ByNetwork]:
+    """Returns the figures and the detections of each network."""
     detections = run.detect_by_network(dataset.samples)
     results = {}
     for network, by_image in detections.items():
@@ -75,6 +76,7 @@ def _score_training(run: TrainedRun, dataset: Dataset) -> tuple[Results, _ByNetw
 
 
 def _score_rounds(ensemble: TrainedEnsemble, dataset: Dataset) -> tuple[Results, _ByNetwork]:
+    """Returns the figures and the detections of each member, and of their fusion."""
     results, detections = {}, {}
     for name, member in ensemble.members.items():
         detections[name] = member.detect_all(dataset.samples)

@@ -20,7 +20,7 @@ _HIGHEST_USUAL_FLOOR = 0.06  # for AP, detectors keep their boxes down to a scor
 def score_file(
     path: Path, data: Path, split: str | None = None, images: Path | None = None, threshold: float = 0.0
 ) -> dict[str, Any]:
-    """Score the boxes of a prediction file against labels.
+    """Scores the boxes of a prediction file against labels.
 
     Args:
         path: The prediction file.
@@ -59,7 +59,7 @@ def score_file(
 
 
 def _cut_score(predictions: Predictions) -> float:
-    """Return the score under which boxes were left out, as the file states it or as its boxes show; or else 0."""
+    """Returns the score under which boxes were left out, as the file states it or as its boxes show; or else 0."""
     if predictions.threshold:
         return predictions.threshold
     scores = [image.detections.scores for image in predictions.images if len(image.detections)]

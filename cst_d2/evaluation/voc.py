@@ -42,14 +42,14 @@ def _judge(batch: ImageBatch) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.nd
 
     is_right = np.zeros(len(batch.detections), dtype=bool)
     is_right[claimants[first_claims]] = True
-    counts = np.ones(len(batch.detections), dtype=bool)
-    counts[claimants] = ~is_difficult[claimed_labels]
-    counted = batch.detections[counts]
-    return counted.scores, counted.classes, is_right[counts], batch.label_classes[~is_difficult]
+    is_counted = np.ones(len(batch.detections), dtype=bool)
+    is_counted[claimants] = ~is_difficult[claimed_labels]
+    counted = batch.detections[is_counted]
+    return counted.scores, counted.classes, is_right[is_counted], batch.label_classes[~is_difficult]
 
 
 def _average_precision(is_right: np.ndarray, objects: int, eleven_point: bool) -> float:
-    """Takes the verdicts on one class's detections, by falling score."""
+    """Returns one class's AP from 0 to 1. `is_right` has the verdicts on its detections, by falling score."""
     hits = is_right.cumsum()
     recall = hits / objects
     precision = hits / np.arange(1, len(hits) + 1)

@@ -56,7 +56,7 @@ def _split_nodes(graph: onnx.GraphProto, position: str) -> tuple[list[onnx.NodeP
 def _loop_body(
     nodes: list[onnx.NodeProto], position: onnx.ValueInfoProto, outputs: list[onnx.ValueInfoProto]
 ) -> onnx.GraphProto:
-    """For each output NAME, the body appends one image's rows, NAME.own, to NAME.in, which gives NAME.out."""
+    """Returns the loop's body. For each output NAME, it joins NAME.in and one image's NAME.own into NAME.out."""
     own_names = {output.name: f"{output.name}.own" for output in outputs}
     for node in nodes:
         node.input[:] = [own_names.get(name, name) for name in node.input]

@@ -27,6 +27,9 @@ def batched[Item](
         items: Images, or anything that stands for them.
         pixels: Gives the number of pixels of an item.
         most_pixels: The limit for a batch. A larger item is alone in its batch.
+
+    Yields:
+        The batches, in order. Items are taken only as they are needed.
     """
     batch: list[Item] = []
     batch_pixels = 0

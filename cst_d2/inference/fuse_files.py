@@ -24,7 +24,7 @@ _UNKNOWN_SIDE = 10**9  # of an image whose size no input states, so that no box 
 
 
 def choose_ensemble(inputs: Sequence[Path], preset: str | None, fallback: Path | None, **settings: Any) -> Ensemble:
-    """Turn the options of `cst-d2 fuse` into a checked `Ensemble`.
+    """Turns the options of `cst-d2 fuse` into a checked `Ensemble`.
 
     Args:
         inputs: The prediction files and runs, which are the ensemble's members.
@@ -74,7 +74,7 @@ def fuse_files(
     images: Path | None = None,
     overwrite: bool = False,
 ) -> None:
-    """Fuse the boxes of several models into one prediction file.
+    """Fuses the boxes of several models into one prediction file.
 
     Args:
         inputs: Prediction files, and folders of runs. A run predicts the images of `data`, or else of `images`.
@@ -102,7 +102,7 @@ def fuse_files(
     box_counts = []
 
     def fused_images() -> Iterator[Detections]:
-        """Yield each image's result, so that it is written while later ones are still being fused."""
+        """Yields each image's result, so that it is written while later ones are still being fused."""
         for sample, fused in zip(listing.dataset.samples, in_processes(ensemble, by_image), strict=True):
             box_counts.append(len(fused))
             if file_format == "labels":  # which could pass for a person's
@@ -118,7 +118,7 @@ def fuse_files(
 
 
 def _read_members(inputs: Sequence[Path], listing: Listing | None, images: Path | None) -> list[Predictions]:
-    """Read each input that is a file, and let each run predict."""
+    """Reads each input that is a file, and lets each run predict."""
     files = [path for path in inputs if not path.is_dir()]
     runs = [path for path in inputs if path.is_dir()]
     by_path = dict(zip(files, in_processes(read_predictions, files, fewest=1), strict=True))
@@ -150,7 +150,7 @@ def _predict(run_folder: Path, listing: Listing) -> Predictions:
 
 
 def _require_enough_for_format(file_format: str, members: Sequence[Predictions], listing: Listing) -> None:
-    """Refuse a format whose ids or names would have to be made up, since they would be scored wrongly."""
+    """Refuses a format whose ids or names would have to be made up, since they would be scored wrongly."""
     input_formats = {member.format for member in members}
     image_ids = listing.image_ids
     has_true_image_ids = "labels" not in input_formats and len(set(image_ids) - {None}) == len(image_ids)

@@ -108,7 +108,7 @@ class Predictor:
             yield from zip(images, self.detect(list(images.values()), network), strict=True)
 
     def _detect_inputs(self, inputs: Sequence[DetectorInput], networks: dict[str, list[Detector]]) -> list[ByNetwork]:
-        """Inputs of one size run in batches, so that none is padded to another's size."""
+        """Detects in each input. Only inputs of one size share a batch, so that none is padded to another's size."""
         positions_by_size = defaultdict(list)
         for position, detector_input in enumerate(inputs):
             positions_by_size[detector_input.size].append(position)
@@ -176,6 +176,7 @@ class Predictor:
         return batch
 
     def _warn_if_caps_are_full(self, detector: Detector, detections: Detections) -> None:
+        """Warns, once, of an image with more confident detections than its highest caps have room for."""
         if self._crowding:
             caps, least_score, advice = self._crowding.raised, self._crowding.score, ""
         elif self._threshold is not None:
@@ -189,7 +190,7 @@ class Predictor:
             logger.warning("An image seems to hold over %d objects, so some may be missed.%s", room, advice)
 
     def _fuse(self, members: list[Detections]) -> Detections:
-        """The fusion keeps to the cap on detections, unless that would cut off confident ones in a crowded image."""
+        """Fuses the members' detections in one image, within the cap unless that would cut off confident ones."""
         if len(members) == 1:
             return members[0]
         fused = fuse(members, iou=self._cfg.TEST.FUSION_IOU)

@@ -45,7 +45,7 @@ def _median_long_side(samples: list[Sample]) -> int:
 
 def _stored_samples(folder: RunFolder, role: str) -> list[Sample]:
     """Reads only sizes and boxes from a run's data folder. The usual reader needs the images, which may be gone."""
-    coco = load_json(folder.data / f"{role}.json")
+    coco = load_json(folder.image_list(role))
     labels_by_image = defaultdict(list)
     for entry in coco.get("annotations", ()):
         x, y, width, height = entry["bbox"]

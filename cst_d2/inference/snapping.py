@@ -53,14 +53,14 @@ class Snapped(Trained):
         logger.info("%s", self._corners.describe(self.classes))
 
     def detect_batch(self, images: Sequence[np.ndarray]) -> list[Detections]:
-        """Return the corrected detections in each (H, W, 3) RGB image."""
+        """Returns the corrected detections in each (H, W, 3) RGB image."""
         return [
             self._corners.snap(detections, image, self._sam.mask_boxes)
             for detections, image in zip(self._run.detect_batch(images), images, strict=True)
         ]
 
     def snap_all(self, detections: Sequence[Detections], samples: Sequence[Sample]) -> list[Detections]:
-        """Correct the detections that the run had in each sample before its threshold.
+        """Corrects the detections that the run had in each sample before its threshold.
 
         Those under half the threshold stay as they are, since each box costs a mask.
         """
@@ -80,12 +80,12 @@ class Snapped(Trained):
         return Corners(**fits[key])
 
     def _fit_key(self) -> str:
-        """Name all that a fit depends on, so that a stored one is never used for another checkpoint."""
+        """Returns the key in corners.json. It names all that a fit depends on, such as the checkpoint."""
         version = digest([(member.step, member.folder.read_results()) for member in self._members])[:12]
         key = f"{self._run.network} {version}; {self._sam_model} at {self._cfg.SEMISUPNET.CORNERS.SIZE}"
         if self._trained_on_validation():
             return f"{key}; by round 0"
-        if not (self.folder.data / "val.json").exists():
+        if not self.folder.image_list("val").exists():
             return f"{key}; on the test set"
         return key
 
@@ -100,22 +100,22 @@ class Snapped(Trained):
         return Corners.fit(unseen, lambda _, image: detect(image), len(self.classes), self._sam.mask_boxes)
 
     def _validation_set(self) -> str:
-        """Return the file or the name of the labels that the run was validated on."""
-        if (self.folder.data / "val.json").exists():
-            return str(self.folder.data / "val.json")
+        """Returns the file or the name of the labels that the run was validated on."""
+        if self.folder.image_list("val").exists():
+            return str(self.folder.image_list("val"))
         if not self._cfg.DATASETS.TEST:
             raise UserError("It had none.")
         return self._cfg.DATASETS.TEST[0]
 
     def _trained_on_validation(self) -> bool:
-        """Whether this is an ensemble whose later rounds added the validation images to their training."""
+        """Says whether this is an ensemble whose later rounds added the validation images to their training."""
         if not isinstance(self._run, TrainedEnsemble):
             return False
         summary = read_rounds(self.folder)
         return summary["result"] > 0 and not summary["rounds"][summary["result"]]["scores"]
 
     def _detector_to_fit(self) -> tuple[Callable[[np.ndarray], Detections], Trained]:
-        """Load the detector anew, with its own threshold and tiles whatever this caller has asked for.
+        """Loads the detector anew, with its own threshold and tiles whatever this caller has asked for.
 
         Returns:
             Its function from an image to detections, and a run that knows which images it was trained on.

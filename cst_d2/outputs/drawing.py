@@ -24,7 +24,7 @@ _MASK_OPACITY = 0.4
 
 
 def class_colour(index: int) -> tuple[int, int, int]:
-    """Return the RGB colour of a class. Hues step by the golden angle, so that neighbouring classes differ most."""
+    """Returns the RGB colour of a class. Hues step by the golden angle, so that neighbouring classes differ most."""
     hue = (0.14 + 0.618034 * index) % 1
     red, green, blue = colorsys.hsv_to_rgb(hue, 0.65, 1.0)
     return round(red * 255), round(green * 255), round(blue * 255)
@@ -38,7 +38,7 @@ def draw(
     long_side: int | None = None,
     text_size: int | None = None,
 ) -> Image.Image:
-    """Draw each detection in the colour of its class, under its caption.
+    """Draws each detection in the colour of its class, under its caption.
 
     Args:
         image: (H, W, 3) RGB. It is not changed.
@@ -77,7 +77,7 @@ def draw(
 def annotated(
     image: np.ndarray, detections: Detections, classes: Sequence[str], *, steady: bool = False
 ) -> Image.Image:
-    """Draw detections with their names and scores, at a size at which they can be seen.
+    """Draws detections with their names and scores, at a size at which they can be seen.
 
     Args:
         image: (H, W, 3) RGB. It is not changed.
@@ -103,13 +103,13 @@ def annotated(
 
 
 def score_captions(detections: Detections, classes: Sequence[str]) -> list[str]:
-    """Caption each detection with the name of its class and its score."""
+    """Captions each detection with the name of its class and its score."""
     pairs = zip(detections.classes, detections.scores, strict=True)
     return [f"{classes[category]} {score:.2f}" for category, score in pairs]
 
 
 def class_captions(detections: Detections, classes: Sequence[str]) -> list[str]:
-    """Caption only the first detection of each class, for a picture that more captions would hide."""
+    """Captions only the first detection of each class, for a picture that more captions would hide."""
     captions = [""] * len(detections)
     for category, first in zip(*np.unique(detections.classes, return_index=True), strict=True):
         captions[first] = classes[category]

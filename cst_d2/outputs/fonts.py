@@ -13,12 +13,12 @@ _load_font = lru_cache(maxsize=32)(ImageFont.truetype)
 
 
 def font_for(text: str, size: int) -> ImageFont.FreeTypeFont:
-    """Return a font of `size` pixels that has all letters of `text`, if this machine has one."""
+    """Returns a font of `size` pixels that has all letters of `text`, if this machine has one."""
     return _load_font(_font_file(frozenset(text + string.digits)), size)
 
 
 def one_line(text: str, longest: int = 60) -> str:
-    """Make `text` printable on one line of at most `longest` letters. It is cut in the middle, if at all."""
+    """Makes `text` printable on one line of at most `longest` letters. It is cut in the middle, if at all."""
     line = "".join(letter if letter.isprintable() else " " for letter in text)
     if len(line) <= longest:
         return line
@@ -28,7 +28,7 @@ def one_line(text: str, longest: int = 60) -> str:
 
 @cache
 def _font_file(letters: frozenset[str]) -> str:
-    """Return matplotlib's DejaVu Sans, unless it lacks one of the `letters` and an installed font has them all."""
+    """Returns matplotlib's DejaVu Sans, unless it lacks one of the `letters` and an installed font has them all."""
     default = str(Path(matplotlib.get_data_path(), "fonts", "ttf", "DejaVuSans.ttf"))
     if _has_letters(default, letters):
         return default

@@ -28,7 +28,7 @@ _LONGEST_FILE_NAME = 255  # in bytes, on the usual file systems
 
 
 def one_box_per_object(detections: Detections) -> Detections:
-    """Keep the best of the boxes that lie on one object, whatever their classes.
+    """Keeps the best of the boxes that lie on one object, whatever their classes.
 
     AP rewards a second guess at an object's class or corners. A person would have to find it under the first one.
     """
@@ -37,7 +37,7 @@ def one_box_per_object(detections: Detections) -> Detections:
 
 @contextmanager
 def label_studio(out: Path, classes: list[str]) -> Iterator[Write]:
-    """Write `tasks.json` and `label_config.xml` into `out`.
+    """Writes `tasks.json` and `label_config.xml` into `out`.
 
     The boxes are predictions, which become labels when a person submits them. Label Studio serves the images as local
     files, from the folder that holds `out`.
@@ -72,7 +72,7 @@ def _label_studio_view(classes: list[str]) -> Element:
 
 
 def _label_studio_regions(image: Prediction, classes: list[str]) -> list[dict[str, Any]]:
-    """Return a region for each object. Its coordinates are percentages of the image's sides."""
+    """Returns a region for each object. Its coordinates are percentages of the image's sides."""
     width, height = image.size
     detections = one_box_per_object(image.detections)
     rows = zip(detections.boxes.tolist(), detections.scores.tolist(), detections.classes.tolist(), strict=True)
@@ -101,7 +101,7 @@ def _label_studio_regions(image: Prediction, classes: list[str]) -> list[dict[st
 
 @contextmanager
 def cvat(out: Path, classes: list[str]) -> Iterator[Write]:
-    """Write `cvat.zip` into `out`: a data set in the format "CVAT for images 1.1".
+    """Writes `cvat.zip` into `out`: a data set in the format "CVAT for images 1.1".
 
     CVAT's exports do not say which images a person has looked at. So each image gets a tag, and its boxes are sealed.
     """
@@ -131,7 +131,7 @@ def cvat(out: Path, classes: list[str]) -> Iterator[Write]:
 
 
 def _cvat_name(path: str, number: int, taken_stems: set[str]) -> str:
-    """Name an image in the archive by its `path`, and add the name's stem to `taken_stems`.
+    """Names an image in the archive by its `path`, and adds the name's stem to `taken_stems`.
 
     If the name is taken, or too long to be unpacked, the image's `number` takes the place of its outer folders.
     """

@@ -13,7 +13,7 @@ logger = logging.getLogger(__name__)
 
 
 def without_own_outputs(inputs: Sequence[Path]) -> list[Path]:
-    """Leave out earlier output folders and their drawn pictures, which a shell's wildcard names with the images."""
+    """Leaves out earlier output folders and their drawn pictures, which a shell's wildcard names with the images."""
     outputs = {path for path in inputs if _is_own_output(absolute(path))}
     if outputs:
         logger.warning("Left out: %d inputs that cst-d2 wrote, such as %s.", len(outputs), min(outputs))
@@ -27,7 +27,7 @@ def _is_own_output(path: Path) -> bool:
 
 
 def output_names(files: Sequence[Path]) -> list[PurePosixPath]:
-    """Name each file by its path below the folder that all share, changed where a tool would confuse two names."""
+    """Names each file by its path below the folder that all share, changed where a tool would confuse two names."""
     names = []
     for relative_name in relative_names(files):
         # YOLO finds a label file by replacing the last `images` of a path, which must be the output's own.
@@ -37,7 +37,7 @@ def output_names(files: Sequence[Path]) -> list[PurePosixPath]:
 
 
 def distinct_names(names: Iterable[PurePosixPath]) -> list[PurePosixPath]:
-    """Return the names, with `a.png` changed to `a_png.png` where a tool would take it for an earlier one."""
+    """Returns the names, with `a.png` changed to `a_png.png` where a tool would take it for an earlier one."""
     distinct = []
     taken = set()
     for name in names:
@@ -49,12 +49,12 @@ def distinct_names(names: Iterable[PurePosixPath]) -> list[PurePosixPath]:
 
 
 def _name_key(name: PurePosixPath) -> tuple[str, bool]:
-    """Reduce a name to what every tool tells apart. YOLO drops suffixes, CVAT folders, and many disks letter case."""
+    """Reduces a name to what every tool tells apart. YOLO drops suffixes, CVAT folders, and many disks letter case."""
     stem = folded(flat_name(str(name.with_suffix(""))))
     is_video = name.suffix.lower() in VIDEO_SUFFIXES
     return re.sub(f"^({CONVERTED}{SLASH})+", "", stem), is_video
 
 
 def flat_name(name: str) -> str:
-    """Turn a relative path into one file name that XML can hold. CVAT imports images from a single folder."""
+    """Turns a relative path into one file name that XML can hold. CVAT imports images from a single folder."""
     return re.sub(r"[\x00-\x1f\ud800-\udfff]", "_", name).replace("/", SLASH)

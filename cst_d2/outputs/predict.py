@@ -40,7 +40,7 @@ def predict_files(
     pictures: bool = True,
     fps: float | None = None,
 ) -> Path:
-    """Detect objects in images and videos, and write the results into a folder.
+    """Detects objects in images and videos, and writes the results into a folder.
 
     Args:
         run: The detector.
@@ -92,7 +92,7 @@ def predict_files(
 
 
 def _claim_frame_folder(name: PurePosixPath, taken_folders: set[str]) -> PurePosixPath:
-    """Choose the folder in which the frames of the file `name` are named, and add it to `taken_folders`."""
+    """Chooses the folder in which the frames of the file `name` are named, and adds it to `taken_folders`."""
     folder = name.with_name(frame_name(name.name, 0).rpartition("_frame_")[0])
     while folded(str(folder)) in taken_folders:
         folder = folder.with_name(f"{folder.name}_")
@@ -107,7 +107,7 @@ class _Frame(NamedTuple):
 
 
 def _decoded_frames(sequence: Video | Stack, fps: float | None) -> Iterator[_Frame]:
-    """Yield every frame, or with `fps` the first one in each span of 1 / `fps` seconds."""
+    """Yields every frame, or with `fps` the first one in each span of 1 / `fps` seconds."""
     last_span = -1.0
     for frame in sequence.frames():
         span = (frame.seconds + 1e-3) * fps // 1 if fps else frame.number
@@ -136,7 +136,7 @@ class _Output:
         self._box_count = 0
 
     def add_images(self, files: Sequence[Path], names: Sequence[PurePosixPath], formats: Sequence[str]) -> None:
-        """Detect in image files, and write the results under their `names`."""
+        """Detects in image files, and writes the results under their `names`."""
         self._bar.update(self._task, total=len(files))
         for images in read_batches(files):
             batch_detections = self._run.detect_batch(list(images.values()))
@@ -146,7 +146,7 @@ class _Output:
                 self.file_count += 1
 
     def add_stack(self, stack: Stack, name: PurePosixPath, folder: PurePosixPath, formats: Sequence[str]) -> None:
-        """Detect in each frame of an image file that has several. They count as images in `folder`."""
+        """Detects in each frame of an image file that has several. They count as images in `folder`."""
         self._bar.update(self._task, description=name.name, completed=0, total=round(stack.seconds * stack.rate))
         for image, _ in self._predict_frames(stack, name, folder, fps=None):
             self._add_image(image, formats)
@@ -155,7 +155,7 @@ class _Output:
     def add_video(
         self, video: Video, name: PurePosixPath, folder: PurePosixPath, formats: Sequence[str], fps: float | None
     ) -> None:
-        """Detect in the frames of a video, which are named as images in `folder`."""
+        """Detects in the frames of a video, which are named as images in `folder`."""
         rate = min(video.rate, fps or video.rate)
         self._bar.update(self._task, description=name.name, completed=0, total=round(video.seconds * rate) or None)
         with ExitStack() as open_video:
@@ -175,7 +175,7 @@ class _Output:
         self.file_count += 1
 
     def summary(self, unread_count: int) -> str:
-        """Say what was found, by which network, and where it is."""
+        """Says what was found, by which network, and where it is."""
         counts = {"images": self._image_count, "frames": self._frame_count}
         looked_at = " and ".join(f"{count:,} {kind}" for kind, count in counts.items() if count)
         detector = f"{self._run.network}, scores from {self._run.threshold:.2f}"
@@ -185,7 +185,7 @@ class _Output:
     def _predict_frames(
         self, sequence: Video | Stack, name: PurePosixPath, folder: PurePosixPath, fps: float | None
     ) -> Iterator[tuple[Prediction, float]]:
-        """Yield each frame's prediction, and its time in seconds."""
+        """Yields each frame's prediction, and its time in seconds."""
         for frames in batched(_decoded_frames(sequence, fps), lambda frame: area(frame.pixels)):
             batch_detections = self._run.detect_batch([frame.pixels for frame in frames])
             for frame, detections in zip(frames, batch_detections, strict=True):

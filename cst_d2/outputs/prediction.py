@@ -43,7 +43,7 @@ class Prediction:
         return self.pixels.shape[1], self.pixels.shape[0]
 
     def copy_into(self, out: Path) -> Path:
-        """Put the image into `out/images`, so that the folder is a whole data set, and return the new file."""
+        """Puts the image into `out/images`, so that the folder is a whole data set, and returns the new file."""
         target = with_folder(out / IMAGES / self.name)
         if target.exists():  # another writer has asked for it already
             return target
@@ -54,7 +54,7 @@ class Prediction:
         return target
 
     def copy_for_browser(self, out: Path) -> Path:
-        """Return a copy in `out` that a browser shows as the detector saw it; in `out/converted` if need be."""
+        """Returns a copy in `out` that a browser shows as the detector saw it; in `out/converted` if need be."""
         if self.frame is not None or self._is_shown_as_is():
             return self.copy_into(out)
         suffix = ".jpg" if self.name.suffix.lower() in _PHOTO_SUFFIXES else ".png"
@@ -64,7 +64,7 @@ class Prediction:
         return target
 
     def _is_shown_as_is(self) -> bool:
-        """Whether the file is an upright JPEG or PNG of 8 bits without transparency, and is named as one."""
+        """Says whether the file is an upright JPEG or PNG of 8 bits without transparency, and is named as one."""
         with self.file.open("rb") as file:
             header = file.read(26)
         suffix = self.name.suffix.lower()
@@ -81,6 +81,6 @@ type Write = Callable[[Prediction], None]
 
 
 def with_folder(file: Path) -> Path:
-    """Make the folder that `file` is to lie in, and return `file`."""
+    """Makes the folder that `file` is to lie in, and returns `file`."""
     file.parent.mkdir(parents=True, exist_ok=True)
     return file

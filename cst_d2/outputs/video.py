@@ -15,7 +15,7 @@ _LIMITED_RANGE = 1
 
 @contextmanager
 def writing_video(file: Path, rate: float) -> Iterator[Callable[[Image.Image, float], None]]:
-    """Open an MP4 file for writing. It plays also if the job is interrupted.
+    """Opens an MP4 file for writing. It plays also if the job is interrupted.
 
     Args:
         file: The file to write.

@@ -26,7 +26,7 @@ from cst_d2.utils.output_folders import IMAGES
 
 @contextmanager
 def _coco(out: Path, classes: list[str]) -> Iterator[Write]:
-    """Write `predictions.json`, a COCO data set with scores. Its `info` has what `cst-d2 score` needs to know."""
+    """Writes `predictions.json`, a COCO data set with scores. Its `info` has what `cst-d2 score` needs to know."""
     category_ids = range(1, len(classes) + 1)
     info: dict[str, Any] = dict(MODEL_LABELLED)  # it is written last
     splits: set[str | None] = set()
@@ -46,7 +46,7 @@ def _coco(out: Path, classes: list[str]) -> Iterator[Write]:
 
 @contextmanager
 def _yolo(out: Path, classes: list[str]) -> Iterator[Write]:
-    """Write a YOLO data set. It has no scores, because labelling tools refuse a sixth column."""
+    """Writes a YOLO data set. It has no scores, because labelling tools refuse a sixth column."""
 
     def write(image: Prediction) -> None:
         detections = seal(image.detections, classes, image.size)
@@ -70,7 +70,7 @@ def _yolo(out: Path, classes: list[str]) -> Iterator[Write]:
 
 @contextmanager
 def _csv(out: Path, classes: list[str]) -> Iterator[Write]:
-    """Write `predictions.csv`, with a row for each box."""
+    """Writes `predictions.csv`, with a row for each box."""
 
     def write(image: Prediction) -> None:
         name = as_text(str(image.name))
@@ -85,7 +85,7 @@ def _csv(out: Path, classes: list[str]) -> Iterator[Write]:
 
 @contextmanager
 def _counts(out: Path, classes: list[str]) -> Iterator[Write]:
-    """Write `counts.csv`, with a row for each image and a column for each class."""
+    """Writes `counts.csv`, with a row for each image and a column for each class."""
 
     def write(image: Prediction) -> None:
         counts = np.bincount(image.detections.classes, minlength=len(classes))
@@ -96,7 +96,7 @@ def _counts(out: Path, classes: list[str]) -> Iterator[Write]:
 
 
 def _class_columns(classes: list[str]) -> list[str]:
-    """Give each class a heading that no other column has, since programs look columns up by name."""
+    """Gives each class a heading that no other column has, since programs look columns up by name."""
     columns: list[str] = []
     for name in classes:
         heading = as_text(name)
@@ -109,14 +109,14 @@ def _class_columns(classes: list[str]) -> list[str]:
 
 
 def as_text(cell: str) -> str:
-    """Put a `'` before a table's cell that a spreadsheet would otherwise run as a formula."""
+    """Puts a `'` before a table's cell that a spreadsheet would otherwise run as a formula."""
     is_formula = cell.lstrip().startswith(("=", "+", "-", "@")) or cell.startswith(("\t", "\r"))
     return f"'{cell}" if is_formula else cell
 
 
 @contextmanager
 def writing_table(path: Path, header: list[str]) -> Iterator[Any]:
-    """Yield a `csv.writer` for a new file that starts with `header`.
+    """Yields a `csv.writer` for a new file that starts with `header`.
 
     The file has a byte order mark, without which Excel misreads names that are not Latin.
     """

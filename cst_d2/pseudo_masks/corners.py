@@ -39,7 +39,7 @@ class Corners:
         class_count: int,
         mask_boxes: MaskBoxes,
     ) -> Corners:
-        """Fit the correction on a few labelled images.
+        """Fits the correction on a few labelled images.
 
         Args:
             samples: Labelled images. They should be new to the detector, which is more exact on those it has learned.
@@ -69,7 +69,7 @@ class Corners:
     def snap(
         self, detections: Detections, image: np.ndarray, mask_boxes: MaskBoxes, least_score: float = 0
     ) -> Detections:
-        """Return the detections of one image with their boxes corrected. The segmenter runs only if one is to move.
+        """Returns the detections of one image with their boxes corrected. The segmenter runs only if one is to move.
 
         Args:
             detections: Those in `image`.
@@ -97,7 +97,7 @@ class Corners:
     def snap_all(
         self, detections: Sequence[Detections], samples: Sequence[Sample], mask_boxes: MaskBoxes, least_score: float = 0
     ) -> list[Detections]:
-        """Apply `snap` to the detections of each sample. Those of an image that cannot be read stay as they are."""
+        """Applies `snap` to the detections of each sample. Those of an image that cannot be read stay as they are."""
         snapped = list(detections)
         if not any(self.weights):
             return snapped
@@ -107,7 +107,7 @@ class Corners:
         return snapped
 
     def describe(self, classes: Sequence[str]) -> str:
-        """Say in one sentence which of the named `classes` are moved, and how far."""
+        """Says in one sentence which of the named `classes` are moved, and how far."""
         moved = [f"{name} ({weight:.0%})" for name, weight in zip(classes, self.weights, strict=True) if weight]
         if moved:
             return f"Boxes are moved towards their SAM 2 masks for {', '.join(moved)}."
@@ -115,18 +115,18 @@ class Corners:
 
 
 def _paired_iou(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """Return the (N,) IoUs of the boxes in the same rows of two (N, 4) arrays."""
+    """Returns the (N,) IoUs of the boxes in the same rows of two (N, 4) arrays."""
     return box_iou(first, second).diagonal()
 
 
 def _moved(boxes: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """Move (N, 4) boxes by the (N,) `weights` towards their targets. A distant target is another object."""
+    """Moves (N, 4) boxes by the (N,) `weights` towards their targets. A distant target is another object."""
     is_near = _paired_iou(boxes, targets) > SAME_OBJECT_IOU
     return boxes + (weights * is_near)[:, None] * (targets - boxes)
 
 
 def _best_weight(gains: np.ndarray) -> float:
-    """From the mean gain in IoU of each tried weight, pick the highest weight that keeps 3/4 of the best gain.
+    """Returns the highest tried weight that keeps 3/4 of the best of their mean `gains` in IoU.
 
     That leans towards the mask, since a detector tends to be less exact on new images than on the fitted ones.
     """

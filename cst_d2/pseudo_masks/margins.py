@@ -19,17 +19,17 @@ _OUTWARDS = np.array([-1, -1, 1, 1])
 
 
 def _side_lengths(boxes: np.ndarray) -> np.ndarray:
-    """Return (N, 4): the width, height, width and height of each box."""
+    """Returns (N, 4): the width, height, width and height of each box."""
     return np.tile(boxes[:, 2:] - boxes[:, :2], 2).clip(min=1e-6)
 
 
 def grown(boxes: np.ndarray, margins: np.ndarray) -> np.ndarray:
-    """Return the (N, 4) XYXY `boxes`, each enlarged by its row of the (N, 4) `margins`."""
+    """Returns the (N, 4) XYXY `boxes`, each enlarged by its row of the (N, 4) `margins`."""
     return boxes + margins * _OUTWARDS * _side_lengths(boxes)
 
 
 def fit_margins(true_boxes: np.ndarray, boxes: np.ndarray, classes: np.ndarray, class_count: int) -> np.ndarray:
-    """Find the median margins that turn boxes into their labels, for each class.
+    """Finds the median margins that turn boxes into their labels, for each class.
 
     Args:
         true_boxes: (N, 4) XYXY labels.
@@ -47,7 +47,7 @@ def fit_margins(true_boxes: np.ndarray, boxes: np.ndarray, classes: np.ndarray, 
 
 
 def fitting_samples(samples: Sequence[Sample]) -> list[Sample]:
-    """Choose up to 30 labelled images to fit on. Each next one shows the class that the fewest chosen ones show."""
+    """Chooses up to 30 labelled images to fit on. Each next one shows the class that the fewest chosen ones show."""
     remaining = {sample.file: sample for sample in samples if sample.objects}
     classes_in = {file: {label.category for label in sample.objects} for file, sample in remaining.items()}
     image_counts = dict.fromkeys(sorted(set().union(*classes_in.values())), 0)
@@ -65,7 +65,7 @@ def fitting_samples(samples: Sequence[Sample]) -> list[Sample]:
 
 
 def matched(detections: Detections, sample: Sample) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Pair up to 8 labels of an image with the detections that overlap them most. The classes take turns.
+    """Pairs up to 8 labels of an image with the detections that overlap them most. The classes take turns.
 
     Returns:
         The (N, 4) labelled boxes, their (N,) classes, and the (N, 4) detected boxes.
@@ -82,7 +82,7 @@ def matched(detections: Detections, sample: Sample) -> tuple[np.ndarray, np.ndar
 
 
 def pooled(average: Callable[..., np.ndarray], values: np.ndarray, in_class: np.ndarray) -> np.ndarray:
-    """Average the rows of one class, drawn towards the average of all rows where the class has few.
+    """Averages the rows of one class, drawn towards the average of all rows where the class has few.
 
     Args:
         average: `np.mean` or `np.median`.

@@ -24,12 +24,12 @@ type Segmenter = Callable[[np.ndarray, np.ndarray], Iterator[Runs]]
 
 
 def build_segmenter(model: str) -> Segmenter:
-    """Return the segmenter that `model` names: `ellipse`, or a SAM 2 model by its hub name or folder."""
+    """Returns the segmenter that `model` names: `ellipse`, or a SAM 2 model by its hub name or folder."""
     return ellipses if model == ELLIPSE else Sam2(model)
 
 
 def ellipses(image: np.ndarray, boxes: np.ndarray) -> Iterator[Runs]:
-    """Yield the ellipse that fills each of the (N, 4) XYXY `boxes`, as a mask of the size of the (H, W, 3) `image`."""
+    """Yields the ellipse that fills each of the (N, 4) XYXY `boxes`, as a mask of the size of the (H, W, 3) `image`."""
     height, width = image.shape[:2]
     for box in boxes:
         rows, columns = _pixels_inside(box, height, width)
@@ -55,7 +55,7 @@ class Sam2:
         self._network = network.float().to(self._device).eval()
 
     def __call__(self, image: np.ndarray, boxes: np.ndarray) -> Iterator[Runs]:
-        """Yield a mask inside each of the (N, 4) XYXY `boxes`. Where SAM 2 finds nothing, it is the box's ellipse."""
+        """Yields a mask inside each of the (N, 4) XYXY `boxes`. Where SAM 2 finds nothing, it is the box's ellipse."""
         height, width = image.shape[:2]
         for box, logits in zip(boxes, self._logits(image, boxes), strict=True):
             rows, columns = _pixels_inside(box, height, width)
@@ -65,7 +65,7 @@ class Sam2:
             yield _whole_mask(window, rows, columns, height, width)
 
     def mask_boxes(self, image: np.ndarray, boxes: np.ndarray) -> np.ndarray:
-        """Find the box around each prompt's mask, as far as the mask lies near the prompt.
+        """Finds the box around each prompt's mask, as far as the mask lies near the prompt.
 
         Args:
             image: (H, W, 3) RGB.
@@ -88,7 +88,7 @@ class Sam2:
         return np.reshape(outlines, (-1, 4)) / scale
 
     def _logits(self, image: np.ndarray, boxes: np.ndarray) -> Iterator[np.ndarray]:
-        """Yield for each box the (S, S) logits of its mask, on a grid over the whole image."""
+        """Yields for each box the (S, S) logits of its mask, on a grid over the whole image."""
         features = self._encode(image)
         fractions = boxes / _corner_extents(image)
         batch_size = 1 if self._device.type == "cpu" else 16  # more would not fit a processor's cache
@@ -106,7 +106,7 @@ class Sam2:
 
     @torch.inference_mode()
     def _decode(self, features: list[torch.Tensor], fractions: np.ndarray) -> np.ndarray:
-        """From (N, 4) XYXY boxes, as fractions of the image's sides, to (N, S, S) mask logits."""
+        """Returns (N, S, S) mask logits for (N, 4) XYXY boxes, which are fractions of the image's sides."""
         prompts = torch.from_numpy(fractions * self._side)[None].float().to(self._device)
         with torch.autocast(self._device.type, enabled=False):
             output = self._network(image_embeddings=features, input_boxes=prompts, multimask_output=False)
@@ -114,7 +114,7 @@ class Sam2:
 
 
 def _load_sam2(model: str, side: int) -> Any:
-    """Load transformers' `Sam2Model`, set up for squares of `side` pixels if that is not 0."""
+    """Loads transformers' `Sam2Model`, set up for squares of `side` pixels if that is not 0."""
     try:
         import transformers
     except ImportError as error:
@@ -140,13 +140,13 @@ def _load_sam2(model: str, side: int) -> Any:
 
 
 def _corner_extents(image: np.ndarray) -> np.ndarray:
-    """Return the image's width, height, width and height, by which XYXY boxes are scaled."""
+    """Returns the image's width, height, width and height, by which XYXY boxes are scaled."""
     height, width = image.shape[:2]
     return np.array([width, height, width, height])
 
 
 def _pixels_inside(box: np.ndarray, height: int, width: int) -> tuple[np.ndarray, np.ndarray]:
-    """Return the rows and the columns of an image whose centres lie in an XYXY box; at least one of each."""
+    """Returns the rows and the columns of an image whose centres lie in an XYXY box; at least one of each."""
     first = np.minimum(np.ceil(box[:2] - 0.5), np.ceil(box[2:]) - 1)
     first = first.clip(0, (width - 1, height - 1)).astype(int)
     end = np.floor(box[2:] + 0.5).clip(first + 1, (width, height)).astype(int)
@@ -154,7 +154,7 @@ def _pixels_inside(box: np.ndarray, height: int, width: int) -> tuple[np.ndarray
 
 
 def _logits_in_window(logits: np.ndarray, rows: np.ndarray, columns: np.ndarray, height: int, width: int) -> np.ndarray:
-    """Interpolate (S, S) logits that cover a whole image at these rows and columns of it alone."""
+    """Interpolates (S, S) logits that cover a whole image at these rows and columns of it alone."""
     y_scale, x_scale = np.divide(logits.shape, (height, width))
     window_to_grid = np.array(
         [
@@ -169,14 +169,14 @@ def _logits_in_window(logits: np.ndarray, rows: np.ndarray, columns: np.ndarray,
 
 
 def _ellipse(rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
-    """Return (rows, columns) booleans that are true in the ellipse that touches all four sides."""
+    """Returns (rows, columns) booleans that are true in the ellipse that touches all four sides."""
     y = (2 * np.arange(len(rows)) + 1) / len(rows) - 1
     x = (2 * np.arange(len(columns)) + 1) / len(columns) - 1
     return y[:, None] ** 2 + x**2 <= 1
 
 
 def _whole_mask(window: np.ndarray, rows: np.ndarray, columns: np.ndarray, height: int, width: int) -> Runs:
-    """Encode the mask of a whole image that is empty but for `window` at these rows and columns."""
+    """Encodes the mask of a whole image that is empty but for `window` at these rows and columns."""
     pixels = np.zeros((height, width), np.uint8, order="F")
     pixels[rows[0] : rows[-1] + 1, columns[0] : columns[-1] + 1] = window
     return Runs.from_pixels(pixels)

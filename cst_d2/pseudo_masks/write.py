@@ -37,7 +37,7 @@ logger = logging.getLogger(__name__)
 def write_masks(
     data: Path, out: Path, model: str, *, split: str | None = None, images: Path | None = None, overwrite: bool = False
 ) -> None:
-    """Write a data set as COCO JSON in which every box has a mask.
+    """Writes a data set as COCO JSON in which every box has a mask.
 
     Args:
         data: The labels. A COCO file keeps all its fields, and other formats are converted.
@@ -80,7 +80,7 @@ def write_masks(
 
 
 def make_masks(dataset: Dataset, model: str, journal: Path) -> Iterator[tuple[Sample, dict[int, Runs]]]:
-    """Segment every object that has no mask, one image at a time.
+    """Segments every object that has no mask, one image at a time.
 
     Args:
         dataset: The labelled images.
@@ -115,7 +115,7 @@ def make_masks(dataset: Dataset, model: str, journal: Path) -> Iterator[tuple[Sa
 
 
 def without_placeholders(dataset: Dataset) -> Dataset:
-    """Remove a data set's masks if every one is just the rectangle of its box, as some labelling tools write them."""
+    """Removes a data set's masks if every one is just the rectangle of its box, as some labelling tools write them."""
     masked = [label for sample in dataset.samples for label in sample.objects if label.mask]
     if not masked or not all(map(_mask_is_its_box, masked)):
         return dataset
@@ -124,12 +124,12 @@ def without_placeholders(dataset: Dataset) -> Dataset:
 
 
 def describe_masks(model: str) -> str:
-    """Return the sentence by which a label file says that `model` made its masks."""
+    """Returns the sentence by which a label file says that `model` made its masks."""
     return f"Masks that the input lacked are model-labelled: cst_d2 made them from the boxes, with {model}."
 
 
 def _converted_to_coco(data: Path, split: str | None, images: Path | None) -> dict[str, Any]:
-    """Read labels of any format as the content of a COCO file, without the images that would become background."""
+    """Reads labels of any format as the content of a COCO file, without the images that would become background."""
     dataset = read_named_split(data, split, TRAINING, images)
     log_problems(dataset)
     labeled = [sample for sample in dataset.samples if sample.has_label_file]
@@ -140,7 +140,7 @@ def _converted_to_coco(data: Path, split: str | None, images: Path | None) -> di
 
 
 def _add_masks(content: dict[str, Any], labels: Labels, dataset: Dataset, model: str, journal: Path) -> int:
-    """Put new masks into the `content` of the COCO file that `labels` and `dataset` were read from, and count them."""
+    """Puts new masks into the `content` of the COCO file that `labels` and `dataset` are of. Returns their number."""
     record_of = {str(record.file): record for record in labels.records}
     count = 0
     for sample, masks in make_masks(dataset, model, journal):
@@ -156,7 +156,7 @@ def _add_masks(content: dict[str, Any], labels: Labels, dataset: Dataset, model:
 
 
 def _mask_is_its_box(label: Annotation) -> bool:
-    """Whether the mask is one polygon whose points are the corners of the box, within a pixel."""
+    """Says whether the mask is one polygon whose points are the corners of the box, within a pixel."""
     if not isinstance(label.mask, Polygons) or len(label.mask.parts) > 1:
         return False
     x1, y1, x2, y2 = label.box
@@ -167,7 +167,7 @@ def _mask_is_its_box(label: Annotation) -> bool:
 
 
 def _read_journal(journal: Path) -> dict[str, list[str]]:
-    """Return the run-length codes of each finished image, and remove a last line that a stop left unfinished."""
+    """Returns the run-length codes of each finished image, and removes a last line that a stop left unfinished."""
     if not journal.exists():
         return {}
     whole_lines = journal.read_bytes().split(b"\n")[:-1]
@@ -179,7 +179,7 @@ def _read_journal(journal: Path) -> dict[str, list[str]]:
 
 
 def _image_folders(labels: Labels, start: Path) -> list[str]:
-    """Return the folders from which the labels' file names lead to their images, relative to `start`."""
+    """Returns the folders from which the labels' file names lead to their images, relative to `start`."""
     folders = set()
     for record in labels.records:
         if not record.file or str(record.file) == record.name:

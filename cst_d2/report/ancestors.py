@@ -44,8 +44,9 @@ def _image_key(image_checksum: str | None, labels: Iterable[tuple[int, Sequence[
 
 
 def _summarise(run: Record) -> Summary:
+    """Returns what ancestors.json is to hold of a run."""
     folder = RunFolder(run.path)
-    validation = load_json(folder.data / "val.json")
+    validation = load_json(folder.image_list("val"))
     labels_by_image = defaultdict(list)
     for label in validation.get("annotations", ()):
         labels_by_image[label["image_id"]].append((label["category_id"] - 1, label["corners"]))
@@ -58,7 +59,7 @@ def _summarise(run: Record) -> Summary:
     return {
         "name": run.path.resolve().name,
         "labeled": len(run.split.get("labeled", ())),
-        "boxes": len(load_json(folder.data / "labeled.json").get("annotations", ())),
+        "boxes": len(load_json(folder.image_list("labeled")).get("annotations", ())),
         "classes": run.classes,
         "images": run.scores.get("images", 0),
         "AP": run.scores.get("AP"),

@@ -38,7 +38,7 @@ def save_evidence(
     """Writes counts and small pictures into the run's evidence.json, so that the report needs no model and no data.
 
     Args:
-        folder: The run's.
+        folder: The run's folder.
         cfg: The run's config.
         model: Its teacher 1 labels the gallery of pseudo-labels.
         evaluation: That of the present teachers on the validation images, if the run has any.

@@ -94,7 +94,7 @@ def _fingerprint(samples: Sequence[Sample]) -> str:
 
 
 def _counting_error(true_counts: np.ndarray, detected_counts: np.ndarray) -> dict[str, float]:
-    """From the (N,) counts in each image: their totals, the mean absolute error, and the share without error."""
+    """Returns the totals of (N,) counts in each image, their mean absolute error, and the share without error."""
     errors = np.abs(detected_counts - true_counts)
     return {
         "labeled": int(true_counts.sum()),

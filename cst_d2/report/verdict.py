@@ -105,8 +105,8 @@ def _judge_unlabeled(run: Record) -> list[str]:
     scored_step = run.results[gain["network"]].get("step")
     if scored_step is not None and scored_step <= run.burn_in:
         finding = f"The scores are of step {scored_step:,}, before any unlabelled image was trained on"
-        last_scored_step = run.curves[f"{gain['network']}/AP"][-1, 0] if f"{gain['network']}/AP" in run.curves else 0
-        if last_scored_step > run.burn_in:
+        ap_curve = run.curves.get(f"{gain['network']}/AP")
+        if ap_curve is not None and ap_curve[-1, 0] > run.burn_in:
             return [f"{finding}. No later step, with those images, has scored higher."]
         return [f"{finding}, so what those add is not known yet."]
 
@@ -142,7 +142,9 @@ def _judge_classes(run: Record) -> tuple[list[str], list[str]]:
     for least_f1, of_one, of_several in _GRADES:
         graded = [index for index in ungraded if f1[index] >= least_f1]
         ungraded = ungraded[len(graded) :]
-        named = [f"{run.classes[at]} ({right[at]} of {objects[at]} found, {false[at]} false)" for at in graded]
+        named = [
+            f"{run.classes[index]} ({right[index]} of {objects[index]} found, {false[index]} false)" for index in graded
+        ]
         if named:
             findings.append(f"{of_several if len(named) > 1 else of_one}: {_listed(named)}.")
     rare_classes = [name for index, name in enumerate(run.classes) if index not in f1]

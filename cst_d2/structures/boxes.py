@@ -17,17 +17,17 @@ _AT_ONCE = 50_000  # pairs that are compared
 
 
 def areas(boxes: np.ndarray) -> np.ndarray:
-    """Return the (...) areas of (..., 4) boxes."""
+    """Returns the (...) areas of (..., 4) boxes."""
     return (boxes[..., 2] - boxes[..., 0]) * (boxes[..., 3] - boxes[..., 1])
 
 
 def intersections(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """Return the (A, B) areas that each of (A, 4) boxes has in common with each of (B, 4)."""
+    """Returns the (A, B) areas that each of (A, 4) boxes has in common with each of (B, 4)."""
     return _intersection(first[:, None], second)
 
 
 def box_iou(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """Return the (A, B) intersections over union of each of (A, 4) boxes with each of (B, 4)."""
+    """Returns the (A, B) intersections over union of each of (A, 4) boxes with each of (B, 4)."""
     return _iou(first[:, None], second)
 
 
@@ -38,7 +38,7 @@ def overlapping_pairs(
     groups: tuple[np.ndarray | int, np.ndarray | int] = (0, 0),
     crowd: np.ndarray | None = None,
 ) -> tuple[np.ndarray, ...]:
-    """Find the pairs of boxes that overlap, without the (A, B) matrix, which a crowded image would make too large.
+    """Finds the pairs of boxes that overlap, without the (A, B) matrix, which a crowded image would make too large.
 
     Args:
         first: (A, 4) boxes.
@@ -73,7 +73,7 @@ def overlapping_pairs(
 
 
 def clip_boxes(boxes: Tensor, size: tuple[int, int]) -> Tensor:
-    """Clip an (N, 4) tensor to an image's height and width, in place, and return it.
+    """Clips an (N, 4) tensor to an image's height and width, in place, and returns it.
 
     Detectron2's `Boxes.clip` would wait for the device, to test that the boxes are finite.
     """
@@ -101,7 +101,7 @@ def _candidates(
 
 
 def _intersection(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """For (..., 4) boxes that broadcast."""
+    """Returns the areas that two arrays of (..., 4) boxes have in common. They must broadcast."""
     width = np.minimum(first[..., 2], second[..., 2]) - np.maximum(first[..., 0], second[..., 0])
     height = np.minimum(first[..., 3], second[..., 3]) - np.maximum(first[..., 1], second[..., 1])
     return np.maximum(width, 0) * np.maximum(height, 0)

@@ -46,7 +46,7 @@ class _Tables:
 def writing_coco(
     path: Path, classes: Sequence[str], info: Entry, category_ids: Sequence[int | str] | None = None
 ) -> Iterator[Callable[..., None]]:
-    """Write a COCO data set one image at a time, without holding its annotations in memory.
+    """Writes a COCO data set one image at a time, without holding its annotations in memory.
 
     Args:
         path: The JSON file, which appears only once it is complete.
@@ -73,7 +73,7 @@ def writing_coco(
 
 
 def as_coco(dataset: Dataset, *, masks: bool = True) -> Entry:
-    """Return the content of a COCO file that reads back as exactly `dataset`. Its file names are absolute."""
+    """Returns the content of a COCO file that reads back as exactly `dataset`. Its file names are absolute."""
     tables = _Tables(dataset.classes)
     annotations = []
     for sample in dataset.samples:
@@ -101,7 +101,7 @@ def _label_entry(annotation: Annotation, masks: bool) -> Entry:
 
 
 def result_entries(detections: Detections, category_ids: Sequence[int | str]) -> Iterator[Entry]:
-    """Yield the `category_id`, `bbox` and `score` of each detection, as in a file of COCO results."""
+    """Yields the `category_id`, `bbox` and `score` of each detection, as in a file of COCO results."""
     top_left, bottom_right = detections.boxes[:, :2], detections.boxes[:, 2:]
     bboxes = np.hstack([top_left, bottom_right - top_left]).astype(float).round(4)  # a model's seal needs 4 decimals
     rows = zip(bboxes.tolist(), detections.scores.tolist(), detections.classes.tolist(), strict=True)
@@ -112,7 +112,7 @@ def result_entries(detections: Detections, category_ids: Sequence[int | str]) ->
 def detection_entries(
     detections: Detections, category_ids: Sequence[int | str], width: int, height: int
 ) -> Iterator[Entry]:
-    """Yield each detection as an annotation without ids, for an image of this size, with its mask if it has one."""
+    """Yields each detection as an annotation without ids, for an image of this size, with its mask if it has one."""
     for index, entry in enumerate(result_entries(detections, category_ids)):
         _, _, box_width, box_height = entry["bbox"]
         entry |= {"area": round(box_width * box_height, 2), "iscrowd": 0, "segmentation": []}

@@ -77,7 +77,7 @@ class Sample:
         return self.state is LabelState.MODEL_LABELLED
 
     def without_labels(self) -> Sample:
-        """Return the same image with no annotations."""
+        """Returns the same image with no annotations."""
         return replace(self, annotations=())
 
 
@@ -117,7 +117,7 @@ class Dataset:
     class_ids: dict[str, str] = field(default_factory=dict, repr=False, compare=False)
 
     def map_annotations(self, change: Callable[[Annotation], Annotation | None]) -> Dataset:
-        """Return a copy in which each annotation is what `change` makes of it, or is left out if that is None."""
+        """Returns a copy in which each annotation is what `change` makes of it, or is left out if that is None."""
         samples = []
         for sample in self.samples:
             changed = map(change, sample.annotations)
@@ -125,12 +125,12 @@ class Dataset:
         return replace(self, samples=samples)
 
     def filter(self, keep: Callable[[Sample], object]) -> Dataset:
-        """Return a copy with only the samples for which `keep` is true."""
+        """Returns a copy with only the samples for which `keep` is true."""
         return replace(self, samples=[sample for sample in self.samples if keep(sample)])
 
 
 def as_arrays(annotations: Sequence[Annotation]) -> tuple[np.ndarray, np.ndarray]:
-    """Return the (N, 4) float64 corners and the (N,) int64 classes of N annotations."""
+    """Returns the (N, 4) float64 corners and the (N,) int64 classes of N annotations."""
     boxes = np.array([annotation.box for annotation in annotations], dtype=np.float64).reshape(-1, 4)
     classes = np.array([annotation.category for annotation in annotations], dtype=np.int64)
     return boxes, classes

@@ -23,7 +23,7 @@ class Detections:
 
     @classmethod
     def empty(cls) -> Detections:
-        """Return the detections of an image in which nothing was found."""
+        """Returns the detections of an image in which nothing was found."""
         return cls(np.zeros((0, 4)), np.zeros(0), np.zeros(0, dtype=np.int64))
 
     def __len__(self) -> int:
@@ -34,12 +34,12 @@ class Detections:
         return Detections(self.boxes[selection], self.scores[selection], self.classes[selection], masks)
 
     def above(self, threshold: float) -> Detections:
-        """Return those that score at least `threshold`."""
+        """Returns the detections that score at least `threshold`."""
         # Compared in 32 bits, a threshold between two neighbouring scores would be rounded to one of them.
         return self[self.scores.astype(np.float64) >= threshold]
 
     def rescaled(self, old: tuple[float, float] | None, new: tuple[float, float] | None) -> Detections:
-        """Return the detections in an image that was resized from the width and height `old` to `new`.
+        """Returns the detections in an image that was resized from the width and height `old` to `new`.
 
         They stay as they are if either size is None or has a side of 0.
         """

@@ -1,4 +1,4 @@
-"""Putting a detection's mask, which is a small grid of probabilities over its box, into the image."""
+"""Puts a detection's mask, which is a small grid of probabilities over its box, into the image."""
 
 import cv2
 import numpy as np
@@ -7,7 +7,7 @@ from cst_d2.structures.masks import Runs
 
 
 def under_box(mask: np.ndarray, box: np.ndarray, height: int, width: int) -> tuple[tuple[slice, slice], np.ndarray]:
-    """Resample a mask to the pixels that its box touches.
+    """Resamples a mask to the pixels that its box touches.
 
     Args:
         mask: (S, S) uint8, 255 times the probability.
@@ -32,7 +32,7 @@ def under_box(mask: np.ndarray, box: np.ndarray, height: int, width: int) -> tup
 
 
 def encode(mask: np.ndarray, box: np.ndarray, height: int, width: int) -> Runs:
-    """Return a mask as a run-length code of the whole image. The arguments are those of `under_box`."""
+    """Returns a mask as a run-length code of the whole image. The arguments are those of `under_box`."""
     pixels = np.zeros((height, width), np.uint8, order="F")
     window, inside = under_box(mask, box, height, width)
     pixels[window] = inside

@@ -28,7 +28,7 @@ class Polygons:
 
     @classmethod
     def of(cls, parts: Iterable[Sequence[float]]) -> Polygons | None:
-        """Make a mask of the outlines x, y, x, y, ... that have three points or more. Returns None if none has."""
+        """Makes a mask of the outlines x, y, x, y, ... that have three points or more. Returns None if none has."""
         packed = []
         for part in parts:
             coordinates = np.array(part, dtype=float)
@@ -41,25 +41,25 @@ class Polygons:
         return cls(tuple(packed)) if packed else None
 
     def moved(self, move: Callable[[np.ndarray], np.ndarray]) -> Polygons:
-        """Return the mask with `move` applied to the (N, 2) points of each outline."""
+        """Returns the mask with `move` applied to the (N, 2) points of each outline."""
         return Polygons(tuple(move(points).astype(np.float32).tobytes() for points in self._points()))
 
     def bounds(self, height: int, width: int) -> list[float]:
-        """Return the corners of the box around the mask. Polygons need not know the image's size."""
+        """Returns the corners of the box around the mask. Polygons need not know the image's size."""
         coordinates = memoryview(b"".join(self.parts)).cast("f")  # NumPy is slower for so few
         xs, ys = sorted(coordinates[::2]), sorted(coordinates[1::2])
         return [xs[0], ys[0], xs[-1], ys[-1]]
 
     def as_coco(self) -> list[list[float]]:
-        """Return the `segmentation` of a COCO annotation."""
+        """Returns the `segmentation` of a COCO annotation."""
         return [points.ravel().astype(float).round(3).tolist() for points in self._points()]
 
     def encoded(self, height: int, width: int) -> Rle:
-        """Return the run-length code in an image of this size."""
+        """Returns the run-length code in an image of this size."""
         return coco_mask.merge(coco_mask.frPyObjects(self.as_coco(), height, width))
 
     def crop(self, box: Sequence[float], image: tuple[int, int], side: int) -> np.ndarray:
-        """Return (side, side) booleans for what lies under `box`, in an `image` of this height and width."""
+        """Returns (side, side) booleans for what lies under `box`, in an `image` of this height and width."""
         top_left, box_size = np.array(box[:2]), np.subtract(box[2:], box[:2])
         reach = 100 * side  # keeps the edges short where the box is tiny
         in_box = self.moved(lambda points: ((points - top_left) / box_size * side).clip(-reach, reach))
@@ -85,7 +85,7 @@ class Runs:
 
     @classmethod
     def of(cls, code: Rle) -> Runs:
-        """Make a mask of COCO's compressed or plain code, and check it, which pycocotools does not.
+        """Makes a mask of COCO's compressed or plain code, and checks it, which pycocotools does not.
 
         Raises:
             ValueError: If the counts do not fill the size.
@@ -107,35 +107,35 @@ class Runs:
 
     @classmethod
     def from_pixels(cls, pixels: np.ndarray) -> Runs:
-        """Encode (H, W) booleans, or zeros and ones."""
+        """Encodes (H, W) booleans, or zeros and ones."""
         height, width = pixels.shape
         code = coco_mask.encode(np.asfortranarray(pixels, np.uint8))
         return cls(height, width, code["counts"].decode())
 
     def bounds(self, height: int, width: int) -> list[float]:
-        """Return the corners of the box around the mask, in an image of this size."""
+        """Returns the corners of the box around the mask, in an image of this size."""
         scale_x, scale_y = width / self.width, height / self.height
         x, y, box_width, box_height = coco_mask.toBbox(self.as_coco()) * [scale_x, scale_y, scale_x, scale_y]
         return [x, y, x + box_width, y + box_height]
 
     def as_coco(self) -> Rle:
-        """Return the `segmentation` of a COCO annotation."""
+        """Returns the `segmentation` of a COCO annotation."""
         return {"size": [self.height, self.width], "counts": self.counts}
 
     def encoded(self, height: int, width: int) -> Rle:
-        """Return the run-length code in an image of this size."""
+        """Returns the run-length code in an image of this size."""
         if (height, width) == (self.height, self.width):
             return self.as_coco()
         return Runs.from_pixels(self.pixels(height, width)).as_coco()
 
     def pixels(self, height: int, width: int) -> np.ndarray:
-        """Return (height, width) booleans for the whole image at this size."""
+        """Returns (height, width) booleans for the whole image at this size."""
         if (height, width) == (self.height, self.width):
             return coco_mask.decode(self.as_coco()).view(bool)
         return self._sampled((0, 0, 1, 1), height, width)
 
     def crop(self, box: Sequence[float], image: tuple[int, int], side: int) -> np.ndarray:
-        """Return (side, side) booleans for what lies under `box`, in an `image` of this height and width."""
+        """Returns (side, side) booleans for what lies under `box`, in an `image` of this height and width."""
         height, width = image
         return self._sampled(np.divide(box, (width, height, width, height)).tolist(), side, side)
 
@@ -168,7 +168,7 @@ class Runs:
 
 
 def _cell_centres(start: float, end: float, cells: int, pixels: int) -> np.ndarray:
-    """The pixel under the centre of each of `cells` equal parts between two fractions of an axis."""
+    """Returns the pixel under the centre of each of `cells` equal parts between two fractions of an axis."""
     fractions = start + (np.arange(cells) + 0.5) / cells * (end - start)
     return (fractions * pixels).astype(int).clip(0, pixels - 1)
 
@@ -177,7 +177,7 @@ Mask = Polygons | Runs
 
 
 def read_mask(segmentation: Any) -> Mask | None:
-    """Return the mask in a COCO annotation's `segmentation`, or None if it has no area."""
+    """Returns the mask in a COCO annotation's `segmentation`, or None if it has no area."""
     if isinstance(segmentation, dict):
         return Runs.of(segmentation)
     parts = segmentation or []

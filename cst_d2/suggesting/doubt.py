@@ -20,7 +20,7 @@ class Doubts(NamedTuple):
 
 
 def class_amounts(detections: Detections, threshold: float, class_count: int) -> np.ndarray:
-    """Count the detections of each class, weighted by doubt.
+    """Counts the detections of each class, weighted by doubt.
 
     A box counts 1 at the run's `threshold`. That falls to ½ at a score of 1, and to 0 at half the threshold.
 
@@ -32,7 +32,7 @@ def class_amounts(detections: Detections, threshold: float, class_count: int) ->
 
 
 def class_weakness(figures: dict[str, Any], classes: list[str]) -> np.ndarray:
-    """Return (C,): 101 less the AP of each class in a network's validation `figures`, or 101 if it has none."""
+    """Returns (C,): 101 less the AP of each class in a network's validation `figures`, or 101 if it has none."""
     class_aps = figures.get("AP_per_class", {})
     return np.array([101 - (class_aps.get(name) or 0) for name in classes], np.float32)
 
@@ -51,5 +51,5 @@ class DoubtMeter:
         self.weakness = class_weakness(run.folder.read_results().get(run.network, {}), run.classes)
 
     def __call__(self, image: np.ndarray) -> np.ndarray:
-        """Return the (C,) `class_amounts` of an (H, W, 3) RGB image."""
+        """Returns the (C,) `class_amounts` of an (H, W, 3) RGB image."""
         return class_amounts(self._run.detect(image), self._threshold, len(self.weakness))

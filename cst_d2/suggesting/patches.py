@@ -55,14 +55,14 @@ class PatchEncoder:
 
     @classmethod
     def pretrained(cls) -> PatchEncoder:
-        """Return the encoder of the default detector, which is downloaded on first use."""
+        """Returns the encoder of the default detector, which is downloaded on first use."""
         model = read_config_file(CONFIGS / "custom" / f"{preset_file(DEFAULT_MODEL, 'small')}.yaml")["MODEL"]
         vit = create_pretrained(model["WEIGHTS"], dynamic_img_size=True)
         return cls(vit, model["PIXEL_MEAN"], model["PIXEL_STD"])
 
     @classmethod
     def of_run(cls, run: Trained) -> PatchEncoder:
-        """Return the frozen encoder that a run holds, which needs no download; or `pretrained` if it holds none."""
+        """Returns the frozen encoder that a run holds, which needs no download; or `pretrained` if it holds none."""
         members = run.members.values() if isinstance(run, TrainedEnsemble) else [run]
         for member in members:
             if isinstance(member, TrainedRun) and member.cfg.MODEL.BACKBONE.NAME == "build_frozen_vit":
@@ -75,7 +75,7 @@ class PatchEncoder:
 
     @torch.no_grad()
     def __call__(self, image: np.ndarray) -> Patches:
-        """Encode an (H, W, 3) RGB image."""
+        """Encodes an (H, W, 3) RGB image."""
         aspect = np.clip(image.shape[0] / image.shape[1], 1 / _MOST_ELONGATED, _MOST_ELONGATED)
         rows = round(_GRID * math.sqrt(aspect))
         columns = round(_GRID / math.sqrt(aspect))
@@ -88,7 +88,7 @@ class PatchEncoder:
         return Patches(features.cpu().numpy(), self._attention.view(rows, columns).cpu().numpy())
 
     def _keep_attention(self, _layer: Any, _inputs: Any, qkv: Tensor) -> None:
-        """Compute the class token's attention from the last block's (1, tokens, 3 · D) projections.
+        """Computes the class token's attention from the last block's (1, tokens, 3 · D) projections.
 
         The block's own fused kernel does not give out its weights.
         """
@@ -99,7 +99,7 @@ class PatchEncoder:
 
 
 def _encoder_weights(run: TrainedRun) -> dict[str, Tensor]:
-    """Return the weights of a run's frozen transformer under timm's keys."""
+    """Returns the weights of a run's frozen transformer under timm's keys."""
     weights = {}
     for key, tensor in run.teachers[0].state_dict().items():
         if key.startswith(BACKBONE):

@@ -32,7 +32,7 @@ class Pool:
 
 
 def list_pool(inputs: Sequence[Path]) -> dict[Path, PurePosixPath]:
-    """List the images in `inputs` and the sampled frames of their videos. Folders are read as by `--unlabeled`.
+    """Lists the images in `inputs` and the sampled frames of their videos. Folders are read as by `--unlabeled`.
 
     Returns:
         From each file to its name in the output.
@@ -58,7 +58,7 @@ def list_pool(inputs: Sequence[Path]) -> dict[Path, PurePosixPath]:
 
 
 def draw_pool(files: Sequence[Path], most: int, history: History) -> Pool:
-    """Draw a random sample of the files that a run has not seen, opening no more of them than that takes.
+    """Draws a random sample of the files that a run has not seen, opening no more of them than that takes.
 
     Args:
         files: All images of the pool.
@@ -100,7 +100,7 @@ def draw_pool(files: Sequence[Path], most: int, history: History) -> Pool:
 
 
 def without_repeats(ranked: Iterable[Identity], candidates: list[Identity]) -> Iterator[Identity]:
-    """Yield those of the `ranked` candidates that are no resized, turned or augmented copy of an earlier one."""
+    """Yields those of the `ranked` candidates that are no resized, turned or augmented copy of an earlier one."""
     source_of = _sources(candidates)
     chosen: dict[str, Identity] = {}
     for image in ranked:
@@ -126,7 +126,7 @@ def _sources(images: list[Identity]) -> dict[str, Source]:
 
 
 def _related_files(images: list[Identity], history: History) -> set[str]:
-    """Find augmented copies of the run's images, and images that `train` would leave out to protect validation."""
+    """Finds augmented copies of the run's images, and images that `train` would leave out to protect validation."""
     run_images = history.labeled + history.val
     source_of = _sources(run_images + images)
     run_photos = {source_of[image.file].photo for image in run_images} - {None}
@@ -146,7 +146,7 @@ def _related_files(images: list[Identity], history: History) -> set[str]:
 def _draw_present(
     images: list[Identity], stand_ins: dict[Identity, Identity], most: int, rng: np.random.Generator
 ) -> list[Identity]:
-    """Draw up to `most` distinct ones of a run's images that can still be read, themselves or as a stand-in."""
+    """Draws up to `most` distinct ones of a run's images that can still be read, themselves or as a stand-in."""
     by_content = {}
     for image in images:
         present = image if Path(image.file).is_file() else stand_ins.get(image)

@@ -11,7 +11,7 @@ _ALIKE = 0.85  # the cosine of two layouts above which an image loses worth, dow
 
 
 def rank(contents: Contents, is_labeled: np.ndarray, doubts: Doubts | None = None) -> Iterator[int]:
-    """Yield the positions of the images that are not labelled, best first.
+    """Yields the positions of the images that are not labelled, best first.
 
     An image's worth is its gain in coverage, plus its gain in doubt, times its novelty. Each gain is scaled so that
     the best image's is 1. With t for the amount that the labelled and the earlier images have:

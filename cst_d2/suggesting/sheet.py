@@ -31,7 +31,7 @@ class _Cell(NamedTuple):
 
 @contextmanager
 def contact_sheets(out: Path, classes: list[str]) -> Iterator[Write]:
-    """Write each image with its rank, name and boxes onto sheets in `out`, as a writer of `WRITERS` does.
+    """Writes each image with its rank, name and boxes onto sheets in `out`, as a writer of `WRITERS` does.
 
     After `contact_sheet.jpg` come `contact_sheet_2.jpg` and so on.
     """

@@ -36,7 +36,7 @@ _LOG_PERIOD = 50  # images
 def suggest_files(
     inputs: Sequence[Path], count: int, out: Path, run: Path | None = None, candidates: int | None = None
 ) -> list[Path]:
-    """Choose the images that are most worth labelling, and write them for Label Studio and CVAT.
+    """Chooses the images that are most worth labelling, and writes them for Label Studio and CVAT.
 
     Args:
         inputs: Images, videos and folders.
@@ -74,7 +74,7 @@ def suggest_files(
 
 
 def _images_seen_by(folder: RunFolder) -> History:
-    """Return the record of a run, or of the first round of `cst-d2 rounds`.
+    """Returns the record of a run, or of the first round of `cst-d2 rounds`.
 
     Later rounds also train on images that only a model has labelled, and those are still worth a person's labels.
     """
@@ -84,7 +84,7 @@ def _images_seen_by(folder: RunFolder) -> History:
 
 
 def _ranked_candidates(pool: Pool, detector: Trained | None) -> Iterator[Identity]:
-    """Encode the pool, and return its readable candidates, best first."""
+    """Encodes the pool, and returns its readable candidates, best first."""
     images = pool.candidates + pool.labeled + pool.held_out
     first_labeled = len(pool.candidates)
     first_held_out = first_labeled + len(pool.labeled)
@@ -108,7 +108,7 @@ def _ranked_candidates(pool: Pool, detector: Trained | None) -> Iterator[Identit
 
 
 def _read_with_progress(images: list[Identity], at_least: int | None) -> Iterator[tuple[int, np.ndarray]]:
-    """Yield the position and the pixels of each readable image. `at_least` is as for `read_image`."""
+    """Yields the position and the pixels of each readable image. `at_least` is as for `read_image`."""
     logger.info("Looking at %s images.", f"{len(images):,}")
     with progress_bar() as bar:
         task = bar.add_task("encoding", total=len(images), status="")
@@ -121,7 +121,7 @@ def _read_with_progress(images: list[Identity], at_least: int | None) -> Iterato
 
 
 def _write_batch(names: dict[Path, PurePosixPath], out: Path, detector: Trained | None) -> None:
-    """Write the chosen files under their `names`, with the detector's boxes if there is one."""
+    """Writes the chosen files under their `names`, with the detector's boxes if there is one."""
     mark_as_output(out)
     classes = detector.classes if detector else []
     with ExitStack() as open_files:

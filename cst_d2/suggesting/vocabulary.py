@@ -33,7 +33,7 @@ class Contents(NamedTuple):
 
 
 def describe(images: Iterable[Patches]) -> Contents:
-    """Learn visual words from encoded images, and count them in each.
+    """Learns visual words from encoded images, and counts them in each.
 
     Args:
         images: In a random order, since the words come from the first few hundred. Only those are held in memory.
@@ -68,7 +68,7 @@ class _Vocabulary:
         self.weights = weights / (weights.sum() + 1e-6)
 
     def describe(self, image: Patches) -> tuple[np.ndarray, np.ndarray]:
-        """Return the (K,) amounts of the words in an image, and its (L,) layout."""
+        """Returns the (K,) amounts of the words in an image, and its (L,) layout."""
         grid = self._project(image.features)
         amounts = self._count_words(grid.reshape(-1, grid.shape[2])) @ self._kinship
         channels_first = torch.from_numpy(grid[..., :_LAYOUT_AXES]).movedim(2, 0)
@@ -78,7 +78,7 @@ class _Vocabulary:
         return (features.astype(np.float32) - self._mean) @ self._axes
 
     def _draw_salient_patches(self, images: Sequence[Patches], rng: np.random.Generator) -> np.ndarray:
-        """Return (P, A) projected patches of length 1, each drawn by the square of its salience."""
+        """Returns (P, A) projected patches of length 1, each drawn by the square of its salience."""
         grids = [self._project(image.features) for image in images]
         salience = np.concatenate([_salience(grid, image.attention) for grid, image in zip(grids, images, strict=True)])
         chances = salience**2 + 1e-20
@@ -86,14 +86,14 @@ class _Vocabulary:
         return _unit(patches[rng.choice(len(chances), _LEARNING_PATCHES, p=chances / chances.sum())])
 
     def _count_words(self, patches: np.ndarray) -> np.ndarray:
-        """Return (K,): for how many of the (P, A) projected patches each word is the nearest, and near enough."""
+        """Returns (K,): for how many of the (P, A) projected patches each word is the nearest, and near enough."""
         cosines = _unit(patches) @ self._words.T
         has_word = cosines.max(axis=1) > _LEAST_COSINE
         return np.bincount(cosines.argmax(axis=1)[has_word], minlength=_WORD_COUNT).astype(np.float32)
 
 
 def _principal_axes(images: Sequence[Patches], rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-    """Return the (D,) mean and the (D, A) principal axes of evenly spread patches of the images."""
+    """Returns the (D,) mean and the (D, A) principal axes of evenly spread patches of the images."""
     step = 1 + len(images) * images[0].attention.size // _LEARNING_PATCHES
     by_image = [image.features.reshape(-1, image.features.shape[2]) for image in images]
     features = np.concatenate([image_features[rng.integers(step) :: step] for image_features in by_image])
@@ -104,7 +104,7 @@ def _principal_axes(images: Sequence[Patches], rng: np.random.Generator) -> tupl
 
 
 def _spherical_kmeans(patches: np.ndarray) -> np.ndarray:
-    """Return (K, A) centres of length 1, for (P, A) patches of length 1 that come in a random order."""
+    """Returns (K, A) centres of length 1, for (P, A) patches of length 1 that come in a random order."""
     centres = patches[:_WORD_COUNT]
     for _ in range(_KMEANS_ITERATIONS):
         nearest = (patches @ centres.T).argmax(axis=1)
@@ -115,7 +115,7 @@ def _spherical_kmeans(patches: np.ndarray) -> np.ndarray:
 
 
 def _salience(grid: np.ndarray, attention: np.ndarray) -> np.ndarray:
-    """Return (h · w,), high where a patch draws attention and differs from its neighbours.
+    """Returns (h · w,), high where a patch draws attention and differs from its neighbours.
 
     That is so on small objects, and on the rims of large ones.
     """

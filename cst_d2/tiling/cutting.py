@@ -79,7 +79,7 @@ class TiledData:
                 shutil.rmtree(self._folder, ignore_errors=True)
 
     def _cut_labeled(self, images: list[tuple[Sample, int]]) -> list[Sample]:
-        """Takes each image with the side of its tiles."""
+        """Returns the images to train on: tiles, or whole ones. Each of `images` comes with the side of its tiles."""
         samples = []
         for index, (image, side) in enumerate(images):
             if side == long_side(image):

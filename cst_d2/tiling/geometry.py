@@ -20,7 +20,10 @@ LEAST_TILES = 1.5  # an image is seen whole unless its long side is over this ma
 
 @dataclass(frozen=True)
 class Tiling:
-    """The settings that decide whether an image is cut into tiles, and at what size a network sees it."""
+    """The settings that decide whether an image is cut into tiles, and at what size a network sees it.
+
+    An ONNX file stores these fields by name, so they cannot be renamed.
+    """
 
     size: int  # a fixed side for all tiles; 0 for no tiles; below 0 to choose it for each image
     learned: int  # the long side of the usual training image or tile; 0 if it is unknown

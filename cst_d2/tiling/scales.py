@@ -21,12 +21,15 @@ from cst_d2.tiling.seams import CUT_MARGIN, lie_inside, shares_inside
 _NOISE_SCORE = 0.25  # a detection up to this score counts nothing
 _NO_EVIDENCE = 0.04  # less than one box with a score of 0.4
 _ENOUGH_NEW_EVIDENCE = 0.7  # from all probes together, to choose tiles
+_LEAST_NEW_EVIDENCE = 0.2  # is enough if the whole image shows nothing
+_PROBE_NOISE = 0.05  # the evidence that one probe shows by chance, which adds up with the root of their number
 _PROMISING_GAIN = 0.03  # new evidence for each probe, to go on probing
 _CUT_WEIGHT = 0.4  # of a box that a window's edge cuts, since it may be a part of something large
 _REPEAT_IOU = 0.4  # of a box in a probe with one that the whole image showed
 _CLEARLY_MORE = 1.2  # times the evidence, to prefer larger tiles
 
 _FEWEST_PROBES, _USUAL_PROBES, _MANY_PROBES, _MOST_PROBES = 2, 4, 12, 32  # four cost as much as one tile
+_MUCH_LARGER = 3  # an image that is more tiles long than this gets many probes
 _COMPARED_PLACES = 3  # at which two tile sides are compared
 _CONTRAST_PIXELS = 32  # a probe is shrunk to this side to measure its contrast
 
@@ -52,7 +55,8 @@ class ScaleSearch:
         finest = len(sides) - 1
         for index in range(finest, 0, -1):
             # Sides in between are tried only if the objects in the whole image look too small.
-            if index < finest and self._relative_object_size >= 1 - 0.6 * sides[index] / sides[0]:
+            least_usual_size = 1 - 0.6 * sides[index] / sides[0]
+            if index < finest and self._relative_object_size >= least_usual_size:
                 continue
             places = self._places_with_new_objects(sides[index])
             if places is not None:
@@ -104,9 +108,9 @@ class ScaleSearch:
         probes = self._probe_windows(side // 2)
         fewest = min(len(probes), self._fewest_probes(side))
         most = min(len(probes), _MOST_PROBES)
-        needed_gain = min(_ENOUGH_NEW_EVIDENCE, 0.2 + self._whole_evidence.sum())
+        needed_gain = min(_ENOUGH_NEW_EVIDENCE, _LEAST_NEW_EVIDENCE + self._whole_evidence.sum())
         gains: list[float] = []
-        while sum(gains) < needed_gain + 0.05 * math.sqrt(len(gains)):  # noise adds up too
+        while sum(gains) < needed_gain + _PROBE_NOISE * math.sqrt(len(gains)):
             if len(gains) >= fewest and (len(gains) >= most or np.mean(gains) < _PROMISING_GAIN):
                 return None
             count = max(2, len(gains) // 2)
@@ -116,12 +120,13 @@ class ScaleSearch:
         return probes[np.argsort(gains)[::-1][:_COMPARED_PLACES]]
 
     def _fewest_probes(self, side: int) -> int:
-        """Few probes do if the whole image has sure objects of the usual size, and more if they are small or unsure.
+        """Returns how many probes must show nothing new before tiles of a `side` are given up.
 
-        A much larger image always gets many, because a wide scene may hold a few large objects too.
+        Few do if the whole image has sure objects of the usual size, and more if those are small or unsure. A much
+        larger image always gets many, because a wide scene may hold a few large objects too.
         """
         tiles_across = self._long_side / side
-        if tiles_across > 3:
+        if tiles_across > _MUCH_LARGER:
             for_size: float = _MANY_PROBES
         else:
             for_size = min(_USUAL_PROBES, _USUAL_PROBES / max(self._relative_object_size, 0.1) ** 3)

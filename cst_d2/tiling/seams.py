@@ -157,7 +157,7 @@ def _joined_boxes(boxes: np.ndarray, trust: np.ndarray, object_of_part: np.ndarr
 def _tile_shares(
     extents: np.ndarray, length: int, side: int, object_of_part: np.ndarray, span_of_part: np.ndarray
 ) -> np.ndarray:
-    """Along one axis, returns the share that each part's tile has among all the tiles that show its object.
+    """Returns the share that each part's tile has, along one axis, among all the tiles that show its object.
 
     A tile's weight fades towards its seams. Its weight for an object is the square of that, summed over the object.
 

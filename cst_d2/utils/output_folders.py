@@ -18,19 +18,19 @@ SLASH = "~~"  # stands for / in the image names that CVAT is given
 
 
 def require_empty(out: Path) -> None:
-    """Raise a `UserError` unless `out` is a new or an empty folder."""
+    """Raises a `UserError` unless `out` is a new or an empty folder."""
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise UserError(f"{out} is not empty, and may hold corrected labels. Choose another --out.")
 
 
 def mark_as_output(out: Path) -> None:
-    """Make the folder `out` if it is new, and mark it so that later commands do not take its images for the user's."""
+    """Makes the folder `out` if it is new, and marks it so that later commands know its images for copies."""
     out.mkdir(parents=True, exist_ok=True)
     (out / OUTPUT_MARKER).touch()
 
 
 def output_around(path: Path) -> Path | None:
-    """Return the output folder that `path` is or lies in, if there is one."""
+    """Returns the output folder that `path` is or lies in, if there is one."""
     for folder in (path, *path.parents):
         if os.path.exists(folder / OUTPUT_MARKER):  # noqa: PTH110  (Path.exists may raise on a name that is too long)
             return folder
@@ -38,7 +38,7 @@ def output_around(path: Path) -> Path | None:
 
 
 def as_originals(files: Sequence[str]) -> list[str]:
-    """Give copies of images the paths of their originals, so that they count as being from the same source.
+    """Gives copies of images the paths of their originals, so that they count as being from the same source.
 
     A copy is a file in an output folder, or one that CVAT exported with `SLASH` in its name. It is put into the folder
     of the other `files` that holds its name, or a name that differs only in its numbers. If there is no such folder,
@@ -75,6 +75,6 @@ def as_originals(files: Sequence[str]) -> list[str]:
 
 
 def _stem_and_series(name: str) -> tuple[str, str]:
-    """Return a file's stem, and the same with every number set to 0."""
+    """Returns a file's stem, and the same with every number set to 0."""
     stem = name.rpartition(".")[0]
     return stem, re.sub(r"\d+", "0", stem)
