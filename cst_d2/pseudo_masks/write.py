@@ -24,7 +24,7 @@ from cst_d2.datasets.summary import log_problems
 from cst_d2.media.images import read_image
 from cst_d2.pseudo_masks.segmenters import Segmenter, build_segmenter
 from cst_d2.structures.coco import as_coco
-from cst_d2.structures.dataset import Annotation, Dataset, Sample, as_arrays
+from cst_d2.structures.dataset import Annotation, Dataset, LabelState, Sample, as_arrays
 from cst_d2.structures.masks import Polygons, Runs
 from cst_d2.utils.console import progress_bar
 from cst_d2.utils.digests import digest, file_digest
@@ -129,12 +129,12 @@ def describe_masks(model: str) -> str:
 
 
 def _converted_to_coco(data: Path, split: str | None, images: Path | None) -> dict[str, Any]:
-    """Reads labels of any format as the content of a COCO file, without the images that would become background."""
+    """Reads labels of any format as the content of a COCO file, less unlabelled images, which would be background."""
     dataset = read_named_split(data, split, TRAINING, images)
     log_problems(dataset)
-    labeled = [sample for sample in dataset.samples if sample.has_label_file]
+    labeled = [sample for sample in dataset.samples if sample.state is not LabelState.UNFINISHED]
     if len(labeled) < len(dataset.samples):
-        message = "Left out: %d images without a label file. Give them to `train` as --unlabeled."
+        message = "Left out: %d images that seem not to be labelled yet. Give them to `train` as --unlabeled."
         logger.warning(message, len(dataset.samples) - len(labeled))
     return as_coco(replace(dataset, samples=labeled))
 
@@ -190,4 +190,10 @@ def _image_folders(labels: Labels, start: Path) -> list[str]:
                 break
             folder = folder.parent
         folders.add(folder)
-    return sorted(os.path.relpath(folder, start) for folder in folders)
+    return sorted(_path_from(start, absolute(folder)) for folder in folders)
+
+
+def _path_from(start: Path, folder: Path) -> str:
+    """Returns the way from `start` to `folder` in a form that every system reads. To another drive it is absolute."""
+    path = folder.relative_to(start, walk_up=True) if folder.anchor == start.anchor else folder
+    return path.as_posix()

@@ -72,6 +72,19 @@ def test_a_mask_is_written_in_the_frame_of_its_box(tmp_path, orientation, size):
     assert code["size"] == list(size[::-1]) and rle.toBbox(code).tolist() == [4, 8, 30, 12]
 
 
+def test_an_image_that_nobody_opened_in_cvat_does_not_become_background(tmp_path):
+    write_shapes(tmp_path / "images", 2, 0)
+    width, height = Image.open(tmp_path / "images" / "0001.png").size
+    box = '<box label="egg" xtl="5" ytl="5" xbr="30" ybr="30"/>'
+    images = [
+        f'<image id="{number}" name="000{number}.png" width="{width}" height="{height}">{boxes}</image>'
+        for number, boxes in ((1, box), (2, ""))
+    ]
+    (tmp_path / "annotations.xml").write_text(f"<annotations>{''.join(images)}</annotations>")
+    write_masks(tmp_path / "annotations.xml", tmp_path / "out.json", "ellipse")
+    assert [len(sample.objects) for sample in read_labels(tmp_path / "out.json").samples] == [1]
+
+
 def test_yolo_is_converted_and_a_stopped_job_goes_on(tmp_path, monkeypatch):
     write_shapes(tmp_path / "images", 6, 0)
     (tmp_path / "labels").mkdir()
