@@ -267,7 +267,10 @@ def load_run(
         return TrainedRun(folder, network, threshold, device, tile)
 
     summary = read_rounds(run_folder)
-    network = network or best_of_rounds(summary)
+    if not network:
+        network = best_of_rounds(summary)
+        if network != FUSED:
+            logger.info("The member %s was better in validation than the ensemble, so it is the default.", network)
     if network == FUSED:
         return TrainedEnsemble(folder, threshold, device, tile)
     member_folders = _member_folders(run_folder, summary)

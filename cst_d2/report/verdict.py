@@ -161,7 +161,8 @@ def _judge_progress(run: Record) -> tuple[list[str], bool]:
         return [f"The run has taken {run.steps:,} of its {run.max_steps:,} steps."], False
     ap_curve = run.curves.get(f"{run.network}/AP")
     if ap_curve is None:
-        return ["The run had no validation images, so how well it works is not known."], False
+        cause = "has not been scored yet" if run.settings.get("DATASETS.TEST") else "had no validation images"
+        return [f"The run {cause}, so how well it works is not known."], False
     if len(ap_curve) == 1:
         return [], False
 
