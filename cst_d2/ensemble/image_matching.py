@@ -4,7 +4,7 @@ import filecmp
 import logging
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
@@ -86,6 +86,12 @@ def split_of_file(file: str | Path) -> str | None:
     """Returns the split that one of the three folders nearest to an image is named after, if any is."""
     folder, _, _ = str(file).replace("\\", "/").rpartition("/")
     return _split_of_folder(folder)
+
+
+def common_split(files: Iterable[str | Path]) -> str | None:
+    """Returns the split that all the image `files` lie in, if there is one. Several splits show in their names."""
+    splits = set(map(split_of_file, files))
+    return splits.pop() if len(splits) == 1 else None
 
 
 @lru_cache(maxsize=1024)

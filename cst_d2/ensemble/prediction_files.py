@@ -58,7 +58,7 @@ class Predictions:
         category_ids: The file's id of each class.
         class_names: The name of each class, if the file has names.
         true_category_ids: Whether the ids are those of a data set. `predict` numbers the classes itself.
-        threshold: The score under which the file says that boxes were left out.
+        threshold: The score under which boxes were left out, if the file says so. It is 0 if it says that none were.
         split: The split that the file says its images came from.
     """
 
@@ -68,7 +68,7 @@ class Predictions:
     category_ids: list[str]
     class_names: list[str] | None = None
     true_category_ids: bool = False
-    threshold: float = 0.0
+    threshold: float | None = None
     split: str | None = None
 
 
@@ -101,7 +101,7 @@ def read_predictions(path: Path) -> Predictions:
 
     info = sections["info"] if isinstance(sections.get("info"), dict) else {}
     with parsing(path, "in its info"):
-        threshold = float(info.get(THRESHOLD_KEY) or 0)
+        threshold = None if info.get(THRESHOLD_KEY) is None else float(info[THRESHOLD_KEY])
     class_names = reader.class_names()
     has_own_numbering = reader.lists_images or (reader.boxes_name_classes and class_names is not None)
     return Predictions(
@@ -229,6 +229,7 @@ def write_predictions(
     detections: Iterable[Detections],
     *,
     threshold: float = 0.0,
+    split: str | None = None,
     name_classes: bool = False,
 ) -> None:
     """Writes a prediction file, without masks.
@@ -239,21 +240,26 @@ def write_predictions(
         listing: The images and classes, with the names and ids that the file is to use.
         detections: Those of each image of `listing`, in its pixels and with its classes.
         threshold: The score under which boxes were left out. Only the `labels` format can state it.
+        split: The split that the images are from, which likewise only that format can state.
         name_classes: Whether each box of the other two formats also gets a `category_name`.
     """
     if file_format == "labels":
-        _write_data_set(path, listing, detections, threshold)
+        _write_data_set(path, listing, detections, threshold, split)
     else:
         _write_box_list(path, file_format, listing, detections, name_classes)
 
 
-def _write_data_set(path: Path, listing: Listing, detections: Iterable[Detections], threshold: float) -> None:
+def _write_data_set(
+    path: Path, listing: Listing, detections: Iterable[Detections], threshold: float, split: str | None
+) -> None:
     dataset = listing.dataset
     info: _Entry = dict(MODEL_LABELLED)
     if listing.is_data and dataset.class_ids:
         info[_TRUE_IDS_KEY] = True
     if threshold:
         info[THRESHOLD_KEY] = threshold
+    if split:
+        info[SPLIT_KEY] = split
     category_ids = listing.category_ids()
     ids_are_distinct = len(set(listing.image_ids) - {None}) == len(dataset.samples)
 

@@ -60,7 +60,7 @@ def score_file(
 
 def _cut_score(predictions: Predictions) -> float:
     """Returns the score under which boxes were left out, as the file states it or as its boxes show; or else 0."""
-    if predictions.threshold:
+    if predictions.threshold is not None:
         return predictions.threshold
     scores = [image.detections.scores for image in predictions.images if len(image.detections)]
     lowest_score = min((float(image_scores.min()) for image_scores in scores), default=0.0)

@@ -12,6 +12,7 @@ from cst_d2.datasets.listing import Listing, read_listing
 from cst_d2.datasets.reading import read_unlabeled
 from cst_d2.datasets.seal import seal
 from cst_d2.ensemble.ensemble import EGGS, Ensemble
+from cst_d2.ensemble.image_matching import common_split
 from cst_d2.ensemble.joining import joint_listing, place
 from cst_d2.ensemble.prediction_files import ImagePredictions, Predictions, read_predictions, write_predictions
 from cst_d2.structures.detections import Detections
@@ -109,12 +110,29 @@ def fuse_files(
                 fused = seal(fused, classes, (sample.width or _UNKNOWN_SIDE, sample.height or _UNKNOWN_SIDE))
             yield fused
 
-    cuts = [ensemble.threshold, ensemble.min_score, ensemble.abstain_below, *(member.threshold for member in members)]
+    cuts = [ensemble.threshold, ensemble.min_score, ensemble.abstain_below]
+    cuts += [member.threshold for member in members if member.threshold]
     name_classes = not listing.is_data and any(member.class_names for member in members)
-    write_predictions(out, file_format, listing, fused_images(), threshold=max(cuts), name_classes=name_classes)
+    write_predictions(
+        out,
+        file_format,
+        listing,
+        fused_images(),
+        threshold=max(cuts),
+        split=_split_of_images(members, listing),
+        name_classes=name_classes,
+    )
     filled_count = sum(count > 0 for count in box_counts)
     summary = f"{sum(box_counts):,} boxes in {filled_count:,} of {len(box_counts):,} images"
     logger.info("%s are in %s, in the %s format.", summary, out, file_format)
+
+
+def _split_of_images(members: Sequence[Predictions], listing: Listing) -> str | None:
+    """Returns the split that the fused images are from, so that `score` does not take them for their namesakes."""
+    if listing.is_data:
+        return common_split(sample.file for sample in listing.dataset.samples)
+    stated_splits = {member.split for member in members if member.split}
+    return stated_splits.pop() if len(stated_splits) == 1 else None
 
 
 def _read_members(inputs: Sequence[Path], listing: Listing | None, images: Path | None) -> list[Predictions]:
@@ -132,6 +150,7 @@ def _read_members(inputs: Sequence[Path], listing: Listing | None, images: Path 
 
 
 def _predict(run_folder: Path, listing: Listing) -> Predictions:
+    """Returns all that a run detects in the images of `listing`, as if a file held it."""
     from cst_d2.inference.run import load_member  # files alone need no PyTorch
 
     samples = listing.dataset.samples
@@ -146,7 +165,8 @@ def _predict(run_folder: Path, listing: Listing) -> Predictions:
         for name, sample, detections in zip(listing.names, samples, run.detect_all(samples), strict=True)
     ]
     category_ids = [str(number) for number in range(1, len(run.classes) + 1)]
-    return Predictions(run_folder, "labels", images, category_ids, run.classes)
+    split = common_split(sample.file for sample in samples)
+    return Predictions(run_folder, "labels", images, category_ids, run.classes, split=split)
 
 
 def _require_enough_for_format(file_format: str, members: Sequence[Predictions], listing: Listing) -> None:

@@ -15,7 +15,7 @@ import numpy as np
 import yaml
 
 from cst_d2.datasets.seal import seal
-from cst_d2.ensemble.image_matching import split_of_file
+from cst_d2.ensemble.image_matching import common_split
 from cst_d2.ensemble.prediction_files import SPLIT_KEY, THRESHOLD_KEY
 from cst_d2.outputs.labelling_tools import cvat, label_studio
 from cst_d2.outputs.prediction import Prediction, Write, with_folder
@@ -29,19 +29,20 @@ def _coco(out: Path, classes: list[str]) -> Iterator[Write]:
     """Writes `predictions.json`, a COCO data set with scores. Its `info` has what `cst-d2 score` needs to know."""
     category_ids = range(1, len(classes) + 1)
     info: dict[str, Any] = dict(MODEL_LABELLED)  # it is written last
-    splits: set[str | None] = set()
+    files: set[Path] = set()
 
     def write(image: Prediction) -> None:
         entries = detection_entries(seal(image.detections, classes, image.size), category_ids, *image.size)
         add_image(str(image.name), *image.size, entries)
         image.copy_into(out)
         info[THRESHOLD_KEY] = float(image.threshold)
-        splits.add(split_of_file(image.file))
+        files.add(image.file)
 
     with writing_coco(out / "predictions.json", classes, info) as add_image:
         yield write
-        if len(splits) == 1 and None not in splits:  # several splits show in the images' names
-            info[SPLIT_KEY] = splits.pop()
+        split = common_split(files)
+        if split:
+            info[SPLIT_KEY] = split
 
 
 @contextmanager

@@ -239,6 +239,11 @@ def test_ap_of_a_file_without_weak_boxes_says_so_beside_the_figure(lowest_score,
     assert ("cut at 0.25" in row) == ("--threshold 0" in notes[-1]) == bool(cut_at)
 
 
+def test_a_file_that_states_a_threshold_of_zero_is_whole_however_high_its_scores(tmp_path):
+    content = labels("a.jpg") | {"annotations": [box(7, score=0.25)], "info": {"score_threshold": 0}}
+    assert "cut_at" not in score_file(saved(tmp_path / "p.json", content), saved(tmp_path / "d.json", labels("a.jpg")))
+
+
 def test_a_fusion_of_cut_files_is_cut_too(tmp_path):
     Image.new("RGB", (100, 100)).save(tmp_path / "a.jpg")
     whole = labels("a.jpg")

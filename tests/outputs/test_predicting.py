@@ -188,3 +188,12 @@ def test_the_output_of_predict_is_never_joined_to_namesakes_in_silence(detector,
             joined(predictions, "test")
         with pytest.raises(UserError, match="in another split"):
             fuse_files([outputs["test"], predictions], tmp_path / "fused.json", Ensemble())
+
+    train = tmp_path / "data" / "train"
+    fuse_files([outputs["train"]], tmp_path / "of_file.json", Ensemble())
+    fuse_files([outputs["train"]], tmp_path / "on_data.json", Ensemble(), data=train / "labels.json")
+    fuse_files([detector.folder.path], tmp_path / "of_run.json", Ensemble(), images=train)
+    for name in ("of_file.json", "on_data.json", "of_run.json"):
+        assert joined(tmp_path / name, "train")
+        with pytest.raises(UserError, match="in another split"):
+            joined(tmp_path / name, "test")
