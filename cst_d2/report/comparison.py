@@ -55,7 +55,7 @@ def _examples(runs: list[Record]) -> list[list[tuple[str, str]]]:
 
     Only the runs that were scored on the same images as the first one take part.
     """
-    rows: dict[str, list[tuple[str, str]]] = {}
+    rows: dict[tuple[int, str], list[tuple[str, str]]] = {}  # images in different folders may have one name
     first_fingerprint = None
     for run in runs:
         validation = run.validation
@@ -64,9 +64,9 @@ def _examples(runs: list[Record]) -> list[list[tuple[str, str]]]:
         first_fingerprint = first_fingerprint or validation["fingerprint"]
         if validation["fingerprint"] != first_fingerprint:
             continue
-        for example in validation["examples"]:
+        for position, example in enumerate(validation["examples"]):
             file_name = PurePath(example["file"]).name
-            row = rows.setdefault(file_name, [(f"Labels of {file_name}", example["labels"])])
+            row = rows.setdefault((position, file_name), [(f"Labels of {file_name}", example["labels"])])
             row += [(f"{run.name}, {network}", example[network]) for network in NETWORKS if network in example]
     return list(rows.values())
 
