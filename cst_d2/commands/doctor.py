@@ -1,4 +1,4 @@
-"""`cst-d2 doctor`."""
+"""`cst-d2 doctor`: whether this machine is ready to train."""
 
 import json
 from typing import Annotated

@@ -1,4 +1,4 @@
-"""The options of `cst-d2 fuse`, which fuses the boxes of several models."""
+"""`cst-d2 fuse`: fuses the boxes of several models."""
 
 from pathlib import Path
 from typing import Annotated, Literal

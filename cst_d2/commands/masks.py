@@ -1,4 +1,4 @@
-"""The options of `cst-d2 masks`, which makes masks from boxes."""
+"""`cst-d2 masks`: makes masks from boxes."""
 
 from pathlib import Path
 from typing import Annotated

@@ -1,4 +1,4 @@
-"""The options of `cst-d2 predict`, which detects objects in images and videos."""
+"""`cst-d2 predict`: detects objects in images and videos."""
 
 from enum import Enum
 from pathlib import Path

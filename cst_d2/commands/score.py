@@ -1,4 +1,4 @@
-"""The options of `cst-d2 score`, which scores a prediction file against labels."""
+"""`cst-d2 score`: scores a prediction file against labels."""
 
 import json
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""`cst-d2 setup`."""
+"""`cst-d2 setup`: installs the libraries that training needs."""
 
 from pathlib import Path
 from typing import Annotated

@@ -1,4 +1,4 @@
-"""The options of `cst-d2 suggest`, which chooses the next images to label."""
+"""`cst-d2 suggest`: chooses the next images to label."""
 
 import json
 from pathlib import Path

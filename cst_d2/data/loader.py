@@ -166,7 +166,7 @@ class Stream:
 class MicroBatches(Dataset):
     """All micro-batches of a run: `micro_batches[step, number]` is that `Batch` of that step.
 
-    They are the paper's. `build.build_micro_batches` also heeds the config's keys for further augmentations.
+    These have the paper's augmentations alone. `build.build_micro_batches` also heeds the config's further ones.
 
     Args:
         cfg: gives the seed, the batch sizes and the schedule.

@@ -43,7 +43,10 @@ class TrainingData:
     model_labeled: list[Sample] = field(default_factory=list)
 
     def with_labels(self, labeled_share: float) -> list[Sample]:
-        """Returns one epoch of the images with labels, in which the true ones are repeated up to `labeled_share`."""
+        """Returns one epoch of the labelled and the model-labelled images.
+
+        The labelled ones are repeated until they make up at least the share `labeled_share` of it.
+        """
         wanted_count = labeled_share / (1 - labeled_share) * len(self.model_labeled)
         repeats = max(1, math.ceil(wanted_count / len(self.labeled)))
         return self.labeled * repeats + self.model_labeled

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain
 
 import torch
 from detectron2.config import CfgNode
@@ -22,6 +21,7 @@ from cst_d2.modeling.targets import Targets
 from cst_d2.solver.build import build_optimizer
 from cst_d2.solver.precision import Precision
 from cst_d2.structures.features import Features
+from cst_d2.utils.dotted import as_pairs
 from cst_d2.utils.resources import CONFIGS
 
 PAPER = "paper"  # the paper's Faster R-CNN R50-FPN. The other names are those of `--model`, at the preset `small`.
@@ -78,7 +78,7 @@ class StepComparison:
             file = CONFIGS / "custom" / f"{preset_file(self.name, 'small')}.yaml"
             settings |= MODELS[self.name].settings
             settings["MODEL.DENSE.DEFORMABLE_CONVS"] = 1  # TOOD has them only at its full size
-        return load_config(file, list(chain(*settings.items())))
+        return load_config(file, as_pairs(settings))
 
     @cached_property
     def _reference(self) -> tuple[dict[str, Tensor], _Results]:

@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import chain
 from typing import Any
 
 import torch
@@ -16,6 +15,7 @@ from cst_d2.config.files import load_config
 from cst_d2.data.loader import Batch
 from cst_d2.data.splits import TrainingData
 from cst_d2.structures.dataset import Sample
+from cst_d2.utils.dotted import as_pairs
 from cst_d2.utils.resources import CONFIGS
 
 TRUE_BOXES, PSEUDO_BOXES, CLASSES = 7, 5, 80  # 7 is COCO's mean for an image
@@ -28,8 +28,8 @@ class Workload:
     """One micro-batch of self-training with a Faster R-CNN.
 
     Attributes:
-        height: That of every image.
-        width: That of every image.
+        height: The height of every image.
+        width: The width of every image.
         batch: The number of labelled images, and that of unlabelled ones.
         config: A file under configs/, without its suffix.
         overrides: KEY VALUE pairs.
@@ -54,7 +54,7 @@ class Workload:
             "SEMISUPNET.AVERAGE_IN_BURN_IN": False,
             "TEST.DETECTIONS_PER_IMAGE": PSEUDO_BOXES,
         }
-        return load_config(CONFIGS / f"{self.config}.yaml", [*chain(*changes.items()), *self.overrides])
+        return load_config(CONFIGS / f"{self.config}.yaml", [*as_pairs(changes), *self.overrides])
 
     def draw(self) -> Batch:
         """Seeds PyTorch's generator, and returns random images: two views of each, with boxes for the labelled ones."""

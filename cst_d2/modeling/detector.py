@@ -33,7 +33,9 @@ _IMAGES = "images"  # the only entry in the stem's output if the backbone declar
 
 
 class Detector(nn.Module, ABC):
-    """A backbone, which is built from the config, and heads. A subclass adds those, `detect`, `classify` and `losses`.
+    """The base class of every network that can be a teacher or a student.
+
+    It builds the backbone from the config. A subclass adds its heads, and `detect`, `classify` and `losses`.
 
     Attributes:
         class_layers: the prefixes of the state dict's keys whose rows stand for classes.
@@ -94,7 +96,7 @@ class Detector(nn.Module, ABC):
     # What a subclass may add.
 
     def embed(self, features: Features, boxes: list[Boxes]) -> Tensor:
-        """Returns (R, D), a vector for each box of each image, for the report. By default it is that of `classify`."""
+        """Returns an (R, D) feature vector for each box, for the report. By default it is the class probabilities."""
         return self.classify(features, boxes)
 
     def segment(self, features: Features, detections: list[Instances]) -> Tensor:
@@ -119,7 +121,10 @@ class Detector(nn.Module, ABC):
         return self.pixel_mean.device
 
     def stem(self, images: Sequence[Tensor]) -> Features:
-        """Returns what `run_stem` does, which for a single image in fp32 may come from the `stem_cache`."""
+        """Returns the output of the backbone's frozen part for (3, H, W) images with values from 0 to 255.
+
+        For a single image in fp32, it may come from the `stem_cache`. Otherwise `run_stem` computes it.
+        """
         if self.stem_cache and len(images) == 1 and not torch.is_autocast_enabled(self.device.type):
             return self.stem_cache(lambda: self.run_stem(images), images[0])
         return self.run_stem(images)

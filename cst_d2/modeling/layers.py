@@ -46,6 +46,7 @@ class ChannelNorm(nn.LayerNorm):
     """
 
     def forward(self, x: Tensor) -> Tensor:
+        """Returns the normalised (N, C, H, W) map, in the type of `x`."""
         with torch.autocast(x.device.type, enabled=False):  # on CUDA, autocast would widen the map to fp32
             weight, bias = self.weight.to(x.dtype), self.bias.to(x.dtype)
             normalised = F.layer_norm(x.permute(0, 2, 3, 1), self.normalized_shape, weight, bias)

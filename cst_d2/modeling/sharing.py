@@ -14,7 +14,7 @@ View = Callable[[Detector], Features]
 
 
 class SharedStem:
-    """Makes `networks` share their frozen tensors where those are equal, and runs each stem once for each batch."""
+    """The frozen part of several `networks`, which is held once and run once for a batch where theirs are equal."""
 
     def __init__(self, networks: Sequence[Detector]) -> None:
         self._networks = list(networks)

@@ -53,7 +53,7 @@ class Targets(Sequence[Instances]):
 
     @classmethod
     def of(cls, labels: Sequence[Instances]) -> Targets:
-        """Returns `Targets` as they are. A plain list, as Detectron2 passes it, gets every loss and every weight."""
+        """Returns a batch's labels as `Targets`. With a plain list, as Detectron2 passes, the RPN is weighted too."""
         return labels if isinstance(labels, Targets) else cls(list(labels), weigh_anchors=True)
 
     def __len__(self) -> int:

@@ -38,7 +38,8 @@ _ORIENTATIONS = [
     for transposed, mirror_y, mirror_x in product((False, True), repeat=3)
 ]
 _UPRIGHT = _ORIENTATIONS.index(Orientation())
-# For each value of INPUT.RANDOM_FLIP, the orientations that can lie between two views of one image.
+# For each value of INPUT.RANDOM_FLIP, the orientations that can lie between two views of one image. The value
+# with the most comes first.
 _FLIPS = {
     "both": {Orientation(mirror_x=True), Orientation(mirror_y=True), Orientation(mirror_x=True, mirror_y=True)},
     "horizontal": {Orientation(mirror_x=True)},
@@ -62,7 +63,8 @@ def keep_safe_flips(cfg: CfgNode, labeled: Dataset) -> None:
     unsafe = _unsafe_orientations(tuple(labeled.samples), tuple(labeled.classes))
     if unsafe:
         cfg.INPUT.CACHE.TURN_PROB = 0.0
-    cfg.INPUT.RANDOM_FLIP = next(name for name, flips in _FLIPS.items() if flips <= planned_flips - unsafe)
+    safe_flips = planned_flips - unsafe
+    cfg.INPUT.RANDOM_FLIP = next(name for name, flips in _FLIPS.items() if flips <= safe_flips)
 
 
 @lru_cache(maxsize=1)  # a run, and each member of an ensemble, is planned several times
@@ -87,7 +89,8 @@ def find_swapped_classes(samples: Sequence[Sample]) -> dict[Orientation, tuple[i
     for orientation, forward in zip(_ORIENTATIONS, margins, strict=True):
         backward = margins[_ORIENTATIONS.index(_inverse(orientation))]
         both_ways = np.minimum(forward, backward.T)
-        if both_ways.max() > (_LEAST_TRANSPOSED_MARGIN if orientation.transposed else _LEAST_MARGIN):
+        least_margin = _LEAST_TRANSPOSED_MARGIN if orientation.transposed else _LEAST_MARGIN
+        if both_ways.max() > least_margin:
             first, second = np.unravel_index(both_ways.argmax(), both_ways.shape)
             swaps[orientation] = (categories[first], categories[second])
     return swaps
@@ -131,12 +134,18 @@ def _swap_margins(descriptors: list[np.ndarray], image_numbers: list[np.ndarray]
 
 
 def _describe_objects(samples: Sequence[Sample]) -> tuple[dict[int, np.ndarray], dict[int, np.ndarray]]:
-    """Returns the two arguments of `_swap_margins` by class, for the classes that have at least two objects."""
+    """Describes a few objects of each class that has at least two.
+
+    Returns:
+        By class, the (N, 8, D) descriptors of its objects in the eight orientations. Then, by class, the (N,) number of
+        each object's image.
+    """
     descriptors = defaultdict(list)
     image_numbers = defaultdict(list)
     for image_number, (sample, objects) in enumerate(_choose_objects(samples)):
-        smallest = min(max(x2 - x1, y2 - y1, 1) for x1, y1, x2, y2 in (label.box for label in objects))
-        needed_side = math.ceil(min(sample.width, sample.height) * _CROP_SIDE / smallest)
+        boxes = [label.box for label in objects]
+        smallest_object_side = min(max(x2 - x1, y2 - y1, 1) for x1, y1, x2, y2 in boxes)
+        needed_side = math.ceil(min(sample.width, sample.height) * _CROP_SIDE / smallest_object_side)
         try:
             image = read_image(sample.file, at_least=needed_side)
         except UserError:  # training names such a file

@@ -17,7 +17,7 @@ NOT_FROZEN_VIT = ("MODEL.RESNETS.", "MODEL.RPN.", "MODEL.ANCHOR_", "MODEL.ROI_BO
 
 
 def model_config(name: str, preset: str) -> CfgNode:
-    """Returns a preset's recipe with the network of the model `name`."""
+    """Returns the config of the model `name` at one of its presets, before anything is planned from the data."""
     cfg = load_config(CONFIGS / "custom" / f"{preset_file(name, preset)}.yaml", as_pairs(MODELS[name].settings))
     if MODELS[name].full_size:
         egg_config = load_config(CONFIGS / "eggs" / f"{name}.yaml")

@@ -34,6 +34,8 @@ _DATASET_KEYS = {"labeled": "TRAIN_LABEL", "unlabeled": "TRAIN_UNLABEL", "val": 
 
 @dataclass(frozen=True)
 class _Plan:
+    """A run's config, with the method and the images that --minutes have left it."""
+
     cfg: CfgNode
     method: str
     selection: Selection
@@ -141,13 +143,15 @@ def _make_plan(
 
     speed = measure_speed(cfg, selection, processes)
     if options.minutes is not None:
-        budget = Budget(60 * options.minutes - (time.monotonic() - began), speed, processes, overrides)
+        spent_seconds = time.monotonic() - began
+        budget = Budget(60 * options.minutes - spent_seconds, speed, processes, overrides)
         if not options.method and method == "cst" and budget.is_too_short_for_unlabeled(cfg, selection):
             method = "supervised"
             cfg = plan_run(selection, start.preset, method, processes, overrides, start.model)
         selection = budget.thin_validation(cfg, selection)
         budget.fit_schedule(cfg, selection)
-    return _Plan(cfg, method, selection, speed.run_seconds(cfg, len(selection.val.samples), processes))
+    seconds = speed.run_seconds(cfg, len(selection.val.samples), processes)
+    return _Plan(cfg, method, selection, seconds)
 
 
 def _train(cfg: CfgNode, folder: RunFolder, processes: int) -> None:

@@ -70,7 +70,8 @@ def plan_run(
     else:
         _plan_batch(cfg, processes, overrides)
     cores_per_worker = 4 if cfg.MODEL.DEVICE == "cpu" else 1  # on a CPU, most cores go to the networks
-    propose(cfg, {"DATALOADER.NUM_WORKERS": min(4, usable_cores() // processes // cores_per_worker)}, overrides)
+    workers = min(4, usable_cores() // processes // cores_per_worker)
+    propose(cfg, {"DATALOADER.NUM_WORKERS": workers}, overrides)
 
     steps = _choose_steps(cfg, preset, len(labeled_tiles), len(selection.unlabeled.samples), image_pixels)
     plan_schedule(cfg, steps, overrides)
@@ -126,7 +127,8 @@ def _plan_cached_views(cfg: CfgNode, image_pixels: float, processes: int, overri
     """Sets a view to about an image's area, and scales the preset's batch and cache from one process to all."""
     cache = cfg.INPUT.CACHE
     largest_side = cache.VIEW_SIZE
-    fitting_side = 32 * max(2, round(0.9 * math.sqrt(image_pixels) / 32))
+    wanted_side = 0.9 * math.sqrt(image_pixels)
+    fitting_side = 32 * max(2, round(wanted_side / 32))
     propose(cfg, {"INPUT.CACHE.VIEW_SIZE": min(largest_side, fitting_side)}, overrides)
 
     views_per_step = round(cache.VIEWS_PER_STEP * min(2, largest_side / cache.VIEW_SIZE), 2)  # smaller ones are cheaper

@@ -64,7 +64,10 @@ class Start:
     earlier_options: dict[str, Any] = field(default_factory=dict)
 
     def with_earlier_validation(self, options: TrainOptions) -> TrainOptions:
-        """Returns the options with the earlier run's --val and --group, if they add labels to that run's."""
+        """Returns the options with any missing --val and --group taken from the run that --init names.
+
+        They are taken only if --labeled still has all of that run's label files.
+        """
         earlier = self.earlier_options
         if not earlier or not set(earlier["labeled"]) <= set(options.as_json()["labeled"]):
             return options
@@ -77,7 +80,10 @@ class Start:
         return options
 
     def in_earlier_class_order(self, selection: Selection) -> Selection:
-        """Returns the selection with the weights' classes first and spelled as there, if it has all of them."""
+        """Returns the selection with the classes of the starting weights first, and spelled as they are there.
+
+        A selection that lacks one of those classes is returned as it is.
+        """
         earlier_classes = self.classes or []
         data_classes = selection.labeled.classes
         earlier_positions = class_positions(data_classes, earlier_classes)

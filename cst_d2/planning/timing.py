@@ -15,8 +15,9 @@ from cst_d2.config.recipe import uses_cached_views
 from cst_d2.config.schedule import burn_in_steps, has_control
 from cst_d2.media.images import read_image, scaled_size
 from cst_d2.modeling.build import build_detector
-from cst_d2.modeling.detector import Detector, Targets
+from cst_d2.modeling.detector import Detector
 from cst_d2.modeling.precision import reduced_dtype
+from cst_d2.modeling.targets import Targets
 from cst_d2.planning.selection import Selection
 from cst_d2.semisup.cached.view_cache import unlabeled_by, views_by
 from cst_d2.structures.dataset import Sample, as_arrays
@@ -65,7 +66,8 @@ class Speed:
         steps = cfg.SOLVER.MAX_ITER
         period = cfg.TEST.EVAL_PERIOD or math.inf
         evaluations = max(1, math.ceil(steps / period))
-        audits = evaluations - burn_in_steps(cfg) // period if burn_in_steps(cfg) < steps else 0
+        burn_in = burn_in_steps(cfg)
+        audits = (evaluations - burn_in // period) if burn_in < steps else 0  # the evaluations after the burn-in
         images = evaluations * validation_images + audits * min(validation_images, _AUDITED_IMAGES)
 
         cached_share = min(1, self.cached_tiles / max(1, self.tiles * validation_images))
@@ -102,6 +104,11 @@ class Speed:
 
 def measure_speed(cfg: CfgNode, selection: Selection, processes: int) -> Speed:
     """Times a run's network for a few seconds, with random weights, on blank images with a usual image's boxes.
+
+    Args:
+        cfg: The planned config.
+        selection: The run's images.
+        processes: The number of processes that will share this machine.
 
     Raises:
         UserError: If the run does not fit into the free memory. That is checked before any network is built.

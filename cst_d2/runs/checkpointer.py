@@ -96,7 +96,7 @@ class Checkpointer:
         return content["step"]
 
     def settle(self, step: int, *, final: bool) -> None:
-        """Sets damaged files aside, and finishes what a stop left half done.
+        """Sets damaged checkpoints aside, and removes or completes the files that an interrupted run has left.
 
         Call it before training, while holding the folder's lock.
 

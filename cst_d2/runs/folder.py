@@ -75,7 +75,7 @@ class RunFolder:
 
     def result_checkpoint(self, which: str) -> Path:
         """Returns the `best` or the `last` checkpoint, or the other of the two if the run has only that."""
-        last = [*self.checkpoints()[-1:], self.final]
+        last = [*self.checkpoints()[-1:], self.final]  # a finished run has a periodic one only if it was made longer
         candidates = [self.best, *last] if which == "best" else [*last, self.best]
         for path in candidates:
             if path.is_file():

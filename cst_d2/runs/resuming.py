@@ -50,7 +50,7 @@ def earlier_draw(folder: RunFolder, cfg: CfgNode) -> set[str]:
 
 
 def scored_alike(folder: RunFolder, cfg: CfgNode) -> bool:
-    """Says whether a run's stored config would give the same weights the same scores as `cfg` does."""
+    """Says whether `cfg` scores a network as the run's stored config does, so that the run's results still hold."""
     stored = scoring_settings(load_config(folder.config)) if folder.config.exists() else {}
     return scoring_settings(cfg).items() <= stored.items()
 

@@ -67,7 +67,8 @@ def initialize(cfg: CfgNode, students: Sequence[Detector], weights: Weights, cla
         weights: What to start from. It may have been trained on other classes.
         classes: The run's class names. A class that `weights` has too keeps what was learned of it.
     """
-    states = [weights.best_networks[index % len(weights.networks)] for index in range(len(students))]
+    networks = weights.best_networks
+    states = [networks[index % len(networks)] for index in range(len(students))]
     new_keys: list[str] = []
     if weights.is_backbone:
         if weights.timm_config:
@@ -95,6 +96,7 @@ def initialize(cfg: CfgNode, students: Sequence[Detector], weights: Weights, cla
 
 
 def _first_few(names: Sequence[str]) -> str:
+    """Returns the first four names for a message, and how many more there are."""
     rest = f" and {len(names) - 4} more" if len(names) > 4 else ""
     return ", ".join(names[:4]) + rest
 

@@ -36,7 +36,7 @@ class RandomAffine:
 
     @classmethod
     def from_config(cls, cfg: CfgNode) -> RandomAffine:
-        """Builds it from the keys under INPUT.AFFINE."""
+        """Builds the transform that the keys under INPUT.AFFINE describe."""
         return cls(**{key.lower(): value for key, value in cfg.INPUT.AFFINE.items()})
 
     def __call__(self, image: np.ndarray, labels: Instances, rng: np.random.Generator) -> tuple[np.ndarray, Instances]:

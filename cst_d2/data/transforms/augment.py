@@ -43,7 +43,7 @@ class StrongAugmentation:
 
     @classmethod
     def from_config(cls, cfg: CfgNode) -> StrongAugmentation:
-        """Builds it from the keys under INPUT.STRONG."""
+        """Builds the augmentation that the keys under INPUT.STRONG describe."""
         return cls(**{key.lower(): value for key, value in cfg.INPUT.STRONG.items()})
 
     def __call__(self, weak: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -141,9 +141,11 @@ def erase(
     """Fills one random rectangle with noise, in place. It gives up if ten rectangles in a row do not fit.
 
     Args:
+        image: (H, W, 3).
         area: the rectangle's least and most share of the image's area.
         ratio: its least and most height over width.
-        uniform_ratio: whether that is drawn uniformly, which makes most rectangles tall, and not log-uniformly.
+        rng: the source of every random draw.
+        uniform_ratio: whether the ratio is drawn uniformly, which makes most rectangles tall, and not log-uniformly.
     """
     image_height, image_width = image.shape[:2]
     for _ in range(_ERASING_ATTEMPTS):

@@ -97,5 +97,5 @@ def clip_labels(labels: Instances, least_visible: float = 0.3) -> Instances:
     whole_areas = labels.gt_boxes.area()
     clip_boxes(labels.gt_boxes.tensor, labels.image_size)
     mostly_cut_off = labels.gt_boxes.area() <= least_visible * whole_areas
-    labels.gt_ignore = mostly_cut_off | labels.gt_ignore if labels.has("gt_ignore") else mostly_cut_off
+    labels.gt_ignore = (mostly_cut_off | labels.gt_ignore) if labels.has("gt_ignore") else mostly_cut_off
     return labels

@@ -96,7 +96,7 @@ class FrozenViTPyramid(Backbone):
         return [self.bottom_up, self.detail]
 
     def forward(self, images: Tensor) -> dict[str, Tensor]:
-        """Returns the outputs of `forward_trained` for (N, 3, H, W) images."""
+        """Returns p3, p4, p5 and the maps of `fine_channels` for (N, 3, H, W) images."""
         return self.forward_trained(self.forward_frozen(images))
 
     def forward_frozen(self, images: Tensor) -> dict[str, Tensor]:

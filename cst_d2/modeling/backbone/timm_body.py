@@ -193,7 +193,7 @@ class _WholeBody(Body):
         }
 
     def block_maps(self, images: Tensor, count: int) -> Tensor:
-        """Returns what `_TransformerBody.block_maps` does, for a ViT with rotary positions."""
+        """Returns (N, count · C, h, w), the tokens after `count` evenly spaced blocks of a ViT such as EVA."""
         vit = self._extractor[0].model
         images = _fit_patches(images, vit.patch_embed.patch_size[0])
         indices = _evenly_spaced(len(vit.blocks), count)

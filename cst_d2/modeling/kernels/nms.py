@@ -69,7 +69,7 @@ def _one_by_one(boxes: Tensor, is_usable: Tensor, classes: Tensor | None, iou: f
 
 
 def _by_matrices(boxes: Tensor, is_usable: Tensor, classes: Tensor | None, iou: float) -> tuple[Tensor, Tensor]:
-    """Returns what `_one_by_one` does, by Cluster-NMS. Its masks are (G, 1, P) rows of 0 and 1 in fp16."""
+    """Applies Cluster-NMS, with the arguments and the result of `_one_by_one`. Its masks are (G, 1, P) in fp16."""
     suppresses = _suppression_matrices(boxes, classes, iou)
     usable = is_usable.half()[:, None]
     kept = usable.clone()

@@ -30,7 +30,7 @@ class _Window(NamedTuple):
 
 
 def pool(pooler: ROIPooler, maps: list[Tensor], boxes: list[Tensor]) -> Tensor:
-    """Returns what Detectron2's `pooler` does.
+    """Pools each box from its level of a feature pyramid, with the result of Detectron2's `ROIPooler`.
 
     Args:
         pooler: gives the scale of each level, the number B of bins along a side, and how they are sampled.

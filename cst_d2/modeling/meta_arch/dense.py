@@ -105,10 +105,12 @@ class DenseDetector(Detector):
         detections = []
         for image, size in enumerate(features.image_sizes):
             boxes = clip_boxes(cells.boxes[image, all_cells[image]], size)
-            usable = ((all_scores[image] > min_score) & Boxes(boxes).nonempty()).nonzero()[:, 0]
+            is_usable = (all_scores[image] > min_score) & Boxes(boxes).nonempty()
+            usable = is_usable.nonzero()[:, 0]
             boxes, scores, classes = boxes[usable], all_scores[image, usable], all_classes[image, usable]
-            compared = boxes if self.clips_before_nms else cells.boxes[image, all_cells[image, usable]]
-            kept = batched_nms(compared, scores, classes, self.nms_iou)[: self.most_detections]
+            nms_boxes = boxes if self.clips_before_nms else cells.boxes[image, all_cells[image, usable]]
+            kept = batched_nms(nms_boxes, scores, classes, self.nms_iou)[: self.most_detections]
+
             image_maps = {name: level[image : image + 1] for name, level in features.maps.items()}
             parts = [self.final_boxes(image_maps, part, boxes, scores, classes) for part in kept.split(_KEPT_AT_ONCE)]
             final = Boxes(clip_boxes(torch.cat(parts), size))

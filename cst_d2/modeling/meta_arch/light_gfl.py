@@ -75,13 +75,17 @@ class LightGFL(DenseDetector):
         voted = self.merge_boxes(kept, boxes, scores, classes)
         if self.refiner is None or not self.refining:
             return voted
-        strong_count = (scores[kept] > _REFINED_SCORE).nonzero().shape[0]  # those come first
+        # The strong boxes come first. They are counted by a shape, which stays a variable in a trace.
+        strong_count = (scores[kept] > _REFINED_SCORE).nonzero().shape[0]
         spare_box = boxes.new_ones(1, 4)  # some of ONNX Runtime's layers refuse an empty batch
         refined = self.refiner.refine(maps, torch.cat([voted[:strong_count], spare_box]))
         return torch.cat([refined[:-1], voted[strong_count:]])
 
     def merge_boxes(self, kept: Tensor, boxes: Tensor, scores: Tensor, classes: Tensor) -> Tensor:
-        """Box voting: each kept box becomes the mean of itself and its weaker neighbours, weighted by score · IoU."""
+        """Returns each kept box as the mean of itself and its weaker neighbours, weighted by score · IoU (box voting).
+
+        The arguments and the result are those of `final_boxes`.
+        """
         iou = box_iou(boxes[kept], boxes)
         is_voter = (iou > self.nms_iou) & (classes[kept][:, None] == classes) & (scores[kept][:, None] >= scores)
         votes = iou * scores * is_voter.float()
@@ -117,9 +121,8 @@ class LightGFL(DenseDetector):
         side_logits = cells.raw[assigned.image, assigned.cell].unflatten(1, (4, SIDE_BINS)).float()
         true_distances = distances_to_sides(cells.points[assigned.cell] + strides / 2, assigned.boxes) / strides
         with torch.autocast(self.device.type, enabled=False):
-            box_errors = generalized_box_iou_loss(
-                _around_origin(_mean_bin(side_logits)), _around_origin(true_distances)
-            )
+            predicted_boxes = _around_origin(_mean_bin(side_logits))
+            box_errors = generalized_box_iou_loss(predicted_boxes, _around_origin(true_distances))
             losses["loss_box_reg"] = _GIOU_WEIGHT * (weights * box_errors).sum()
         side_errors = distribution_focal_loss(side_logits, true_distances).mean(dim=1)
         losses["loss_dfl"] = _DFL_WEIGHT * (weights * side_errors).sum()

@@ -48,7 +48,8 @@ class TOOD(DenseDetector):
         self.box_task = _TaskFeature(width, depth)
         self.class_logits = head_conv(width, cfg.MODEL.ROI_HEADS.NUM_CLASSES, bias=PRIOR_BIAS)
         self.log_distances = head_conv(width, 4)
-        # The paper's two alignment maps: the logit that a cell shows any object, and where to read each side.
+        # The paper's two alignment maps. `anything` is the logit that a cell shows any object, and `offsets` says where
+        # to read each side.
         self.anything = nn.Sequential(
             head_conv(depth * width, narrow, 1), nn.ReLU(), head_conv(narrow, 1, bias=PRIOR_BIAS)
         )
@@ -74,7 +75,8 @@ class TOOD(DenseDetector):
         log_distances = self.log_distances(self.box_task(layer_outputs, pooled)).float()
         distances = scale * log_distances.clamp(max=_MOST_LOG_DISTANCE).exp()
         boxes = align_sides(boxes_from_distances(level, distances), self.offsets(joined).float())
-        return LevelOutputs(log_scores, boxes, vectors, raw=distances[:, :0])
+        no_channels = distances[:, :0]  # its losses need only the scores and the boxes
+        return LevelOutputs(log_scores, boxes, vectors, raw=no_channels)
 
     @override
     def assign(self, cells: Cells, image: int, usable: Tensor, labels: Instances, progress: float) -> Assignment:

@@ -161,18 +161,20 @@ class SampledRPN(RPN):
 
         weights = is_real.float()
         if targets.weigh_anchors:
-            weights = torch.where(is_positive, take(targets.padded.weights, take(matches, sampled)), weights)
+            target_weights = take(targets.padded.weights, take(matches, sampled))
+            weights = torch.where(is_positive, target_weights, weights)
         objectness_sum = F.binary_cross_entropy_with_logits(
             logits.view_as(is_real), is_positive.float(), weights, reduction="sum"
         )
         sums = {"loss_rpn_cls": objectness_sum}
         if targets.regress:
             sampled_matches = take(matches, sampled)
+            is_regressed = is_positive & ~take(targets.padded.loose, sampled_matches)
             errors = box_regression_loss(
                 deltas,
                 anchors.boxes[sampled.flatten()],
                 take(targets.padded.boxes, sampled_matches).flatten(0, 1),
-                (is_positive & ~take(targets.padded.loose, sampled_matches)).flatten(),
+                is_regressed.flatten(),
                 self.box2box_transform,
                 self.box_reg_loss_type,
                 self.smooth_l1_beta,
@@ -200,7 +202,7 @@ class SampledRPN(RPN):
         return slot[0]
 
     def _match(self, anchors: Anchors, maps: list[Tensor], targets: Targets) -> tuple[Tensor, Tensor]:
-        """Returns what `match` does. Two students with the same targets have the same matches, so those are kept."""
+        """Returns each anchor's best target and its label, both (N, M). They are kept for the second student."""
         key = "anchors", _map_sizes(maps)
         if key not in targets.memo:
             is_outside = self._crosses_border(anchors, targets)
@@ -228,7 +230,7 @@ class SampledRPN(RPN):
 
 @lru_cache(maxsize=2)  # for the labelled and the unlabelled images of a micro-batch
 def _anchor_slot(*key: Hashable) -> list[Anchors]:
-    """Returns the same list, empty at first, for the same recent key."""
+    """Returns the place where the anchors for `key` are kept: a list that is empty until the caller fills it."""
     return []
 
 

@@ -184,14 +184,14 @@ class WeightedROIHeads(StandardROIHeads):
     def select(
         self, features: Features, proposals: list[Tensor], logits: Tensor, deltas: Tensor, min_score: float | None
     ) -> list[Instances]:
-        """Turns the predictor's outputs for the proposals into detections, by `select_detections`."""
+        """Turns the (R, K + 1) `logits` and the `deltas` of R proposals into each image's detections, best first."""
         return select_detections(self.box_predictor, proposals, logits, deltas, features.image_sizes, min_score)
 
     def classify(self, features: Features, boxes: list[Tensor]) -> Tensor:
         """Returns (R, K + 1), the class probabilities of each image's boxes, with the background last."""
         return self.box_predictor.cls_score(self.embed(features, boxes)).float().softmax(dim=1)
 
-    # Both.
+    # Training and inference.
 
     def embed(self, features: Features, boxes: list[Tensor]) -> Tensor:
         """Returns (R, D), the vectors that the predictor reads for each image's boxes."""
