@@ -30,9 +30,9 @@ def coco_samples(metadata: Metadata, *, labeled: bool, masks: bool) -> list[Samp
     """Reads a data set from `register_coco_instances`, and sets its classes in `metadata` as Detectron2 would.
 
     Args:
-        metadata: names the JSON file and the image folder.
-        labeled: whether to read the annotations. If not, the images keep the file's order, as in Unbiased Teacher.
-        masks: whether to keep the masks.
+        metadata: Names the JSON file and the image folder.
+        labeled: Whether to read the annotations. If not, the images keep the file's order, as in Unbiased Teacher.
+        masks: Whether to keep the masks.
     """
     path = Path(metadata.json_file)
     with parsing(path):

@@ -79,9 +79,9 @@ def load_dataset(name: str, *, masks: bool = False, scoring: bool = False) -> Da
     """Loads the labels of one data set.
 
     Args:
-        name: a name in the catalogue, or a path to labels.
-        masks: whether to keep the masks of a catalogued set. COCO's take a gigabyte.
-        scoring: whether the labels are to be scored against. A path then stands for its val or test split, not for its
+        name: A name in the catalogue, or a path to labels.
+        masks: Whether to keep the masks of a catalogued set. COCO's take a gigabyte.
+        scoring: Whether the labels are to be scored against. A path then stands for its val or test split, not for its
             train split, and images that only a model has labelled are left out.
     """
     metadata = _catalog_metadata(name)

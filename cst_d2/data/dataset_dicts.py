@@ -33,11 +33,11 @@ def annotation_from_dict(entry: dict[str, Any], category: int, mode: BoxMode, fi
     """Converts one object of a dataset dict or of a COCO file.
 
     Args:
-        entry: has `bbox`, and perhaps `iscrowd`, `difficult`, `area` and `segmentation`.
-        category: the position of its class among the data set's.
-        mode: whether `bbox` ends in a second corner, or in a width and a height.
-        file: the image, to be named if the mask cannot be read.
-        masks: whether to keep the mask.
+        entry: Has `bbox`, and perhaps `iscrowd`, `difficult`, `area` and `segmentation`.
+        category: The position of its class among the data set's.
+        mode: Whether `bbox` ends in a second corner, or in a width and a height.
+        file: The image, to be named if the mask cannot be read.
+        masks: Whether to keep the mask.
     """
     x1, y1, x2, y2 = map(float, entry["bbox"])
     if mode == BoxMode.XYWH_ABS:

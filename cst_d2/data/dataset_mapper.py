@@ -71,12 +71,12 @@ class WeakStrongMapper:
     ) -> None:
         """
         Args:
-            short_sides: the lengths from which a view's short side is drawn.
-            longest_side: the limit on its long side.
+            short_sides: The lengths from which a view's short side is drawn.
+            longest_side: The limit on its long side.
             flip: "none", "horizontal", "vertical" or "both". Each flip has the probability ½.
-            strong: makes the strong view from the weak one.
-            image_format: the order of the channels, "RGB" or "BGR".
-            mask_side: the side of the bitmap that holds an object's mask, or 0 for no masks.
+            strong: Makes the strong view from the weak one.
+            image_format: The order of the channels, "RGB" or "BGR".
+            mask_side: The side of the bitmap that holds an object's mask, or 0 for no masks.
         """
         self.short_sides = short_sides
         self.longest_side = longest_side
@@ -105,7 +105,7 @@ class WeakStrongMapper:
         """Maps one image in Detectron2's dataset format to its weak and its strong view.
 
         Args:
-            dataset_dict: has `file_name`, and `annotations` if the image is labelled. It is not changed.
+            dataset_dict: Has `file_name`, and `annotations` if the image is labelled. It is not changed.
 
         Returns:
             Two copies of the dict. In place of `annotations`, each has `image`, a (3, H, W) 8-bit tensor, and

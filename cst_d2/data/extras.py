@@ -42,9 +42,9 @@ class ExtendedMapper(WeakStrongMapper):
     def __init__(self, *, affine: RandomAffine, zoom: Sequence[float], **settings: Any) -> None:
         """
         Args:
-            affine: is applied once to each image, before its views are made.
-            zoom: the least and the most zoom of a view. At (1, 1) both views keep the same geometry.
-            settings: the arguments of `WeakStrongMapper`.
+            affine: Is applied once to each image, before its views are made.
+            zoom: The least and the most zoom of a view. At (1, 1) both views keep the same geometry.
+            settings: The arguments of `WeakStrongMapper`.
         """
         super().__init__(**settings)
         self.affine = affine
@@ -93,8 +93,8 @@ class ExtendedBatch(Batch):
     """A micro-batch whose unlabelled strong views have been zoomed or mixed.
 
     Attributes:
-        warps: for each unlabelled image, from its weak view to its strong one. It is empty if nothing is zoomed.
-        mixes: what each strong view was then made of. It is empty if nothing is mixed.
+        warps: For each unlabelled image, from its weak view to its strong one. It is empty if nothing is zoomed.
+        mixes: What each strong view was then made of. It is empty if nothing is mixed.
     """
 
     warps: list[Warp] = field(default_factory=list)

@@ -17,14 +17,14 @@ def read_sample_image(sample: Sample, at_least: int | None = None) -> np.ndarray
     """Reads a sample's image, and checks that it has the size that the sample's labels refer to.
 
     Args:
-        sample: names the file and states its size.
-        at_least: lets a JPEG be decoded at a reduced size, if that leaves so many pixels on each side.
+        sample: Names the file and states its size.
+        at_least: Lets a JPEG be decoded at a reduced size, if that leaves so many pixels on each side.
 
     Returns:
         The upright image as (H, W, 3) 8-bit RGB.
 
     Raises:
-        UserError: if the file cannot be read, or has another size.
+        UserError: If the file cannot be read, or has another size.
     """
     image = read_image(sample.file, at_least=at_least)
     sizes = [(math.ceil(sample.height / factor), math.ceil(sample.width / factor)) for factor in _JPEG_REDUCTIONS]

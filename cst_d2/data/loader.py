@@ -44,15 +44,15 @@ class Batch:
     """One micro-batch. During the burn-in it has no unlabelled images.
 
     Attributes:
-        labeled: the weak views of the labelled images, if those are used, and then their strong views.
-        targets: the labels of each of those views. Views with the same geometry share one `Instances`.
-        weak: the weak views of the unlabelled images, which the teachers label.
-        strong: their strong views, which the students learn from.
-        pseudo_labels: by teacher and then by strong view, if the loader brings them along in place of `weak`.
-        labeled_share: this micro-batch's share of the step's labelled images.
-        unlabeled_share: its share of the step's unlabelled images.
-        progress: the share of the run's steps that are done.
-        seed: for the random draws that the networks make on it.
+        labeled: The weak views of the labelled images, if those are used, and then their strong views.
+        targets: The labels of each of those views. Views with the same geometry share one `Instances`.
+        weak: The weak views of the unlabelled images, which the teachers label.
+        strong: Their strong views, which the students learn from.
+        pseudo_labels: By teacher and then by strong view, if the loader brings them along in place of `weak`.
+        labeled_share: This micro-batch's share of the step's labelled images.
+        unlabeled_share: Its share of the step's unlabelled images.
+        progress: The share of the run's steps that are done.
+        seed: For the random draws that the networks make on it.
     """
 
     labeled: Images
@@ -74,8 +74,8 @@ class Batch:
         """Turns a teacher's labels of the weak views into labels of the strong views. In the paper they are the same.
 
         Args:
-            labels: the pseudo-labels of each weak view.
-            loose: whether those must be marked as not to be regressed, if the batch `has_pasted_objects`.
+            labels: The pseudo-labels of each weak view.
+            loose: Whether those must be marked as not to be regressed, if the batch `has_pasted_objects`.
         """
         return labels
 
@@ -115,9 +115,9 @@ class Stream:
     """An endless run of shuffled epochs, in which any step can be read without reading those before it.
 
     Args:
-        samples: the images of one epoch.
-        batch: how many images a step has.
-        seed: the run's seed, and `LABELED` or `UNLABELED`.
+        samples: The images of one epoch.
+        batch: How many images a step has.
+        seed: The run's seed, and `LABELED` or `UNLABELED`.
     """
 
     def __init__(self, samples: list[Sample], batch: int, seed: tuple[int, int]) -> None:
@@ -169,13 +169,13 @@ class MicroBatches(Dataset):
     These have the paper's augmentations alone. `build.build_micro_batches` also heeds the config's further ones.
 
     Args:
-        cfg: gives the seed, the batch sizes and the schedule.
-        data: the labelled and unlabelled images.
-        processes: how many processes share each step.
-        mapper: makes the views of each image. By default it is the paper's.
+        cfg: Gives the seed, the batch sizes and the schedule.
+        data: The labelled and unlabelled images.
+        processes: How many processes share each step.
+        mapper: Makes the views of each image. By default it is the paper's.
 
     Attributes:
-        per_step: how many micro-batches a step has, over all processes.
+        per_step: How many micro-batches a step has, over all processes.
     """
 
     def __init__(

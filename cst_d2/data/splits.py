@@ -31,10 +31,10 @@ class TrainingData:
     """The images that a run trains on.
 
     Attributes:
-        classes: the class names, in the order of the labels' categories.
-        labeled: the images with true labels.
-        unlabeled: the images without labels. Any that they had have been removed.
-        model_labeled: images that another model has labelled. They are trained on like the labelled ones.
+        classes: The class names, in the order of the labels' categories.
+        labeled: The images with true labels.
+        unlabeled: The images without labels. Any that they had have been removed.
+        model_labeled: Images that another model has labelled. They are trained on like the labelled ones.
     """
 
     classes: list[str]
@@ -69,8 +69,8 @@ def load_training_data(cfg: CfgNode, drawn_before: Collection[str] = ()) -> Trai
     """Loads the training images, and splits them into labelled and unlabelled ones.
 
     Args:
-        cfg: names the data sets and the split.
-        drawn_before: the labelled files of a run that is resumed. They are kept, because one image that has been lost
+        cfg: Names the data sets and the split.
+        drawn_before: The labelled files of a run that is resumed. They are kept, because one image that has been lost
             since would change a whole new draw.
     """
     if not _labeled_names(cfg):
@@ -115,9 +115,9 @@ def published_split(file: Path, size: int, percent: float, seed: int) -> set[int
 
     Args:
         file: JSON that maps a percentage to a seed, and that to a list of positions.
-        size: the number of images in the data set. A file that was made for another size is refused.
-        percent: which percentage to read.
-        seed: which of its seeds to read.
+        size: The number of images in the data set. A file that was made for another size is refused.
+        percent: Which percentage to read.
+        seed: Which of its seeds to read.
     """
     try:
         splits = {float(key): by_seed for key, by_seed in json.loads(file.read_bytes()).items()}

@@ -26,9 +26,9 @@ def loading(dataset: Dataset, cfg: CfgNode, keys: Iterable[object] | None = None
     """Loads the items of a data set in DATALOADER.NUM_WORKERS processes, which end with this block.
 
     Args:
-        dataset: makes the items. They are handed on as they are, in pinned memory if MODEL.DEVICE is a CUDA device.
-        cfg: gives the number of workers and the device.
-        keys: which items to load, and in which order. By default all of them are loaded.
+        dataset: Makes the items. They are handed on as they are, in pinned memory if MODEL.DEVICE is a CUDA device.
+        cfg: Gives the number of workers and the device.
+        keys: Which items to load, and in which order. By default all of them are loaded.
 
     Yields:
         An iterator over the items.

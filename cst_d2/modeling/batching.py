@@ -29,8 +29,8 @@ def pad_stack(rows: Sequence[Tensor], fill: float = 0, least: int = 0) -> Tensor
 
     Args:
         rows: N tensors, each (L_i, ...).
-        fill: the value that pads the shorter ones.
-        least: the least length of the result.
+        fill: The value that pads the shorter ones.
+        least: The least length of the result.
 
     Returns:
         (N, L, ...), where L is the largest of `least` and all L_i.

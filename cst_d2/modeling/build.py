@@ -16,12 +16,12 @@ def build_detector(cfg: CfgNode, seed: int = 0, *, fast: bool = True) -> Detecto
     """Builds MODEL.DETECTOR on the CPU, with random weights.
 
     Args:
-        cfg: describes the detector.
-        seed: decides the weights. PyTorch's global random state is left as it is.
-        fast: whether to use the faster convolutions of `kernels`. They cannot be traced, so an export turns them off.
+        cfg: Describes the detector.
+        seed: Decides the weights. PyTorch's global random state is left as it is.
+        fast: Whether to use the faster convolutions of `kernels`. They cannot be traced, so an export turns them off.
 
     Raises:
-        UserError: if the config's settings do not make a detector.
+        UserError: If the config's settings do not make a detector.
     """
     name = cfg.MODEL.DETECTOR
     if name not in DETECTOR_REGISTRY:

@@ -38,10 +38,10 @@ class Detector(nn.Module, ABC):
     It builds the backbone from the config. A subclass adds its heads, and `detect`, `classify` and `losses`.
 
     Attributes:
-        class_layers: the prefixes of the state dict's keys whose rows stand for classes.
-        has_masks: whether it has a mask head, and so `segment`.
-        refining: whether it takes a second look at its boxes, if it is a detector that can.
-        stem_cache: if set, `stem` asks it for the output of a single image first. See `sharing.StemCache`.
+        class_layers: The prefixes of the state dict's keys whose rows stand for classes.
+        has_masks: Whether it has a mask head, and so `segment`.
+        refining: Whether it takes a second look at its boxes, if it is a detector that can.
+        stem_cache: If set, `stem` asks it for the output of a single image first. See `sharing.StemCache`.
     """
 
     pixel_mean: Tensor
@@ -67,8 +67,8 @@ class Detector(nn.Module, ABC):
         """Detects the objects in a batch.
 
         Args:
-            features: the result of `features`.
-            min_score: the score that a detection must exceed. By default it is MODEL.ROI_HEADS.SCORE_THRESH_TEST.
+            features: The result of `features`.
+            min_score: The score that a detection must exceed. By default it is MODEL.ROI_HEADS.SCORE_THRESH_TEST.
 
         Returns:
             For each image, `pred_boxes`, `scores` and `pred_classes`, with the best first.
@@ -79,8 +79,8 @@ class Detector(nn.Module, ABC):
         """Classifies given boxes. DCR compares the answers of two networks.
 
         Args:
-            features: the result of `features`.
-            boxes: the boxes of each image, R in all.
+            features: The result of `features`.
+            boxes: The boxes of each image, R in all.
 
         Returns:
             (R, K + 1): each box's probabilities of the K classes, and last of the background.

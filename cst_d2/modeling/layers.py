@@ -15,11 +15,11 @@ def head_conv(
     """Returns a convolution that keeps the size of its input, initialised as is usual in a one-stage head.
 
     Args:
-        inputs: the number of input channels.
-        outputs: the number of output channels.
-        kernel: the side of the kernel.
-        std: the standard deviation of the first weights.
-        bias: the first value of the bias. A convolution with a `norm` has none.
+        inputs: The number of input channels.
+        outputs: The number of output channels.
+        kernel: The side of the kernel.
+        std: The standard deviation of the first weights.
+        bias: The first value of the bias. A convolution with a `norm` has none.
         options: `norm` and `activation`, as for Detectron2's `Conv2d`.
     """
     layer = Conv2d(inputs, outputs, kernel, padding=kernel // 2, bias="norm" not in options, **options)

@@ -34,7 +34,7 @@ def reweighted_loss(
         weights: (N, S), the consistency of the target that each box has matched.
         foreground: (N, S), true for the N_f boxes that show an object.
         background: (N, S), true for the N_b boxes that show none. A box in neither mask does not count.
-        separate_means: if true, the result is the mean over the images of Σ c·L_fg / N_f + Σ L_bg / N_b, as the
+        separate_means: If true, the result is the mean over the images of Σ c·L_fg / N_f + Σ L_bg / N_b, as the
             equation is printed. Otherwise it is (Σ c·L_fg + Σ L_bg) / (N_f + N_b) over the batch, as in Detectron2.
 
     Returns:
@@ -59,9 +59,9 @@ def box_regression_loss(
         boxes: (R, 4), the anchors or proposals.
         targets: (R, 4), the boxes that they should become.
         mask: (R,), true for the boxes that count.
-        transform: defines what the deltas mean.
+        transform: Defines what the deltas mean.
         kind: "giou" or "smooth_l1".
-        beta: the error at which the smooth L1 loss turns from quadratic to linear.
+        beta: The error at which the smooth L1 loss turns from quadratic to linear.
 
     Returns:
         (R,), with 0 outside `mask`.

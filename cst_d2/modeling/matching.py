@@ -49,12 +49,12 @@ def match(
     An ignored target matches nothing, but keeps the boxes that overlap it from being negatives.
 
     Args:
-        matcher: gives the IoU thresholds and their labels, and whether each target's best box is always positive.
-        targets: the labels of N images.
+        matcher: Gives the IoU thresholds and their labels, and whether each target's best box is always positive.
+        targets: The labels of N images.
         boxes: (N, M, 4), or (M, 4) if all images have the same.
-        best_floor: the IoU that a target's best box must reach to be made positive for that reason alone.
+        best_floor: The IoU that a target's best box must reach to be made positive for that reason alone.
         excluded: (N, M), true for the boxes that are never positive, and that no target may take for its best.
-        reassign_best: whether a target's best box is matched to it even if that box overlaps another target more.
+        reassign_best: Whether a target's best box is matched to it even if that box overlaps another target more.
 
     Returns:
         Two (N, M) tensors. The first is the position of each box's best target, or 0 if there is none. The second is

@@ -15,8 +15,8 @@ def sample_balanced(positive: Tensor, negative: Tensor, count: int, positive_fra
     Args:
         positive: (N, M), true for the positive candidates.
         negative: (N, M), true for the negative ones.
-        count: how many to draw for each image.
-        positive_fraction: the largest share of those that may be positive. Negatives make up the rest.
+        count: How many to draw for each image.
+        positive_fraction: The largest share of those that may be positive. Negatives make up the rest.
 
     Returns:
         (N, S) positions, where S = min(count, M), and an (N, S) mask of those that are real draws. The others are

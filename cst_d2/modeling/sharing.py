@@ -42,8 +42,8 @@ class SharedStem:
         """Returns a function that gives any network's features of a batch, and that runs each distinct stem once.
 
         Args:
-            images: each (3, H, W). If the stem `is_shared`, this may also be what `Detector.stem` has made of them.
-            encode: runs a network's stem, in place of `Detector.stem`.
+            images: Each (3, H, W). If the stem `is_shared`, this may also be what `Detector.stem` has made of them.
+            encode: Runs a network's stem, in place of `Detector.stem`.
         """
         if isinstance(images, Features):
             if not self.is_shared():

@@ -36,12 +36,12 @@ class Targets(Sequence[Instances]):
     * `gt_masks` and `gt_frames`: see `mask_head.mask_targets`. An object without a mask has an empty bitmap.
 
     Attributes:
-        instances: the labels of each image.
-        regress: whether there are box losses at all.
-        separate_means: whether foreground and background each have their own mean, as Equation 6 is printed.
-        progress: the share of the run's steps that are done.
-        weigh_anchors: whether `gt_weights` also apply to the RPN. The paper reweights the ROI head alone.
-        memo: holds work that depends on the labels but not on a network's weights, for the second student to reuse.
+        instances: The labels of each image.
+        regress: Whether there are box losses at all.
+        separate_means: Whether foreground and background each have their own mean, as Equation 6 is printed.
+        progress: The share of the run's steps that are done.
+        weigh_anchors: Whether `gt_weights` also apply to the RPN. The paper reweights the ROI head alone.
+        memo: Holds work that depends on the labels but not on a network's weights, for the second student to reuse.
     """
 
     instances: list[Instances]

@@ -23,10 +23,10 @@ class RandomAffine:
     """Shifts, zooms and rotates an image about its centre.
 
     Attributes:
-        prob: the probability that an image is changed at all.
-        shift: the largest shift, as a share of each side.
-        scale: the least and the most zoom.
-        degrees: the largest rotation, either way.
+        prob: The probability that an image is changed at all.
+        shift: The largest shift, as a share of each side.
+        scale: The least and the most zoom.
+        degrees: The largest rotation, either way.
     """
 
     prob: float

@@ -21,13 +21,13 @@ class StrongAugmentation:
     """Colour jitter, conversion to grey, blur and erasing. Nothing moves, so the weak view's boxes still hold.
 
     Attributes:
-        jitter: the largest change of brightness, contrast, saturation and hue.
-        blur_sigma: the least and the most standard deviation of the Gaussian blur, in pixels.
-        erasings: for each rectangle that may be erased, its probability, its least and most share of the image's area,
+        jitter: The largest change of brightness, contrast, saturation and hue.
+        blur_sigma: The least and the most standard deviation of the Gaussian blur, in pixels.
+        erasings: For each rectangle that may be erased, its probability, its least and most share of the image's area,
             and its least and most aspect ratio.
-        jitter_prob, gray_prob, blur_prob, motion_blur_prob, median_blur_prob: the probability of each step.
-        uniform_ratios: whether those aspect ratios are drawn uniformly, and not log-uniformly.
-        swap_red_and_blue: whether the colour changes take red for blue, as Unbiased Teacher's do with its BGR pixels.
+        jitter_prob, gray_prob, blur_prob, motion_blur_prob, median_blur_prob: The probability of each step.
+        uniform_ratios: Whether those aspect ratios are drawn uniformly, and not log-uniformly.
+        swap_red_and_blue: Whether the colour changes take red for blue, as Unbiased Teacher's do with its BGR pixels.
     """
 
     jitter: Sequence[float]
@@ -142,10 +142,10 @@ def erase(
 
     Args:
         image: (H, W, 3).
-        area: the rectangle's least and most share of the image's area.
-        ratio: its least and most height over width.
-        rng: the source of every random draw.
-        uniform_ratio: whether the ratio is drawn uniformly, which makes most rectangles tall, and not log-uniformly.
+        area: The rectangle's least and most share of the image's area.
+        ratio: Its least and most height over width.
+        rng: The source of every random draw.
+        uniform_ratio: Whether the ratio is drawn uniformly, which makes most rectangles tall, and not log-uniformly.
     """
     image_height, image_width = image.shape[:2]
     for _ in range(_ERASING_ATTEMPTS):

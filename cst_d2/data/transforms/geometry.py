@@ -29,11 +29,11 @@ class Warp:
     """A resize, then a crop, then flips.
 
     Attributes:
-        source: the size of the image that points and labels refer to at first.
-        resized: its size after the resize.
-        corner: the top and left of the crop in the resized image.
-        size: the size of the crop, and so of the result.
-        flips: the axes that are mirrored. `X_AXIS` swaps left and right.
+        source: The size of the image that points and labels refer to at first.
+        resized: Its size after the resize.
+        corner: The top and left of the crop in the resized image.
+        size: The size of the crop, and so of the result.
+        flips: The axes that are mirrored. `X_AXIS` swaps left and right.
     """
 
     source: Size

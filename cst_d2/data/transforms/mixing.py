@@ -30,9 +30,9 @@ class Mix:
     """What one mixed view was made of.
 
     Attributes:
-        sources: the positions in the micro-batch of the one or two images that were blended.
+        sources: The positions in the micro-batch of the one or two images that were blended.
         patches: (P, 4), the rectangles that were pasted over them.
-        pasted: the labels of what the patches show, at the size of the mixed view.
+        pasted: The labels of what the patches show, at the size of the mixed view.
     """
 
     sources: list[int]
@@ -43,8 +43,8 @@ class Mix:
         """Returns the labels of the mixed view: the pseudo-labels of its sources, and then the pasted objects.
 
         Args:
-            pseudo_labels: for each image of the micro-batch, in the geometry of its strong view before the mixing.
-            loose: whether the pseudo-labels get `gt_loose`, so that only the pasted objects are regressed.
+            pseudo_labels: For each image of the micro-batch, in the geometry of its strong view before the mixing.
+            loose: Whether the pseudo-labels get `gt_loose`, so that only the pasted objects are regressed.
         """
         sources = [pseudo_labels[position] for position in self.sources]
         boxes = Boxes.cat([source.gt_boxes for source in sources])
@@ -80,11 +80,11 @@ class MixUpCopyPaste:
     """Mixes the unlabelled strong views of one micro-batch. Each class is pasted as often as any other.
 
     Args:
-        images: the micro-batch's labelled views, each (3, H, W), from which the objects are cut.
-        labels: the labels of each of those.
-        blend: the probability that a view is blended with another.
-        paste: the most objects that are pasted on a view.
-        rng: the source of every random draw.
+        images: The micro-batch's labelled views, each (3, H, W), from which the objects are cut.
+        labels: The labels of each of those.
+        blend: The probability that a view is blended with another.
+        paste: The most objects that are pasted on a view.
+        rng: The source of every random draw.
     """
 
     def __init__(

@@ -18,10 +18,10 @@ class Body(Backbone):
     """A network whose layers run one after another, and whose first layers may be frozen.
 
     Args:
-        layers: by name, in the order in which they run. The names are the first part of the state dict's keys.
-        outputs: for each layer whose result is an output, the name of that output.
-        shapes: the channels and stride of each output.
-        frozen: how many of the first layers are frozen.
+        layers: By name, in the order in which they run. The names are the first part of the state dict's keys.
+        outputs: For each layer whose result is an output, the name of that output.
+        shapes: The channels and stride of each output.
+        frozen: How many of the first layers are frozen.
     """
 
     def __init__(

@@ -51,13 +51,13 @@ class FrozenViTPyramid(Backbone):
     adds to its class logits: from few labels, it learns the classes far better than deeper layers do.
 
     Args:
-        vit: a frozen body from `build_timm_body`, with the stride 16.
-        detail: a `DetailEncoder`.
-        width: the channels of the trained layers.
+        vit: A frozen body from `build_timm_body`, with the stride 16.
+        detail: A `DetailEncoder`.
+        width: The channels of the trained layers.
         classes: K.
 
     Attributes:
-        fine_channels: the channels of three further outputs, which a `BoxRefiner` reads.
+        fine_channels: The channels of three further outputs, which a `BoxRefiner` reads.
     """
 
     def __init__(self, vit: Any, detail: nn.Module, width: int, classes: int) -> None:

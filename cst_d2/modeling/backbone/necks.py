@@ -77,10 +77,10 @@ class SimplePyramid(Neck):
     """ViTDet's neck (Li et al., 2022), for a body with one output: each level is that map, resampled and convolved.
 
     Args:
-        bottom_up: the body.
-        levels: the numbers of the levels to make, from fine to coarse.
-        channels: the channels of each level.
-        top_block: adds coarser levels, as in an FPN.
+        bottom_up: The body.
+        levels: The numbers of the levels to make, from fine to coarse.
+        channels: The channels of each level.
+        top_block: Adds coarser levels, as in an FPN.
     """
 
     def __init__(self, bottom_up: Body, levels: Sequence[int], channels: int, top_block: Any) -> None:
@@ -114,10 +114,10 @@ class HRFPN(Neck):
     """HRNet's neck: the body's maps are enlarged to the finest one's size, reduced to one, and pooled to five levels.
 
     Args:
-        bottom_up: the body.
-        in_features: the names of those of its outputs that are read, from fine to coarse.
-        channels: the channels of each level.
-        rounds_up: whether an odd map's last row or column is kept when it is pooled. mmdetection drops it.
+        bottom_up: The body.
+        in_features: The names of those of its outputs that are read, from fine to coarse.
+        channels: The channels of each level.
+        rounds_up: Whether an odd map's last row or column is kept when it is pooled. mmdetection drops it.
     """
 
     def __init__(self, bottom_up: Body, in_features: Sequence[str], channels: int, *, rounds_up: bool = True) -> None:

@@ -34,11 +34,11 @@ def build_timm_body(name: str, freeze_at: int) -> Body:
     """Builds the timm model `name` as a body, with random weights and frozen batch norms.
 
     Args:
-        name: one of `timm.list_models()`.
-        freeze_at: how much of it is frozen, from 0 for nothing to `FREEZE_ALL`.
+        name: One of `timm.list_models()`.
+        freeze_at: How much of it is frozen, from 0 for nothing to `FREEZE_ALL`.
 
     Raises:
-        UserError: with the reason, if the model cannot serve as a body.
+        UserError: With the reason, if the model cannot serve as a body.
     """
     try:
         extractor = _create_extractor(name)

@@ -33,9 +33,9 @@ def assign_atss(
     Args:
         points: (M, 2), the x and y of each cell.
         anchor_sides: (M,), the side of the square anchor around each point.
-        level_sizes: how many cells each level has.
+        level_sizes: How many cells each level has.
         boxes: (G, 4).
-        nearest: the number of a box's candidates on each level.
+        nearest: The number of a box's candidates on each level.
     """
     anchors = torch.cat([points - anchor_sides[:, None] / 2, points + anchor_sides[:, None] / 2], dim=1)
     iou = box_iou(boxes, anchors)
@@ -70,8 +70,8 @@ def assign_aligned(
         predicted: (M, 4), the box that each cell predicts.
         scores: (G, M), each cell's probability of each box's class.
         boxes: (G, 4).
-        top: the most cells of one box.
-        power: the exponent of the IoU.
+        top: The most cells of one box.
+        power: The exponent of the IoU.
     """
     iou = box_iou(boxes, predicted)
     alignment = scores * iou**power

@@ -40,7 +40,7 @@ class CellTargets(NamedTuple):
         """Returns the weighted sum of a loss over all cells and classes.
 
         Args:
-            formula: gives each element's loss from its log-probability and its target.
+            formula: Gives each element's loss from its log-probability and its target.
             log_scores: (N, M, K).
             values: (P,), each positive cell's target at its own class. Every other target is 0.
         """

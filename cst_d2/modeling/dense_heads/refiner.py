@@ -24,8 +24,8 @@ class BoxRefiner(nn.Module):
     """Corrects the sides of boxes from the fine maps of `FrozenViTPyramid`, which it reads but does not train.
 
     Args:
-        channels: the channels of the maps `res2` and `tokens`.
-        width: the channels of its own layers.
+        channels: The channels of the maps `res2` and `tokens`.
+        width: The channels of its own layers.
     """
 
     def __init__(self, channels: dict[str, int], width: int) -> None:
@@ -144,7 +144,7 @@ def _windows(level: Tensor, boxes: Tensor, samples: int) -> Tensor:
     Args:
         level: (N, C, H, W).
         boxes: (N, R, 4), as shares of the map's width and height.
-        samples: the number of points along each side of a window.
+        samples: The number of points along each side of a window.
 
     Returns:
         (N · R, C, samples, samples).

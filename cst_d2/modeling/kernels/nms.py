@@ -33,8 +33,8 @@ def suppress(boxes: Tensor, scores: Tensor, iou: float, most: int, classes: Tens
     Args:
         boxes: (N, L, P, 4).
         scores: (N, L, P), falling within each group. −inf marks filler, which may stand anywhere.
-        iou: the IoU above which a better box suppresses another.
-        most: the most boxes to keep in each image.
+        iou: The IoU above which a better box suppresses another.
+        most: The most boxes to keep in each image.
         classes: (N, L, P). If they are given, a box also suppresses only within its class.
     """
     is_usable = scores > -torch.inf

@@ -33,9 +33,9 @@ def pool(pooler: ROIPooler, maps: list[Tensor], boxes: list[Tensor]) -> Tensor:
     """Pools each box from its level of a feature pyramid, with the result of Detectron2's `ROIPooler`.
 
     Args:
-        pooler: gives the scale of each level, the number B of bins along a side, and how they are sampled.
-        maps: the levels of the pyramid, each (N, C, H, W).
-        boxes: the (R_i, 4) boxes of each image, R in all.
+        pooler: Gives the scale of each level, the number B of bins along a side, and how they are sampled.
+        maps: The levels of the pyramid, each (N, C, H, W).
+        boxes: The (R_i, 4) boxes of each image, R in all.
 
     Returns:
         (R, C, B, B), in the type of the maps.
@@ -102,7 +102,7 @@ def _axis_weights(
         end: (R,), where it ends.
         map_size: (R,), how many cells its level has.
         bins: B.
-        sampling_ratio: the number of points in each bin, or 0 for about one in each cell.
+        sampling_ratio: The number of points in each bin, or 0 for about one in each cell.
 
     Returns:
         For each box, the L cells that it reads, and the (B, L) weight of each cell in each bin.

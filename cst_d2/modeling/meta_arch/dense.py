@@ -40,15 +40,15 @@ class DenseDetector(Detector):
     """A detector that predicts class scores and a box at each cell of each level. A subclass adds `head` and `losses`.
 
     Attributes:
-        in_features: the names of the backbone's maps that the head runs on.
-        strides: the stride of each of those.
-        channels: the number of channels that they all have.
-        scales: a learned factor for each level's box outputs.
-        score_floor: the score that a detection must exceed by default.
-        per_level: how many candidates each level gives to NMS.
-        nms_iou: the IoU above which NMS suppresses a box.
-        clips_before_nms: whether NMS compares boxes that are clipped to the image. Detections always are.
-        most_detections: the limit on an image's detections.
+        in_features: The names of the backbone's maps that the head runs on.
+        strides: The stride of each of those.
+        channels: The number of channels that they all have.
+        scales: A learned factor for each level's box outputs.
+        score_floor: The score that a detection must exceed by default.
+        per_level: How many candidates each level gives to NMS.
+        nms_iou: The IoU above which NMS suppresses a box.
+        clips_before_nms: Whether NMS compares boxes that are clipped to the image. Detections always are.
+        most_detections: The limit on an image's detections.
     """
 
     def __init__(self, cfg: CfgNode) -> None:
@@ -123,7 +123,7 @@ class DenseDetector(Detector):
         """Returns the (R, 4) boxes of one image's detections, which a subclass may improve. The ONNX export traces it.
 
         Args:
-            maps: the backbone's maps of that image alone, each (1, C, H, W).
+            maps: The backbone's maps of that image alone, each (1, C, H, W).
             kept: (R,), the positions of candidates that NMS has kept, with the best first.
             boxes: (P, 4), those of all candidates.
             scores: (P,).
@@ -166,11 +166,11 @@ class DenseDetector(Detector):
         """Decides which cells of one image learn which of its boxes. Unless a subclass overrides it, ATSS does.
 
         Args:
-            cells: the head's predictions for the batch.
-            image: the position of the image in the batch.
+            cells: The head's predictions for the batch.
+            image: The position of the image in the batch.
             usable: (U,), the rising indices of the cells that lie in the image. The result is for those cells.
-            labels: the image's labels. There is at least one.
-            progress: the share of the run's steps that are done.
+            labels: The image's labels. There is at least one.
+            progress: The share of the run's steps that are done.
         """
         level_ends = torch.searchsorted(usable, usable.new_tensor(cells.level_sizes).cumsum(0))
         level_sizes = level_ends.diff(prepend=level_ends.new_zeros(1)).tolist()

@@ -51,11 +51,11 @@ class SampledRPN(RPN):
     ) -> None:
         """
         Args:
-            best_anchor_iou: the IoU that an object's best anchor must reach to be positive for that reason alone.
+            best_anchor_iou: The IoU that an object's best anchor must reach to be positive for that reason alone.
             matching: "detectron2" or "mmdetection". With the latter, an object's best anchor is chosen among those that
                 the image's border does not rule out, and learns that object even if it overlaps another one more.
-            anchor_settings: any value that is equal only for RPNs with the same anchors. Those then share them.
-            settings: the arguments of `RPN`.
+            anchor_settings: Any value that is equal only for RPNs with the same anchors. Those then share them.
+            settings: The arguments of `RPN`.
         """
         super().__init__(**settings)
         self.best_anchor_iou = best_anchor_iou
@@ -79,9 +79,9 @@ class SampledRPN(RPN):
         """Proposes boxes for a batch of N images, and computes the losses if it gets labels.
 
         Args:
-            images: only its `image_sizes` are used.
-            features: the backbone's maps by name, each (N, C, H, W).
-            gt_instances: the labels of each image, as a list or as `Targets`.
+            images: Only its `image_sizes` are used.
+            features: The backbone's maps by name, each (N, C, H, W).
+            gt_instances: The labels of each image, as a list or as `Targets`.
 
         Returns:
             For each image, `proposal_boxes` and `objectness_logits`, with the best first. Then `loss_rpn_cls` and,
@@ -102,9 +102,9 @@ class SampledRPN(RPN):
         """Selects each image's proposals as Detectron2 does, but drops boxes that are not finite instead of raising.
 
         Args:
-            anchors: all M anchors.
+            anchors: All M anchors.
             predictions: (N, M, 5), the objectness logit and the box deltas of each.
-            image_sizes: the height and width of each image.
+            image_sizes: The height and width of each image.
         """
         boxes, logits = self._best_proposals(anchors, predictions, image_sizes)
         # An infinite box has lost its area to the clipping, and NaN fails every comparison.

@@ -33,12 +33,12 @@ def select_detections(
     """Selects the detections of N images by their scores and by NMS within each class.
 
     Args:
-        predictor: gives the thresholds, the most detections of an image, and the meaning of the deltas.
-        proposals: the (P, 4) boxes of each image, R in all.
+        predictor: Gives the thresholds, the most detections of an image, and the meaning of the deltas.
+        proposals: The (P, 4) boxes of each image, R in all.
         logits: (R, K + 1).
         deltas: (R, 4 · K), or (R, 4) for a class-agnostic head.
-        image_sizes: the height and width of each image.
-        min_score: the score that a detection must exceed, or None for the predictor's own threshold.
+        image_sizes: The height and width of each image.
+        min_score: The score that a detection must exceed, or None for the predictor's own threshold.
 
     Returns:
         For each image, `pred_boxes`, `scores` and `pred_classes`, with the best first.

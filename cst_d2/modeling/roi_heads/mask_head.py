@@ -11,11 +11,11 @@ class MaskHead(nn.Module):
     """Mask R-CNN's head, which may also read the features of the stage before it, as in Hybrid Task Cascade.
 
     Args:
-        inputs: the channels of the pooled features.
-        width: the channels of its convolutions.
-        depth: the number of its 3×3 convolutions.
+        inputs: The channels of the pooled features.
+        width: The channels of its convolutions.
+        depth: The number of its 3×3 convolutions.
         classes: K.
-        linked: whether it reads the stage before it.
+        linked: Whether it reads the stage before it.
     """
 
     def __init__(self, *, inputs: int, width: int, depth: int, classes: int, linked: bool) -> None:
@@ -37,7 +37,7 @@ class MaskHead(nn.Module):
 
         Args:
             pooled: (R, inputs, S, S), the backbone's features under the boxes.
-            earlier: this method's result at the stage before. A head that is not linked does not read it.
+            earlier: This method's result at the stage before. A head that is not linked does not read it.
         """
         return self.convs(pooled if self.link is None else pooled + self.link(earlier))
 
@@ -53,11 +53,11 @@ def mask_targets(labels: Instances, matched: Tensor, boxes: Tensor, side: int) -
     """Cuts the mask of each box's object to that box.
 
     Args:
-        labels: those of one image. `gt_masks` holds a small square bitmap for each object, and `gt_frames` (G, 3, 2)
+        labels: Those of one image. `gt_masks` holds a small square bitmap for each object, and `gt_frames` (G, 3, 2)
             says where its top left, top right and bottom left corners lie in the image.
         matched: (R,), the position of each box's object in `labels`.
         boxes: (R, 4).
-        side: the side of a target.
+        side: The side of a target.
 
     Returns:
         (R, side, side) of 0 and 1.

@@ -53,8 +53,8 @@ class WeightedROIHeads(StandardROIHeads):
     def __init__(self, *, focal_gamma: float, **settings: Any) -> None:
         """
         Args:
-            focal_gamma: the γ of the focal loss.
-            settings: the arguments of `StandardROIHeads`.
+            focal_gamma: The γ of the focal loss.
+            settings: The arguments of `StandardROIHeads`.
         """
         super().__init__(**settings)
         self.focal_gamma = focal_gamma
@@ -77,11 +77,11 @@ class WeightedROIHeads(StandardROIHeads):
         """Computes the losses of a batch of N images if it gets labels, and otherwise detects their objects.
 
         Args:
-            images: only its `image_sizes` are used.
-            features: the backbone's maps by name, each (N, C, H, W).
-            proposals: the `proposal_boxes` of each image.
-            targets: the labels of each image, as a list or as `Targets`.
-            min_score: the score that a detection must exceed, in place of MODEL.ROI_HEADS.SCORE_THRESH_TEST.
+            images: Only its `image_sizes` are used.
+            features: The backbone's maps by name, each (N, C, H, W).
+            proposals: The `proposal_boxes` of each image.
+            targets: The labels of each image, as a list or as `Targets`.
+            min_score: The score that a detection must exceed, in place of MODEL.ROI_HEADS.SCORE_THRESH_TEST.
 
         Returns:
             With labels, the proposals as they came, and the result of `losses`. Without, the result of `detect` with
@@ -144,9 +144,9 @@ class WeightedROIHeads(StandardROIHeads):
         """Returns the box head's losses on sampled boxes.
 
         Args:
-            sampled: the result of `sample`.
+            sampled: The result of `sample`.
             vectors: (N · S, D), the result of `embed` for those boxes.
-            targets: say how the losses are averaged, and whether boxes are regressed.
+            targets: Say how the losses are averaged, and whether boxes are regressed.
 
         Returns:
             `loss_cls`, which is Equation 6, and `loss_box_reg` if `targets.regress`.
