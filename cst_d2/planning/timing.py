@@ -20,6 +20,7 @@ from cst_d2.modeling.precision import reduced_dtype
 from cst_d2.modeling.targets import Targets
 from cst_d2.planning.selection import Selection
 from cst_d2.semisup.cached.view_cache import unlabeled_by, views_by
+from cst_d2.solver.precision import Precision
 from cst_d2.structures.dataset import Sample, as_arrays
 from cst_d2.structures.features import Features
 from cst_d2.tiling.cutting import as_trained
@@ -124,25 +125,26 @@ def measure_speed(cfg: CfgNode, selection: Selection, processes: int) -> Speed:
     view_size = (cfg.INPUT.CACHE.VIEW_SIZE, cfg.INPUT.CACHE.VIEW_SIZE) if uses_cached_views(cfg) else test_size
     whole_image = detector.pixel_mean.expand(3, *test_size)
     view = detector.pixel_mean.expand(3, *view_size)
-    training_dtype = reduced_dtype(device) if cfg.SOLVER.AMP.ENABLED else None
+    training_precision = Precision.from_config(cfg)
     test_dtype = reduced_dtype(device) if cfg.TEST.AMP else None
+    test_precision = Precision(device, test_dtype or torch.float32)
 
     detector.eval()
     with torch.no_grad():
-        with _autocast(device, test_dtype):
+        with test_precision.autocast():
             encode_whole = _seconds(lambda: detector.stem([whole_image]), device)
             encoded_whole = _as_batch(detector.stem([whole_image]), 1, torch.float32)
         detect = _seconds(lambda: detector.detect(detector.features(encoded_whole)), device)
-        with _autocast(device, training_dtype):
+        with training_precision.autocast():
             encode_view = _seconds(lambda: detector.stem([view]), device)
             encoded_view = detector.stem([view])
             label = _seconds(lambda: detector.detect(detector.features(encoded_whole)), device)
 
     batch_size = min(cfg.SOLVER.IMG_PER_BATCH_LABEL, cfg.SOLVER.IMG_PER_PASS)
-    encoded_batch = _as_batch(encoded_view, batch_size, training_dtype or torch.float32)
+    encoded_batch = _as_batch(encoded_view, batch_size, training_precision.dtype)
     labels = [_labels_in_view(sample, view_size).to(device)] * batch_size
     detector.train()
-    learn = _seconds(lambda: _learn(detector, encoded_batch, labels, training_dtype), device) / batch_size
+    learn = _seconds(lambda: _learn(detector, encoded_batch, labels, training_precision), device) / batch_size
 
     encoded_bytes = sum(feature_map.nbytes for feature_map in encoded_whole.maps.values())
     return Speed(
@@ -188,12 +190,9 @@ def _as_batch(encoded: Features, count: int, dtype: torch.dtype) -> Features:
     return Features(maps, encoded.image_sizes * count)
 
 
-def _autocast(device: torch.device, dtype: torch.dtype | None) -> torch.autocast:
-    return torch.autocast(device.type, dtype, enabled=dtype is not None)
-
-
-def _learn(detector: Detector, encoded: Features, labels: list[Instances], dtype: torch.dtype | None) -> None:
-    with _autocast(detector.device, dtype):
+def _learn(detector: Detector, encoded: Features, labels: list[Instances], precision: Precision) -> None:
+    """Runs one forward and one backward pass."""
+    with precision.autocast():
         losses = detector.losses(detector.features(encoded), Targets(labels))
     torch.stack(list(losses.values())).sum().backward()
 
