@@ -31,12 +31,19 @@ _CAUSES = {
 
 @dataclass
 class Selection:
-    """The images of a run, by their role."""
+    """The images of a run, by their role.
+
+    Attributes:
+        labeled: The images to train on with their labels.
+        unlabeled: Those to train on without.
+        val: Those to validate on.
+        left_out: From the file of each other image to the cause that was reported.
+    """
 
     labeled: Dataset
     unlabeled: Dataset
     val: Dataset
-    left_out: dict[str, str] = field(default_factory=dict)  # from a file to the cause that was reported
+    left_out: dict[str, str] = field(default_factory=dict)
 
 
 def select_images(
@@ -192,7 +199,7 @@ class _Sorter:
             logger.info("%d of the earlier run's %d validation images are validated on again.", len(kept), len(earlier))
 
     def _add_labeled(self, dataset: Dataset, own_val: Dataset | None) -> None:
-        """Where two data sets label one picture, the later labels count, and a validation image stays one."""
+        """Adds a data set. Where two label one picture, the later labels count, and a validation image stays one."""
         cause = f"images are labelled again in {dataset.name}, whose labels count"
         self.train = self._union(self.train, dataset, cause)
         relabeled = shared_images(dataset, self.val, turned=False)
@@ -204,7 +211,7 @@ class _Sorter:
             self.val = self._union(self.val, own_val, f"validation {cause}")
 
     def _union(self, earlier: Dataset, later: Dataset, cause: str) -> Dataset:
-        """Both have the same classes. A mirrored or turned copy is another view, and stays."""
+        """Joins two sets with the same classes, less the pictures of `earlier` that `later` has the same way up."""
         if not earlier.samples:
             return later
         kept = self._drop(earlier, shared_images(later, earlier, turned=False), cause)
@@ -223,7 +230,7 @@ class _Sorter:
         self.val = self._drop(self.val, seen, cause)
 
     def _leaks_of_given_validation(self) -> dict[str, Leak] | None:
-        """What to leave out so that the given validation set can stand; None if a new one would be better."""
+        """Returns what to leave out so that the given validation set can stand; None if a new one would be better."""
         if not _has_boxes(self.val):
             return None
         held = identities(self.val)
@@ -246,7 +253,7 @@ class _Sorter:
         return leaks
 
     def _leaks_of_earlier_validation(self, held: list[Identity]) -> dict[str, Leak] | None:
-        """The last run's validation set stands, so that scores compare. Only new images can still be kept from it."""
+        """Returns the new images that leak the last run's validation set, which stands so that scores compare."""
         trained_before = find_copies(self._history.trained, identities(self.train) + identities(self.pool))
         leaks = self._find_leaks(held, whole_sources=True)
         self._whole_sources = leaks.keys().isdisjoint(trained_before) and _keeps_share(self.train, leaks, 0.5)
@@ -270,6 +277,8 @@ class _Sorter:
         return find_leaks(held, others, whole_sources=whole_sources, group=self._group)
 
     def _drop_leaks(self, leaks: dict[str, Leak], held_name: str) -> None:
+        """Takes the leaks out of `train` and `pool`, with one warning for each role and cause."""
+
         def without_leaks(dataset: Dataset, role: str) -> Dataset:
             for kind, cause in _CAUSES.items():
                 files = [sample.file for sample in dataset.samples if sample.file in leaks]
@@ -281,7 +290,7 @@ class _Sorter:
         self.pool = without_leaks(self.pool, "unlabelled")
 
     def _drop(self, dataset: Dataset, twins: dict[str, str], cause: str) -> Dataset:
-        """The data set without the files in `twins`, which maps each to the file that the warning points to."""
+        """Returns the data set without the files in `twins`, which maps each to the file that a warning points to."""
         if twins:
             lines = [file if file == twin else f"{file} (see {twin})" for file, twin in twins.items()]
             if len(lines) > _MOST_LISTED:
@@ -309,7 +318,7 @@ def _warn_of_absent_classes(dataset: Dataset, message: str) -> None:
 
 
 def _keep_labels(dataset: Dataset, count: int, seed: int) -> tuple[Dataset, list[Sample]]:
-    """`count` images with boxes, and the others without their labels."""
+    """Returns `count` images with boxes, drawn by the seed, and the others without their labels."""
     candidates = [index for index, sample in enumerate(dataset.samples) if sample.objects]
     if not 1 <= count <= len(candidates):
         raise UserError(f"--labeled-count must be between 1 and {len(candidates)}, the training images with boxes.")

@@ -88,7 +88,7 @@ def checksum(file: str) -> str:
 
 
 def is_in_place(image: Identity) -> bool:
-    """Whether the image was decoded, and its file still lies where it did and has the same content."""
+    """Says whether the image was decoded, and its file still lies where it did and has the same content."""
     return bool(image.thumbnail) and Path(image.file).is_file() and checksum(image.file) == image.checksum
 
 
@@ -141,7 +141,7 @@ def shared_images(first: Dataset, second: Dataset, *, turned: bool = True) -> di
 
 
 def _version(file: str) -> _Version:
-    """Zeros if the file is gone."""
+    """Returns what tells that a file has changed; zeros if it is gone."""
     try:
         status = os.stat(file)  # noqa: PTH116  (several times as fast as Path)
     except OSError:
@@ -165,7 +165,7 @@ def _inspect(key: tuple[str, _Version]) -> tuple[Identity, Header | str]:
 
 
 def _on_all_cores[Item, Result](work: Callable[[Item], Result], items: list[Item]) -> list[Result]:
-    """OpenCV's threads do not survive a fork: a child would wait for ever if it used them, or changed their number."""
+    """Maps in several processes, with OpenCV's threads off. They do not survive a fork, and a child would hang."""
     threads = cv2.getNumThreads()
     if threads == 1 or not items:
         return list(in_processes(work, items))
@@ -239,7 +239,7 @@ def _differ_in_colour(first: np.ndarray, second: np.ndarray, turn: int) -> bool:
 
 
 def _differ_in_tint_alone(first: np.ndarray, second: np.ndarray) -> bool:
-    """Saving shifts no colour without also blurring edges, so such (H, W, 3) pictures were rendered or taken apart."""
+    """Whether two (H, W, 3) pictures differ by an even shift of colour alone, which saving again never causes."""
     if first.shape != second.shape:
         return False
     step = 1 + max(first.shape) // (8 * _DETAIL)

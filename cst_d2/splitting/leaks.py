@@ -54,7 +54,7 @@ def find_leaks(
 
 
 def is_interleaved(held: Sequence[Identity], train: Sequence[Identity]) -> bool:
-    """Whether held-out images were drawn from all along a sequence, as in a random split of a video's frames.
+    """Says whether held-out images were drawn from all along a sequence, as in a random split of a video's frames.
 
     That is so if most of them look more like a training image next to them by name than like any other. It catches
     a fixed camera too, whose frames share no region in which nothing has changed.

@@ -22,7 +22,7 @@ _CANDIDATES = 10  # that are tested for each image: a tile has eight neighbours
 def find_overlaps(known: Sequence[Identity], images: Sequence[Identity]) -> dict[str, str]:
     """Finds the images that share pixels with a known one. Files that are gone or were replaced are passed over.
 
-    Only the known images are held in memory, so the time is linear in the number of `images`.
+    Only the known images are indexed, `MOST_INDEXED` at a time. Each of `images` is looked up in each index.
 
     Returns:
         From the file of each such image to the file of a known image that it overlaps.
@@ -39,6 +39,7 @@ def find_overlaps(known: Sequence[Identity], images: Sequence[Identity]) -> dict
 
 
 def _first_overlap(known: Sequence[Identity], index: FeatureIndex, image: Identity) -> Identity | None:
+    """Returns a known image that shares pixels with `image`, if the index of `known` names one."""
     candidates = (known[position] for position in index.nearest(_features(image), _CANDIDATES))
     return next((other for other in candidates if _likeness(image, other) == Likeness.SHARED_PIXELS), None)
 
@@ -92,7 +93,7 @@ def _picture(image: Identity) -> np.ndarray:
 
 
 def _likeness(first: Identity, second: Identity) -> Likeness:
-    """The same for either order of the two."""
+    """Returns what two images have in common, which is the same for either order of the two."""
     return _ordered_likeness(*sorted((first, second)))
 
 
@@ -105,7 +106,7 @@ def _ordered_likeness(first: Identity, second: Identity) -> Likeness:
 
 
 def _in_threads[Item, Result](work: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
-    """`map` on all cores. OpenCV releases the interpreter's lock, and threads share the index and the caches."""
+    """Maps on all cores. OpenCV releases the interpreter's lock, and threads share the index and the caches."""
     # Reading an image swaps the process's filters of warnings, which threads would restore in the wrong order.
     with warnings.catch_warnings(), ThreadPoolExecutor(min(usable_cores(), 16)) as threads:
         return list(threads.map(work, items))

@@ -74,7 +74,8 @@ def compare_pixels(first: np.ndarray, second: np.ndarray, affine: np.ndarray) ->
     may_differ = correlation < _UNCORRELATED
     one, other = one[is_shared], other[is_shared]
     change = min((_level_gaps(one, other) * may_differ).max(), (_level_gaps(other, one) * may_differ).max())
-    if change <= _MOST_CHANGE:
+    brightening = abs(one.mean() - other.mean())  # which clips each colour at another level, as no mapping explains
+    if change <= _MOST_CHANGE + brightening / 2:
         return Likeness.SHARED_PIXELS
 
     first_centre, second_centre = np.array(first.shape[::-1]) / 2, np.array(second.shape[::-1]) / 2

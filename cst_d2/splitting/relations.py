@@ -112,6 +112,7 @@ class Relations:
         return [rank_of[position] for position in range(len(self.ranks))]
 
     def _farthest(self, start: int) -> int:
+        """Returns the image that takes the longest chain of overlaps to reach."""
         steps = self._steps_from(start)
         return max(steps, key=lambda position: (steps[position], abs(self.ranks[position] - self.ranks[start])))
 
