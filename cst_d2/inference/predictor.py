@@ -26,6 +26,7 @@ from cst_d2.runs.folder import FUSED, SUPERVISED
 from cst_d2.structures.detections import Detections
 from cst_d2.tiling.detecting import ByNetwork, DetectorInput, detect_images
 from cst_d2.tiling.geometry import Tiling
+from cst_d2.utils.devices import to_device
 
 logger = logging.getLogger(__name__)
 _CPU_BATCH_PIXELS, _GPU_BATCH_PIXELS = 600_000, 8_000_000  # in one call of a detector
@@ -122,7 +123,7 @@ class Predictor:
     @torch.no_grad()
     def _detect_batch(self, inputs: list[DetectorInput], networks: dict[str, list[Detector]]) -> list[ByNetwork]:
         tensors = [_as_tensor(self._cfg, detector_input) for detector_input in inputs]
-        tensors = [tensor.to(self._cfg.MODEL.DEVICE, non_blocking=True) for tensor in tensors]
+        tensors = [to_device(tensor, self._cfg.MODEL.DEVICE) for tensor in tensors]
         features_of = self._stem.view(tensors, self._encoder)
         original_sizes = [detector_input.pixels.shape[:2] for detector_input in inputs]
 
