@@ -53,7 +53,7 @@ def working_picture(file: str) -> np.ndarray:
 def find_features(picture: np.ndarray) -> Features:
     """Detects and describes the corners of (H, W) grey levels, at every level of a pyramid."""
     height, width = picture.shape
-    level_picture = picture.astype(np.float32)
+    level_picture: np.ndarray = picture.astype(np.float32)
     by_level = []
     for level in range(_LEVELS):
         size = np.maximum(1, np.round(np.array([width, height]) / _LEVEL_STEP**level)).astype(int)

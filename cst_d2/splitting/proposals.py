@@ -148,7 +148,7 @@ def _gap(candidates: Candidates, held: Sequence[int], ranks: Sequence[int]) -> d
 def _within_two_overlaps(candidates: Candidates, held: Sequence[int]) -> dict[int, int]:
     """Maps the neighbours of the held images, and theirs, to a held one. Tiles may share a corner too small to find."""
     overlapping = candidates.relations.overlapping
-    nearby = {}
+    nearby: dict[int, int] = {}
     for position in held:
         for neighbour in overlapping(position):
             nearby |= dict.fromkeys([neighbour, *overlapping(neighbour)], position)
