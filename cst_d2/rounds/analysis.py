@@ -11,7 +11,7 @@ from cst_d2.ensemble.ensemble import Ensemble
 from cst_d2.evaluation.evaluate import Evaluation
 from cst_d2.evaluation.matching import best_f1
 from cst_d2.evaluation.scores import score_boxes
-from cst_d2.report.evidence import mistakes_of
+from cst_d2.report.mistakes import mistakes_of
 from cst_d2.runs.folder import FUSED
 from cst_d2.structures.dataset import Dataset
 from cst_d2.structures.detections import Detections

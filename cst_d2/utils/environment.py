@@ -62,7 +62,10 @@ def build_environment(folder: Path) -> None:
     marker.write_text(FINISHED)
 
     if subprocess.run([python, "-I", "-m", "cst_d2.utils.environment"]).returncode:
-        raise UserError(f"The environment in {folder} is not complete. Repeat the command once the cause is mended.")
+        raise UserError(
+            f"The environment in {folder} is not complete. Repeat the command once the cause is mended, "
+            "or delete that folder to start afresh."
+        )
 
 
 def _create_virtual_environment(folder: Path) -> None:
@@ -80,6 +83,8 @@ def _create_virtual_environment(folder: Path) -> None:
         shutil.rmtree(sysconfig.get_path("purelib", "venv", {"base": str(folder)}), ignore_errors=True)
     folder.mkdir(parents=True, exist_ok=True)
     marker.touch()
+    for link in scripts_folder(folder).glob("python*"):
+        link.unlink()  # venv keeps a link that exists, even if its Python is gone
     try:
         venv.create(folder, with_pip=True, symlinks=os.name != "nt")
     except subprocess.CalledProcessError as error:

@@ -113,6 +113,15 @@ def test_a_broken_off_build_starts_again_and_a_finished_one_keeps_its_packages(p
     assert package.exists() and len(pip_calls) == 2
 
 
+def test_an_environment_whose_python_is_gone_gets_the_running_one(pip_calls, tmp_path):
+    build_environment(tmp_path)
+    for link in (tmp_path / "bin").glob("python*"):
+        link.unlink()
+        link.symlink_to(tmp_path / "removed")
+    build_environment(tmp_path)
+    assert (tmp_path / "bin" / "python").resolve() == Path(sys.executable).resolve()
+
+
 def test_a_conda_environment_of_ours_is_rebuilt_and_nothing_in_it_is_lost(pip_calls, tmp_path):
     folder = tmp_path / "env"
     (folder / "conda-meta").mkdir(parents=True)
