@@ -6,7 +6,7 @@ A name is imported when it is first used, so `import cst_d2` is quick and needs 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from cst_d2 import compat
+import cst_d2_compat
 
 if TYPE_CHECKING:
     from cst_d2.api import add_cst_config, evaluate, export_model, load, predict, score, suggest, train
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 __all__ = ["CycleTrainer", "add_cst_config", "evaluate", "export_model", "load", "predict", "score", "suggest", "train"]
 
-compat.install()
+cst_d2_compat.install()  # for a clone that is not installed, and for a process that began before `pip install`
 
 
 def __getattr__(name: str) -> Any:

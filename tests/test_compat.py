@@ -14,9 +14,9 @@ from detectron2.layers.rotated_boxes import pairwise_iou_rotated
 from helpers import run_python
 from pycocotools.cocoeval import COCOeval
 
-from cst_d2 import compat
+import cst_d2_compat
 
-uncompiled = pytest.mark.skipif(compat._has_extension(), reason="this Detectron2 has its compiled extension")
+uncompiled = pytest.mark.skipif(cst_d2_compat._has_extension(), reason="this Detectron2 has its compiled extension")
 
 SCRIPT = """
 import sys, numpy, torch
@@ -35,7 +35,7 @@ def test_a_script_may_import_detectron2_first_and_pytorch_and_numpy_stay_as_they
 
 
 def test_the_hook_is_installed_once():
-    compat.install()
+    cst_d2_compat.install()
     assert sum(type(finder).__name__ == "Detectron2Finder" for finder in sys.meta_path) == 1
 
 

@@ -1,7 +1,7 @@
 """Installs the Python files of Detectron2 0.6, which is not on PyPI, from conda-forge's package.
 
 The package's compiled extension is left out, so the files serve every platform and every version of Python.
-`cst_d2/compat.py` makes them run without it.
+`cst_d2_compat.py` makes them run without it.
 """
 
 import compileall

@@ -21,8 +21,8 @@ INFO = "cst_d2-1.2.dist-info"
 SHIPPED = {
     "cst_d2/__init__.py": "version = 1\n",
     "cst_d2/configs/base.yaml": "VERSION: 2\n",
-    "cst_d2.pth": "import _cst_d2_compat\n",
-    "_cst_d2_compat.py": "",
+    "cst_d2.pth": "import cst_d2_compat\n",
+    "cst_d2_compat.py": "",
     f"{INFO}/METADATA": "Metadata-Version: 2.1\nName: cst_d2\nVersion: 1.2\n",
     f"{INFO}/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
     f"{INFO}/entry_points.txt": "[console_scripts]\ncst-d2 = cst_d2:main\n",
@@ -169,8 +169,7 @@ esac
 
 @pytest.mark.skipif(not shutil.which("bash"), reason="./run is a bash script")
 def test_run_builds_once_replaces_a_conda_environment_and_recovers_from_a_failure(tmp_path):
-    (tmp_path / "cst_d2").mkdir()
-    for name in ("run", ".python-version", "pyproject.toml", "cst_d2.pth", "cst_d2/compat.py"):
+    for name in ("run", ".python-version", "pyproject.toml", "cst_d2.pth", "cst_d2_compat.py"):
         shutil.copy(ROOT / name, tmp_path / name)
     python = tmp_path / f"python{(ROOT / '.python-version').read_text().strip()}"
     python.write_text(STAND_IN)
@@ -194,3 +193,12 @@ def test_run_builds_once_replaces_a_conda_environment_and_recovers_from_a_failur
 def test_it_needs_the_standard_library_alone():
     result = run_python("-S", "-c", "import cst_d2.utils.environment", cwd=ROOT)
     assert result.returncode == 0, result.stderr
+
+
+def test_the_wheel_holds_every_module_and_the_import_hook(tmp_path):
+    result = run_python("-m", "hatchling", "build", "--target", "wheel", "--directory", tmp_path, cwd=ROOT)
+    assert result.returncode == 0, result.stderr
+    [wheel] = tmp_path.glob("*.whl")
+    modules = {file.relative_to(ROOT).as_posix() for file in (ROOT / "cst_d2").rglob("*.py")}
+    with zipfile.ZipFile(wheel) as archive:
+        assert modules | {"cst_d2_compat.py", "cst_d2.pth", "cst_d2/configs/base.yaml"} <= set(archive.namelist())

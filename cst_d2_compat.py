@@ -4,9 +4,9 @@ Neither has had a release for years, and a few of their lines use names that the
 adds an import hook that corrects those lines in memory, as their modules load. No file is changed, and neither is
 PyTorch or NumPy.
 
-The hook must be there before a script's first import of Detectron2, which may come before that of cst_d2. So the wheel
-also holds this file as the top-level module `_cst_d2_compat`, which cst_d2.pth loads when Python starts. For that
-reason it imports only a few quick modules of the standard library.
+The hook must be there before a script's first import of Detectron2, which may come before that of cst_d2. So
+cst_d2.pth installs it when Python starts. For that reason this module lies outside the package, and imports only a few
+quick modules of the standard library.
 """
 
 import sys
@@ -118,6 +118,6 @@ def _has_extension() -> bool:
 
 
 def install() -> None:
-    """Adds the import hook to this process. It replaces one that the other copy of this file has added."""
-    other_finders = [finder for finder in sys.meta_path if type(finder).__name__ != Detectron2Finder.__name__]
-    sys.meta_path[:] = [Detectron2Finder(), *other_finders]
+    """Adds the import hook to this process, unless it is there already."""
+    if not any(isinstance(finder, Detectron2Finder) for finder in sys.meta_path):
+        sys.meta_path.insert(0, Detectron2Finder())
