@@ -1,6 +1,5 @@
 """The hook that evaluates the teachers and the control, keeps the best checkpoint, and writes results.json."""
 
-import copy
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -114,14 +113,17 @@ class EvaluationHook(HookBase):
         """Within this block the teachers, and those of the control, have the weights in `state`."""
         networks = self.trainer.networks
         teachers = nn.ModuleDict({"teachers": networks.teachers, "controls": networks.controls})
-        present_state = copy.deepcopy(teachers.state_dict())
-        teachers.load_state_dict(state)
-        networks.stem.share()  # loading gives each network a frozen part of its own
+        # The frozen part is the same at every step, and a copy of it for each network would take hundreds of MB.
+        frozen = {tensor.data_ptr() for teacher in networks.teachers for tensor in teacher.frozen_tensors()}
+        trained = {key: tensor for key, tensor in teachers.state_dict().items() if tensor.data_ptr() not in frozen}
+        present_state = {key: tensor.clone() for key, tensor in trained.items()}
         try:
+            for key, tensor in trained.items():
+                tensor.copy_(state[key])
             yield
         finally:
-            teachers.load_state_dict(present_state)
-            networks.stem.share()
+            for key, tensor in trained.items():
+                tensor.copy_(present_state[key])
 
     def _save_if_best(self, evaluation: Evaluation, step: int, control_step: int) -> set[str]:
         """Returns which of `teachers` and `controls` have reached their best AP, and so were saved."""

@@ -11,6 +11,7 @@ from cst_d2.semisup.cycle import CycleSelfTraining
 from cst_d2.semisup.recipe import OnlineRecipe, Recipe
 from cst_d2.solver.precision import Precision
 from cst_d2.structures.features import Features
+from cst_d2.utils.devices import to_device
 
 
 def build_recipe(cfg: CfgNode, model: CycleSelfTraining, data: TrainingData, precision: Precision) -> Recipe:
@@ -24,6 +25,6 @@ def build_recipe(cfg: CfgNode, model: CycleSelfTraining, data: TrainingData, pre
     def encode(images: list[torch.Tensor]) -> Features:
         """Runs the frozen part with the kernels of inference, also within a step's autocast."""
         with torch.autocast(device.type, enabled=False), encoder.kernels:
-            return model.students[0].run_stem([image.to(device, non_blocking=True) for image in images])
+            return model.students[0].run_stem([to_device(image, device) for image in images])
 
     return CachedRecipe(cfg, model, data, encode, precision.dtype, precision.autocast)

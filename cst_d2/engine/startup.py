@@ -15,7 +15,6 @@ from cst_d2.data.splits import TrainingData, load_test_sets, load_training_data,
 from cst_d2.engine.trackers import require_trackers
 from cst_d2.evaluation.scores import require_scorable
 from cst_d2.runs.folder import RunFolder
-from cst_d2.runs.pretrained import record_revisions
 from cst_d2.runs.resuming import earlier_draw, record_images, require_same_run, scored_alike
 from cst_d2.structures.dataset import Dataset
 from cst_d2.utils.errors import UserError
@@ -91,12 +90,10 @@ def refuse_overwriting(folder: RunFolder) -> None:
 def record_start(
     folder: RunFolder, cfg: CfgNode, data: TrainingData, test_sets: Sequence[Dataset], *, resumed: bool
 ) -> None:
-    """Stores the config, the list of images and the hub revisions, and removes scores of other weights or settings."""
+    """Stores the config and the list of images in `folder`, and removes scores of other weights or settings."""
     if not (resumed and scored_alike(folder, cfg)):
         for file in (folder.results, folder.evidence, *folder.path.glob("inference/*/results.json")):
             file.unlink(missing_ok=True)
     if not (resumed and folder.seen.exists()):
         record_images(folder, cfg, data, test_sets)
-    if not resumed:
-        record_revisions(folder, cfg)
     write_text(folder.config, dump_config(cfg))

@@ -38,6 +38,7 @@ from cst_d2.modeling.compiling import compiling
 from cst_d2.runs.changes import network_settings
 from cst_d2.runs.checkpointer import Checkpointer
 from cst_d2.runs.folder import RunFolder
+from cst_d2.runs.pretrained import record_revisions
 from cst_d2.runs.weight_files import read_weights
 from cst_d2.runs.weights import initialize
 from cst_d2.semisup.control import Control
@@ -218,6 +219,8 @@ class Trainer(TrainerBase):
             self._writer_hook.open()
             try:
                 self.before_train()
+                if self.step == 0 and comm.is_main_process():  # by now the hooks have downloaded their models too
+                    record_revisions(self.folder, self.cfg)
                 while self.iter < self.max_iter:
                     self.before_step()
                     self.run_step()
