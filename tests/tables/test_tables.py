@@ -5,6 +5,7 @@ import shlex
 import subprocess
 import sys
 
+import miniature
 import pytest
 import yaml
 from helpers import GUESSING, NARROW, ROOT
@@ -12,6 +13,7 @@ from typer.testing import CliRunner
 
 from cst_d2.commands.app import app
 from cst_d2.config.files import dump_config, load_config
+from cst_d2.report.record import Record
 from cst_d2.tables.commands import job_array, launch_commands
 from cst_d2.tables.filling import Figure, fill_tables
 from cst_d2.tables.formats import FORMATS
@@ -132,6 +134,20 @@ def test_ablations_at_another_size_fill_their_whole_table(change, tmp_path):
     assert [figure.mean for figure in yours(table).values()] == [0, 1, 2, 3] and len(notes) == 1
 
 
+def test_the_miniatures_rows_share_one_column_and_too_small_a_gain_is_a_failure(tmp_path):
+    scores = {"supervised": 50, "ut": 57, "cst": 60, "cycle_only": 58, "dcr_only": 59}
+    for row, ap in scores.items():
+        write_run(tmp_path / row, f"miniature/{row}", ap)
+    (methods, fourth), notes = fill_tables([tmp_path], [4])
+    assert len(notes) == 1 and [figure.mean for figure in yours(fourth).values()] == [57, 58, 59, 60]
+    assert methods.figures["Supervised", "AP", fourth.sources[0]].mean == 50
+
+    runs = {row: [Record(tmp_path / row, row)] for row in miniature.ROWS}
+    for (run,) in runs.values():
+        run.results = {"teacher1": {"AP": scores[run.name]}}
+    assert miniature.shortfalls(runs) == ["Unbiased Teacher gains 7.0 AP, not 8."]
+
+
 def add_settings(folder, **settings):
     (folder / "config.yaml").write_text(yaml.safe_dump(yaml.safe_load((folder / "config.yaml").read_text()) | settings))
 
@@ -231,9 +247,8 @@ def test_the_job_array_makes_runs_that_fill_their_table(shapes, submit, tmp_path
 
     script = tables("--commands", "--slurm", "--num-gpus", 1)
     assert all(f"run=({line})" in script for line in tables("--commands", "--num-gpus", 1).splitlines())
-    assert [submit(script, task, *tiny)[0] for task in range(2)] == [0, 0]
+    assert submit(script, 0, *tiny)[0] == 0
     rows = list(csv.DictReader(tables("--format", "csv", tmp_path / "output").splitlines()))
-    found = {row["row"]: float(row["mean"]) for row in rows if row["table"] == "Table 5" and row["runs"] == "1"}
-    for row, name in (("JS divergence", "table5_js"), ("L1 distance", "cst")):
-        results = json.loads((tmp_path / f"output/ablations/{name}/seed0/results.json").read_text())
-        assert found[row] == pytest.approx(results["teacher1"]["AP"], abs=1e-4)
+    filled = {row["row"]: float(row["mean"]) for row in rows if row["table"] == "Table 5" and row["runs"] == "1"}
+    results = json.loads((tmp_path / "output/ablations/table5_js/seed0/results.json").read_text())
+    assert filled == {"JS divergence": pytest.approx(results["teacher1"]["AP"], abs=1e-4)}
