@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from typing import Any
 
 import torch
 from detectron2.utils import comm
@@ -41,7 +42,7 @@ class StopRequest:
         self._signal = 0  # the number of the signal that has come
         self._saved_step: int | None = None  # set while a signal may stop the run at once
         # Over gloo, so that asking does not wait for a GPU.
-        self._group = distributed.new_group(backend="gloo", timeout=timeout) if comm.get_world_size() > 1 else None
+        self._group: Any = distributed.new_group(backend="gloo", timeout=timeout) if comm.get_world_size() > 1 else None
 
     @contextmanager
     def deferred(self) -> Iterator[None]:

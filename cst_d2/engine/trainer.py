@@ -103,7 +103,8 @@ class Trainer(TrainerBase):
             self.recipe = build_recipe(cfg, self.model, self.data, Precision.from_config(cfg))
             self.networks = RunNetworks(self.model, self.control, self.recipe.quota)
             pairs = self.networks.all_pairs()
-            self.student_optimizer = StudentOptimizer(cfg, pairs["students"], lambda: self.build_optimizer(cfg, pairs))
+            all_students = [*self.model.students, *self.control.students]
+            self.student_optimizer = StudentOptimizer(cfg, all_students, lambda: self.build_optimizer(cfg, pairs))
         self.optimizer = self.student_optimizer.optimizer
         self.scheduler = self.student_optimizer.scheduler
         self.run_checkpointer = Checkpointer(
