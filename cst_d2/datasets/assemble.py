@@ -1,4 +1,4 @@
-"""Holding labels against their images: what is usable becomes a data set, and the rest becomes its problems."""
+"""Checks labels against their images: what is usable becomes a data set, and the rest becomes its problems."""
 
 import math
 from collections import defaultdict
@@ -29,7 +29,7 @@ def assemble(labels: Labels, *, decode: bool) -> Dataset:
         The data set, whose `problems` name everything that was left out or put right.
     """
     problems = labels.all_problems()
-    bare_images = [record.file for record in labels.records if record.relative and record.source == record.file]
+    bare_images = [record.file for record in labels.records if record.relative and not record.has_label_file]
     if bare_images:
         message = f"images without a label file: {len(bare_images):,}, such as {bare_images[0]}"
         problems.append(Problem(str(labels.path), message))
@@ -115,12 +115,12 @@ def _with_own_image(records: list[Record], problems: list[Problem]) -> list[Reco
 
 
 def _reference(record: Record) -> tuple[Path, str]:
-    """The label file, and the path by which it names the image."""
+    """Returns the label file, and the path by which it names the image."""
     return record.source, "/".join(parts(record.name))
 
 
 def _owners(file: Path, records: list[Record]) -> set[tuple[Path, str]]:
-    """Of different references that all led to `file`, those that spell out the end of its path."""
+    """Returns those of the references to `file` that spell out the end of its path, or else the only one."""
     references = {_reference(record) for record in records}
     if len(references) == 1:
         return references
@@ -138,13 +138,12 @@ def _sample(record: Record, header: Header, problems: list[Problem]) -> Sample:
         header.width,
         header.height,
         _usable_annotations(record, header, problems),
-        has_label_file=record.source != record.file,
         stated_size=record.size if mismatch is Mismatch.RESIZED else None,
     )
 
 
 def _usable_annotations(record: Record, header: Header, problems: list[Problem]) -> tuple[Annotation, ...]:
-    """The annotations that have an area inside the image, clipped to it."""
+    """Returns the annotations that have an area inside the image, clipped to it."""
 
     def report(place: str, fault: str) -> None:
         of_image = "" if record.relative else f" of {record.name}"
@@ -179,14 +178,14 @@ def _usable_annotations(record: Record, header: Header, problems: list[Problem])
 
 
 def _mask_fits(mask: Mask, box: tuple[float, float, float, float], header: Header) -> bool:
-    """A loose test, for masks that are empty, or are in other units or another rotation than their boxes."""
+    """Tests loosely whether a mask fits its box, which it does not if it is empty, turned or in other units."""
     left, top, right, bottom = mask.bounds(header.height, header.width)
     x1, y1, x2, y2 = box
     return _spans_overlap(left, right, x1, x2) and _spans_overlap(top, bottom, y1, y2)
 
 
 def _spans_overlap(start: float, end: float, other_start: float, other_end: float) -> bool:
-    """Whether their one-dimensional IoU is above a quarter."""
+    """Tests whether two intervals have an IoU above a quarter."""
     shared = min(end, other_end) - max(start, other_start)
     covered = max(end, other_end) - min(start, other_start)
     return shared > covered / 4

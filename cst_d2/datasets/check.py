@@ -42,7 +42,7 @@ def read_everything(
 
 
 def _read_folder_or_labels(path: str | Path, images: Path | None) -> tuple[Labels, int]:
-    """The labels, or records without labels for a bare folder, and the number of other files beside them."""
+    """Returns the labels, or records without labels for a bare folder, and the number of other files beside them."""
     root = absolute(path)
     files = list_files(root)
     try:
@@ -70,7 +70,7 @@ def _outermost_image_folders(labels: Labels) -> list[Path]:
 
 
 def _assemble_splits(labels: Labels, split: str | None, group: str | None) -> tuple[Dataset, dict[str, Dataset]]:
-    """If no image is found at all, the labels alone are counted."""
+    """Returns all the images with all the problems, and those of each split. Without images, only labels count."""
     split_names = [named_split(labels, split)] if split else labels.splits()
     records = labels.only(split_names[0]).records if split else labels.records
     has_images = any(record.file for record in records)
@@ -99,7 +99,7 @@ def _assemble_splits(labels: Labels, split: str | None, group: str | None) -> tu
 
 
 def _without_images(labels: Labels) -> Dataset:
-    """Good for counting only. Boxes that are fractions have no size without the image, which a width of 0 says."""
+    """Makes a data set that serves only for counting. An image whose boxes are fractions gets a width of 0."""
     samples = []
     for record in labels.records:
         stated_width, stated_height = map(int, record.size)
@@ -110,7 +110,7 @@ def _without_images(labels: Labels) -> Dataset:
 
 
 def _leaks(splits: dict[str, Dataset], group: str | None) -> list[Problem]:
-    """What the training split gives away of the val and test splits."""
+    """Describes what the training split gives away of the val and test splits."""
     training = "train" if "train" in splits else "trainval"
     problems = []
     for scoring in SCORING:

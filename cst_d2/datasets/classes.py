@@ -1,4 +1,4 @@
-"""Matching the classes of two data sets by name."""
+"""Matches the classes of two data sets by name."""
 
 import unicodedata
 from collections import Counter, defaultdict

@@ -39,7 +39,7 @@ def write_shapes(folder: Path, count: int, seed: int, size: int = 128) -> Path:
 
 
 def _background(rng: np.random.Generator, size: int) -> np.ndarray:
-    """Dark patches of colour, crossed by four lines."""
+    """Draws dark patches of colour, crossed by four lines."""
     patches = rng.integers(20, 110, (4, 4, 3), dtype=np.uint8)
     image = cv2.resize(patches, (size, size), interpolation=cv2.INTER_CUBIC)
     for start, end in rng.integers(size, size=(4, 2, 2)).tolist():

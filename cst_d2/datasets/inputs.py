@@ -1,4 +1,4 @@
-"""Reading the labelled, unlabelled and validation data that a user names for training."""
+"""Reads the labelled, unlabelled and validation data that a user names for training."""
 
 import logging
 from collections.abc import Sequence

@@ -39,6 +39,11 @@ class Record:
     splits: tuple[str, ...] = ()
     problems: tuple[Problem, ...] = ()
 
+    @property
+    def has_label_file(self) -> bool:
+        """Whether any label file speaks of the image."""
+        return self.source != self.file
+
     def note(self, message: str) -> None:
         """Adds a problem of this image's label file."""
         self.problems += (Problem(str(self.source), message),)

@@ -90,7 +90,7 @@ def _coco_listing(labels: Labels) -> Listing:
 
 
 def _as_written(record: Record) -> Sample:
-    """The record's boxes that have an area, in an image of the stated size."""
+    """Returns the record's boxes that have an area, in an image of the stated size."""
     width, height = record.size
     scale_x, scale_y = (width, height) if record.relative else (1, 1)
     annotations = []

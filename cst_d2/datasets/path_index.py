@@ -108,7 +108,7 @@ class PathIndex:
         return endings - {("images",)}  # too common a name to tell one folder from another
 
     def _fits_another_folder(self, steps: list[str], shared: int) -> bool:
-        """Whether a known folder ends more like the name's folder than that of the matched file does."""
+        """Tests whether a known folder ends more like the name's folder than that of the matched file does."""
         return shared < len(steps) and self._ending(steps)[1 : shared + 1] in self._folder_endings
 
     def _in_split(self, positions: list[int], split: str | None) -> list[int]:

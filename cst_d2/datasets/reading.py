@@ -1,4 +1,4 @@
-"""Reading one split of a user's labels, or a folder of unlabelled images, as a data set.
+"""Reads one split of a user's labels, or a folder of unlabelled images, as a data set.
 
 No library is used: labelformat 0.1.17, globox 2.9.0 and supervision 0.34.3 all fail on a COCO mask without a box, and
 the first two on YOLO files with a byte order mark, scores and outlines.

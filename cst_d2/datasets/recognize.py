@@ -218,7 +218,7 @@ def _images_among(files: Files) -> list[Path]:
 
 
 def _tables_beside(label_file: Path) -> Files:
-    """A table beside a named label file may state its splits."""
+    """Returns the tables directly beside a label file, which may state its splits."""
     files: Files = defaultdict(list)
     for suffix in spreadsheets.SUFFIXES:
         files[suffix] = sorted(label_file.parent.glob(f"[!.]*{suffix}", case_sensitive=False))
@@ -226,7 +226,7 @@ def _tables_beside(label_file: Path) -> Files:
 
 
 def _is_run_list(labels: Labels) -> bool:
-    """Whether the labels name every image by its absolute path, as the list of one split in a run's folder does."""
+    """Tests whether the labels name every image by its absolute path, as the lists in a run's folder do."""
     return all(str(record.file) == record.name for record in labels.records)
 
 

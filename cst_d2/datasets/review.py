@@ -1,4 +1,4 @@
-"""Telling from a label file whether a person, a model or nobody has labelled each image."""
+"""Tells from a label file whether a person, a model or nobody has labelled each image."""
 
 import logging
 import re
@@ -45,7 +45,7 @@ def with_states(labels: Labels, images: Sequence[tuple[Record, Sample]]) -> list
     images_per_file = Counter(record.source for record in labels.records)
 
     def state_without_boxes(record: Record) -> LabelState:
-        if record.source == record.file:  # it has no label file
+        if not record.has_label_file:
             return LabelState.UNFINISHED
         if record.annotations or record.problems:  # it shows objects, whose labels could not be used
             return LabelState.UNFINISHED
@@ -87,7 +87,7 @@ def without_model_labels(dataset: Dataset, *, may_be_empty: bool = False) -> Dat
 
 
 def _has_model_boxes(record: Record, sample: Sample, classes: list[str], through_cvat: bool) -> bool:
-    """Tests the boxes as they are written, before any was rounded, clipped or left out."""
+    """Tests whether the boxes have a model's seal as they are written, before any is rounded, clipped or dropped."""
     if isinstance(record, Reviewed) or not record.annotations:
         return False
     names = [classes[annotation.category] for _, annotation in record.annotations]
@@ -99,7 +99,7 @@ def _has_model_boxes(record: Record, sample: Sample, classes: list[str], through
 
 
 def _is_cvat_export(labels: Labels) -> bool:
-    """CVAT exports every image of a task, whether or not anybody has opened it."""
+    """Tests whether CVAT wrote the labels. It exports every image of a task, even one that nobody has opened."""
     if not labels.records:
         return False
     label_file = labels.records[0].source

@@ -67,19 +67,19 @@ def has_seal(boxes: Sequence[Sequence[float]], names: Sequence[str], precision: 
 
 
 def _has_exactly_four_decimals(box: Sequence[float]) -> bool:
-    """Whether no coordinate has more, and some coordinate has more than two."""
+    """Tests whether no coordinate has more than four decimals, and some coordinate has more than two."""
     units = [coordinate * 10**4 for coordinate in box]
     return all(abs(unit - round(unit)) < 0.1 for unit in units) and any(round(unit) % 100 for unit in units)
 
 
 def _in_units(boxes: Sequence[Sequence[float]], precision: Precision) -> list[list[int]]:
-    """The coordinates as whole numbers of the last decimal."""
+    """Returns the coordinates as whole numbers of the last decimal."""
     scale = 10**precision.decimals
     return [[round(coordinate * scale) for coordinate in box] for box in boxes]
 
 
 def _with_checksums(boxes: list[list[int]], names: Sequence[str], precision: Precision) -> Iterator[list[int]]:
-    """Each box with its last digits replaced by a checksum of the leading digits of all boxes."""
+    """Yields each box with its last digits replaced by a checksum of the leading digits of all boxes."""
     base = 10**precision.checksum_digits
     leading = [[coordinate // base for coordinate in box] for box in boxes]
     image_digest = digest(sorted(zip(leading, names, strict=True)))

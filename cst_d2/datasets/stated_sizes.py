@@ -73,7 +73,7 @@ def _scaled(annotation: Annotation, scale_x: float, scale_y: float) -> Annotatio
 
 
 def _turned(annotation: Annotation, header: Header) -> Annotation:
-    """Only for the orientations that swap the axes, as no other shows in the stated size."""
+    """Turns an annotation upright, for an EXIF orientation that swaps the axes. No other shows in a stated size."""
     turn = EXIF_TURNS[header.orientation]
     is_mirrored = np.array([turn.mirror_x, turn.mirror_y])
 

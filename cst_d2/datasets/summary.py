@@ -59,7 +59,7 @@ def _totals(dataset: Dataset) -> Summary:
 
 
 def _object_sizes(dataset: Dataset) -> dict[str, float] | None:
-    """A sample of width 0 has no image, and boxes that are fractions of it."""
+    """Summarises the sizes of the objects, less those of samples of width 0, whose boxes are only fractions."""
     boxes, _ = as_arrays([annotation for sample in dataset.samples if sample.width for annotation in sample.objects])
     with np.errstate(all="ignore"):  # without their images, boxes are counted unchecked
         box_areas = areas(boxes)
@@ -109,7 +109,7 @@ def _counted(number: int, singular: str, plural: str) -> str:
 
 
 def _table(rows: dict[str, str]) -> list[str]:
-    """Two indented columns, aligned even where a name has wide letters."""
+    """Formats two indented columns, aligned even where a name has wide letters."""
     names = [_printable(name) for name in rows]
     width = max(map(cell_len, names), default=0)
     padded = [name + " " * (width - cell_len(name)) for name in names]

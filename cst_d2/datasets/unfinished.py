@@ -1,4 +1,4 @@
-"""Keeping the images that no person has labelled from passing for labelled ones."""
+"""Keeps the images that no person has labelled from passing for labelled ones."""
 
 import logging
 from dataclasses import replace
@@ -70,7 +70,7 @@ def _with_model_boxes(dataset: Dataset) -> set[str]:
 
 
 def _empty_but_not_background(dataset: Dataset, unlabeled: list[Dataset]) -> set[str]:
-    """The files of the images without boxes that may well show objects."""
+    """Returns the files of the images without boxes that may well show objects."""
     empty = dataset.filter(lambda sample: not sample.annotations and sample.state is not LabelState.FINISHED)
     unfinished = {sample.file for sample in empty.samples if sample.state is not LabelState.UNKNOWN}
     unknown = empty.filter(lambda sample: sample.state is LabelState.UNKNOWN)

@@ -1,4 +1,4 @@
-"""Finding the images and videos in a user's folders, for use without labels."""
+"""Finds the images and videos in a user's folders, for use without labels."""
 
 import logging
 import os
@@ -112,7 +112,7 @@ def _images_outside_scoring_splits(path: Path, files: Files) -> Labels:
 
 
 def _images_of_folder(folder: Path, files: Files) -> tuple[Labels, list[Record]]:
-    """The folder's images, and the records that say which of them are in which split."""
+    """Returns the folder's images, and the records that say which of them are in which split."""
     images = bare_folder(folder, files)
     try:
         source = identify(folder, files)
@@ -128,7 +128,7 @@ def _images_of_folder(folder: Path, files: Files) -> tuple[Labels, list[Record]]
 
 
 def _images_of_label_file(path: Path, files: Files) -> tuple[Labels, list[Record]]:
-    """The images that labels name, and the records that say which of them are in which split."""
+    """Returns the images that labels name, and the records that say which of them are in which split."""
     source = identify(path, files)
     labels = source.read()
     about_images = [problem for problem in labels.problems if problem.images]
@@ -140,7 +140,7 @@ def _images_of_label_file(path: Path, files: Files) -> tuple[Labels, list[Record
 
 
 def _videos_outside_scoring_splits(root: Path, videos: list[Path], labels: Labels) -> list[Path]:
-    """Counts the others in a problem of `labels`."""
+    """Returns the videos that lie in no val or test split, and counts the others in a problem of `labels`."""
     is_output = own_output(root)
     videos = sorted((video for video in videos if not is_output(video.parent)), key=str)
     folders = {video: video.parent.relative_to(root).parts for video in videos}

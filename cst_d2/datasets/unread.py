@@ -1,4 +1,4 @@
-"""Reporting the files in a named folder that its data set does not use, so that nothing is passed over in silence."""
+"""Reports the files in a named folder that its data set does not use, so that nothing is passed over in silence."""
 
 import re
 from collections import defaultdict
@@ -106,7 +106,7 @@ def count_other_files(labels: Labels, files: Files) -> int:
 
 
 def _unread_files(labels: Labels, files: Files) -> Iterator[Path]:
-    """Those that are neither images nor videos, and that no reader has used."""
+    """Yields the files that are neither images nor videos, and that no reader has used."""
     used = {labels.path, *labels.used, *(record.source for record in labels.records)}
     for suffix in sorted(files.keys() - _MEDIA_SUFFIXES):
         yield from (file for file in files[suffix] if file not in used)

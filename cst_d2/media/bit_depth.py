@@ -1,4 +1,4 @@
-"""Bringing images of 16 bits or of floating point to 8-bit RGB."""
+"""Brings images of 16 bits or of floating point to 8-bit RGB."""
 
 import math
 

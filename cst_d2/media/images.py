@@ -1,4 +1,4 @@
-"""Reading image files as upright 8-bit RGB, and resizing them."""
+"""Reads image files as upright 8-bit RGB, and resizes them."""
 
 import logging
 import struct
@@ -234,7 +234,7 @@ def _orientation(image: Image.Image) -> int:
 
 
 def _has_bands_that_pillow_loses(image: TiffImageFile) -> bool:
-    """It keeps only the high byte of deep colour, and only the first of several bands that are tagged as grey."""
+    """Tests for deep colour, of which Pillow keeps the high byte, and for grey bands, of which it keeps the first."""
     tags = image.tag_v2
     if tags.get(TiffImagePlugin.SAMPLESPERPIXEL, 1) < 3:
         return False
@@ -244,7 +244,7 @@ def _has_bands_that_pillow_loses(image: TiffImageFile) -> bool:
 
 
 def _is_deep_colour_png(image: Image.Image) -> bool:
-    """Pillow would keep only the high byte, which leaves 16 levels of a 12-bit camera's 4,096."""
+    """Tests for a colour PNG of 16 bits. Pillow keeps the high byte, so 16 levels of a 12-bit camera's 4,096."""
     is_colour = image.format == "PNG" and image.mode in ("RGB", "RGBA")
     return is_colour and any(";16" in str(tile.args) for tile in getattr(image, "tile", ()))
 
@@ -271,7 +271,7 @@ def _upright_rgb(image: Image.Image) -> np.ndarray:
 
 
 def _is_partly_transparent(image: Image.Image) -> bool:
-    """An alpha channel with one value says nothing, and that of a TIFF is often an infrared band in disguise."""
+    """Tests whether the alpha channel varies and means transparency. A TIFF's is often an infrared band."""
     if not image.has_transparency_data:
         return False
     pixels_per_level = image.convert("RGBA").getchannel("A").histogram()

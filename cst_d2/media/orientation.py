@@ -1,4 +1,4 @@
-"""Turning stored pixels upright, as a photo's EXIF or a video's display matrix asks."""
+"""Turns stored pixels upright, as a photo's EXIF or a video's display matrix asks."""
 
 from typing import NamedTuple
 

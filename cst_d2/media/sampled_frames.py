@@ -1,4 +1,4 @@
-"""Turning videos and stacks into image files, which stay in the user's cache, in one folder for each."""
+"""Turns videos and stacks into image files, which stay in the user's cache, in one folder for each."""
 
 import logging
 import os
@@ -71,7 +71,7 @@ def _cached_frames(source: Video | Stack) -> list[Path]:
 
 
 def _complete_frames(folder: Path) -> list[Path]:
-    """The files that the folder's index lists, or none unless all are there."""
+    """Returns the files that the folder's index lists, or none unless all are there."""
     files = [folder / name for name in load_json(folder / _INDEX).get("frames", ())]
     return files if all(file.exists() for file in files) else []
 
@@ -89,7 +89,7 @@ def _write_frames(source: Video | Stack, folder: Path) -> None:
 
 
 def _distinct_frames(video: Video) -> Iterator[Frame]:
-    """Frames that are far enough apart in time, and unlike the recent ones. A fixed camera gives few."""
+    """Yields the frames that are far enough apart in time, and unlike the recent ones. A fixed camera gives few."""
     seconds_apart = max(_SECONDS_APART, video.seconds / _MOST_FRAMES)
     next_due = 0.0
     recent: deque[np.ndarray] = deque(maxlen=_RECENT)
@@ -105,6 +105,6 @@ def _distinct_frames(video: Video) -> Iterator[Frame]:
 
 
 def _largest_differences(thumbnail: np.ndarray, others: np.ndarray) -> np.ndarray:
-    """For each of (N, cells) `others`, the largest difference in a cell, less the change of overall brightness."""
+    """Returns the largest difference in a cell from each of (N, cells) `others`, less the change of brightness."""
     differences = others.astype(np.float32) - thumbnail
     return np.abs(differences - differences.mean(axis=1, keepdims=True)).max(axis=1)

@@ -81,7 +81,7 @@ def parse_no_data(text: str | None) -> float | None:
 
 
 def _channel_pages(series: Any) -> list[list[int]]:
-    """For each moment and depth of a series that has a page for each channel, the numbers of those pages."""
+    """Returns the page numbers of each moment and depth, if the series has a page for each channel."""
     page_axes, page_grid = series.axes[:-2], series.shape[:-2]
     if not series.axes.endswith("YX") or "C" not in page_axes or math.prod(page_grid) != len(series):
         return []
@@ -94,14 +94,14 @@ def _channel_pages(series: Any) -> list[list[int]]:
 
 
 def _bands(page: Any) -> np.ndarray:
-    """A page's values as (H, W, bands)."""
+    """Returns a page's values as (H, W, bands)."""
     # The axes are planes, depth, rows, columns and interleaved bands. The first or the last has length 1.
     planes = page.asarray(squeeze=False, maxworkers=1, buffersize=STRIP_VALUES)[:, 0]
     return planes[0] if len(planes) == 1 else np.moveaxis(planes[..., 0], 0, 2)
 
 
 def _composite(channels: np.ndarray) -> np.ndarray:
-    """From (H, W, C) uint8 to RGB. Each of red, green and blue is the mean of the channels whose colours have it."""
+    """Mixes (H, W, C) uint8 into RGB. Each of red, green and blue is the mean of the channels that have it."""
     colours = np.resize(_CHANNEL_COLOURS, (channels.shape[2], 3))
     weights = colours / np.maximum(colours.sum(axis=0), 1)
     rgb = np.empty((*channels.shape[:2], 3), np.uint8)

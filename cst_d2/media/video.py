@@ -1,4 +1,4 @@
-"""Decoding a video into upright RGB frames, with PyAV."""
+"""Decodes a video into upright RGB frames, with PyAV."""
 
 import logging
 from collections import defaultdict
@@ -151,7 +151,7 @@ class _Decoding:
 
 
 def _stated_seconds(stream: Any) -> float:
-    """The length of the whole file, sound included, or 0."""
+    """Returns the length of the whole file, sound included, or 0."""
     return (stream.container.duration or 0) / 1e6
 
 

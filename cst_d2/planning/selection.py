@@ -305,7 +305,7 @@ def _has_boxes(dataset: Dataset) -> bool:
 
 
 def _keeps_share(dataset: Dataset, leaks: Collection[str], share: float) -> bool:
-    """Whether some boxes, and at least this share of the images, remain without the leaks."""
+    """Tests whether some boxes, and at least this share of the images, remain without the leaks."""
     rest = divide(dataset, set(leaks))[0]
     return _has_boxes(rest) and len(rest.samples) >= share * len(dataset.samples)
 

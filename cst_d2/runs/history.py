@@ -178,7 +178,7 @@ def _joined(histories: Sequence[History]) -> History:
 
 
 def _history_from_label_files(folder: RunFolder, descendants: tuple[Path, ...] = ()) -> History:
-    """For a stored run without a record. Its label files give paths, and those of `cst-d2 train` checksums too."""
+    """Reads the history of a run without a record from its label files, which give paths and perhaps checksums."""
     history, split = History(), load_json(folder.split)
     if "unlabeled_images" not in split:
         return history
@@ -203,7 +203,7 @@ def _history_from_label_files(folder: RunFolder, descendants: tuple[Path, ...] =
 
 
 def _with_other_pixels(samples: Sequence[Sample], recorded: list[Identity]) -> list[str]:
-    """The files that show another picture than at the start. Unreadable ones, and very large sets, are passed over."""
+    """Returns the files that show another picture than at the start, unless they are unreadable or too many."""
     if len(recorded) > MOST_READ:
         return []
     checksums = {image.checksum for image in recorded}
@@ -215,7 +215,7 @@ def _with_other_pixels(samples: Sequence[Sample], recorded: list[Identity]) -> l
 
 
 def _mark(sample: Sample) -> int:
-    """A checksum of the image's name and labels."""
+    """Returns a checksum of the image's name and labels."""
     labels = [[*map(float, label.box), label.category] for label in sample.annotations]
     return zlib.crc32(json.dumps([Path(sample.file).name, labels]).encode())
 

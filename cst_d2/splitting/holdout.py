@@ -103,11 +103,17 @@ def _verify(proposal: Proposal, candidates: Candidates, group: str | None) -> Ho
     if not training:
         return None
 
-    sources = candidates.relations.groups(Bond.SOURCE)
-    held_sources = {sources[position] for position in held}
-    shares_source = any(sources[position] in held_sources for position in training)
-    whole_sources = not shares_source and held.isdisjoint(candidates.from_trained_source)
+    shares_source = _count_tied(candidates, Bond.SOURCE, held, training) > 0
+    is_one_fixed_camera = _count_tied(candidates, Bond.BACKGROUND, held, training) == len(held)
+    whole_sources = not (shares_source or is_one_fixed_camera) and held.isdisjoint(candidates.from_trained_source)
     return HoldOut({image.file for image in held_images}, leaks, whole_sources)
+
+
+def _count_tied(candidates: Candidates, bond: Bond, held: set[int], training: Sequence[int]) -> int:
+    """Counts the held images whose group under `bond` has a training image."""
+    leaders = candidates.relations.groups(bond)
+    trained_leaders = {leaders[position] for position in training}
+    return sum(leaders[position] in trained_leaders for position in held)
 
 
 def _positions_to_train_on(candidates: Candidates, held: set[int], left_out: Collection[str]) -> list[int]:

@@ -177,7 +177,7 @@ def _on_all_cores[Item, Result](work: Callable[[Item], Result], items: list[Item
 
 
 def _turns(square: np.ndarray) -> np.ndarray:
-    """The eight mirror images and quarter turns of an (S, S) array, as (8, S, S). The first is the array itself."""
+    """Returns the eight mirror images and quarter turns of an (S, S) array as (8, S, S), the array itself first."""
     return np.stack([view[::y, ::x] for view in (square, square.T) for y in (1, -1) for x in (1, -1)])
 
 
@@ -209,7 +209,7 @@ def _candidates(known: Sequence[Identity], images: Sequence[Identity]) -> Iterat
 
 
 def _is_same_in_detail(candidate: _Candidate) -> bool:
-    """Whether no small region differs. If the known file is no longer there, the thumbnails have decided."""
+    """Tests whether no small region of two images differs. If the known file is gone, their thumbnails decide."""
     if not is_in_place(candidate.known):
         return True
     first, second = (read_image(image.file, at_least=4 * _DETAIL) for image in (candidate.known, candidate.image))
@@ -226,7 +226,7 @@ def _is_same_in_detail(candidate: _Candidate) -> bool:
 
 
 def _differ_in_colour(first: np.ndarray, second: np.ndarray, turn: int) -> bool:
-    """Whether a region of two (H, W, 3) pictures has another hue, which grey levels may hide. A grey copy has none."""
+    """Tests whether a region of two (H, W, 3) pictures differs in hue, which grey hides. A grey copy has no hue."""
 
     def chroma(picture: np.ndarray) -> np.ndarray:
         planes = cv2.split(cv2.cvtColor(picture, cv2.COLOR_RGB2YCrCb))[1:]
@@ -239,7 +239,7 @@ def _differ_in_colour(first: np.ndarray, second: np.ndarray, turn: int) -> bool:
 
 
 def _differ_in_tint_alone(first: np.ndarray, second: np.ndarray) -> bool:
-    """Whether two (H, W, 3) pictures differ by an even shift of colour alone, which saving again never causes."""
+    """Tests whether two (H, W, 3) pictures differ only by an even shift of colour, which saving never causes."""
     if first.shape != second.shape:
         return False
     step = 1 + max(first.shape) // (8 * _DETAIL)

@@ -19,10 +19,15 @@ MOST_INDEXED = 5_000  # images in one index, which then takes under 1 GB
 _CANDIDATES = 10  # that are tested for each image: a tile has eight neighbours
 
 
-def find_overlaps(known: Sequence[Identity], images: Sequence[Identity]) -> dict[str, str]:
-    """Finds the images that share pixels with a known one. Files that are gone or were replaced are passed over.
+def find_overlaps(known: Sequence[Identity], images: Sequence[Identity], least: Likeness) -> dict[str, str]:
+    """Finds the images that show a region of a known one. Files that are gone or were replaced are passed over.
 
     Only the known images are indexed, `MOST_INDEXED` at a time. Each of `images` is looked up in each index.
+
+    Args:
+        known: The images of one side, such as the validation set.
+        images: The images of the other side.
+        least: How much two images must have in common to count.
 
     Returns:
         From the file of each such image to the file of a known image that it overlaps.
@@ -33,15 +38,15 @@ def find_overlaps(known: Sequence[Identity], images: Sequence[Identity]) -> dict
     for start in range(0, len(readable), MOST_INDEXED):
         block = readable[start : start + MOST_INDEXED]
         index = FeatureIndex(_in_threads(_features, block))
-        partners = _in_threads(partial(_first_overlap, block, index), queries)
+        partners = _in_threads(partial(_first_overlap, block, index, least), queries)
         overlaps |= {image.file: partner.file for image, partner in zip(queries, partners, strict=True) if partner}
     return overlaps
 
 
-def _first_overlap(known: Sequence[Identity], index: FeatureIndex, image: Identity) -> Identity | None:
-    """Returns a known image that shares pixels with `image`, if the index of `known` names one."""
+def _first_overlap(known: Sequence[Identity], index: FeatureIndex, least: Likeness, image: Identity) -> Identity | None:
+    """Returns a known image that has the likeness `least` or more to `image`, if the index of `known` names one."""
     candidates = (known[position] for position in index.nearest(_features(image), _CANDIDATES))
-    return next((other for other in candidates if _likeness(image, other) == Likeness.SHARED_PIXELS), None)
+    return next((other for other in candidates if _likeness(image, other) >= least), None)
 
 
 def find_links(images: Sequence[Identity], search_from: int) -> dict[tuple[int, int], Likeness]:

@@ -4,15 +4,19 @@
 2. Whole groups by content, first of one background and then of one source, in a few stretches of the name order.
 3. One end of the only source, with a gap before it.
 
+Where the names count along a video or a grid of tiles, 2 and 3 also leave a gap to the neighbours by name.
+
 A group is given by its leader, as `Relations.groups` returns it: the lowest position among its images.
 """
 
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from statistics import median_low
 from typing import NamedTuple
 
 from cst_d2.splitting.candidates import Candidates
+from cst_d2.splitting.overlaps import MOST_INDEXED
 from cst_d2.splitting.relations import Bond, equal_keys
 from cst_d2.splitting.sampling import pick_groups
 from cst_d2.splitting.series import likely_groupings
@@ -22,6 +26,7 @@ _MOST_STRETCHES = 3  # in one series of names
 _SHORTEST_STRETCH = 30  # images
 _GAP_SHARE = 0.02  # of the labelled images, on each side of a stretch
 _WIDEST_GAP = 100  # images
+_LEAST_IN_SEQUENCE = 0.1  # the share of the labelled images that must overlap their neighbour by name
 
 
 class Proposal(NamedTuple):
@@ -44,8 +49,9 @@ def propose(candidates: Candidates, wanted: int) -> Iterator[Proposal]:
     for group_names in groupings:
         yield _named_groups(candidates, group_names, order, wanted, min(most, 4 * wanted))
     for bond in (Bond.BACKGROUND, Bond.SOURCE):
-        yield _stretches(candidates, bond, order, wanted, most)
-    yield from _ends(candidates, wanted, most)
+        yield from _with_sequence_gaps(candidates, _stretches(candidates, bond, order, wanted, most))
+    for end in _ends(candidates, wanted, most):
+        yield from _with_sequence_gaps(candidates, end)
 
 
 def _named_groups(candidates: Candidates, group_names: list[str], order: list[int], wanted: int, most: int) -> Proposal:
@@ -93,6 +99,45 @@ def _ends(candidates: Candidates, wanted: int, most: int) -> Iterator[Proposal]:
         yield Proposal(held, left_out, is_large_enough=True)
     for held in ends:
         yield Proposal(held, {}, is_large_enough=True)
+
+
+def _with_sequence_gaps(candidates: Candidates, proposal: Proposal) -> Iterator[Proposal]:
+    """Yields the proposal with ever narrower gaps to its neighbours by name, and last as it is.
+
+    A chain of overlaps breaks where the camera passes over something plain, so that one video passes for several.
+    In a sequence, the images near a held one are therefore left out even if they seem to have another source. The
+    first gap is as wide as the overlaps reach elsewhere.
+    """
+    ranks, sources = candidates.relations.ranks, candidates.relations.groups(Bond.SOURCE)
+    position_at = {rank: position for position, rank in enumerate(ranks)}
+    held = set(proposal.held)
+    width = min(_reach_in_name_order(candidates), _WIDEST_GAP)
+    while width:
+        gap = {}
+        for position in proposal.held:
+            for rank in range(max(0, ranks[position] - width), min(len(ranks), ranks[position] + width + 1)):
+                other = position_at[rank]
+                if other not in held and sources[other] != sources[position]:
+                    gap[other] = position
+        yield proposal._replace(left_out=gap | proposal.left_out)
+        width //= 2
+    yield proposal
+
+
+def _reach_in_name_order(candidates: Candidates) -> int:
+    """Returns over how many names an image's overlaps usually reach, or 0 if the names do not follow a sequence."""
+    relations = candidates.relations
+    searched_count = min(candidates.labeled_count, MOST_INDEXED)
+    photos = relations.groups(Bond.PHOTO)
+    distances = []  # for each image that overlaps others than its own copies, how far they lie from it by name
+    for position in range(searched_count):
+        others = [other for other in relations.overlapping(position) if photos[other] != photos[position]]
+        if others:
+            distances.append([abs(relations.ranks[other] - relations.ranks[position]) for other in others])
+    in_sequence = [own for own in distances if 1 in own]
+    if len(in_sequence) <= max(len(distances) / 2, _LEAST_IN_SEQUENCE * searched_count):
+        return 0
+    return median_low(max(own) for own in in_sequence)
 
 
 def _stretch_order(series: Sequence[str], ranks: Sequence[int], wanted: int) -> list[int]:

@@ -86,7 +86,7 @@ def compare_pixels(first: np.ndarray, second: np.ndarray, affine: np.ndarray) ->
 
 
 def _overlay(first: np.ndarray, second: np.ndarray, affine: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Both pictures, equally blurred, in the frame of the coarser one; and where a whole window lies within both."""
+    """Returns both pictures, equally blurred, in the coarser one's frame, and where a whole window lies in both."""
     scale = float(np.sqrt(abs(np.linalg.det(affine[:, :2]))))
     if scale < 1:
         first, second, affine, scale = second, first, cv2.invertAffineTransform(affine), 1 / scale
@@ -100,7 +100,7 @@ def _overlay(first: np.ndarray, second: np.ndarray, affine: np.ndarray) -> tuple
 
 
 def _local_correlation(one: np.ndarray, other: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For the window around each pixel: the two pictures' correlation, and the lower of their variances."""
+    """Returns for the window around each pixel the two pictures' correlation, and the lower of their variances."""
 
     def covariance(left: np.ndarray, right: np.ndarray) -> np.ndarray:
         window = _WINDOW, _WINDOW
@@ -112,5 +112,5 @@ def _local_correlation(one: np.ndarray, other: np.ndarray) -> tuple[np.ndarray, 
 
 
 def _level_gaps(levels: np.ndarray, targets: np.ndarray) -> np.ndarray:
-    """How far (N,) grey levels are from their targets, once they have been given the targets' histogram."""
+    """Returns how far (N,) grey levels are from their targets, once they have been given the targets' histogram."""
     return np.abs(np.interp(levels, np.sort(levels), np.sort(targets)) - targets)

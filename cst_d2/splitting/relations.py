@@ -117,7 +117,7 @@ class Relations:
         return max(steps, key=lambda position: (steps[position], abs(self.ranks[position] - self.ranks[start])))
 
     def _steps_from(self, start: int) -> dict[int, int]:
-        """From each image that a chain of overlaps reaches to the length of the shortest chain."""
+        """Maps each image that a chain of overlaps reaches from `start` to the length of the shortest chain."""
         steps, queue = {start: 0}, deque([start])
         while queue:
             position = queue.popleft()

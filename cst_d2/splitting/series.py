@@ -8,9 +8,8 @@ from pathlib import PurePath
 
 from cst_d2.utils.errors import UserError
 
-_UPLOAD_PREFIX = re.compile(
-    r"^(?!(?:19|20)\d{6})[0-9a-f]{8}(?:-|__)(?![0-9a-f]{4}-)"
-)  # Label Studio's; no date or UUID
+# What Label Studio puts before an upload. Nothing confirms it here, so a date or the start of a UUID does not count.
+_UPLOAD_PREFIX = re.compile(r"^(?!(?:19|20)\d{6})[0-9a-f]{8}(?:-|__)(?![0-9a-f]{4}-)")
 _LAST_COUNTER = re.compile(r"[\W_]*\d+\)?$")  # _12, -12 or (12)
 _MOST_COUNTERS = 6  # at the end of one name, as in a date with a time
 _GENERIC_FOLDER = re.compile(
@@ -51,7 +50,7 @@ def _natural_key(name: str) -> list[str | int]:
 
 
 def _distinct_names(files: Sequence[str], count: int) -> list[str]:
-    """Each file's stem, after its folder's name if any stem of the first `count` files occurs in two folders."""
+    """Returns each file's stem, after its folder's name if a stem of the first `count` files is in two folders."""
     stems = [plain_stem(file) for file in files]
     names = [f"{own_folder(file)}/{stem}" for file, stem in zip(files, stems, strict=True)]
     return names if len(set(names[:count])) > len(set(stems[:count])) else stems

@@ -74,7 +74,7 @@ def sources(files: Sequence[str]) -> list[Source]:
 
 
 def _scenes(files: Sequence[str], names: Sequence[str]) -> list[str | None]:
-    """The video or tiled picture of each file, whose name is given without the marks of augmentation."""
+    """Returns the video or tiled picture of each file, whose name is given without the marks of augmentation."""
     stated = [_stated_scene(file, name) for file, name in zip(files, names, strict=True)]
     tiled_pictures = _pictures_by_offsets(names)
     known_scenes = {*stated, *tiled_pictures.values()}
@@ -98,7 +98,7 @@ def _scenes(files: Sequence[str], names: Sequence[str]) -> list[str | None]:
 
 
 def _stated_scene(file: str, name: str) -> str | None:
-    """The name of the file's video or picture; empty if it is a frame or tile, but only its folder says of what."""
+    """Returns the video or picture that a name states, if any; an empty text if only the folder says which."""
     if _NUMBER.fullmatch(name) and _VIDEO_FOLDER.fullmatch(own_folder(file).lower()):
         return ""
     return _source_name(_FRAME_OR_TILE, name)
@@ -110,7 +110,7 @@ def _source_name(pattern: re.Pattern[str], name: str) -> str | None:
 
 
 def _pictures_by_offsets(names: Sequence[str]) -> dict[str, str]:
-    """From the names that end in pixel offsets, which start at 0 on both axes, to the name of their picture."""
+    """Maps the names that end in pixel offsets, which start at 0 on both axes, to the name of their picture."""
     pictures: dict[str, str] = {}
     for pattern in _OFFSETS:
         grids: dict[str, dict[str, tuple[int, int]]] = defaultdict(dict)

@@ -53,7 +53,6 @@ class Sample:
         width: The upright image's width in pixels.
         height: The upright image's height in pixels.
         annotations: Its objects and crowd regions.
-        has_label_file: False for an image that no label file speaks of.
         stated_size: The label file's width and height, if the boxes were scaled from that size to the image's.
         state: Whether a person, a model or nobody has labelled the image.
     """
@@ -62,7 +61,6 @@ class Sample:
     width: int
     height: int
     annotations: tuple[Annotation, ...] = ()
-    has_label_file: bool = field(default=True, compare=False)
     stated_size: tuple[float, float] | None = field(default=None, compare=False, repr=False)
     state: LabelState = field(default=LabelState.FINISHED, compare=False, repr=False)
 

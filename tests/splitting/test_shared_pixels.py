@@ -101,6 +101,27 @@ def write(folder, views, naming, rng, make_photo=generated_photo):
     return by_file
 
 
+def add_noise_and_an_object(files, rng):
+    """Makes frames of still views: each gets its own exposure and noise, and an object in another place."""
+    for file in files:
+        with Image.open(file) as frame:
+            pixels = np.asarray(frame) * rng.uniform(0.9, 1.1) + rng.normal(0, 3, (SIDE, SIDE, 1))
+        x, y = rng.integers(5, 75, 2)
+        pixels[y : y + 12, x : x + 16] = 255
+        Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(file)
+
+
+def with_plain_band(left, right):
+    """Returns a maker of photos that show nothing between two columns of pixels."""
+
+    def make_photo(number, size):
+        photo = generated_photo(number, size)
+        photo.paste("gray", (left, 0, right, size[1]))
+        return photo
+
+    return make_photo
+
+
 def label(file, images):
     names = [Path(image).relative_to(file.parent).as_posix() for image in images]
     return coco(file, names, [{"image_id": position} for position in range(len(names))], size=(0, 0))
@@ -155,16 +176,55 @@ def test_of_one_picture_or_video_an_end_is_held_out_and_half_still_trains(cut, n
 def test_frames_with_noise_and_moving_objects_stay_on_one_side(naming, tmp_path):
     rng = np.random.default_rng(0)
     views = write(tmp_path, [view for photo in range(4) for view in pan(photo, rng, 7)], naming, rng)
-    for file in views:
-        with Image.open(file) as frame:
-            pixels = np.asarray(frame) * rng.uniform(0.9, 1.1) + rng.normal(0, 3, (SIDE, SIDE, 1))
-        x, y = rng.integers(5, 75, 2)
-        pixels[y : y + 12, x : x + 16] = 255
-        Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(file)
+    add_noise_and_an_object(views, rng)
     files = list(views)
     pool = files[2::7]
     labeled = [file for file in files if file not in pool]
     assert_no_leak(select_images(label(tmp_path / "labels.json", labeled), label(tmp_path / "pool.json", pool)), views)
+
+
+def test_a_video_whose_chain_of_overlaps_breaks_gets_a_gap_all_the_same(tmp_path):
+    step = SIDE // 3
+    frames = [View(0, step * number) for number in range(24)]
+    plain = with_plain_band(19 * step, 18 * step + SIDE)  # all that frames 18 and 19 share
+    views = write(tmp_path, frames, "digits", np.random.default_rng(0), plain)
+    chosen = select_images(label(tmp_path / "labels.json", views))
+    assert_no_leak(chosen, views)
+    assert len(chosen.labeled.samples) >= 12
+
+
+def test_the_frames_before_a_given_end_of_a_video_are_left_out_though_objects_move(tmp_path):
+    rng = np.random.default_rng(2)
+    views = write(tmp_path, [View(0, SIDE // 3 * number) for number in range(20)], "digits", rng)
+    add_noise_and_an_object(views, rng)
+    train, val = list(views)[:16], list(views)[16:]
+    chosen = select_images(label(tmp_path / "train.json", train), val=label(tmp_path / "val.json", val))
+    assert (files_of(chosen.labeled), files_of(chosen.val)) == (train[:14], val)
+
+
+@pytest.mark.parametrize("naming", ["two counters", "folders"])
+def test_names_that_some_overlaps_confirm_also_tie_the_tiles_whose_overlap_is_plain(naming, tmp_path):
+    def make_photo(number, size):
+        return (with_plain_band(SIDE // 2, SIDE) if number == 0 else generated_photo)(number, size)
+
+    pairs = [View(photo, x) for photo in range(8) for x in (0, SIDE // 2)]
+    views = write(tmp_path, pairs, naming, np.random.default_rng(0), make_photo)
+    val = [file for file, view in views.items() if view.photo < 3 and view.x]
+    train = [file for file in views if file not in val]
+    chosen = select_images(label(tmp_path / "train.json", train), val=label(tmp_path / "val.json", val))
+    assert files_of(chosen.val) == val
+    assert {views[file].photo for file in files_of(chosen.labeled)} == {3, 4, 5, 6, 7}
+
+
+@pytest.mark.parametrize("cameras", [1, 4])
+def test_one_of_several_fixed_cameras_is_held_out_and_a_single_one_gets_a_warning(cameras, tmp_path, caplog):
+    rng = np.random.default_rng(0)
+    views = write(tmp_path, [View(camera) for camera in range(cameras) for _ in range(16 // cameras)], "digits", rng)
+    add_noise_and_an_object(views, rng)
+    chosen = select_images(label(tmp_path / "labels.json", views))
+    held, trained = ({views[file].photo for file in files_of(part)} for part in (chosen.val, chosen.labeled))
+    assert len(held) == 1
+    assert bool(held & trained) == ("have to share a video or picture" in caplog.text) == (cameras == 1)
 
 
 def test_images_beyond_the_index_are_still_compared_with_the_validation_images(tmp_path, monkeypatch):

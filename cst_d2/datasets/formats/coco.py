@@ -112,7 +112,7 @@ def _section(path: Path, content: _Entry, key: str) -> Iterator[_Entry]:
 
 
 def _rename_annotations(content: _Entry) -> None:
-    """In a file without "annotations", take the list whose entries refer to an image and a category for them."""
+    """Gives a file that lacks "annotations" that key, for the list whose entries name an image and a category."""
     for key, section in list(content.items()):
         first = section[0] if isinstance(section, list) and section else None
         if "annotations" not in content and isinstance(first, dict) and first.keys() >= {"image_id", "category_id"}:
@@ -159,7 +159,7 @@ def _declare_classes(labels: Labels, content: _Entry) -> dict[str, int]:
 
 
 def _has_roboflow_parent(categories: list[_Entry], first_name: str | None) -> bool:
-    """Roboflow lists the project itself as class 0, and as the supercategory of the real classes."""
+    """Tests whether class 0 is Roboflow's project, which it lists as the supercategory of the real classes."""
     parents = {id_text(category["id"]): str(category.get("supercategory")).strip() for category in categories}
     return parents.pop("0", None) == "none" and first_name in parents.values()
 
@@ -186,7 +186,7 @@ def _read_images(labels: Labels, images: list[_Entry]) -> dict[str, Record]:
 
 
 def _stated_places(path: Path, info: _Entry) -> list[Path]:
-    """`cst-d2 masks` keeps the file names of its input, and says in "info" where they lead."""
+    """Returns the folders of images that `cst-d2 masks` has noted in "info", as it keeps its input's file names."""
     with parsing(path, IMAGE_FOLDERS):
         return [absolute(path.parent / folder) for folder in info.get(IMAGE_FOLDERS, [])]
 
@@ -284,7 +284,7 @@ def _box(entry: _Entry) -> Box:
 
 
 def _has_corners(bbox_mode: object) -> bool:
-    """Whether Detectron2's `BoxMode`, as a number or by name, means two corners instead of a corner and a size."""
+    """Tests whether Detectron2's `BoxMode`, as a number or by name, means two corners, and not a corner and a size."""
     mode = id_text(bbox_mode).rpartition(".")[2]
     if mode not in ("0", "XYXY_ABS", "1", "XYWH_ABS", "None"):
         raise ValueError(f"its bbox_mode is {mode}, and only 0 and 1 are read")
@@ -300,7 +300,7 @@ def _mask_box(mask: Any) -> Box:
 
 
 def _keep_latest_labelling(labels: Labels) -> None:
-    """Label Studio lists an image once for each person's labelling of it, and the latest comes first."""
+    """Keeps the first record of each image. Label Studio lists one for each labelling, the latest first."""
     latest: dict[str, Record] = {}
     for record in labels.records:
         latest.setdefault(record.name, record)
@@ -312,7 +312,7 @@ def _keep_latest_labelling(labels: Labels) -> None:
 
 
 def _state_upright_sizes(labels: Labels) -> None:
-    """Label Studio states a photo's size before its EXIF rotation, although its boxes are on the upright image."""
+    """Swaps the sizes that Label Studio states before EXIF rotation, since its boxes are on the upright image."""
     for record in labels.records:
         try:
             header = read_header(record.file) if record.file else None

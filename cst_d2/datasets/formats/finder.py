@@ -119,7 +119,9 @@ class Finder:
         hits: _Hits = {}
         if self.images or not root:
             stated_folder = _folder_and_name(next(iter(group.values())))[0]
-            originals = {at: stated_folder + _UPLOAD_PREFIX.sub("", name) for at, name in file_names.items()}
+            originals = {
+                position: stated_folder + _UPLOAD_PREFIX.sub("", name) for position, name in file_names.items()
+            }
             hits = self._locate_group(originals, places, any_suffix)
 
         # An upload has also lost its folder, and some of its letters.
@@ -190,7 +192,7 @@ class _Tree(_Listing):
         return only_one(self._files(self._cvat_index(any_suffix).find(name.replace(SLASH, "/"))))
 
     def _index_without_slash_marks(self, any_suffix: bool) -> PathIndex:
-        """A file's own name may have the mark too."""
+        """Indexes the images with a slash for each `SLASH` mark, which a file's own name may have too."""
         return PathIndex((name.replace(SLASH, "/") for name in self.image_names), any_suffix=any_suffix)
 
 
@@ -287,14 +289,14 @@ def _is_split_folder(folder: Path) -> bool:
 
 
 def _are_copies(first: _Hits, second: _Hits) -> bool:
-    """Whether the first few names that both folders have are the same files in both."""
+    """Tests whether the first few names that both folders have are the same files in both."""
     shared = sorted(first.keys() & second.keys())[:_COMPARED_FILES]
     pairs = [(first[position], second[position]) for position in shared]
     return all(one.is_file() and other.is_file() and filecmp.cmp(one, other, shallow=False) for one, other in pairs)
 
 
 def _is_spare(file: Path, output: Path | None) -> bool:
-    """Whether a file in an output folder is a picture with boxes on it, or an image that has a converted copy."""
+    """Tests whether a file in an output folder is a picture with boxes on it, or an image that has a converted copy."""
     if not output:
         return False
     folder, *rest = file.relative_to(output).parts

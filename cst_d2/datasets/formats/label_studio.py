@@ -117,7 +117,7 @@ def _images(data: _Json) -> dict[str, str]:
 
 
 def _is_region(value: _Json) -> bool:
-    """Unlike a choice, a text or a relation."""
+    """Tests whether a result is a shape in the image, and not a choice, a text or a relation."""
     return not value.keys().isdisjoint(("x", "points", "rle"))
 
 

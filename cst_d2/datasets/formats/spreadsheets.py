@@ -176,7 +176,7 @@ def _column_key(name: str) -> str:
 
 
 def _named_splits(values: list[str], has_usual_name: bool) -> list[str | None] | None:
-    """A column without one of the usual names must hold nothing but splits, and at least two."""
+    """Reads a column as splits, or returns None. One with an unusual name must hold only splits, and two or more."""
     splits: dict[str, str | None] = {}
     for value in dict.fromkeys(filter(None, values)):
         splits[value] = split_name(value, plain=not has_usual_name)

@@ -280,7 +280,8 @@ def _state_sizes(table: Table, columns: _BoxColumns, box_rows: list[_BoxRow], la
     size_columns = _pair(table.header, _IMAGE_SIZE, taken=columns.positions)
     if not size_columns:
         return
-    decimal_mark = table.decimal_mark([*size_columns, *columns.positions] if columns.positions[1:] else size_columns)
+    coordinate_columns = columns.positions if len(columns.positions) > 1 else ()  # a list has commas of its own
+    decimal_mark = table.decimal_mark([*size_columns, *coordinate_columns])
     sizes = []
     box_sized = 0
     for box_row in box_rows:

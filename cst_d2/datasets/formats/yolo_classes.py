@@ -60,7 +60,7 @@ def number_classes(
 
     @cache
     def lists_over(folder: Path) -> list[Path]:
-        """The nearest first."""
+        """Returns the class lists in a folder and above it, the nearest first."""
         return class_lists(folder) + (lists_over(folder.parent) if root in folder.parents else [])
 
     default_lists = [default_list] if default_list else []

@@ -94,7 +94,7 @@ def _label_file_of_name(name: str, root: Path) -> Path | None:
 
 
 def _is_label_file(file: Path, *, among_label_files: bool) -> bool:
-    """Unlike notes and lists. In a folder that is only for label files, an empty one stands for a background image."""
+    """Tests whether a text file holds rows of boxes. Among label files, an empty one counts too, as background."""
     if is_class_list(file):
         return False
     return looks_like(file, SIGN) or (among_label_files and not looks_like(file, rb"\S"))
@@ -150,7 +150,7 @@ def _label_files(labels: Labels, images: list[Path], root: Path) -> dict[Path, P
 
 
 def _first_with_stem(listings: list[_TextFiles], stem: str) -> Path | None:
-    """A file that is spelt exactly so comes before one in another letter case."""
+    """Returns the first text file with this stem, or else the first that has it in another letter case."""
     exact = (listing.by_stem.get(stem) for listing in listings)
     alike = (listing.by_folded_stem.get(folded(stem)) for listing in listings)
     return next(filter(None, exact), None) or next(filter(None, alike), None)

@@ -67,8 +67,7 @@ def _parse_files(labels: Labels) -> list[list[_Row]]:
     """Returns the rows of each record. One whose file is unreadable is removed, or its objects would be background."""
     kept_records, rows_by_record, unreadable = [], [], []
     for record in labels.records:
-        has_label_file = record.source != record.file
-        rows = _parse_file(labels, record) if has_label_file else []
+        rows = _parse_file(labels, record) if record.has_label_file else []
         if rows or not record.problems:
             kept_records.append(record)
             rows_by_record.append(rows)
@@ -106,7 +105,7 @@ def _parse_file(labels: Labels, record: Record) -> list[_Row]:
 
 
 def _is_dota(words: list[str]) -> bool:
-    """Whether a name follows eight numbers."""
+    """Tests whether a name follows eight numbers."""
     return len(words) >= 9 and any(letter.isalpha() for letter in words[8].strip("0123456789.e-+"))
 
 
@@ -114,7 +113,7 @@ def _used_numbers(records: list[Record], rows_by_record: list[list[_Row]]) -> di
     """Returns the class numbers in each folder of label files."""
     used: dict[Path, set[int]] = defaultdict(set)
     for record, rows in zip(records, rows_by_record, strict=True):
-        if record.source != record.file:
+        if record.has_label_file:
             numbers = (row.category for row in rows if isinstance(row.category, float))
             used[record.source.parent].update(int(number) for number in numbers if number.is_integer())
     return used
@@ -149,12 +148,12 @@ def _may_end_in_id(numbers: list[float]) -> bool:
 
 
 def _has_visibility(numbers: list[float]) -> bool:
-    """Whether a box is followed by key points as x, y and a visibility of 0, 1 or 2."""
+    """Tests whether a box is followed by key points as x, y and a visibility of 0, 1 or 2."""
     return len(numbers) >= 7 and len(numbers) % 3 == 1 and all(value in (0, 1, 2) for value in numbers[6::3])
 
 
 def _are_keypoints(rows: list[list[float]]) -> bool:
-    """Whether the long rows are boxes with key points and not outlines: of one length, with the points in the box."""
+    """Tests whether the long rows are boxes with key points: all of one length, with the points in the box."""
     long_rows = [row for row in rows if len(row) > 5]
     if len({len(row) for row in long_rows}) != 1:
         return False

@@ -86,7 +86,7 @@ def _note_unlabeled_folders(labels: Labels, root: Path) -> None:
 
 
 def _is_all_there_is(labels: Labels, files: Files) -> bool:
-    """Whether a lone val or test split has every image that the user named, and so is simply their data."""
+    """Tests whether a lone val or test split has every image that the user named, and so is simply their data."""
     splits = labels.splits()
     if len(splits) != 1 or splits[0] not in SCORING or labels.missing:
         return False

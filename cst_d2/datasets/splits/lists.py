@@ -60,13 +60,13 @@ def _home(list_file: Path, root: Path) -> Path:
 
 
 def _find(index: RecordIndex, line: str, split: str) -> Record | None:
-    """A line may go on after the name, with a class's flag or with the label file's path."""
+    """Returns the record that a list's line names. A class's flag or a label file's path may follow the name."""
     names = dict.fromkeys((line, _CLASS_FLAG.sub("", line), line.split()[0]))
     return next(filter(None, (index.find(name, split) for name in names)), None)
 
 
 def _darknet_lists(labels: Labels, data_files: list[Path], candidates: list[Path]) -> _Lists:
-    """Returns the lists that an `obj.data` names, and note in `labels` those that do not exist."""
+    """Returns the lists that an `obj.data` names, and notes in `labels` those that do not exist."""
     lists: _Lists = defaultdict(list)
     for data_file in data_files:
         if not looks_like(data_file, rb"(?m)^\W*(train|valid)\s*="):

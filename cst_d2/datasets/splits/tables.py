@@ -69,7 +69,8 @@ def _find_members(labels: Labels, statement: _Statement, index: RecordIndex) -> 
         labels.missing.setdefault(split, f"{statement.file} names no labelled image in it")
     note_lost_names(labels, statement.file, (name for name, split in lost if split in present))
 
-    box_count = sum({id(record): len(record.annotations) for record, _ in members}.values())
+    distinct_records = {id(record): record for record, _ in members}.values()
+    box_count = sum(len(record.annotations) for record in distinct_records)
     if box_count and statement.box_rows and statement.box_rows != box_count:
         message = f"has {statement.box_rows:,} rows of boxes where the labels have {box_count:,}; only its splits count"
         labels.note(statement.file, message)
@@ -113,7 +114,8 @@ def _read_table(file: Path, named_split: str | None) -> _Statement | None:
     members = list(dict.fromkeys((name, split) for name, split in rows if name and split))
 
     # On Kaggle, 1.jpg in test.csv is test/1.jpg, even if only train/1.jpg has labels.
-    with_folder = {split for split in {split for _, split in members} if split_folders(file.parent, split)}
+    stated_splits = {split for _, split in members}
+    with_folder = {split for split in stated_splits if split_folders(file.parent, split)}
     members = [(_in_folder(name, split) if split in with_folder else name, split) for name, split in members]
     return _Statement(file, members, len(table.rows) if box_table.has_boxes(header) else 0)
 
