@@ -99,7 +99,7 @@ def draw_figures(runs: Runs, file: Path) -> None:
         if run.settings["SEMISUPNET.DCR.ENABLED"]:
             consistencies, shares, _ = np.array(run.evidence["by_consistency"]).T
             right_axes.plot(consistencies, shares, color=f"C{number}", marker="o")
-    right_axes.set(title="Share of right pseudo-labels (Figure 1b)", xlabel="consistency")
+    right_axes.set(title="Right pseudo-labels (Figure 1b)", xlabel="consistency", ylim=(0, 1.05))
     for axes in figure.axes:
         axes.set_ylim(bottom=0)
         axes.spines[["top", "right"]].set_visible(False)
