@@ -201,7 +201,7 @@ class Trainer(TrainerBase):
             if is_main:
                 stack.enter_context(locked(self.folder.path, "training"))
                 self.run_checkpointer.settle(self.step, final=self.finished)
-                record_start(self.folder, self.cfg, self._tiled.given, self.test_sets, resumed=self.step > 0)
+                record_start(self.folder, self.cfg, self._tiled.untiled, self.test_sets, resumed=self.step > 0)
                 stack.enter_context(logging_to_file(self.folder.log))
             comm.synchronize()
             self._log_plan()
@@ -231,7 +231,7 @@ class Trainer(TrainerBase):
                 self.after_train()
 
     def _log_plan(self) -> None:
-        data = self._tiled.given
+        data = self._tiled.untiled
         labeled = f"{len(data.labeled):,} labelled"
         if data.model_labeled:
             labeled += f", {len(data.model_labeled):,} model-labelled"

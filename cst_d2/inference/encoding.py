@@ -22,7 +22,9 @@ class Encoder:
     def __init__(self, device: torch.device, *, amp: bool) -> None:
         dtype = reduced_dtype(device) if amp else None
         self.kernels: AbstractContextManager[object]
-        if device.type == "cpu" and torch.backends.mkldnn.is_available():
+        # With AVX2 alone, PyTorch's own linear layers and attention are quicker than oneDNN's.
+        has_avx512 = device.type == "cpu" and torch.backends.cpu.get_cpu_capability() == "AVX512"
+        if has_avx512 and torch.backends.mkldnn.is_available():
             self.kernels = OneDnnKernels(dtype or torch.float32)
         else:
             self.kernels = torch.autocast(device.type, dtype, enabled=dtype is not None)

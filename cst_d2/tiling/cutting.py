@@ -43,21 +43,21 @@ class TiledData:
     """Training data with tiles in place of its large images. The tiles' files exist inside `written`.
 
     Attributes:
-        given: The data as it came, with whole images.
+        untiled: The data as it came, with whole images.
         data: The data to train on.
     """
 
-    def __init__(self, cfg: CfgNode, given: TrainingData) -> None:
-        self.given = given
+    def __init__(self, cfg: CfgNode, untiled: TrainingData) -> None:
+        self.untiled = untiled
         self._cfg = cfg
         self._folder = Path(cfg.OUTPUT_DIR) / ".tiles"
         self._cut_images: list[tuple[Sample, list[_Tile]]] = []
 
-        labeled = list(zip(given.labeled, labeled_sides(cfg, given.labeled), strict=True))
-        unlabeled = list(zip(given.unlabeled, unlabeled_sides(cfg, given.unlabeled, labeled), strict=True))
-        model_labeled = list(zip(given.model_labeled, labeled_sides(cfg, given.model_labeled), strict=True))
+        labeled = list(zip(untiled.labeled, labeled_sides(cfg, untiled.labeled), strict=True))
+        unlabeled = list(zip(untiled.unlabeled, unlabeled_sides(cfg, untiled.unlabeled, labeled), strict=True))
+        model_labeled = list(zip(untiled.model_labeled, labeled_sides(cfg, untiled.model_labeled), strict=True))
         self.data = replace(
-            given,
+            untiled,
             labeled=self._cut_labeled(labeled),
             unlabeled=self._cut_unlabeled(unlabeled),
             model_labeled=self._cut_labeled(model_labeled),
