@@ -70,6 +70,7 @@ def test_a_kernel_that_is_wrong_only_backwards_fails_the_step(monkeypatch, faste
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="the fast attention needs oneDNN")
 def test_a_wrong_attention_fails_the_default_detector(monkeypatch):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX512")  # where that kernel is used
     attention = transformer._attention
     monkeypatch.setattr(transformer, "_attention", lambda query, *more: attention(1.02 * query, *more))
     ok, detail = StepComparison("frozen_vit").check(FP32)
