@@ -9,6 +9,7 @@ from cst_d2.data.splits import drawn_split
 from cst_d2.datasets.formats import coco
 from cst_d2.datasets.formats.finder import Finder
 from cst_d2.datasets.listing import Listing
+from cst_d2.datasets.path_index import PathIndex
 from cst_d2.datasets.snapshot import write_coco
 from cst_d2.planning.selection import Selection, select_images
 from cst_d2.pseudo_masks.write import describe_masks, make_masks, without_placeholders
@@ -87,16 +88,13 @@ def _held_before(earlier: RunFolder, settings: Settings, weights: list[str], lab
     if (earlier_data.get("hold_out"), earlier_data.get("group", "")) != (settings.data.hold_out, settings.data.group):
         return set()
 
-    file_by_name = dict(zip(Listing.of(labeled).names, (sample.file for sample in labeled.samples), strict=True))
+    known_names = PathIndex(name or "" for name in Listing.of(labeled).names)  # the data may have moved
     held_files = set()
     for image in load_json(earlier.data / "val.json").get("images", ()):
-        # The data may have moved, so an image is known by the longest end of its path that is still there.
-        parts = Path(image["file_name"]).parts
-        path_ends = ["/".join(parts[start:]) for start in range(len(parts))]
-        files = [file_by_name[path_end] for path_end in path_ends if path_end in file_by_name]
-        if not files:
+        match = known_names.closest(image["file_name"])
+        if len(match.positions) != 1 or not match.nested:
             return set()
-        held_files.add(files[0])
+        held_files.add(labeled.samples[match.positions[0]].file)
 
     rest, held = divide(labeled, held_files)
     held_images = identities(held)
