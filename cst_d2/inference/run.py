@@ -20,7 +20,7 @@ from cst_d2.inference.limits import DEFAULT_CROWDED_SCORE
 from cst_d2.inference.predictor import Predictor, as_instances
 from cst_d2.inference.run_tiles import learn_scale_from_labels
 from cst_d2.modeling.detector import Detector
-from cst_d2.runs.folder import FUSED, RunFolder, marked_network, read_rounds
+from cst_d2.runs.folder import FUSED, RunFolder, class_thresholds, marked_network, read_rounds
 from cst_d2.runs.weight_files import read_weights
 from cst_d2.runs.weights import load_teachers
 from cst_d2.structures.dataset import Sample
@@ -42,14 +42,25 @@ class Trained(ABC):
         classes: The names that class numbers stand for.
         networks: The names of the networks that it holds.
         network: The one that detects.
-        threshold: The score that a detection must reach.
+        thresholds: (K,) the score that a detection of each class must reach.
     """
 
     folder: RunFolder
     classes: list[str]
     networks: list[str]
     network: str
-    threshold: float
+    thresholds: np.ndarray
+    _threshold: float
+
+    @property
+    def threshold(self) -> float:
+        """The one score that best stands for all `thresholds`. Setting it gives every class that score."""
+        return self._threshold
+
+    @threshold.setter
+    def threshold(self, score: float) -> None:
+        self._threshold = score
+        self.thresholds = np.full(len(self.classes), score, float)
 
     @abstractmethod
     def detect_batch(self, images: Sequence[np.ndarray]) -> list[Detections]:
@@ -112,7 +123,7 @@ class TrainedRun(Trained):
     Args:
         folder: The run's folder.
         network: By default the one that results.json marks, or else `teacher1`.
-        threshold: By default the network's own, which had the best F1 in validation.
+        threshold: One score for all classes. By default each class has its own, from results.json.
         device: By default a GPU if there is one.
         tile: The side of a large image's tiles; 0 sees every image whole. By default the run's setting.
     """
@@ -153,20 +164,27 @@ class TrainedRun(Trained):
         self.choose(network or marked_network(results) or "teacher1", threshold)
 
     def choose(self, network: str, threshold: float | None = None) -> None:
-        """Detects with `network` from now on; by default at its own threshold."""
+        """Detects with `network` from now on; by default at its own thresholds."""
         if network not in self.networks:
             raise UserError(f"{self.folder.path} has no network {network}. It has {', '.join(self.networks)}.")
         self.network = network
         self.threshold = self.threshold_of(network) if threshold is None else threshold
+        if threshold is None and "thresholds" in self._validation.get(network, {}):
+            self.thresholds = self.thresholds_of(network)
 
     def threshold_of(self, network: str) -> float:
-        """Returns the score threshold that gave `network` the best F1 in validation."""
+        """Returns the one score threshold that validation chose for `network`, for all classes together."""
         figures = self._validation.get(network, {})
         if "threshold" in figures:
             return figures["threshold"]
         message = "The checkpoint of step %d was never validated, so %s has the threshold %.1f."
         logger.warning(message, self.step, network, _UNVALIDATED_THRESHOLD)
         return _UNVALIDATED_THRESHOLD
+
+    def thresholds_of(self, network: str) -> np.ndarray:
+        """Returns (K,): the score threshold that validation chose for each class of `network`."""
+        figures = self._validation.get(network, {}) | {"threshold": self.threshold_of(network)}
+        return class_thresholds(figures, self.classes)
 
     @property
     def detectors(self) -> list[Detector]:
@@ -180,9 +198,9 @@ class TrainedRun(Trained):
         return max(singles, key=lambda name: self._validation.get(name, {}).get("AP") or 0)
 
     def detect_batch(self, images: Sequence[np.ndarray]) -> list[Detections]:
-        """Returns the chosen network's detections that reach the threshold, in each (H, W, 3) RGB image."""
-        results = self.predictor.detect(images, self.network)
-        return [result[self.network].above(self.threshold) for result in results]
+        """Returns the chosen network's detections that reach their thresholds, in each (H, W, 3) RGB image."""
+        by_image = [result[self.network] for result in self.predictor.detect(images, self.network)]
+        return [detections.above(self.thresholds[detections.classes]) for detections in by_image]
 
     def detect_by_network(self, samples: Sequence[Sample]) -> dict[str, list[Detections]]:
         """Returns, for each network, the detections in each sample before any threshold."""

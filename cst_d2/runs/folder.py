@@ -2,8 +2,11 @@
 
 import re
 import zlib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from cst_d2.utils.errors import UserError
 from cst_d2.utils.files import load_json
@@ -86,6 +89,12 @@ class RunFolder:
 def marked_network(results: dict[str, Any]) -> str | None:
     """Returns the network that the content of a results.json marks as the default, if it marks one."""
     return next((network for network, figures in results.items() if figures.get("default")), None)
+
+
+def class_thresholds(figures: dict[str, Any], classes: Sequence[str]) -> np.ndarray:
+    """Returns (K,): each class's score threshold in a network's figures. One that has none takes the common one."""
+    by_name = figures.get("thresholds", {})
+    return np.array([by_name.get(name, figures["threshold"]) for name in classes], float)
 
 
 def short_name(dataset: str) -> str:
