@@ -19,6 +19,7 @@ from cst_d2.structures.detections import Detections
 from cst_d2.utils.errors import UserError
 from cst_d2.utils.files import require_new
 from cst_d2.utils.parallel import in_processes
+from cst_d2.utils.progress import tracked
 
 logger = logging.getLogger(__name__)
 _UNKNOWN_SIDE = 10**9  # of an image whose size no input states, so that no box is clipped to it
@@ -104,7 +105,8 @@ def fuse_files(
 
     def fused_images() -> Iterator[Detections]:
         """Yields each image's result, so that it is written while later ones are still being fused."""
-        for sample, fused in zip(listing.dataset.samples, in_processes(ensemble, by_image), strict=True):
+        results = tracked(in_processes(ensemble, by_image), "Fusing", len(by_image))
+        for sample, fused in zip(listing.dataset.samples, results, strict=True):
             box_counts.append(len(fused))
             if file_format == "labels":  # which could pass for a person's
                 fused = seal(fused, classes, (sample.width or _UNKNOWN_SIDE, sample.height or _UNKNOWN_SIDE))

@@ -15,10 +15,10 @@ from PIL import Image
 from cst_d2.media.frames import Stack, open_frames
 from cst_d2.media.images import resize
 from cst_d2.media.video import Frame, Video, frame_name
-from cst_d2.utils.console import progress_bar
 from cst_d2.utils.digests import digest, file_digest
 from cst_d2.utils.errors import UserError
 from cst_d2.utils.files import load_json, write_json
+from cst_d2.utils.progress import tracked
 
 logger = logging.getLogger(__name__)
 
@@ -43,14 +43,11 @@ def sampled_frames(videos: Sequence[Path]) -> list[Path]:
     A file that cannot be read is named in the log, and left out.
     """
     files: list[Path] = []
-    with progress_bar() as bar:
-        task = bar.add_task("sampling videos", total=len(videos), status="", visible=bool(videos))
-        for video in videos:
-            try:
-                files += _cached_frames(open_frames(video))
-            except UserError as error:
-                logger.warning("Left out: %s", error)
-            bar.advance(task)
+    for video in tracked(videos, "Sampling videos"):
+        try:
+            files += _cached_frames(open_frames(video))
+        except UserError as error:
+            logger.warning("Left out: %s", error)
     files = list(dict.fromkeys(files))  # copies of one video share a folder
     if files:
         logger.info("%s frames were sampled from the videos, and are kept in %s.", f"{len(files):,}", frames_folder())

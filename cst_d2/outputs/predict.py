@@ -9,7 +9,6 @@ from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 import numpy as np
-from rich.progress import Progress
 
 from cst_d2.datasets.paths import folded
 from cst_d2.datasets.unlabeled import find_media
@@ -23,9 +22,9 @@ from cst_d2.outputs.names import output_names, without_own_outputs
 from cst_d2.outputs.prediction import Prediction, Write, with_folder
 from cst_d2.outputs.video import writing_video
 from cst_d2.outputs.writers import WRITERS, as_text, writing_table
-from cst_d2.utils.console import progress_bar
 from cst_d2.utils.errors import UserError
 from cst_d2.utils.output_folders import PICTURES, VIDEOS, mark_as_output, require_empty
+from cst_d2.utils.progress import tracked
 
 logger = logging.getLogger(__name__)
 _DEFAULT_IMAGE_FORMATS = ["coco"]
@@ -68,11 +67,12 @@ def predict_files(
     video_formats = formats or _DEFAULT_VIDEO_FORMATS
     image_formats = formats or _DEFAULT_IMAGE_FORMATS + (_DEFAULT_VIDEO_FORMATS if has_video else [])
 
-    with progress_bar() as bar, ExitStack() as open_files:
-        output = _Output(run, out, pictures, open_files, bar)
+    with ExitStack() as open_files:
+        output = _Output(run, out, pictures, open_files)
         output.add_images(images, names[: len(images)], image_formats)
         taken_folders = {folded(str(name.parent)) for name in names}
-        for file, name in zip(sequences, names[len(images) :], strict=True):
+        named_sequences = list(zip(sequences, names[len(images) :], strict=True))
+        for file, name in tracked(named_sequences, "Videos") if len(sequences) > 1 else named_sequences:
             folder = _claim_frame_folder(name, taken_folders)
             try:
                 sequence = open_frames(file)
@@ -122,13 +122,11 @@ class _Output:
     Nothing is written before the first detections, so a job that fails at once leaves the folder free for the next.
     """
 
-    def __init__(self, run: Trained, out: Path, pictures: bool, open_files: ExitStack, bar: Progress) -> None:
+    def __init__(self, run: Trained, out: Path, pictures: bool, open_files: ExitStack) -> None:
         self._run = run
         self._out = out
         self._draws_pictures = pictures
         self._open_files = open_files
-        self._bar = bar
-        self._task = bar.add_task("predicting", status="")
         self._writers: dict[str, Write] = {}
         self.file_count = 0  # of the inputs that were read
         self._image_count = 0
@@ -137,18 +135,13 @@ class _Output:
 
     def add_images(self, files: Sequence[Path], names: Sequence[PurePosixPath], formats: Sequence[str]) -> None:
         """Detects in image files, and writes the results under their `names`."""
-        self._bar.update(self._task, total=len(files))
-        for images in read_batches(files):
-            batch_detections = self._run.detect_batch(list(images.values()))
-            for position, detections in zip(list(images), batch_detections, strict=True):
-                # With `pop`, a large image is freed before the next one is read.
-                self._add_image(Prediction(files[position], names[position], images.pop(position), detections), formats)
-                self.file_count += 1
+        for _ in tracked(self._add_each_image(files, names, formats), "Predicting", len(files)):
+            self.file_count += 1
 
     def add_stack(self, stack: Stack, name: PurePosixPath, folder: PurePosixPath, formats: Sequence[str]) -> None:
         """Detects in each frame of an image file that has several. They count as images in `folder`."""
-        self._bar.update(self._task, description=name.name, completed=0, total=round(stack.seconds * stack.rate))
-        for image, _ in self._predict_frames(stack, name, folder, fps=None):
+        predictions = self._predict_frames(stack, name, folder, fps=None)
+        for image, _ in tracked(predictions, name.name, round(stack.seconds * stack.rate)):
             self._add_image(image, formats)
         self.file_count += 1
 
@@ -157,10 +150,10 @@ class _Output:
     ) -> None:
         """Detects in the frames of a video, which are named as images in `folder`."""
         rate = min(video.rate, fps or video.rate)
-        self._bar.update(self._task, description=name.name, completed=0, total=round(video.seconds * rate) or None)
+        predictions = self._predict_frames(video, name, folder, fps)
         with ExitStack() as open_video:
             add_picture = None
-            for image, seconds in self._predict_frames(video, name, folder, fps):
+            for image, seconds in tracked(predictions, name.name, round(video.seconds * rate) or None):
                 self._write(image, formats)
                 self._frame_table.writerow(
                     [as_text(str(image.name)), as_text(str(name)), image.frame, f"{seconds:.3f}"]
@@ -181,6 +174,17 @@ class _Output:
         detector = f"{self._run.network}, scores from {self._run.threshold:.2f}"
         text = f"{self._box_count:,} boxes in {looked_at} ({detector}) are in {self._out}."
         return f"{text} {unread_count:,} more files could not be read." if unread_count else text
+
+    def _add_each_image(
+        self, files: Sequence[Path], names: Sequence[PurePosixPath], formats: Sequence[str]
+    ) -> Iterator[None]:
+        """Yields once for each image that it has written. It yields no pixels, which the caller would keep alive."""
+        for images in read_batches(files):
+            batch_detections = self._run.detect_batch(list(images.values()))
+            for position, detections in zip(list(images), batch_detections, strict=True):
+                # With `pop`, a large image is freed before the next one is read.
+                self._add_image(Prediction(files[position], names[position], images.pop(position), detections), formats)
+                yield
 
     def _predict_frames(
         self, sequence: Video | Stack, name: PurePosixPath, folder: PurePosixPath, fps: float | None
@@ -208,7 +212,6 @@ class _Output:
                 self._writers[name] = self._open_files.enter_context(WRITERS[name](self._out, self._run.classes))
             self._writers[name](image)
         self._box_count += len(image.detections)
-        self._bar.update(self._task, advance=1, status=f"{self._box_count:,} boxes")
 
     @cached_property
     def _frame_table(self) -> Any:

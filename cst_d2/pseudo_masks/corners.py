@@ -10,6 +10,7 @@ from cst_d2.pseudo_masks.margins import SAME_OBJECT_IOU, fit_margins, fitting_sa
 from cst_d2.structures.boxes import box_iou
 from cst_d2.structures.dataset import Sample
 from cst_d2.structures.detections import Detections
+from cst_d2.utils.progress import tracked
 
 type MaskBoxes = Callable[[np.ndarray, np.ndarray], np.ndarray]
 """From an (H, W, 3) RGB image and (N, 4) XYXY prompts to the (N, 4) boxes of their masks."""
@@ -101,7 +102,7 @@ class Corners:
         snapped = list(detections)
         if not any(self.weights):
             return snapped
-        for position, sample in enumerate(samples):
+        for position, sample in enumerate(tracked(samples, "Correcting corners")):
             for _, image in readable([sample]):
                 snapped[position] = self.snap(detections[position], image, mask_boxes, least_score)
         return snapped

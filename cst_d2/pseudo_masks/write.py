@@ -26,10 +26,10 @@ from cst_d2.pseudo_masks.segmenters import Segmenter, build_segmenter
 from cst_d2.structures.coco import as_coco
 from cst_d2.structures.dataset import Annotation, Dataset, LabelState, Sample, as_arrays
 from cst_d2.structures.masks import Polygons, Runs
-from cst_d2.utils.console import progress_bar
 from cst_d2.utils.digests import digest, file_digest
 from cst_d2.utils.errors import UserError
 from cst_d2.utils.files import require_new, write_json
+from cst_d2.utils.progress import tracked
 
 logger = logging.getLogger(__name__)
 
@@ -94,24 +94,19 @@ def make_masks(dataset: Dataset, model: str, journal: Path) -> Iterator[tuple[Sa
     if finished:
         logger.info("Going on after %d images.", len(finished))
     segmenter: Segmenter | None = None
-    with progress_bar() as bar:
-        task = bar.add_task("masks", total=len(dataset.samples), status="")
-        for sample in dataset.samples:
-            unmasked = {
-                index: label for index, label in enumerate(sample.annotations) if not (label.mask or label.crowd)
-            }
-            masks = []
-            if unmasked:
-                boxes, _ = as_arrays(list(unmasked.values()))
-                key = digest([model, file_digest(sample.file), boxes.tolist()])
-                if key not in finished:
-                    segmenter = segmenter or build_segmenter(model)
-                    finished[key] = [mask.counts for mask in segmenter(read_image(sample.file), boxes)]
-                    with journal.open("a") as file:
-                        file.write(json.dumps([key, finished[key]]) + "\n")
-                masks = [Runs(sample.height, sample.width, counts) for counts in finished[key]]
-            yield sample, dict(zip(unmasked, masks, strict=True))
-            bar.advance(task)
+    for sample in tracked(dataset.samples, "Making masks"):
+        unmasked = {index: label for index, label in enumerate(sample.annotations) if not (label.mask or label.crowd)}
+        masks = []
+        if unmasked:
+            boxes, _ = as_arrays(list(unmasked.values()))
+            key = digest([model, file_digest(sample.file), boxes.tolist()])
+            if key not in finished:
+                segmenter = segmenter or build_segmenter(model)
+                finished[key] = [mask.counts for mask in segmenter(read_image(sample.file), boxes)]
+                with journal.open("a") as file:
+                    file.write(json.dumps([key, finished[key]]) + "\n")
+            masks = [Runs(sample.height, sample.width, counts) for counts in finished[key]]
+        yield sample, dict(zip(unmasked, masks, strict=True))
 
 
 def without_placeholders(dataset: Dataset) -> Dataset:

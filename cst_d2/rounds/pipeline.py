@@ -13,11 +13,13 @@ from cst_d2.ensemble.prediction_files import read_predictions, write_predictions
 from cst_d2.evaluation.scores import format_results
 from cst_d2.inference.default_network import best_of_rounds
 from cst_d2.inference.run import load_member
+from cst_d2.planning.description import describe_duration
 from cst_d2.pseudo_masks.corners import Corners
 from cst_d2.pseudo_masks.segmenters import Sam2
 from cst_d2.report import write_report
 from cst_d2.rounds.analysis import DetectionsByMember, against_threshold, fuse_all, score_round
 from cst_d2.rounds.data import fingerprint, model_labeled, read_images, with_masks
+from cst_d2.rounds.duration import expected_seconds
 from cst_d2.rounds.members import MemberPlan
 from cst_d2.rounds.settings import Settings
 from cst_d2.rounds.stages import Stages
@@ -52,6 +54,7 @@ def run_rounds(settings: Settings, out: Path, processes: int = 1) -> None:
         pipeline = _Pipeline(settings, folder, processes)
         pipeline.write_summary()  # without the rounds of an earlier start, whose stages may be out of date
         with logging_to_file(folder.log):
+            pipeline.state_expected_time()
             pipeline.run()
             best = best_of_rounds(read_rounds(folder))
             logger.info(
@@ -74,6 +77,20 @@ class _Pipeline:
         self._stages = Stages(folder.path)
         self._rounds: list[dict[str, Any]] = []  # the threshold, scores and counts of each finished round
         self._checkpoints: dict[str, Path] = {}  # of each member, in the last round that trained it
+
+    def state_expected_time(self) -> None:
+        """Logs how long the trainings that no earlier start has finished will take."""
+        trainings = [
+            (plan, round_number)
+            for round_number in range(self._settings.rounds + 1)
+            for name, plan in self._plans.items()
+            if not self._stages.is_done(f"round{round_number}/{name}")
+        ]
+        seconds = expected_seconds(trainings)
+        if seconds is not None:
+            has_masks = any(member["masks"] for member in self._members.values())
+            extra = " Making masks and learning from them comes on top." if has_masks else ""
+            logger.info("Trainings to do: %d. Expected time: %s.%s", len(trainings), describe_duration(seconds), extra)
 
     def run(self) -> None:
         """Trains, predicts and fuses, round after round."""

@@ -43,7 +43,7 @@ class Stages:
         if shelved.exists() and not folder.exists():
             folder.parent.mkdir(parents=True, exist_ok=True)
             shelved.rename(folder)
-        if load_json(folder / _NOTE).get("done"):
+        if self.is_done(name):
             logger.info("%s: finished before.", name)
             return folder
         logger.info("\n%s", name)
@@ -52,6 +52,10 @@ class Stages:
         work(folder)
         write_json(folder / _NOTE, {"key": key, "done": True})
         return folder
+
+    def is_done(self, name: str) -> bool:
+        """Says whether the stage `name` has been finished, with whichever inputs."""
+        return bool(load_json(self._root / name / _NOTE).get("done"))
 
     def shelve_others(self) -> None:
         """Moves to superseded/ the folders of stages that `run` was not called for."""

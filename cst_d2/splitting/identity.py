@@ -19,6 +19,7 @@ from cst_d2.splitting.neighbours import NeighbourSearch
 from cst_d2.structures.dataset import Dataset
 from cst_d2.utils.digests import file_digest
 from cst_d2.utils.parallel import in_processes
+from cst_d2.utils.progress import tracked
 
 _SIDE = 16  # pixels a side of a thumbnail. Stored runs hold thumbnails of this size
 _LEAST_CORRELATION = 0.99  # of the thumbnails of one picture
@@ -166,12 +167,13 @@ def _inspect(key: tuple[str, _Version]) -> tuple[Identity, Header | str]:
 
 def _on_all_cores[Item, Result](work: Callable[[Item], Result], items: list[Item]) -> list[Result]:
     """Maps in several processes, with OpenCV's threads off. They do not survive a fork, and a child would hang."""
+    results = tracked(in_processes(work, items), "Reading and comparing images", len(items))
     threads = cv2.getNumThreads()
     if threads == 1 or not items:
-        return list(in_processes(work, items))
+        return list(results)
     cv2.setNumThreads(0)
     try:
-        return list(in_processes(work, items))
+        return list(results)
     finally:
         cv2.setNumThreads(threads)
 

@@ -4,7 +4,7 @@ An index of local features names a few candidates for each image, and `registrat
 """
 
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache, partial
 
@@ -14,6 +14,7 @@ from cst_d2.splitting.features import FeatureIndex, Features, find_features, wor
 from cst_d2.splitting.identity import Identity, is_in_place
 from cst_d2.splitting.registration import Likeness, compare_pixels, fit_affine
 from cst_d2.utils.hardware import usable_cores
+from cst_d2.utils.progress import tracked
 
 MOST_INDEXED = 5_000  # images in one index, which then takes under 1 GB
 _CANDIDATES = 10  # that are tested for each image: a tile has eight neighbours
@@ -110,8 +111,8 @@ def _ordered_likeness(first: Identity, second: Identity) -> Likeness:
     return compare_pixels(_picture(first), _picture(second), affine)
 
 
-def _in_threads[Item, Result](work: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+def _in_threads[Item, Result](work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
     """Maps on all cores. OpenCV releases the interpreter's lock, and threads share the index and the caches."""
     # Reading an image swaps the process's filters of warnings, which threads would restore in the wrong order.
     with warnings.catch_warnings(), ThreadPoolExecutor(min(usable_cores(), 16)) as threads:
-        return list(threads.map(work, items))
+        return list(tracked(threads.map(work, items), "Searching for copies and overlaps", len(items)))

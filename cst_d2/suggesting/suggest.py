@@ -23,14 +23,13 @@ from cst_d2.suggesting.pool import Pool, draw_pool, list_pool, without_repeats
 from cst_d2.suggesting.ranking import rank
 from cst_d2.suggesting.sheet import FIRST_SHEET, contact_sheets
 from cst_d2.suggesting.vocabulary import describe
-from cst_d2.utils.console import ROUTINE, progress_bar
 from cst_d2.utils.errors import UserError
 from cst_d2.utils.output_folders import mark_as_output, require_empty
+from cst_d2.utils.progress import tracked
 
 logger = logging.getLogger(__name__)
 _LEAST_CANDIDATES = 2000  # by default
 _CANDIDATES_PER_CHOICE = 5
-_LOG_PERIOD = 50  # images
 
 
 def suggest_files(
@@ -109,15 +108,8 @@ def _ranked_candidates(pool: Pool, detector: Trained | None) -> Iterator[Identit
 
 def _read_with_progress(images: list[Identity], at_least: int | None) -> Iterator[tuple[int, np.ndarray]]:
     """Yields the position and the pixels of each readable image. `at_least` is as for `read_image`."""
-    logger.info("Looking at %s images.", f"{len(images):,}")
-    with progress_bar() as bar:
-        task = bar.add_task("encoding", total=len(images), status="")
-        for batch in read_batches([image.file for image in images], at_least=at_least):
-            for position, pixels in batch.items():
-                yield position, pixels
-                bar.advance(task)
-                if (position + 1) % _LOG_PERIOD == 0:
-                    logger.info("%d of %d images are done.", position + 1, len(images), extra=ROUTINE)
+    batches = read_batches([image.file for image in images], at_least=at_least)
+    return tracked((entry for batch in batches for entry in batch.items()), "Looking at the images", len(images))
 
 
 def _write_batch(names: dict[Path, PurePosixPath], out: Path, detector: Trained | None) -> None:
@@ -126,7 +118,7 @@ def _write_batch(names: dict[Path, PurePosixPath], out: Path, detector: Trained 
     classes = detector.classes if detector else []
     with ExitStack() as open_files:
         writers = [open_files.enter_context(writer(out, classes)) for writer in (label_studio, cvat, contact_sheets)]
-        for file, name in names.items():
+        for file, name in tracked(names.items(), "Writing the chosen images"):
             pixels = read_image(file)
             image = Prediction(file, name, pixels, detector.detect(pixels) if detector else Detections.empty())
             image.copy_into(out)

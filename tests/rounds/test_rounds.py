@@ -16,8 +16,10 @@ from cst_d2.commands.app import app
 from cst_d2.config.schedule import epochs_to_steps, uses_unlabeled
 from cst_d2.datasets.generated import write_shapes
 from cst_d2.ensemble.ensemble import EGGS
+from cst_d2.planning.description import describe_duration
+from cst_d2.planning.timing import Speed
 from cst_d2.pseudo_masks.corners import Corners
-from cst_d2.rounds import members, pipeline, stages
+from cst_d2.rounds import duration, members, pipeline, stages
 from cst_d2.rounds.data import read_images
 from cst_d2.rounds.members import MemberPlan
 from cst_d2.rounds.pipeline import run_rounds
@@ -275,3 +277,15 @@ def test_the_papers_config_has_the_papers_ensemble_and_schedule(finished):
     assert first.config(tuning=False).SEMISUPNET.BURN_UP_STEP == 3  # of ten epochs of one step
     assert "SOLVER.IMG_PER_PASS" not in first.inputs(tuning=False)["settings"]
     assert list(load_settings(ROOT / "configs/quick/rounds.yaml").members) == ["gfl", "cascade", "htc"]
+
+
+def test_the_expected_time_is_stated_first_and_leaves_out_finished_trainings(copy, monkeypatch, caplog):
+    speed = Speed(read=0, encode_view=0, learn=1, label=0, encode_whole=30, detect=30)
+    monkeypatch.setattr(duration, "measure_speed", lambda *_: speed)
+    monkeypatch.setattr(Speed, "run_seconds", lambda _, cfg, *__: 60 * cfg.SOLVER.MAX_ITER)
+    monkeypatch.setattr(pipeline._Pipeline, "run", lambda _: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        run_rounds(settings_in(copy, "ROUNDS", "7"), copy / "run")
+    # Six further rounds of two members, at 4 steps. Each predicts 5 images, with two teachers and with one.
+    minutes = 6 * (2 * 4 + 5 * 1.5 + 5 * 1)
+    assert f"Trainings to do: 12. Expected time: {describe_duration(60 * minutes)}." in caplog.text
