@@ -10,11 +10,15 @@ from cst_d2.utils.installation import need_detectron2
 
 
 def command(
-    out: Annotated[Path | None, Option(metavar="RUN", help="By default a new folder in output/.")] = None,
+    out: Annotated[Path | None, Option(metavar="DIR", help="By default a new folder in output/.")] = None,
     seed: Annotated[int, SEED] = 0,
+    data_only: Annotated[bool, Option("--data-only", help="Only write the images and labels, to practise on.")] = False,
 ) -> None:
     """Train on generated images, in a few minutes on a CPU."""
     need_detectron2()
-    from cst_d2.planning.demo import run_demo
+    from cst_d2.planning.demo import run_demo, write_demo_data
 
-    run_demo(out, seed)
+    if data_only:
+        print(f"The images and their labels are in {write_demo_data(out)}.")
+    else:
+        run_demo(out, seed)

@@ -8,8 +8,8 @@ from PIL import Image
 
 from cst_d2.datasets.generated import write_shapes
 from cst_d2.inference.run import load_run
+from cst_d2.media.drawing import draw, score_captions
 from cst_d2.media.images import read_image
-from cst_d2.outputs.drawing import draw, score_captions
 from cst_d2.planning.options import TrainOptions
 from cst_d2.planning.pipeline import start_run
 from cst_d2.runs.folder import RunFolder
@@ -30,18 +30,12 @@ def run_demo(out: Path | None = None, seed: int = 0) -> None:
         out: A new or empty folder for the run. By default it is the first free one of output/demo, output/demo2, ...
         seed: The run's seed. The images are always the same.
     """
-    out = out or _first_free_folder()
-    if out.exists() and any(out.iterdir()):
-        raise UserError(f"{out} is not empty. Choose another --out.")
-    shapes = RunFolder(out).data / "shapes"
-    label_files = {
-        role: write_shapes(shapes / role, count, image_seed)
-        for image_seed, (role, count) in enumerate(_IMAGE_COUNTS.items())
-    }
+    out = _new_folder(out)
+    shapes = write_demo_data(RunFolder(out).data / "shapes")
     options = TrainOptions(
-        labeled=label_files["labeled"],
+        labeled=shapes / "labeled.json",
         unlabeled=shapes / "unlabeled",
-        val=label_files["val"],
+        val=shapes / "val.json",
         preset="small",
         seed=seed,
     )
@@ -52,9 +46,28 @@ def run_demo(out: Path | None = None, seed: int = 0) -> None:
     logger.info("Its detections on images that it did not train on: %s", sheet_file)
 
 
-def _first_free_folder() -> Path:
+def write_demo_data(out: Path | None = None) -> Path:
+    """Writes the demo's images into the folders labeled, unlabeled and val, with labeled.json and val.json beside them.
+
+    Args:
+        out: A new or empty folder, as for `run_demo`.
+
+    Returns:
+        That folder.
+    """
+    out = _new_folder(out)
+    for seed, (role, count) in enumerate(_IMAGE_COUNTS.items()):
+        write_shapes(out / role, count, seed)
+    (out / "unlabeled.json").unlink()
+    return out
+
+
+def _new_folder(out: Path | None) -> Path:
+    """Returns `out` if it is new or empty. For None, it returns the first free name in output/."""
+    if out and out.exists() and any(out.iterdir()):
+        raise UserError(f"{out} is not empty. Choose another --out.")
     names = itertools.chain(["demo"], (f"demo{number}" for number in itertools.count(2)))
-    return next(Path("output", name) for name in names if not Path("output", name).exists())
+    return out or next(Path("output", name) for name in names if not Path("output", name).exists())
 
 
 def _draw_sheet(run_folder: Path, image_files: list[Path]) -> Image.Image:
