@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from cst_d2.modeling.detector import Detector, Features
+from cst_d2.modeling.kernels.eight_bits import EightBitLinears
 from cst_d2.modeling.kernels.transformer import OneDnnKernels
 from cst_d2.modeling.precision import reduced_dtype
 
@@ -16,15 +17,18 @@ class Encoder:
 
     Args:
         device: Where the detectors are.
-        amp: Whether matrix products may be in 16 bits, if the device has them. The output is always float32.
+        amp: Whether matrix products may be in 16 bits, if the device has them. An x86 CPU that has not takes a
+            transformer's in 8 bits. The output is always float32.
     """
 
     def __init__(self, device: torch.device, *, amp: bool) -> None:
         dtype = reduced_dtype(device) if amp else None
         self.kernels: AbstractContextManager[object]
-        # With AVX2 alone, PyTorch's own linear layers and attention are quicker than oneDNN's.
-        has_avx512 = device.type == "cpu" and torch.backends.cpu.get_cpu_capability() == "AVX512"
-        if has_avx512 and torch.backends.mkldnn.is_available():
+        has_onednn = device.type == "cpu" and torch.backends.mkldnn.is_available()
+        instructions = torch.backends.cpu.get_cpu_capability() if has_onednn else None
+        if amp and dtype is None and instructions in ("AVX2", "AVX512"):
+            self.kernels = EightBitLinears()
+        elif instructions == "AVX512":  # with AVX2 alone, PyTorch's own linear layers and attention are quicker
             self.kernels = OneDnnKernels(dtype or torch.float32)
         else:
             self.kernels = torch.autocast(device.type, dtype, enabled=dtype is not None)
