@@ -29,6 +29,7 @@ from cst_d2.inference.predictor import Predictor
 from cst_d2.media.images import read_image
 from cst_d2.planning.plan import plan_run
 from cst_d2.planning.selection import Selection
+from cst_d2.runs.folder import class_thresholds
 from cst_d2.structures.dataset import Sample
 from cst_d2.structures.detections import Detections
 from cst_d2.structures.features import Features
@@ -116,8 +117,8 @@ class Experiment:
         if arm == "round_run":
             figures, detections = self.start(seed)
             classes = self.dataset.classes
-            threshold = figures["threshold"]
-            amounts = [class_amounts(detections[sample.file], threshold, len(classes)) for sample in rest + first]
+            thresholds = class_thresholds(figures, classes)
+            amounts = [class_amounts(detections[sample.file], thresholds) for sample in rest + first]
             doubts = Doubts(np.stack(amounts), class_weakness(figures, classes))
         return first + list(islice(self.ranked(rest, first, doubts), self.count // 2))
 

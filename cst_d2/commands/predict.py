@@ -11,6 +11,7 @@ from cst_d2.outputs.writers import WRITERS
 
 OutputFormat = Enum("OutputFormat", {name: name for name in WRITERS})  # type: ignore[misc]
 _FORMAT_HELP = "By default coco for images, and csv and counts for videos. May be repeated."
+_THRESHOLD_HELP = "One lowest score for all classes. By default each class has its own, from the run."
 
 
 def command(
@@ -19,7 +20,7 @@ def command(
     out: Annotated[Path, Option(metavar="DIR", help="A new or empty folder.")],
     formats: Annotated[list[OutputFormat] | None, Option("--format", help=_FORMAT_HELP)] = None,
     network: Annotated[str | None, Option(help="teacher1, teacher2, fused or supervised; by default the best.")] = None,
-    threshold: Annotated[float | None, Option(help="By default the one with the best F1 in validation.")] = None,
+    threshold: Annotated[float | None, Option(help=_THRESHOLD_HELP)] = None,
     pictures: Annotated[bool, Option(help="Draw the boxes on copies of the images and videos.")] = True,
     fps: Annotated[float | None, Option(help="Frames to look at in each second of video; by default all.")] = None,
     tile: Tile = None,

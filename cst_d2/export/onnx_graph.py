@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from cst_d2.export import onnx_fusion
 from cst_d2.export.onnx_batch import loop_over_images
 from cst_d2.export.onnx_heads import Maps, detect
+from cst_d2.export.onnx_int8 import to_int8
 from cst_d2.export.onnx_resize import resize, scaled_size_of
 from cst_d2.export.onnx_tracing import clip, larger_than, select, shape_of, trace
 from cst_d2.export.runner import INPUT_SIZE
@@ -21,13 +22,14 @@ from cst_d2.modeling.sharing import SharedStem
 _POSITION = "position"
 
 
-def to_onnx(detectors: Sequence[Detector], cfg: CfgNode, *, batch: bool = False) -> onnx.ModelProto:
+def to_onnx(detectors: Sequence[Detector], cfg: CfgNode, *, batch: bool = False, int8: bool = False) -> onnx.ModelProto:
     """Returns the graph whose inputs and outputs docs/export.md describes.
 
     Args:
         detectors: One, or several to fuse, from `build_detector(cfg, fast=False)`.
         cfg: The run's config.
         batch: Whether the graph takes several images of one size at once.
+        int8: Whether its weights have eight bits.
     """
     output_names = ["boxes", "scores", "classes"]
     if detectors[0].has_masks:
@@ -44,6 +46,8 @@ def to_onnx(detectors: Sequence[Detector], cfg: CfgNode, *, batch: bool = False)
     free_axes |= {name: ["detections"] for name in output_names}
 
     model = trace(_Network(detectors, cfg), inputs, output_names, free_axes)
+    if int8:  # before the loops are made, which the quantiser would put out of order
+        model = to_int8(model)
     _make_constant(model.graph, INPUT_SIZE, no_size)
     if len(detectors) > 1:
         onnx_fusion.insert_loop(model, cfg.TEST.FUSION_IOU)

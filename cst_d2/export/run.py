@@ -7,6 +7,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from cst_d2.export.onnx_graph import to_onnx
+from cst_d2.export.runner import require_runtime
 from cst_d2.export.stock_detectron2 import write_detectron2
 from cst_d2.inference.run import Trained, TrainedRun, load_run
 from cst_d2.inference.run_tiles import trained_tile
@@ -40,11 +41,11 @@ def load_for_export(folder: Path, network: str | None, format: str = "onnx") -> 
         if format == "detectron2" and network is None and len(run.detectors) > 1:
             logger.info("`predict` fuses two detectors, but this format holds one. ONNX holds both.")
             run.choose(run.best_single)
-        logger.info("Exporting %s of %s, whose threshold is %.2f.", run.network, run.folder.path, run.threshold)
+        logger.info("Exporting %s of %s.", run.network, run.folder.path)
     return run
 
 
-def export_run(run: Trained, format: str, out: Path, *, batch: bool = False) -> list[Path]:
+def export_run(run: Trained, format: str, out: Path, *, batch: bool = False, int8: bool = False) -> list[Path]:
     """Writes a run's chosen network, and returns the files.
 
     Args:
@@ -52,6 +53,7 @@ def export_run(run: Trained, format: str, out: Path, *, batch: bool = False) -> 
         format: `onnx` or `detectron2`.
         out: A new file for ONNX; a new or empty folder for Detectron2.
         batch: For ONNX, whether the graph takes several images of one size at once.
+        int8: For ONNX, whether the weights have eight bits.
     """
     if format not in FORMATS:
         raise UserError(f"The format must be {' or '.join(FORMATS)}, not {format}.")
@@ -59,12 +61,16 @@ def export_run(run: Trained, format: str, out: Path, *, batch: bool = False) -> 
         raise UserError(f"An export holds one network, and {run.folder.path} is an ensemble. Name a member: --network.")
     if format == "detectron2" and batch:
         raise UserError("--batch is for --format onnx. Detectron2's models take batches anyway.")
+    if format == "detectron2" and int8:
+        raise UserError("--int8 is for --format onnx.")
+    if int8:
+        require_runtime("--int8")
     may_fill_out = format == "detectron2" and out.is_dir() and not any(out.iterdir())
     if os.path.lexists(out) and not may_fill_out:
         raise UserError(f"{out} already exists. Remove it, or export to another path.")
     _require_standard_steps(run.detectors[0])
 
-    files = _write_onnx(run, out, batch) if format == "onnx" else write_detectron2(run, out)
+    files = _write_onnx(run, out, batch, int8) if format == "onnx" else write_detectron2(run, out)
     _explain_tiles(run, format)
     return files
 
@@ -83,19 +89,20 @@ def _require_standard_steps(detector: Detector) -> None:
                     )
 
 
-def _write_onnx(run: TrainedRun, out: Path, batch: bool) -> list[Path]:
+def _write_onnx(run: TrainedRun, out: Path, batch: bool, int8: bool) -> list[Path]:
     traceable_detectors = []
     for detector in run.detectors:
         traceable = build_detector(run.cfg, fast=False)
         traceable.load_state_dict(detector.state_dict())
         traceable_detectors.append(traceable)
-    model = to_onnx(traceable_detectors, run.cfg, batch=batch)
+    model = to_onnx(traceable_detectors, run.cfg, batch=batch, int8=int8)
 
     tiling = Tiling.from_config(run.cfg)
     resize = {"in_graph": True, "filter": "bilinear", "short_side": tiling.short_side, "max_side": tiling.max_side}
     metadata = {
         "classes": json.dumps(run.classes),
         "threshold": json.dumps(run.threshold),
+        "thresholds": json.dumps(run.thresholds.tolist()),
         "channel_order": "RGB",
         "resize": json.dumps(resize),
         "tiles": json.dumps(asdict(tiling)),

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -25,13 +26,13 @@ class OnnxDetector:
 
     Args:
         file: The ONNX file.
-        threshold: The score that a detection must reach. By default the one that validation chose.
+        threshold: One score that a detection must reach. By default each class has its own, as in the run.
         tile: The side of a large image's tiles; 0 sees every image whole. By default the run's setting.
         providers: ONNX Runtime's execution providers, such as `["CUDAExecutionProvider"]`. By default the CPU's.
 
     Attributes:
         classes: The names that class numbers stand for.
-        threshold: The score that a detection must reach.
+        thresholds: (K,) the score that a detection of each class must reach.
     """
 
     def __init__(
@@ -51,9 +52,21 @@ class OnnxDetector:
             raise UserError(f"{file} does not say how to tile large images. Write it again with `cst-d2 export`.")
         self.classes: list[str] = json.loads(metadata["classes"])
         self.threshold = float(metadata["threshold"]) if threshold is None else threshold
+        if threshold is None and "thresholds" in metadata:
+            self.thresholds = np.array(json.loads(metadata["thresholds"]))
         self._tiling = Tiling(**json.loads(metadata["tiles"]))
         if tile is not None:
             self._tiling = replace(self._tiling, size=tile)
+
+    @property
+    def threshold(self) -> float:
+        """The one score that best stands for all `thresholds`. Setting it gives every class that score."""
+        return self._threshold
+
+    @threshold.setter
+    def threshold(self, score: float) -> None:
+        self._threshold = score
+        self.thresholds: np.ndarray = np.full(len(self.classes), score, float)
 
     def __call__(self, image: ImageInput) -> Detections:
         """Detects objects.
@@ -65,7 +78,8 @@ class OnnxDetector:
             Arrays of `boxes` in the pixels of the upright image, `scores`, `classes` and any `masks`, best first.
         """
         (result,) = detect_images([as_pixels(image)], self._tiling, self._detect_inputs)
-        return result[_NETWORK].above(self.threshold)
+        detections = result[_NETWORK]
+        return detections.above(self.thresholds[detections.classes])
 
     def _detect_inputs(self, inputs: list[DetectorInput]) -> list[ByNetwork]:
         return [{_NETWORK: self._run_graph(detector_input)} for detector_input in inputs]
@@ -82,17 +96,22 @@ class OnnxDetector:
         return Detections(outputs["boxes"], outputs["scores"], outputs["classes"], masks)
 
 
+def require_runtime(purpose: str) -> None:
+    """Raises a `UserError` unless ONNX and ONNX Runtime are installed. Its message starts with `purpose`."""
+    if not (find_spec("onnx") and find_spec("onnxruntime")):
+        raise UserError(
+            f"{purpose} needs ONNX Runtime: pip install onnx onnxruntime. "
+            "If it has no build for your Python, as for 3.15, use Python 3.14."
+        )
+
+
 def _open_session(file: Path, providers: Sequence[Any]) -> Any:
     """Returns an ONNX Runtime session in which `INPUT_SIZE` can be fed."""
-    try:
-        import onnx
-        import onnxruntime
-        from google.protobuf.message import DecodeError
-    except ModuleNotFoundError as error:
-        raise UserError(
-            "Running an ONNX file needs ONNX Runtime: pip install onnx onnxruntime. "
-            "If it has no build for your Python, as for 3.15, use Python 3.14."
-        ) from error
+    require_runtime("Running an ONNX file")
+    import onnx
+    import onnxruntime
+    from google.protobuf.message import DecodeError
+
     try:
         model = onnx.load_from_string(file.read_bytes())
         onnx.checker.check_model(model)

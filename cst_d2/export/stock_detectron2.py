@@ -27,7 +27,9 @@ def write_detectron2(run: TrainedRun, out: Path) -> list[Path]:
     with replacing(weights_file) as stream:
         torch.save({"model": state}, stream)
     write_text(config_file, yaml.safe_dump(settings, default_flow_style=None))
-    write_json(classes_file, {"classes": run.classes, "threshold": run.threshold})
+    write_json(
+        classes_file, {"classes": run.classes, "threshold": run.threshold, "thresholds": run.thresholds.tolist()}
+    )
     return [weights_file, config_file, classes_file]
 
 

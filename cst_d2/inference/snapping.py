@@ -42,6 +42,7 @@ class Snapped(Trained):
         self.folder = run.folder
         self.classes = run.classes
         self.threshold = run.threshold
+        self.thresholds = run.thresholds
         self.network = f"{run.network}+corners"
         self.networks = [self.network]
 
@@ -62,9 +63,9 @@ class Snapped(Trained):
     def snap_all(self, detections: Sequence[Detections], samples: Sequence[Sample]) -> list[Detections]:
         """Corrects the detections that the run had in each sample before its threshold.
 
-        Those under half the threshold stay as they are, since each box costs a mask.
+        Those under half the lowest threshold stay as they are, since each box costs a mask.
         """
-        return self._corners.snap_all(detections, samples, self._sam.mask_boxes, self.threshold / 2)
+        return self._corners.snap_all(detections, samples, self._sam.mask_boxes, self.thresholds.min() / 2)
 
     def _stored_or_new_fit(self) -> Corners:
         fits = load_json(self.folder.corners)

@@ -171,7 +171,10 @@ class _Output:
         """Says what was found, by which network, and where it is."""
         counts = {"images": self._image_count, "frames": self._frame_count}
         looked_at = " and ".join(f"{count:,} {kind}" for kind, count in counts.items() if count)
-        detector = f"{self._run.network}, scores from {self._run.threshold:.2f}"
+        lowest, highest = self._run.thresholds.min(), self._run.thresholds.max()
+        detector = f"{self._run.network}, scores from {lowest:.2f}"
+        if highest > lowest:
+            detector += f" to {highest:.2f}, by class"
         text = f"{self._box_count:,} boxes in {looked_at} ({detector}) are in {self._out}."
         return f"{text} {unread_count:,} more files could not be read." if unread_count else text
 
@@ -206,7 +209,7 @@ class _Output:
     def _write(self, image: Prediction, formats: Sequence[str]) -> None:
         if not self._writers:
             mark_as_output(self._out)
-        image = replace(image, threshold=self._run.threshold)
+        image = replace(image, threshold=float(self._run.thresholds.min()))
         for name in dict.fromkeys(formats):
             if name not in self._writers:
                 self._writers[name] = self._open_files.enter_context(WRITERS[name](self._out, self._run.classes))

@@ -19,16 +19,21 @@ class Doubts(NamedTuple):
     weakness: np.ndarray  # (C,): the `class_weakness`
 
 
-def class_amounts(detections: Detections, threshold: float, class_count: int) -> np.ndarray:
+def class_amounts(detections: Detections, thresholds: np.ndarray) -> np.ndarray:
     """Counts the detections of each class, weighted by doubt.
 
-    A box counts 1 at the run's `threshold`. That falls to ½ at a score of 1, and to 0 at half the threshold.
+    A box counts 1 at its class's entry in the (C,) `thresholds`. That falls to ½ at a score of 1, and to 0 at half
+    the threshold.
 
     Returns:
         (C,) amounts.
     """
-    amounts = np.interp(detections.scores, [threshold / 2, threshold, 1], [0, 1, 0.5])
-    return np.bincount(detections.classes, amounts, class_count).astype(np.float32)
+    amounts = np.zeros(len(thresholds), np.float32)
+    for category in np.unique(detections.classes):
+        threshold = thresholds[category]
+        scores = detections.scores[detections.classes == category]
+        amounts[category] = np.interp(scores, [threshold / 2, threshold, 1], [0, 1, 0.5]).sum()
+    return amounts
 
 
 def class_weakness(figures: dict[str, Any], classes: list[str]) -> np.ndarray:
@@ -45,11 +50,11 @@ class DoubtMeter:
     """
 
     def __init__(self, run: Trained) -> None:
-        self._threshold = run.threshold
-        self._run = copy.copy(run)  # the caller's keeps its threshold
-        self._run.threshold = run.threshold / 2
+        self._thresholds = run.thresholds
+        self._run = copy.copy(run)  # the caller's keeps its thresholds
+        self._run.thresholds = run.thresholds / 2
         self.weakness = class_weakness(run.folder.read_results().get(run.network, {}), run.classes)
 
     def __call__(self, image: np.ndarray) -> np.ndarray:
         """Returns the (C,) `class_amounts` of an (H, W, 3) RGB image."""
-        return class_amounts(self._run.detect(image), self._threshold, len(self.weakness))
+        return class_amounts(self._run.detect(image), self._thresholds)

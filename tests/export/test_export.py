@@ -66,7 +66,7 @@ def test_stock_detectron2_gives_the_teachers_detections(run, tmp_path, monkeypat
     files = export_run(run, "detectron2", (tmp_path / "new" / "ünï code").relative_to(tmp_path))
     assert sorted(files) == sorted(files[0].parent.iterdir())
     _, config, classes = (file.resolve() for file in files)
-    assert json.loads(classes.read_text()) == {"classes": CLASSES, "threshold": 0.6}
+    assert json.loads(classes.read_text()) == {"classes": CLASSES, "threshold": 0.6, "thresholds": [0.6] * 3}
     assert yaml.safe_load(config.read_text()).keys() == {"VERSION", "MODEL", "INPUT", "TEST"}
 
     (elsewhere := tmp_path / "elsewhere").mkdir()
@@ -126,6 +126,7 @@ def test_onnx_is_standard_and_describes_itself(blind):
     assert {key: json.loads(value) for key, value in about.items()} == {
         "classes": CLASSES,
         "threshold": 0.6,
+        "thresholds": [0.6] * 3,
         "resize": {"in_graph": True, "filter": "bilinear", "short_side": 120, "max_side": 250},
         "tiles": {"size": -1, "learned": 0, "object_sizes": ANY, "short_side": 120, "max_side": 250},
     }

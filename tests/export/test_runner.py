@@ -65,6 +65,18 @@ def test_the_runner_needs_no_pytorch_and_prints_nothing(exported, tmp_path):
 
 
 @needs_runtime
+def test_the_runner_keeps_to_the_threshold_of_each_class_unless_it_is_given_one(exported, tmp_path):
+    model = onnx.load(exported[1])
+    (stored,) = (entry for entry in model.metadata_props if entry.key == "thresholds")
+    stored.value = "[1, 0, 0]"
+    onnx.save(model, tmp_path / "strict.onnx")
+    runner = OnnxDetector(tmp_path / "strict.onnx")
+    assert 0 not in runner(PIXELS).classes
+    runner.threshold = 0.1
+    assert 0 in runner(PIXELS).classes
+
+
+@needs_runtime
 def test_files_that_the_runner_cannot_use_are_refused(exported, tmp_path):
     (tmp_path / "text.onnx").write_text("no model")
     (tmp_path / "empty.onnx").touch()

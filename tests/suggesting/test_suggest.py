@@ -81,7 +81,7 @@ def test_the_order_follows_the_gains_worked_by_hand():
 
 def test_doubts_count_most_in_weak_classes_and_in_those_with_few_labels():
     found = Detections(np.zeros((4, 4)), np.array([0.1, 0.3, 0.4, 1.0]), np.array([0, 0, 1, 2]))
-    np.testing.assert_allclose(class_amounts(found, 0.4, 4), [0.5, 1, 0.5, 0])
+    np.testing.assert_allclose(class_amounts(found, np.full(4, 0.4)), [0.5, 1, 0.5, 0])
     weakness = class_weakness({"AP_per_class": {"a": 81, "b": 21, "c": None}}, ["a", "b", "c"])
     assert weakness.tolist() == [20, 80, 101]
     same, first = Contents(np.ones((4, 1)), np.ones(1), np.eye(4)), np.arange(4) == 0
