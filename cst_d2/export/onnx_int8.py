@@ -51,6 +51,7 @@ def _compute_in_int8(model: onnx.ModelProto, product_names: list[str]) -> onnx.M
     """Applies ONNX Runtime's dynamic quantiser to the named MatMul nodes."""
     from onnxruntime import quantization  # an optional dependency
 
+    _separate_gemm_weights(model.graph)
     # The quantiser logs to the root logger, which would give itself a handler for the rest of the process.
     silencer = logging.NullHandler()
     logging.root.addHandler(silencer)
@@ -68,3 +69,12 @@ def _compute_in_int8(model: onnx.ModelProto, product_names: list[str]) -> onnx.M
             return onnx.load(file)
     finally:
         logging.root.removeHandler(silencer)
+
+
+def _separate_gemm_weights(graph: onnx.GraphProto) -> None:
+    """Gives each Gemm its weight under a name of its own. The quantiser transposes a shared one once for every use."""
+    for index, node in reversed(list(enumerate(graph.node))):
+        if node.op_type == "Gemm":
+            weight_name = node.input[1]
+            node.input[1] = f"{node.output[0]}.weight"
+            graph.node.insert(index, helper.make_node("Identity", [weight_name], [node.input[1]]))

@@ -14,10 +14,10 @@ from cst_d2.datasets.paths import folded
 from cst_d2.datasets.unlabeled import find_media
 from cst_d2.inference.batches import area, batched, read_batches
 from cst_d2.inference.run import Trained
+from cst_d2.media.drawing import annotated
 from cst_d2.media.frames import Stack, open_frames
 from cst_d2.media.images import VIDEO_SUFFIXES
 from cst_d2.media.video import Video, frame_name
-from cst_d2.outputs.drawing import annotated
 from cst_d2.outputs.names import output_names, without_own_outputs
 from cst_d2.outputs.prediction import Prediction, Write, with_folder
 from cst_d2.outputs.video import writing_video

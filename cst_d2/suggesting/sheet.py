@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from PIL import Image, ImageDraw
 
-from cst_d2.outputs.drawing import class_captions, draw
-from cst_d2.outputs.fonts import font_for, one_line
+from cst_d2.media.drawing import class_captions, draw
+from cst_d2.media.fonts import font_for, one_line
 from cst_d2.outputs.labelling_tools import one_box_per_object
 from cst_d2.outputs.prediction import Prediction, Write
 
