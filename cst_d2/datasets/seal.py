@@ -2,6 +2,8 @@
 
 Coordinates are all that every format keeps. So the last decimals of an image's boxes are a checksum of all its boxes
 and their class names. Adding, deleting, moving or renaming a box breaks that seal, and reordering the boxes does not.
+
+So does rounding. CVAT's YOLO export keeps enough digits only in images of up to about 6,000 pixels a side.
 """
 
 import hashlib

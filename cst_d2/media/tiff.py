@@ -1,4 +1,7 @@
-"""What Pillow cannot read of a TIFF: deep colour, many bands, and channels that are stored as pages."""
+"""What Pillow cannot read of a TIFF: deep colour, many bands, and channels that are stored as pages.
+
+A GeoTIFF's no-data value is black, and does not count towards the range to which deep values are stretched.
+"""
 
 import math
 from pathlib import Path

@@ -1,4 +1,8 @@
-"""Cuts large training images into overlapping tiles, which the loaders then read as images of their own."""
+"""Cuts large training images into overlapping tiles, which the loaders then read as images of their own.
+
+An object at a seam is clipped, and with 30% of it or less in the tile it is neither object nor background. Each large
+image is decoded once, and its tiles are JPEG files until training ends or stops.
+"""
 
 import logging
 import math

@@ -1,4 +1,8 @@
-"""Reads COCO JSON, as the data set has it and as labelling tools and scripts write it."""
+"""Reads COCO JSON, as the data set has it and as labelling tools and scripts write it.
+
+`ignore` counts as `iscrowd`. Run-length masks that CVAT marks as crowds, or that are all that a file has, are single
+objects. Boxes with negative sides, and boxes that are all fractions, are read as such and reported.
+"""
 
 import math
 import re

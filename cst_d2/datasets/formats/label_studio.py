@@ -2,6 +2,9 @@
 
 A task shows an image. Each of its annotations is one person's labelling, with a list of results, and the results that
 share an id make a region. Coordinates are percentages of the upright image.
+
+Of several annotations, the ground truth or else the latest counts. Predictions and cancelled annotations never do. In a
+task with several images, a region goes to the image that its `to_name` names.
 """
 
 from collections.abc import Sequence

@@ -1,4 +1,8 @@
-"""Reads LabelMe's JSON, which has one file for each image."""
+"""Reads LabelMe's JSON, which has one file for each image.
+
+Polygons with one label and one group are one object. Points, lines, `__ignore__` shapes, and pictures that exist only
+inside the JSON are reported and left out.
+"""
 
 import math
 from pathlib import Path

@@ -1,4 +1,8 @@
-"""Reads CSV tables about images as scripts and spreadsheets save them, and finds their columns by the usual names."""
+"""Reads CSV tables about images as scripts and spreadsheets save them, and finds their columns by the usual names.
+
+Cells may be separated by commas, semicolons, tabs or `|`, and numbers may have a decimal comma. Column names are
+compared without their letter case, signs and units.
+"""
 
 import csv
 import io

@@ -1,4 +1,8 @@
-"""Reads CSV tables with a header and a row for each box, as in TensorFlow, DeepForest, Open Images and Kaggle."""
+"""Reads CSV tables with a header and a row for each box, as in TensorFlow, DeepForest, Open Images and Kaggle.
+
+Without a class column, every box is of the class `object`. Four zeros are no box. An image that no row lists is left
+out and reported.
+"""
 
 import math
 import re
