@@ -36,7 +36,7 @@ from cst_d2.utils.errors import UserError
 class Teachers(Protocol):
     """What the batches ask of the teachers. In training, `VotingHook` answers."""
 
-    def label(self, number: int, image: np.ndarray, oldest: int) -> Tensor:
+    def label(self, number: int, crops: list[Crop], encoded_crops: Features, oldest: int) -> Tensor:
         """Returns the `Voter`'s table for the unlabelled image `number`. Images before `oldest` have left the cache."""
 
     def thresholds(self) -> Tensor:
@@ -92,7 +92,7 @@ class CachedBatches:
         if burn_in_steps(cfg) < cfg.SOLVER.MAX_ITER:
             self._streams[UNLABELED] = _NumberedCrops(data.unlabeled, (cfg.SEED, UNLABELED), mapper.unlabeled)
 
-        example = self._maps_of(torch.zeros(3, self._side, self._side, dtype=torch.uint8))
+        example = self._stored_maps(encode([torch.zeros(3, self._side, self._side, dtype=torch.uint8)]), 0)
         self._stride = self._coarsest_stride(example)
         self._views_per_cache = self._count_room(example)
 
@@ -155,10 +155,15 @@ class CachedBatches:
         views_per_image = self._cfg.INPUT.CACHE.UNLABELED_VIEWS if stream == UNLABELED else 1
         capacity = self._views_per_cache // views_per_image
 
-        def encode(crop: Crop, position: int) -> EncodedView:
-            number = position * self._slots + slot
-            labels = self._labels_of(crop, number, oldest=(position - capacity) * self._slots)
-            return EncodedView(self._maps_of(crop.pixels), labels)
+        def encode(crops: list[Crop], position: int) -> list[EncodedView]:
+            encoded = self._encode([crop.pixels for crop in crops])  # other images in a batch could change the rounding
+            if stream == UNLABELED:
+                number = position * self._slots + slot
+                table = self._teachers.label(number, crops, encoded, oldest=(position - capacity) * self._slots)
+                labels = [self._pseudo_labels_in(crop, table) for crop in crops]
+            else:  # each tensor from a loader worker would hold a file open
+                labels = [[copy.deepcopy(crop.labels)] for crop in crops]
+            return [EncodedView(self._stored_maps(encoded, index), labels[index]) for index in range(len(crops))]
 
         first = max(0, self._images_entered(stream, step) - capacity)
         end = self._images_entered(stream, self._cfg.SOLVER.MAX_ITER)
@@ -171,10 +176,8 @@ class CachedBatches:
         in_all_caches = unlabeled_by(self._cfg, step) if stream == UNLABELED else views_by(self._cfg, step)
         return math.ceil(in_all_caches / self._slots)
 
-    def _labels_of(self, crop: Crop, number: int, oldest: int) -> list[Instances]:
-        if crop.image is None:
-            return [copy.deepcopy(crop.labels)]  # each tensor from a loader worker would hold a file open
-        table = self._teachers.label(number, crop.image, oldest)
+    def _pseudo_labels_in(self, crop: Crop, table: Tensor) -> list[Instances]:
+        """Returns each teacher's labels in a crop, from the `Voter`'s table for its image."""
         by_teacher = [labels_of_teacher(table, index) for index in range(self._cfg.SEMISUPNET.PAIRS)]
         return [
             crop.place(
@@ -186,11 +189,10 @@ class CachedBatches:
             for labels in by_teacher
         ]
 
-    def _maps_of(self, pixels: Tensor) -> Maps:
-        """Encodes one crop, into 16 bits. In a batch, the other images could change the rounding."""
+    def _stored_maps(self, encoded: Features, index: int) -> Maps:
+        """Returns the maps of one crop of a batch as the cache holds them, in 16 bits."""
         stored_dtype = torch.float16 if self._dtype is torch.float16 else torch.bfloat16
-        maps = self._encode([pixels]).maps
-        return {name: batch[0].movedim(0, -1).to(stored_dtype).contiguous() for name, batch in maps.items()}
+        return {name: batch[index].movedim(0, -1).to(stored_dtype).contiguous() for name, batch in encoded.maps.items()}
 
     def _coarsest_stride(self, example: Maps) -> int:
         for grid in example.values():

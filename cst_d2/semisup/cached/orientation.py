@@ -32,17 +32,6 @@ class Orientation:
         y_row = (0.0, -1.0, 1.0) if self.mirror_y else (0.0, 1.0, 0.0)
         return np.array([y_row, x_row] if self.transposed else [x_row, y_row])
 
-    def restore_boxes(self, boxes: np.ndarray) -> np.ndarray:
-        """Moves (N, 4) boxes from the result of `apply` back into the image, all as fractions of the sides."""
-        x1, y1, x2, y2 = boxes.T
-        if self.transposed:
-            x1, y1, x2, y2 = y1, x1, y2, x2
-        if self.mirror_x:
-            x1, x2 = 1 - x2, 1 - x1
-        if self.mirror_y:
-            y1, y2 = 1 - y2, 1 - y1
-        return np.column_stack([x1, y1, x2, y2])
-
 
 @dataclass(frozen=True, kw_only=True)
 class Symmetries:

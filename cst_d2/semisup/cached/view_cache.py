@@ -62,7 +62,7 @@ class ViewCache:
 
     Args:
         crops: Gives the crops of each image in turn, or the error that a loader worker met.
-        encode: Turns a crop, and the position of its image in this cache's stream, into a view.
+        encode: Turns an image's crops, and its position in this cache's stream, into views.
         capacity: The number of images whose views fit.
         position: The position of the image that `crops` gives first.
 
@@ -73,7 +73,7 @@ class ViewCache:
     def __init__(
         self,
         crops: Iterator[list[Crop] | UserError],
-        encode: Callable[[Crop, int], EncodedView],
+        encode: Callable[[list[Crop], int], list[EncodedView]],
         capacity: int,
         position: int,
     ) -> None:
@@ -91,5 +91,5 @@ class ViewCache:
                 raise crops
             kept_views = (self._capacity - 1) * len(crops)
             del self.views[: max(0, len(self.views) - kept_views)]
-            self.views.extend(self._encode(crop, self._position) for crop in crops)
+            self.views += self._encode(crops, self._position)
             self._position += 1
