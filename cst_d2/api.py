@@ -146,7 +146,8 @@ def load(
     Args:
         run: The folder of a run, or of `cst-d2 rounds`.
         network: "teacher1", "teacher2", "fused" or "supervised". By default it is the best in validation.
-        threshold: The lowest score of a detection. By default it is the one with the best F1 in validation.
+        threshold: One lowest score for all classes. By default each class has its own, set so that counts are right on
+            average; they are the detector's `thresholds`.
         device: Such as "cpu" or "cuda:1". By default it is a GPU if there is one.
         tile: The side of a large image's tiles in its own pixels, or 0 to see every image whole. By default it is
             chosen for each image.

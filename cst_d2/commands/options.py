@@ -21,8 +21,8 @@ Corners = Annotated[
 ]
 AsJson = Annotated[bool, Option("--json", help="Print JSON alone.")]
 KeyValues = Annotated[list[str] | None, Argument(metavar="[KEY VALUE]...", help="Config keys to set.")]
-Processes = Annotated[int, Option(min=1, help="With MODEL.DEVICE cpu, as many CPU processes.")]
-ScoredSplit = Annotated[str | None, Option(help="By default val, if the data has splits.")]
+Processes = Annotated[int, Option(min=1, help="The GPUs to use. With MODEL.DEVICE cpu, as many CPU processes.")]
+ScoredSplit = Annotated[str | None, Option(help="The split of the data. By default val, if it has splits.")]
 OutFile = Annotated[Path, Option(metavar="FILE", help="A new JSON file.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace --out if it exists.")]
 _TILE_HELP = "Cut images into tiles of this side, or with 0 not at all. By default it is chosen for each image."

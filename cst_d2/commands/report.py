@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 
 def command(
-    runs: Annotated[list[Path], Argument(metavar="RUN...")],
+    runs: Annotated[list[Path], Argument(metavar="RUN...", help="One run's folder, or several to compare.")],
     out: Annotated[Path | None, Option(metavar="FILE", help="By default RUN/report.html, or comparison.html.")] = None,
 ) -> None:
     """Write one HTML page about a run, or one that compares several."""

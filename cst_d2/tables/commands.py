@@ -31,21 +31,27 @@ fi
 exit $status"""
 
 
-def launch_commands(numbers: Sequence[int], seeds: int | None, gpus: int) -> Iterator[str]:
-    """Yields a shell command for each run of some tables. It starts its run, resumes it, or finds it finished.
+def count_runs(numbers: Sequence[int], seeds: int | None) -> dict[str, int]:
+    """Returns the number of runs that some tables need of each config.
 
     Args:
         numbers: The tables' numbers in the paper.
         seeds: The runs of each config, or None for as many as the paper has.
-        gpus: The GPUs of each run.
     """
     runs_by_config = {}
     for number in numbers:
         for cell in TABLES[number].cells:
             has_spread = len(cell.printed) > 1
             runs_by_config[cell.config] = seeds or (_FOLDS if has_spread else 1)
+    return runs_by_config
 
-    for config, runs in runs_by_config.items():
+
+def launch_commands(numbers: Sequence[int], seeds: int | None, gpus: int) -> Iterator[str]:
+    """Yields a shell command on `gpus` GPUs for each run of `count_runs`.
+
+    A command starts its run, resumes it, or finds it finished.
+    """
+    for config, runs in count_runs(numbers, seeds).items():
         for seed in range(runs):
             program = [sys.executable, "-m", "cst_d2.commands.train_net"]
             options = ["--num-gpus", str(gpus), "--resume", "--config-file", str(CONFIGS / f"{config}.yaml")]

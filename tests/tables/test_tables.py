@@ -14,9 +14,10 @@ from typer.testing import CliRunner
 from cst_d2.commands.app import app
 from cst_d2.config.files import dump_config, load_config
 from cst_d2.report.record import Record
-from cst_d2.tables.commands import job_array, launch_commands
+from cst_d2.tables.commands import count_runs, job_array, launch_commands
 from cst_d2.tables.filling import Figure, fill_tables
 from cst_d2.tables.formats import FORMATS
+from cst_d2.tables.hours import MICRO_BATCH_SECONDS, describe_hours
 from cst_d2.tables.paper import TABLES
 from cst_d2.utils.errors import UserError
 
@@ -192,6 +193,13 @@ def test_a_folders_name_stays_text(tmp_path):
 def test_the_commands_repeat_what_the_paper_repeats():
     assert [len(list(launch_commands([number], None, 8))) for number in ALL] == [63, 15, 5, 4, 2, 3]
     assert len(set(launch_commands([4, 5, 6], 2, 8))) == 14
+
+
+def test_the_gpu_hours_follow_from_the_schedules_and_the_measured_step():
+    assert all(f"{seconds:.3f}" in (ROOT / "docs/speed.md").read_text() for seconds in MICRO_BATCH_SECONDS.values())
+    one_pair, two_pairs = MICRO_BATCH_SECONDS.values()
+    hours = 5 * 180_000 * 8 * (one_pair + one_pair + two_pairs) / 3600  # five splits of three methods, 32 + 32 images
+    assert f"about {round(hours, -1):,.0f} GPU hours. This is an estimate" in describe_hours(count_runs([2], None))
 
 
 @pytest.fixture
