@@ -15,10 +15,14 @@ def command(
     data_only: Annotated[bool, Option("--data-only", help="Only write the images and labels, to practise on.")] = False,
 ) -> None:
     """Train on generated images, in a few minutes on a CPU."""
-    need_detectron2()
-    from cst_d2.planning.demo import run_demo, write_demo_data
+    from cst_d2.planning.demo_data import demo_folder, write_demo_data
 
+    folder = demo_folder(out)
     if data_only:
-        print(f"The images and their labels are in {write_demo_data(out)}.")
-    else:
-        run_demo(out, seed)
+        write_demo_data(folder)
+        print(f"The images and their labels are in {folder}.")
+        return
+    need_detectron2()
+    from cst_d2.planning.demo import run_demo
+
+    run_demo(folder, seed)

@@ -9,6 +9,8 @@ from cst_d2.commands.options import OutFile, Overwrite, ScoredSplit
 from cst_d2.utils.installation import need_detectron2
 
 PredictionFormat = Literal["coco", "challenge", "labels"]
+_ABSTAIN_HELP = "In an image where an input has no box above this score, it has no say. By default 0."
+_PRUNE_HELP = "Of fused boxes that overlap by more, only the best stays. By default 1, which keeps all."
 
 
 def command(
@@ -16,11 +18,11 @@ def command(
     out: OutFile,
     preset: Annotated[Literal["eggs"] | None, Option(help="The egg paper's submitted settings.")] = None,
     weight: Annotated[list[float] | None, Option(help="Once for each input, in their order.")] = None,
-    iou: Annotated[float | None, Option(help="Boxes of a class that overlap by more are averaged. [0.6]")] = None,
-    min_score: Annotated[float | None, Option(help="An input's boxes below this are left out. [0]")] = None,
-    abstain_below: Annotated[float | None, Option(help="An input with no box above this has no say there. [0]")] = None,
-    threshold: Annotated[float | None, Option(help="The lowest fused score that is kept. [0]")] = None,
-    prune_iou: Annotated[float | None, Option(help="Of boxes that overlap by more, the best stays. [1]")] = None,
+    iou: Annotated[float | None, Option(help="Boxes of a class that overlap more are fused. By default 0.6.")] = None,
+    min_score: Annotated[float | None, Option(help="An input's boxes below this are left out. By default 0.")] = None,
+    abstain_below: Annotated[float | None, Option(help=_ABSTAIN_HELP)] = None,
+    threshold: Annotated[float | None, Option(help="The lowest fused score that is kept. By default 0.")] = None,
+    prune_iou: Annotated[float | None, Option(help=_PRUNE_HELP)] = None,
     fill_empty: Annotated[bool | None, Option(help="Give an image left empty the best box of any input.")] = None,
     fallback: Annotated[Path | None, Option(help="The one input that fills empty images.")] = None,
     file_format: Annotated[PredictionFormat | None, Option("--format", help="By default the first input's.")] = None,

@@ -14,7 +14,7 @@ _COMMANDS_HELP = "Print the commands that make the runs instead, and on standard
 
 
 def command(
-    runs: Annotated[list[Path] | None, Argument(metavar="RUN...", help="Runs, or folders that hold runs.")] = None,
+    runs: Annotated[list[Path] | None, Argument(metavar="[RUN]...", help="Runs, or folders that hold runs.")] = None,
     table: Annotated[list[int] | None, Option(min=1, max=6, help="By default all six. May be repeated.")] = None,
     kind: Annotated[Literal["markdown", "csv", "latex"], Option("--format", help="Of the tables.")] = "markdown",
     commands: Annotated[bool, Option("--commands", help=_COMMANDS_HELP)] = False,

@@ -1,37 +1,34 @@
 """`cst-d2 demo`: a whole run on generated images."""
 
-import itertools
 import logging
 from pathlib import Path
 
 from PIL import Image
 
-from cst_d2.datasets.generated import write_shapes
 from cst_d2.inference.run import load_run
 from cst_d2.media.drawing import draw, score_captions
 from cst_d2.media.images import read_image
+from cst_d2.planning.demo_data import write_demo_data
 from cst_d2.planning.options import TrainOptions
 from cst_d2.planning.pipeline import start_run
 from cst_d2.runs.folder import RunFolder
-from cst_d2.utils.errors import UserError
 
 logger = logging.getLogger(__name__)
-_IMAGE_COUNTS = {"labeled": 20, "unlabeled": 200, "val": 60}
 _SETTINGS = ["SOLVER.MAX_ITER", 240, "INPUT.MAX_SIZE_TEST", 160]
 _PICTURE_SIDE = 320
 _SHEET_COLUMNS = 4
 _SHEET_ROWS = 2
 
 
-def run_demo(out: Path | None = None, seed: int = 0) -> None:
+def run_demo(out: Path, seed: int = 0) -> None:
     """Generates images of shapes, trains the default detector on them, and draws its detections.
 
     Args:
-        out: A new or empty folder for the run. By default it is the first free one of output/demo, output/demo2, ...
+        out: A new or empty folder for the run.
         seed: The run's seed. The images are always the same.
     """
-    out = _new_folder(out)
-    shapes = write_demo_data(RunFolder(out).data / "shapes")
+    shapes = RunFolder(out).data / "shapes"
+    write_demo_data(shapes)
     options = TrainOptions(
         labeled=shapes / "labeled.json",
         unlabeled=shapes / "unlabeled",
@@ -44,30 +41,6 @@ def run_demo(out: Path | None = None, seed: int = 0) -> None:
     sheet_file = out / "detections.png"
     _draw_sheet(out, sorted((shapes / "val").iterdir())).save(sheet_file)
     logger.info("Its detections on images that it did not train on: %s", sheet_file)
-
-
-def write_demo_data(out: Path | None = None) -> Path:
-    """Writes the demo's images into the folders labeled, unlabeled and val, with labeled.json and val.json beside them.
-
-    Args:
-        out: A new or empty folder, as for `run_demo`.
-
-    Returns:
-        That folder.
-    """
-    out = _new_folder(out)
-    for seed, (role, count) in enumerate(_IMAGE_COUNTS.items()):
-        write_shapes(out / role, count, seed)
-    (out / "unlabeled.json").unlink()
-    return out
-
-
-def _new_folder(out: Path | None) -> Path:
-    """Returns `out` if it is new or empty. For None, it returns the first free name in output/."""
-    if out and out.exists() and any(out.iterdir()):
-        raise UserError(f"{out} is not empty. Choose another --out.")
-    names = itertools.chain(["demo"], (f"demo{number}" for number in itertools.count(2)))
-    return out or next(Path("output", name) for name in names if not Path("output", name).exists())
 
 
 def _draw_sheet(run_folder: Path, image_files: list[Path]) -> Image.Image:

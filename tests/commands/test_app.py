@@ -236,7 +236,7 @@ def test_predict_in_a_process_of_its_own_prints_no_warning_of_a_library(run, dat
 
 
 def test_the_demo_ends_with_scores_and_a_picture(tmp_path, monkeypatch):
-    monkeypatch.setattr("cst_d2.planning.demo._IMAGE_COUNTS", {"labeled": 4, "unlabeled": 2, "val": 2})
+    monkeypatch.setattr("cst_d2.planning.demo_data._IMAGE_COUNTS", {"labeled": 4, "unlabeled": 2, "val": 2})
     settings = ["SOLVER.MAX_ITER", 2, "INPUT.MAX_SIZE_TEST", 64, "MODEL.WEIGHTS", "", "INPUT.CACHE.FIRST_VIEWS", 1]
     monkeypatch.setattr("cst_d2.planning.demo._SETTINGS", settings)
     assert cli("demo", "--out", tmp_path) is None
