@@ -48,6 +48,12 @@ def take(values: Tensor, positions: Tensor) -> Tensor:
     return values.gather(1, index.expand(-1, -1, *inner_shape))
 
 
+def take_rows(values: Tensor, positions: Tensor) -> Tensor:
+    """Does what `take` does for (N, L, M) `values` with long rows, which a CPU copies faster than it gathers them."""
+    images = torch.arange(len(values), device=values.device)
+    return values.contiguous()[images[:, None], positions]
+
+
 def clip_batch(boxes: Tensor, image_sizes: Sequence[tuple[int, int]]) -> Tensor:
     """Clips (N, P, 4) boxes to the height and width of each image, in place, and returns them."""
     limits = sent_to(boxes.device, [[[width, height, width, height]] for height, width in image_sizes], boxes.dtype)

@@ -55,4 +55,4 @@ class ChannelNorm(nn.LayerNorm):
 
 def conv_block(inputs: int, outputs: int, stride: int = 1, kernel: int = 3) -> nn.Sequential:
     """Returns one layer of the default detector: a convolution, a `ChannelNorm` and a SiLU."""
-    return nn.Sequential(nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2), ChannelNorm(outputs), nn.SiLU())
+    return nn.Sequential(Conv2d(inputs, outputs, kernel, stride, kernel // 2), ChannelNorm(outputs), nn.SiLU())

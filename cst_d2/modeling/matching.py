@@ -2,14 +2,12 @@
 
 import torch
 from detectron2.modeling.matcher import Matcher
-from detectron2.structures import Boxes, Instances
+from detectron2.structures import Boxes
 from torch import Tensor
 
 from cst_d2.modeling.targets import PaddedTargets
 
 NEGATIVE, POSITIVE, IGNORED = 0, 1, -1  # the labels of Detectron2's `Matcher`
-# Images are matched together up to so many pairs of a target and a box. A CPU is faster if they fit in its cache.
-_PAIRS_ON_CPU, _PAIRS_ON_GPU = 2**18, 2**26
 
 
 def box_iou(first: Tensor, second: Tensor) -> Tensor:
@@ -60,21 +58,15 @@ def match(
         Two (N, M) tensors. The first is the position of each box's best target, or 0 if there is none. The second is
         its label: `POSITIVE`, `NEGATIVE` or `IGNORED`.
     """
-    image_count, target_count = targets.ignore.shape
     box_count = boxes.shape[-2]
-    most_pairs = _PAIRS_ON_CPU if boxes.is_cpu else _PAIRS_ON_GPU
-    images_at_once = max(1, most_pairs // max(1, target_count * box_count))
-
-    all_labels = boxes.new_full((image_count, box_count), matcher.labels[0], dtype=torch.int8)
+    all_labels = boxes.new_full((len(targets.counts), box_count), matcher.labels[0], dtype=torch.int8)
     all_matches = []
-    for first in range(0, image_count, images_at_once):
-        images = slice(first, first + images_at_once)
-        used_targets = slice(max(1, *targets.counts[images]))
+    for images, group in targets.groups(box_count):
         labels = all_labels[images]  # a view, which is filled in place
-        iou = box_iou(targets.boxes[images, used_targets], boxes[images] if boxes.dim() == 3 else boxes)
+        iou = box_iou(group.boxes, boxes[images] if boxes.dim() == 3 else boxes)
         # A box near any target is no negative. The targets that are not ignored then give it its final label.
         labels.masked_fill_(iou.amax(dim=1) >= matcher.thresholds[1], IGNORED)
-        iou.masked_fill_(targets.ignore[images, used_targets, None], -1)
+        iou.masked_fill_(group.ignore[..., None], -1)
         if excluded is not None:
             iou.masked_fill_(excluded[images, None], -1)
         best_iou, matches = iou.max(dim=1)
@@ -90,10 +82,3 @@ def match(
                 matches = torch.where(is_best_of_any, last_target, matches)
         all_matches.append(matches)
     return torch.cat(all_matches), all_labels
-
-
-def is_exact(labels: Instances, positions: Tensor) -> Tensor:
-    """Says for each of the `positions` in one image's labels whether that box is exact enough to be regressed."""
-    if labels.has("gt_loose"):
-        return ~labels.gt_loose[positions]
-    return torch.ones_like(positions, dtype=torch.bool)

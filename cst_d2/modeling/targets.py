@@ -1,6 +1,6 @@
 """What a detector is trained towards: the labels of a batch, and how they are to be used."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -10,6 +10,9 @@ from detectron2.structures import Instances
 from torch import Tensor
 
 from cst_d2.modeling.batching import pad_stack
+
+# Images are compared together up to so many pairs of a target and a box. A CPU is faster if they fit in its cache.
+_PAIRS_ON_CPU, _PAIRS_ON_GPU = 2**18, 2**26
 
 
 @dataclass
@@ -22,6 +25,21 @@ class PaddedTargets:
     ignore: Tensor  # (N, G), from `gt_ignore`
     loose: Tensor  # (N, G), from `gt_loose`
     counts: list[int]  # how many boxes each image has, without the filling
+
+    def groups(self, box_count: int) -> Iterator[tuple[slice, PaddedTargets]]:
+        """Yields runs of images whose targets can be compared with `box_count` boxes each at once, and those targets.
+
+        The targets of a run are filled up only as far as its own images need.
+        """
+        image_count, target_count = self.ignore.shape
+        most_pairs = _PAIRS_ON_CPU if self.boxes.is_cpu else _PAIRS_ON_GPU
+        images_at_once = max(1, most_pairs // max(1, target_count * box_count))
+        for first in range(0, image_count, images_at_once):
+            images = slice(first, first + images_at_once)
+            used = slice(max(1, *self.counts[images]))
+            fields = (self.boxes, self.classes, self.weights, self.ignore, self.loose)
+            boxes, classes, weights, ignore, loose = (values[images, used] for values in fields)
+            yield images, PaddedTargets(boxes, classes, weights, ignore, loose, self.counts[images])
 
 
 @dataclass

@@ -4,10 +4,10 @@ import pytest
 import torch
 from detectron2.structures import Boxes
 from helpers import TINY_VIT, instances, random_image, tiny_config
-from torchvision.ops import deform_conv2d, sigmoid_focal_loss
+from torchvision.ops import box_iou, deform_conv2d, sigmoid_focal_loss
 
 from cst_d2.modeling.build import build_detector
-from cst_d2.modeling.dense_heads.assigners import assign_aligned, assign_atss
+from cst_d2.modeling.dense_heads.assigners import assign_aligned, assign_atss, is_inside
 from cst_d2.modeling.dense_heads.cells import Cells
 from cst_d2.modeling.dense_heads.losses import distribution_focal_loss, focal_loss, quality_focal_loss
 from cst_d2.modeling.detector import Features, Targets
@@ -37,7 +37,7 @@ def test_task_alignment_takes_the_top_cells_before_it_drops_those_outside():
     predicted[2, 2] = 16  # IoU ½
     predicted[1, 2] = 23.2  # IoU 0.8
     scores = torch.tensor([[0.9, 0.5, 0.64, 0.001, 0]])  # t: 0.9 (outside), 0.131, 0.01, 0.001, 0
-    found = assign_aligned(ROW, predicted, scores, box, top=3)
+    found = assign_aligned(box_iou(box, predicted), scores, top=3, power=6, may_claim=is_inside(ROW, box))
     assert found.positive.tolist() == [False, True, True, False, False]
     assert found.quality.tolist() == pytest.approx([0, 0.8, 0.8 * 0.01 / (0.5 * 0.8**6), 0, 0], rel=1e-4)
 

@@ -12,6 +12,7 @@ from cst_d2.runs.checkpointer import Checkpointer
 from cst_d2.runs.folder import RunFolder
 from cst_d2.runs.weight_files import read_weights
 from cst_d2.runs.weights import initialize, load_teachers
+from cst_d2.semisup import cycle  # noqa: F401  (it registers the meta-architecture)
 from cst_d2.solver.optimizer import StudentOptimizer
 
 every_detector = pytest.mark.parametrize("settings", DETECTORS.values(), ids=DETECTORS)

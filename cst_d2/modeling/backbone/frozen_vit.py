@@ -127,11 +127,14 @@ class FrozenViTPyramid(Backbone):
 
     def _project(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
         """Returns the narrowed tokens, (N, 2 · width, h, w), and the class probe, (N, K, h, w), from one product."""
-        weight = torch.cat([self.project.weight, _PROBE_GAIN * self.class_probe.weight])
+        widths = [self.project.out_features, self.class_probe.out_features]
+        widths.append(-sum(widths) % 8)  # a product is up to a third slower unless its width is a multiple of 8
+        filler = self.project.weight.new_zeros(widths[2], self.project.in_features)
+        weight = torch.cat([self.project.weight, _PROBE_GAIN * self.class_probe.weight, filler])
         if self.training:  # dropping columns of the weight costs far less than dropping channels of the tokens
             weight = weight * F.dropout(torch.ones_like(weight[0]), _TOKEN_DROPOUT)
-        projected = F.linear(tokens.permute(0, 2, 3, 1), weight).permute(0, 3, 1, 2)
-        narrowed, probe = projected.split([self.project.out_features, self.class_probe.out_features], dim=1)
+        projected = F.linear(tokens.permute(0, 2, 3, 1), weight)
+        narrowed, probe, _ = (part.permute(0, 3, 1, 2) for part in projected.split(widths, dim=3))
         return self.project_norm(narrowed), probe.contiguous(memory_format=torch.channels_last)
 
 

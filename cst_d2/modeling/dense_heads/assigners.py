@@ -15,7 +15,7 @@ _MARGIN = 0.01  # in pixels, by which a positive cell's point must lie inside it
 
 @dataclass
 class Assignment:
-    """Which box each of M cells learns."""
+    """Which box each of M cells learns. For a batch, each field has the images as a first axis."""
 
     matched: Tensor  # (M,), the position of the cell's box; for a negative cell it is any box
     positive: Tensor  # (M,), whether the cell learns an object
@@ -50,61 +50,61 @@ def assign_atss(
 
     candidate_iou = iou.gather(1, candidates)
     threshold = candidate_iou.mean(dim=1, keepdim=True) + candidate_iou.std(dim=1, keepdim=True)
-    claims = (candidate_iou >= threshold) & _is_inside(points[candidates], boxes)
-    matched, positive = _settle_claims(claims, candidates, iou)
+    claims = (candidate_iou >= threshold) & is_inside(points[candidates], boxes)
+    matched, cell_iou = _settle_claims(claims, candidates, iou)
+    positive = cell_iou >= 0
 
     opposite_sides = distances_to_sides(points, boxes[matched]).view(-1, 2, 2)  # (left, top) and (right, bottom)
     centerness = (opposite_sides.amin(dim=1) / opposite_sides.amax(dim=1)).prod(dim=1).sqrt()
     return Assignment(matched, positive, torch.where(positive, centerness, 0))
 
 
-def assign_aligned(
-    points: Tensor | None, predicted: Tensor, scores: Tensor, boxes: Tensor, top: int = 13, power: int = 6
-) -> Assignment:
+def assign_aligned(iou: Tensor, scores: Tensor, top: int, power: int, may_claim: Tensor | None = None) -> Assignment:
     """Assigns to each box the cells that already predict it best, by the alignment score · IoU^power (TOOD).
 
     A cell's quality is its alignment, scaled so that a box's best cell gets the highest IoU among that box's cells.
 
     Args:
-        points: (M, 2), the x and y of each cell. Of a box's best cells, those outside it are dropped. None drops none.
-        predicted: (M, 4), the box that each cell predicts.
-        scores: (G, M), each cell's probability of each box's class.
-        boxes: (G, 4).
+        iou: (..., G, M), between each box and the box that each cell predicts.
+        scores: (..., G, M), each cell's probability of each box's class. At 0 the cell is never assigned to the box.
         top: The most cells of one box.
-        power: The exponent of the IoU.
+        power: The exponent of the IoU, which is even.
+        may_claim: (..., G, M). Of a box's best cells, those for which this is false are dropped.
     """
-    iou = box_iou(boxes, predicted)
-    alignment = scores * iou**power
-    best_alignments, candidates = alignment.topk(min(top, len(predicted)))
+    alignment = iou.square().pow_(power // 2).mul_(scores)  # PyTorch multiplies out only the powers up to 3
+    best_alignments, candidates = alignment.topk(min(top, iou.shape[-1]), sorted=False)
     claims = best_alignments > 0
-    if points is not None:
-        claims &= _is_inside(points[candidates], boxes)
-    matched, positive = _settle_claims(claims, candidates, iou)
+    if may_claim is not None:
+        claims &= may_claim.gather(-1, candidates)
+    matched, cell_iou = _settle_claims(claims, candidates, iou)
 
-    cell_alignment = alignment.gather(0, matched[None])[0] * positive
-    cell_iou = iou.gather(0, matched[None])[0] * positive
-    highest_alignment = cell_alignment.new_zeros(len(boxes)).scatter_reduce_(0, matched, cell_alignment, "amax")
-    highest_iou = cell_iou.new_zeros(len(boxes)).scatter_reduce_(0, matched, cell_iou, "amax")
-    quality = cell_alignment / (highest_alignment[matched] + 1e-7) * highest_iou[matched]
-    return Assignment(matched, positive, quality)
+    positive = cell_iou >= 0
+    cell_alignment = alignment.gather(-2, matched.unsqueeze(-2)).squeeze(-2) * positive
+    zeros = iou.new_zeros(iou.shape[:-1])
+    highest_alignment = zeros.scatter_reduce(-1, matched, cell_alignment, "amax")
+    highest_iou = zeros.scatter_reduce(-1, matched, cell_iou, "amax")
+    factors = highest_iou / (highest_alignment + 1e-7)
+    return Assignment(matched, positive, cell_alignment * factors.gather(-1, matched))
 
 
-def _is_inside(points: Tensor, boxes: Tensor) -> Tensor:
-    """Says whether each of the (G, C, 2) points lies inside its own one of the (G, 4) boxes."""
-    return distances_to_sides(points, boxes[:, None]).amin(dim=2) > _MARGIN
+def is_inside(points: Tensor, boxes: Tensor) -> Tensor:
+    """Says for (..., G, 4) boxes whether each of their (G, C, 2) points, or of (C, 2) common ones, lies inside."""
+    x, y = points.unbind(-1)
+    left, top, right, bottom = boxes[..., None].unbind(-2)
+    return torch.minimum(torch.minimum(x - left, right - x), torch.minimum(y - top, bottom - y)) > _MARGIN
 
 
 def _settle_claims(claims: Tensor, candidates: Tensor, iou: Tensor) -> tuple[Tensor, Tensor]:
     """Gives each cell to the box with the highest IoU among those that claim it.
 
     Args:
-        claims: (G, C), whether a box claims each of its candidates.
-        candidates: (G, C), their positions among the cells.
-        iou: (G, M).
+        claims: (..., G, C), whether a box claims each of its candidates.
+        candidates: (..., G, C), their positions among the cells.
+        iou: (..., G, M).
 
     Returns:
-        The `matched` and `positive` of an `Assignment`.
+        Two (..., M) tensors: the position of each cell's box, and the IoU with it, which is −1 if no box claims it.
     """
-    is_claimed = torch.zeros_like(iou, dtype=torch.bool).scatter_(1, candidates, claims)
-    best_iou, matched = iou.masked_fill(~is_claimed, -1).max(dim=0)
-    return matched, best_iou >= 0
+    claimed_iou = iou.gather(-1, candidates).masked_fill_(~claims, -1)
+    best_iou, matched = torch.full_like(iou, -1).scatter_(-1, candidates, claimed_iou).max(dim=-2)
+    return matched, best_iou

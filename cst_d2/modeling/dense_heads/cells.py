@@ -1,13 +1,16 @@
 """The cells of a feature pyramid: what a one-stage head predicts at them, and what they are trained towards."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from cst_d2.modeling.kernels.deformable import cell_positions
+from cst_d2.utils.devices import to_device
 
 SIDE_BINS = 17  # in GFL's distribution of a box's side, which lies 0 to 16 strides from its cell
 
@@ -26,26 +29,42 @@ class Cells:
 
 
 class CellTargets(NamedTuple):
-    """What the cells of a batch are trained towards. All but `class_weights` describe only the P positive cells."""
+    """What the M cells of N images are trained towards. A cell that is not positive has some class and some box."""
 
-    class_weights: Tensor  # (N, M), each cell's weight in the class loss; 0 if it is neither object nor background
-    image: Tensor  # (P,), the position of the cell's image in the batch
-    cell: Tensor  # (P,), its position among the M cells
-    classes: Tensor  # (P,)
-    boxes: Tensor  # (P, 4)
-    box_weights: Tensor  # (P,), the cell's weight in the box losses; 0 if its box is not to be regressed
-    quality: Tensor  # (P,), as the assigner has judged it
+    positive: Tensor  # (N, M), whether the cell learns an object
+    classes: Tensor  # (N, M)
+    boxes: Tensor  # (N, M, 4)
+    quality: Tensor  # (N, M), as the assigner has judged it; 0 if the cell is not positive
+    class_weights: Tensor  # (N, M), the cell's weight in the class loss; 0 if it is neither object nor background
+    box_weights: Tensor  # (N, M), a positive cell's weight in the box losses; 0 if its box is not to be regressed
 
-    def class_loss(self, formula: Callable[[Tensor, Tensor], Tensor], log_scores: Tensor, values: Tensor) -> Tensor:
+    def class_loss(self, formula: Callable[[Tensor, Tensor], Tensor], predictions: Tensor, values: Tensor) -> Tensor:
         """Returns the weighted sum of a loss over all cells and classes.
 
         Args:
-            formula: Gives each element's loss from its log-probability and its target.
-            log_scores: (N, M, K).
-            values: (P,), each positive cell's target at its own class. Every other target is 0.
+            formula: Gives each element's loss from its prediction and its target.
+            predictions: (N, M, K).
+            values: (N, M), each cell's target at its own class, and so 0 unless it is positive. Other targets are 0.
         """
-        target_scores = torch.zeros_like(log_scores).index_put_((self.image, self.cell, self.classes), values)
-        return (formula(log_scores, target_scores).sum(dim=2) * self.class_weights).sum()
+        target_scores = torch.zeros_like(predictions).scatter_(2, self.classes[..., None], values[..., None])
+        return (formula(predictions, target_scores).sum(dim=2) * self.class_weights).sum()
+
+
+def join_levels(levels: Sequence[Tensor]) -> Tensor:
+    """Turns (N, C, H, W) maps into (N, M, C), with a row for each cell, level after level."""
+    return torch.cat([level.permute(0, 2, 3, 1).flatten(1, 2) for level in levels], dim=1)
+
+
+@lru_cache(maxsize=32)
+@torch.inference_mode(False)  # a later training may use the result
+def cell_grid(shapes: tuple[torch.Size, ...], strides: tuple[int, ...], device: torch.device) -> tuple[Tensor, Tensor]:
+    """Returns the `points` and `strides` of `Cells`, for levels that have these heights and widths and `strides`."""
+    levels = []
+    for (height, width), stride in zip(shapes, strides, strict=True):
+        rows_and_columns = torch.cartesian_prod(torch.arange(height), torch.arange(width))
+        levels.append(stride * F.pad(rows_and_columns.flip(1), (0, 1), value=1))
+    table = to_device(torch.cat(levels).float(), device)
+    return table[:, :2], table[:, 2]
 
 
 def corner_map(level: Tensor) -> Tensor:

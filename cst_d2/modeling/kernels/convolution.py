@@ -11,6 +11,9 @@ from cst_d2.modeling.kernels.folding import already_folded, has_frozen_norm, sca
 from cst_d2.modeling.kernels.replace import Replacement, replace_modules
 from cst_d2.modeling.kernels.winograd import pays_off, winograd_conv2d
 
+_LEAST_CHANNELS = 64  # with fewer, oneDNN's weight gradient is quicker than a matrix product
+_VALUES_AT_ONCE = 2**20  # in the patches of one product
+
 
 def speed_up_convolutions(model: nn.Module) -> nn.Module:
     """Replaces Detectron2's convolutions in `model` by faster ones, stores its weights channels-last and returns it."""
@@ -49,7 +52,7 @@ class _FastConv2d(Replacement, Conv2d):
             if is_fp32 and pays_off(self, x):
                 return winograd_conv2d(x, weight, bias)
             if weight.requires_grad and self.dilation == (1, 1) and self.groups == 1:
-                if is_fp32:
+                if is_fp32 and self.in_channels >= _LEAST_CHANNELS:
                     return _ProductBackward.apply(x, weight, bias, self.stride, self.padding)
                 if x.dtype == torch.bfloat16 and bias is None:  # a small map under a large weight
                     return _ProductBackward.apply(x, weight.bfloat16(), None, self.stride, self.padding)
@@ -76,13 +79,22 @@ class _ProductBackward(torch.autograd.Function):
                 grad, x, weight, None, stride, padding, (1, 1), False, (0, 0), 1, only_the_input
             )[0]
 
-        pixels = x.permute(0, 2, 3, 1)
-        if any(padding):
-            pixels = F.pad(pixels, (0, 0, padding[1], padding[1], padding[0], padding[0]))
-        # The patch under each output cell, as (N, H, W, kernel height, kernel width, input channels).
-        patches = pixels.unfold(1, weight.shape[2], stride[0]).unfold(2, weight.shape[3], stride[1]).movedim(3, 5)
-        grad_by_cell = grad.permute(0, 2, 3, 1).flatten(0, 2)
-        product = grad_by_cell.T @ patches.reshape(len(grad_by_cell), -1)
-        grad_weight = product.view(len(weight), *patches.shape[3:]).movedim(3, 1)
-        grad_bias = grad_by_cell.sum(dim=0) if ctx.needs_input_grad[2] else None
+        # The sum is taken a few images at a time, whose patches stay in the cache. In bf16 it would be rounded.
+        values_per_image = grad.shape[2:].numel() * weight[0].numel()
+        images_at_once = max(1, _VALUES_AT_ONCE // values_per_image) if x.dtype == torch.float32 else len(x)
+        product = weight.new_zeros(len(weight), weight[0].numel())
+        for images, image_grads in zip(x.split(images_at_once), grad.split(images_at_once), strict=True):
+            grad_by_cell = image_grads.permute(0, 2, 3, 1).flatten(0, 2)
+            product.addmm_(grad_by_cell.T, _patches(images, weight.shape[2:], stride, padding))
+        grad_weight = product.view(len(weight), *weight.shape[2:], -1).movedim(3, 1)
+        grad_bias = grad.sum(dim=(0, 2, 3)) if ctx.needs_input_grad[2] else None
         return grad_x, grad_weight, grad_bias, None, None
+
+
+def _patches(x: Tensor, kernel_size: torch.Size, stride: Any, padding: Any) -> Tensor:
+    """Returns a row for each output cell: the (kernel height, kernel width, C) patch of (N, C, H, W) maps under it."""
+    pixels = x.permute(0, 2, 3, 1)
+    if any(padding):
+        pixels = F.pad(pixels, (0, 0, padding[1], padding[1], padding[0], padding[0]))
+    patches = pixels.unfold(1, kernel_size[0], stride[0]).unfold(2, kernel_size[1], stride[1]).movedim(3, 5)
+    return patches.reshape(-1, kernel_size.numel() * x.shape[1])

@@ -34,7 +34,7 @@ _INPUT_TRANSFORM = _on_both_axes(_B_TRANSPOSED)  # (36, 36)
 _KERNEL_TRANSFORM = _on_both_axes(_G_TIMES_24) / 24**2  # (36, 9)
 _OUTPUT_TRANSFORM = _on_both_axes(_A_TRANSPOSED)  # (16, 36)
 _TILES_AT_ONCE = 160  # few enough to stay in the processor's cache
-_LEAST_TILES, _LEAST_CHANNELS = 48, 64  # below these, the transforms cost more than they save
+_LEAST_TILES, _LEAST_CHANNELS, _LEAST_VALUES = 48, 64, 100_000  # below these, the transforms cost more than they save
 
 
 def winograd_conv2d(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -46,52 +46,56 @@ def pays_off(conv: nn.Conv2d, x: Tensor) -> bool:
     """Says whether `winograd_conv2d` can compute this convolution of `x`, and is faster at it than PyTorch."""
     is_plain_3x3 = conv.kernel_size == (3, 3) and conv.stride == conv.padding == conv.dilation == (1, 1)
     is_wide = conv.groups == 1 and min(conv.in_channels, conv.out_channels) >= _LEAST_CHANNELS
-    return is_plain_3x3 and is_wide and x.numel() >= conv.in_channels * 16 * _LEAST_TILES
+    return is_plain_3x3 and is_wide and x.numel() >= max(conv.in_channels * 16 * _LEAST_TILES, _LEAST_VALUES)
 
 
 class _Winograd(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, weight)
-        return _convolve(x, weight.permute(2, 3, 0, 1), bias)
+        return _convolve(x, weight.permute(2, 3, 0, 1), bias)[0]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
-        needs_x, needs_weight, needs_bias = ctx.needs_input_grad
-        grad_x = _convolve(grad, weight.flip(2, 3).permute(2, 3, 1, 0)) if needs_x else None
-        grad_weight = _weight_gradient(x, grad) if needs_weight else None
-        grad_bias = grad.sum(dim=(0, 2, 3)) if needs_bias else None
+        # The input's gradient is a convolution of `grad` with the mirrored kernel. Since ⟨that, x⟩ = ⟨grad, output⟩,
+        # the weight's gradient follows from the same transformed tiles of `grad`.
+        grad_x, grad_mirrored = _convolve(grad, weight.flip(2, 3).permute(2, 3, 1, 0), upstream=x)
+        grad_weight = grad_mirrored.permute(3, 2, 0, 1).flip(2, 3).contiguous(memory_format=torch.channels_last)
+        grad_bias = grad.sum(dim=(0, 2, 3)) if ctx.needs_input_grad[2] else None
         return grad_x, grad_weight, grad_bias
 
 
-def _convolve(x: Tensor, kernel: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Convolves (N, C_in, H, W) maps with a (3, 3, C_out, C_in) kernel."""
+def _convolve(
+    x: Tensor, kernel: Tensor, bias: Tensor | None = None, upstream: Tensor | None = None
+) -> tuple[Tensor, Any]:
+    """Convolves (N, C_in, H, W) maps with a (3, 3, C_out, C_in) kernel.
+
+    Returns:
+        The (N, C_out, H, W) result. Then the kernel's gradient, if `upstream` gives that of the result, or else None.
+    """
     transformed_kernel = (_KERNEL_TRANSFORM @ kernel.reshape(9, -1)).view(36, *kernel.shape[2:]).mT
     input_tiles = _tiles(x, border=1)
     images, rows, columns = input_tiles.shape[:3]
     y = x.new_empty(images, rows * 4, columns * 4, kernel.shape[2])
     output_tiles = y.view(images, rows, 4, columns, 4, -1).transpose(2, 3)
+    if upstream is not None:
+        upstream_tiles = _tiles(upstream, border=0)
+        transformed_gradient = x.new_zeros(36, *kernel.shape[2:])
     for band in _bands(input_tiles):
         transformed_inputs = _transform(_INPUT_TRANSFORM, input_tiles[band]).transpose(0, 1)
         products = torch.bmm(transformed_inputs, transformed_kernel)  # (36, tiles, C_out)
         if bias is not None:
             products[7] += bias  # the point (1, 1), which enters all 16 outputs with the factor 1
         output_tiles[band] = _transform(_OUTPUT_TRANSFORM, products.transpose(0, 1)).view_as(output_tiles[band])
+        if upstream is not None:
+            transformed_upstream = _transform(_OUTPUT_TRANSFORM.T, upstream_tiles[band]).permute(1, 2, 0)
+            transformed_gradient.baddbmm_(transformed_upstream, transformed_inputs)
     y = y[:, : x.shape[2], : x.shape[3]].contiguous()
-    return y.permute(0, 3, 1, 2).detach()  # autograd would refuse an in-place ReLU on a view
-
-
-def _weight_gradient(x: Tensor, grad: Tensor) -> Tensor:
-    """Returns the (C_out, C_in, 3, 3) gradient of the weight, from the input and the gradient of the output."""
-    channels = grad.shape[1], x.shape[1]
-    input_tiles, grad_tiles = _tiles(x, border=1), _tiles(grad, border=0)
-    total = x.new_zeros(36, *channels)
-    for band in _bands(input_tiles):
-        transformed_grads = _transform(_OUTPUT_TRANSFORM.T, grad_tiles[band]).permute(1, 2, 0)
-        transformed_inputs = _transform(_INPUT_TRANSFORM, input_tiles[band]).transpose(0, 1)
-        total.baddbmm_(transformed_grads, transformed_inputs)
-    return (_KERNEL_TRANSFORM.T @ total.flatten(1)).view(3, 3, *channels).permute(2, 3, 0, 1)
+    y = y.permute(0, 3, 1, 2).detach()  # autograd would refuse an in-place ReLU on a view
+    if upstream is None:
+        return y, None
+    return y, (_KERNEL_TRANSFORM.T @ transformed_gradient.flatten(1)).view(kernel.shape)
 
 
 def _tiles(x: Tensor, border: int) -> Tensor:

@@ -2,21 +2,22 @@
 
 import math
 from abc import abstractmethod
+from dataclasses import replace
 from typing import NamedTuple, override
 
 import torch
 from detectron2.config import CfgNode
-from detectron2.layers import batched_nms
+from detectron2.layers import batched_nms, cat
 from detectron2.structures import Boxes, Instances
 from torch import Tensor, nn
 
-from cst_d2.modeling.batching import starts_of
+from cst_d2.modeling.batching import sent_to, starts_of, take
 from cst_d2.modeling.compiling import compilable
 from cst_d2.modeling.dense_heads.assigners import Assignment, assign_atss
-from cst_d2.modeling.dense_heads.cells import Cells, CellTargets, corner_map
+from cst_d2.modeling.dense_heads.cells import Cells, CellTargets, cell_grid, join_levels
 from cst_d2.modeling.detector import Detector
-from cst_d2.modeling.matching import box_iou, is_exact
-from cst_d2.modeling.targets import Targets
+from cst_d2.modeling.matching import box_iou
+from cst_d2.modeling.targets import PaddedTargets, Targets
 from cst_d2.structures.boxes import clip_boxes
 from cst_d2.structures.features import Features
 
@@ -68,27 +69,23 @@ class DenseDetector(Detector):
     def head(self, level: Tensor, scale: Tensor) -> LevelOutputs:
         """Runs the head on one (N, C, H, W) level of the pyramid, whose entry in `scales` is `scale`."""
 
-    @compilable
     def predict(self, maps: dict[str, Tensor]) -> Cells:
         """Runs the head on every level of the backbone's `maps`, and joins the cells of all levels."""
-        log_scores, boxes, vectors, raw, points, strides = [], [], [], [], [], []
-        for index, (name, stride) in enumerate(zip(self.in_features, self.strides, strict=True)):
-            outputs = self.head(maps[name], self.scales[index])
-            log_scores.append(_by_cell(outputs.log_scores))
-            boxes.append(_by_cell(outputs.boxes) * stride)
-            vectors.append(_by_cell(outputs.vectors))
-            raw.append(_by_cell(outputs.raw))
-            points.append(_by_cell(corner_map(maps[name]))[0, :, :2] * stride)
-            strides.append(torch.full_like(points[-1][:, 0], stride))
-        return Cells(
-            log_scores=torch.cat(log_scores, dim=1),
-            boxes=torch.cat(boxes, dim=1),
-            vectors=torch.cat(vectors, dim=1),
-            raw=torch.cat(raw, dim=1),
-            points=torch.cat(points),
-            strides=torch.cat(strides),
-            level_sizes=[level.shape[1] for level in log_scores],
-        )
+        log_scores, boxes, vectors, raw = self._run_head(maps)
+        points, strides, level_sizes = self.grid(maps)
+        return Cells(log_scores, boxes * strides[:, None], vectors, raw, points, strides, level_sizes)
+
+    def grid(self, maps: dict[str, Tensor]) -> tuple[Tensor, Tensor, list[int]]:
+        """Returns the `points`, `strides` and `level_sizes` of the `Cells` of the backbone's `maps`."""
+        shapes = tuple(maps[name].shape[2:] for name in self.in_features)
+        points, strides = cell_grid(shapes, tuple(self.strides), self.device)
+        return points, strides, [shape.numel() for shape in shapes]
+
+    @compilable
+    def _run_head(self, maps: dict[str, Tensor]) -> list[Tensor]:
+        """Returns each field of `LevelOutputs` for all levels together, as (N, M, channels)."""
+        by_level = [self.head(maps[name], self.scales[index]) for index, name in enumerate(self.in_features)]
+        return [join_levels(levels) for levels in zip(*by_level, strict=True)]
 
     @override
     def run_heads(self, features: Features, boxes: int, masks: int) -> list[Tensor]:
@@ -162,55 +159,58 @@ class DenseDetector(Detector):
 
     # Training.
 
-    def assign(self, cells: Cells, image: int, usable: Tensor, labels: Instances, progress: float) -> Assignment:
-        """Decides which cells of one image learn which of its boxes. Unless a subclass overrides it, ATSS does.
+    def assign(self, cells: Cells, labels: PaddedTargets, usable: Tensor, iou: Tensor, progress: float) -> Assignment:
+        """Decides which cells of N images learn which of their boxes. Unless a subclass overrides it, ATSS does.
 
         Args:
-            cells: The head's predictions for the batch.
-            image: The position of the image in the batch.
-            usable: (U,), the rising indices of the cells that lie in the image. The result is for those cells.
-            labels: The image's labels. There is at least one.
+            cells: The head's predictions for those images.
+            labels: Their labels. One that is ignored must get no cell.
+            usable: (N, M), true for the cells that lie in their image. No other may be positive.
+            iou: (N, G, M), between each label and each cell's predicted box.
             progress: The share of the run's steps that are done.
         """
-        level_ends = torch.searchsorted(usable, usable.new_tensor(cells.level_sizes).cumsum(0))
-        level_sizes = level_ends.diff(prepend=level_ends.new_zeros(1)).tolist()
-        anchor_sides = _ANCHOR_SIDE * cells.strides[usable]
-        return assign_atss(cells.points[usable], anchor_sides, level_sizes, labels.gt_boxes.tensor)
+        matched = torch.zeros_like(usable, dtype=torch.int64)
+        positive = torch.zeros_like(usable)
+        quality = torch.zeros_like(usable, dtype=torch.float32)
+        # Each image is taken alone, or the padding would change which of equally near cells are candidates.
+        for image, is_usable in enumerate(usable):
+            objects = (~labels.ignore[image]).nonzero()[:, 0]
+            if not len(objects):
+                continue
+            rows = is_usable.nonzero()[:, 0]
+            level_sizes = torch.stack([level.sum() for level in is_usable.split(cells.level_sizes)]).tolist()
+            anchor_sides = _ANCHOR_SIDE * cells.strides[rows]
+            assignment = assign_atss(cells.points[rows], anchor_sides, level_sizes, labels.boxes[image, objects])
+            matched[image, rows] = objects[assignment.matched]
+            positive[image, rows] = assignment.positive
+            quality[image, rows] = assignment.quality
+        return Assignment(matched, positive, quality)
 
     @torch.no_grad()
     def cell_targets(self, cells: Cells, targets: Targets) -> CellTargets:
         """Returns what each cell of the batch is trained towards."""
-        by_image = [self._image_targets(cells, image, labels, targets.progress) for image, labels in enumerate(targets)]
-        return CellTargets(*(torch.cat(field) for field in zip(*by_image, strict=True)))
+        # Cells beyond an image's own padded size exist only because another image of the batch is larger.
+        sizes = [[_padded(side) for side in reversed(labels.image_size)] for labels in targets]
+        usable = (cells.points < sent_to(self.device, sizes)[:, None]).all(dim=2)
+        by_group = []
+        for images, labels in targets.padded.groups(len(cells.points)):
+            group_cells = replace(cells, log_scores=cells.log_scores[images], boxes=cells.boxes[images])
+            by_group.append(self._group_targets(group_cells, labels, usable[images], targets.progress))
+        return CellTargets(*(cat(list(field)) for field in zip(*by_group, strict=True)))
 
-    def _image_targets(self, cells: Cells, image: int, labels: Instances, progress: float) -> CellTargets:
-        """Returns the `CellTargets` of a single image, whose `class_weights` are (1, M)."""
-        # Cells beyond this size exist only because another image of the batch is larger.
-        height, width = (math.ceil(side / _PADDING_MULTIPLE) * _PADDING_MULTIPLE for side in labels.image_size)
-        is_usable = (cells.points[:, 0] < width) & (cells.points[:, 1] < height)
-        usable = is_usable.nonzero()[:, 0]
-        class_weights = is_usable.to(cells.boxes.dtype)
-        if labels.has("gt_ignore") and len(labels):
-            is_near = box_iou(labels.gt_boxes.tensor, cells.boxes[image]) >= _IGNORED_IOU
-            class_weights *= ~(is_near & labels.gt_ignore[:, None]).any(dim=0)
-            labels = labels[~labels.gt_ignore]
-
-        if len(labels):
-            assignment = self.assign(cells, image, usable, labels, progress)
-            rows = assignment.positive.nonzero()[:, 0]
-            positives, matched, quality = usable[rows], assignment.matched[rows], assignment.quality[rows]
-        else:
-            positives, matched, quality = usable[:0], usable[:0], class_weights[:0]
-        weights = labels.gt_weights[matched] if labels.has("gt_weights") else torch.ones_like(quality)
-        class_weights[positives] = weights
+    def _group_targets(self, cells: Cells, labels: PaddedTargets, usable: Tensor, progress: float) -> CellTargets:
+        """Returns the `CellTargets` of some images of a batch. The arguments are those of `assign`."""
+        iou = box_iou(labels.boxes, cells.boxes)
+        assignment = self.assign(cells, labels, usable, iou, progress)
+        is_background = usable & ((iou * labels.ignore[..., None]).amax(dim=1) < _IGNORED_IOU)
+        weights = labels.weights.gather(1, assignment.matched)
         return CellTargets(
-            class_weights=class_weights[None],
-            image=torch.full_like(positives, image),
-            cell=positives,
-            classes=labels.gt_classes[matched],
-            boxes=labels.gt_boxes.tensor[matched],
-            box_weights=weights * is_exact(labels, matched),
-            quality=quality,
+            positive=assignment.positive,
+            classes=labels.classes.gather(1, assignment.matched),
+            boxes=take(labels.boxes, assignment.matched),
+            quality=assignment.quality,
+            class_weights=torch.where(assignment.positive, weights, is_background),
+            box_weights=(labels.weights * ~labels.loose).gather(1, assignment.matched),
         )
 
 
@@ -236,6 +236,6 @@ def _at_best_cells(cells: Cells, values: Tensor, boxes: list[Boxes], image_sizes
     return torch.cat(rows)
 
 
-def _by_cell(level: Tensor) -> Tensor:
-    """Turns an (N, C, H, W) map into (N, H · W, C)."""
-    return level.flatten(2).transpose(1, 2)
+def _padded(side: int) -> int:
+    """Returns the length to which a side of an image on its own is padded."""
+    return math.ceil(side / _PADDING_MULTIPLE) * _PADDING_MULTIPLE

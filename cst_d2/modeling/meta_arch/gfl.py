@@ -48,20 +48,20 @@ class GFL(DenseDetector):
     def losses(self, features: Features, targets: Targets) -> dict[str, Tensor]:
         cells = self.predict(features.maps)
         assigned = self.cell_targets(cells, targets)
-        positives = assigned.image, assigned.cell
-        boxes = cells.boxes[positives]
+        positives = assigned.positive.nonzero(as_tuple=True)
+        boxes, true_boxes = cells.boxes[positives], assigned.boxes[positives]
 
-        iou = paired_iou(boxes.detach(), assigned.boxes)
+        iou = torch.zeros_like(assigned.quality).index_put_(positives, paired_iou(boxes.detach(), true_boxes))
         class_loss = assigned.class_loss(quality_focal_loss, cells.log_scores, iou)
-        positives_by_image = (assigned.image[:, None] == torch.arange(len(targets), device=self.device)).sum(dim=0)
-        losses = {"loss_cls": class_loss / positives_by_image.clamp(min=1).sum()}
+        losses = {"loss_cls": class_loss / assigned.positive.sum(dim=1).clamp(min=1).sum()}
         if targets.regress:
             confidence = cells.log_scores[positives].detach().amax(dim=1).exp()
-            weights = confidence * assigned.box_weights / confidence.sum().clamp(min=1)
-            true_distances = distances_to_sides(cells.points[assigned.cell], assigned.boxes)
-            true_distances = true_distances / cells.strides[assigned.cell, None]
+            weights = confidence * assigned.box_weights[positives] / confidence.sum().clamp(min=1)
+            _, positive_cells = positives
+            true_distances = distances_to_sides(cells.points[positive_cells], true_boxes)
+            true_distances = true_distances / cells.strides[positive_cells, None]
             side_logits = cells.raw[positives].unflatten(1, (4, SIDE_BINS))
             side_errors = distribution_focal_loss(side_logits, true_distances).mean(dim=1)
-            losses["loss_box_reg"] = _GIOU_WEIGHT * (weights * generalized_box_iou_loss(boxes, assigned.boxes)).sum()
+            losses["loss_box_reg"] = _GIOU_WEIGHT * (weights * generalized_box_iou_loss(boxes, true_boxes)).sum()
             losses["loss_dfl"] = _DFL_WEIGHT * (weights * side_errors).sum()
         return losses

@@ -1,27 +1,50 @@
 """The default detector: GFL's outputs from short towers, with task-aligned assignment from the first step."""
 
-from typing import override
+from typing import NamedTuple, override
 
 import torch
 from detectron2.config import CfgNode
-from detectron2.structures import Instances
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torchvision.ops import box_iou, generalized_box_iou_loss
+from torchvision.ops import box_iou
 
+from cst_d2.modeling.batching import take_rows
+from cst_d2.modeling.compiling import compilable
 from cst_d2.modeling.dense_heads.assigners import Assignment, assign_aligned
-from cst_d2.modeling.dense_heads.cells import SIDE_BINS, Cells, boxes_from_distances, distances_to_sides
-from cst_d2.modeling.dense_heads.losses import distribution_focal_loss, quality_focal_loss
+from cst_d2.modeling.dense_heads.cells import (
+    SIDE_BINS,
+    Cells,
+    boxes_from_distances,
+    distances_to_sides,
+    join_levels,
+)
+from cst_d2.modeling.dense_heads.losses import (
+    distribution_focal_loss,
+    giou_loss_of_distances,
+    quality_focal_loss_with_logits,
+)
 from cst_d2.modeling.dense_heads.refiner import BoxRefiner
 from cst_d2.modeling.detector import DETECTOR_REGISTRY
+from cst_d2.modeling.kernels.folding import folding
+from cst_d2.modeling.kernels.sparse_tower import tower_at
 from cst_d2.modeling.layers import conv_block, head_conv
 from cst_d2.modeling.meta_arch.dense import PRIOR_BIAS, DenseDetector, LevelOutputs
-from cst_d2.modeling.targets import Targets
+from cst_d2.modeling.targets import PaddedTargets, Targets
 from cst_d2.structures.features import Features
 
-_CELLS_PER_OBJECT = 10
+_CELLS_PER_OBJECT, _IOU_POWER = 10, 4  # of the task-aligned assignment
 _GIOU_WEIGHT, _DFL_WEIGHT = 2, 0.4
 _REFINED_SCORE = 0.1  # weaker detections are many, and not worth the refiner's time
+_SPARSE_SHARE = 0.2  # of all cells; with more positive ones, `tower_at` is slower than the whole tower's gradient
+
+
+class _Logits(NamedTuple):
+    """What the head's layers give at the M cells of N images."""
+
+    classes: Tensor  # (N, M, K), with the class probe
+    sides: Tensor  # (N, M, 4 · bins)
+    vectors: Tensor  # (N, M, width), from which `classes` are read
+    tower_inputs: list[Tensor]  # for each level, (N, width, H, W)
 
 
 @DETECTOR_REGISTRY.register()
@@ -49,17 +72,44 @@ class LightGFL(DenseDetector):
 
     @override
     def head(self, level: Tensor, scale: Tensor) -> LevelOutputs:
-        probe_logits = level[:, self.width :].float() if self.channels > self.width else 0
-        level = level[:, : self.width].contiguous(memory_format=torch.channels_last)
-        vectors = self.class_tower(level)
-        side_logits = self.side_logits(self.box_tower(level))
-        # These boxes need no gradient, because `losses` decodes its few positive cells again.
-        with torch.no_grad(), torch.autocast(level.device.type, enabled=False):
-            image_count, _, height, width = side_logits.shape
-            logits_by_side = side_logits.permute(0, 2, 3, 1).reshape(image_count, height, width, 4, SIDE_BINS)
-            distances = _mean_bin(logits_by_side).permute(0, 3, 1, 2)
-        log_scores = F.logsigmoid(self.class_logits(vectors).float() + probe_logits)
-        return LevelOutputs(log_scores, boxes_from_distances(level, distances) + 0.5, vectors, raw=side_logits)
+        image_count, _, height, width = level.shape
+
+        def as_map(by_cell: Tensor) -> Tensor:
+            return by_cell.reshape(image_count, height, width, -1).permute(0, 3, 1, 2)
+
+        logits = self._logits([level])
+        boxes = boxes_from_distances(level, as_map(_mean_distances(logits.sides.detach()))) + 0.5
+        return LevelOutputs(as_map(F.logsigmoid(logits.classes)), boxes, as_map(logits.vectors), as_map(logits.sides))
+
+    @override
+    def predict(self, maps: dict[str, Tensor]) -> Cells:
+        return self._decode(self._logits([maps[name] for name in self.in_features]), maps)
+
+    @compilable
+    def _logits(self, levels: list[Tensor]) -> _Logits:
+        """Runs the towers on each (N, C, H, W) level, and the last layers on the cells of all levels together."""
+        tower_inputs, probes = [], []
+        for level in levels:
+            tower_input, probe = level.split([self.width, self.channels - self.width], dim=1)
+            tower_inputs.append(tower_input.contiguous(memory_format=torch.channels_last))
+            probes.append(probe)
+        with folding([self.class_tower, self.box_tower, self.side_logits, self.class_logits], levels[0].device):
+            vectors = join_levels([self.class_tower(level) for level in tower_inputs])
+            box_vectors = join_levels([self.box_tower(level) for level in tower_inputs])
+            class_logits = _at_each_cell(self.class_logits, vectors).float()
+            side_logits = _at_each_cell(self.side_logits, box_vectors)
+        if self.channels > self.width:
+            class_logits = class_logits + join_levels(probes)
+        return _Logits(class_logits, side_logits, vectors, tower_inputs)
+
+    @torch.no_grad()
+    def _decode(self, logits: _Logits, maps: dict[str, Tensor]) -> Cells:
+        """Returns the scores and boxes of all cells. They have no gradient, since `losses` works on the logits."""
+        points, strides, level_sizes = self.grid(maps)
+        before, after = _mean_distances(logits.sides).chunk(2, dim=2)
+        offsets = torch.cat([0.5 - before, 0.5 + after], dim=2).unflatten(2, (2, 2))  # from the corner, in strides
+        boxes = torch.addcmul(points[:, None], offsets, strides[:, None, None]).flatten(2)
+        return Cells(F.logsigmoid(logits.classes), boxes, logits.vectors, logits.sides, points, strides, level_sizes)
 
     @override
     def run_heads(self, features: Features, boxes: int, masks: int) -> list[Tensor]:
@@ -93,49 +143,67 @@ class LightGFL(DenseDetector):
             return votes @ boxes / (votes @ torch.ones_like(boxes))
 
     @override
-    def assign(self, cells: Cells, image: int, usable: Tensor, labels: Instances, progress: float) -> Assignment:
+    def assign(self, cells: Cells, labels: PaddedTargets, usable: Tensor, iou: Tensor, progress: float) -> Assignment:
         """Assigns to each box those cells inside it that have the highest √score · IoU⁴."""
-        boxes = labels.gt_boxes.tensor
-        cell_centres = cells.points[usable] + cells.strides[usable, None] / 2
-        box_centres = (boxes[:, :2] + boxes[:, 2:]) / 2
+        root_scores = (cells.log_scores / 2).exp_().mul_(usable[..., None])
+        scores = take_rows(root_scores.mT, labels.classes)
+        top_left, bottom_right = labels.boxes[..., None].chunk(2, dim=2)
+        box_centres = torch.lerp(top_left, bottom_right, 0.5)
         least_reach = self.strides[0] / 2 + 0.1  # so that even a tiny box has a cell
-        reach = ((boxes[:, 2:] - boxes[:, :2]) / 2).clamp(min=least_reach)
-        is_within_x = (cell_centres[:, 0] - box_centres[:, :1]).abs_() < reach[:, :1]
-        is_within_y = (cell_centres[:, 1] - box_centres[:, 1:]).abs_() < reach[:, 1:]
-        root_scores = (cells.log_scores[image, usable].T / 2).exp()[labels.gt_classes]
-        scores_inside = root_scores * (is_within_x & is_within_y)
-        return assign_aligned(None, cells.boxes[image, usable], scores_inside, boxes, _CELLS_PER_OBJECT, power=4)
+        reach = (bottom_right - box_centres).clamp_(min=least_reach).masked_fill_(labels.ignore[..., None, None], 0)
+        cell_centres = _centres(cells).T.contiguous()
+        is_within_x, is_within_y = (cell_centres - box_centres).abs_().lt_(reach).unbind(2)
+        return assign_aligned(iou, scores.mul_(is_within_x).mul_(is_within_y), _CELLS_PER_OBJECT, _IOU_POWER)
 
     @override
     def losses(self, features: Features, targets: Targets) -> dict[str, Tensor]:
-        cells = self.predict(features.maps)
+        logits = self._logits([features.maps[name] for name in self.in_features])
+        cells = self._decode(logits, features.maps)
         assigned = self.cell_targets(cells, targets)
         total_quality = assigned.quality.sum().clamp(min=len(targets))
-        class_loss = assigned.class_loss(quality_focal_loss, cells.log_scores, assigned.quality)
+        class_loss = assigned.class_loss(quality_focal_loss_with_logits, logits.classes, assigned.quality)
         losses = {"loss_cls": class_loss / total_quality}
         if not targets.regress:
             return losses
 
         weights = assigned.quality * assigned.box_weights / total_quality
-        strides = cells.strides[assigned.cell, None]
-        side_logits = cells.raw[assigned.image, assigned.cell].unflatten(1, (4, SIDE_BINS)).float()
-        true_distances = distances_to_sides(cells.points[assigned.cell] + strides / 2, assigned.boxes) / strides
-        with torch.autocast(self.device.type, enabled=False):
-            predicted_boxes = _around_origin(_mean_bin(side_logits))
-            box_errors = generalized_box_iou_loss(predicted_boxes, _around_origin(true_distances))
-            losses["loss_box_reg"] = _GIOU_WEIGHT * (weights * box_errors).sum()
-        side_errors = distribution_focal_loss(side_logits, true_distances).mean(dim=1)
-        losses["loss_dfl"] = _DFL_WEIGHT * (weights * side_errors).sum()
+        true_distances = distances_to_sides(_centres(cells), assigned.boxes) / cells.strides[:, None]
+        side_logits = logits.sides
+        # A CPU takes the positive cells alone. A GPU is not asked which those are, and gives the others no weight.
+        if weights.is_cpu:
+            rows = weights.flatten().nonzero()[:, 0]
+            side_logits = self._side_logits_at(logits, rows)
+            weights, true_distances = weights.flatten()[rows], true_distances.flatten(0, 1)[rows]
+        side_logits = side_logits.float()
+        box_errors = giou_loss_of_distances(_mean_distances(side_logits), true_distances)
+        side_errors = distribution_focal_loss(side_logits.unflatten(-1, (4, SIDE_BINS)), true_distances)
+        losses["loss_box_reg"] = (_GIOU_WEIGHT * weights * box_errors).sum()
+        losses["loss_dfl"] = (_DFL_WEIGHT / 4 * weights[..., None] * side_errors).sum()
         if self.refiner is not None:
             losses["loss_refine"] = self.refiner.loss(features.maps, targets)
         return losses
 
+    def _side_logits_at(self, logits: _Logits, rows: Tensor) -> Tensor:
+        """Returns (P, 4 · bins), the side logits of P cells that are numbered through the whole batch."""
+        all_logits = logits.sides.flatten(0, 1)
+        if len(rows) > _SPARSE_SHARE * len(all_logits):
+            return all_logits.index_select(0, rows)
+        vectors = tower_at(list(self.box_tower), logits.tower_inputs, rows)
+        return F.linear(vectors, self.side_logits.weight.flatten(1), self.side_logits.bias)
 
-def _mean_bin(logits: Tensor) -> Tensor:
-    """Returns (...), the mean of each distribution whose (..., bins) logits are given."""
-    return logits.float().softmax(dim=-1) @ torch.arange(SIDE_BINS, device=logits.device, dtype=torch.float32)
+
+def _at_each_cell(conv: nn.Module, vectors: Tensor) -> Tensor:
+    """Applies a 1×1 convolution to (N, M, C) vectors, and returns (N, M, outputs)."""
+    return conv(vectors.unsqueeze(2).permute(0, 3, 1, 2)).permute(0, 2, 3, 1).squeeze(2)
 
 
-def _around_origin(distances: Tensor) -> Tensor:
-    """Returns the (P, 4) boxes whose left, top, right and bottom have these (P, 4) distances from the origin."""
-    return torch.cat([-distances[:, :2], distances[:, 2:]], dim=1)
+def _centres(cells: Cells) -> Tensor:
+    """Returns (M, 2), the x and y of each cell's centre."""
+    return cells.points.add(cells.strides[:, None], alpha=0.5)
+
+
+def _mean_distances(side_logits: Tensor) -> Tensor:
+    """Returns (..., 4), the mean of each side's distribution, from (..., 4 · bins) logits."""
+    chances = side_logits.reshape(*side_logits.shape[:-1], 4, SIDE_BINS).float().softmax(dim=-1)
+    with torch.autocast(chances.device.type, enabled=False):
+        return chances @ torch.arange(SIDE_BINS, device=chances.device, dtype=torch.float32)

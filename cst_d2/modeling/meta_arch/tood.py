@@ -5,23 +5,24 @@ from typing import override
 import torch
 from detectron2.config import CfgNode
 from detectron2.layers import ModulatedDeformConv
-from detectron2.structures import Instances
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torchvision.ops import generalized_box_iou_loss
 
-from cst_d2.modeling.dense_heads.assigners import Assignment, assign_aligned
+from cst_d2.modeling.batching import take_rows
+from cst_d2.modeling.dense_heads.assigners import Assignment, assign_aligned, is_inside
 from cst_d2.modeling.dense_heads.cells import Cells, boxes_from_distances
 from cst_d2.modeling.dense_heads.losses import focal_loss, quality_focal_loss
 from cst_d2.modeling.detector import DETECTOR_REGISTRY
 from cst_d2.modeling.kernels.deformable import cell_positions, sample_at
 from cst_d2.modeling.layers import conv_norm_relu, group_norm, head_conv
 from cst_d2.modeling.meta_arch.dense import PRIOR_BIAS, DenseDetector, LevelOutputs
-from cst_d2.modeling.targets import Targets
+from cst_d2.modeling.targets import PaddedTargets, Targets
 from cst_d2.structures.features import Features
 
 _OFFSET_GROUPS = 4  # of a deformable layer's channels; each group has its own offsets
 _MOST_LOG_DISTANCE = 8.0  # far beyond any image, but short of overflow
+_CELLS_PER_OBJECT, _IOU_POWER = 13, 6  # of the task-aligned assignment
 _GIOU_WEIGHT = 2
 
 
@@ -79,26 +80,28 @@ class TOOD(DenseDetector):
         return LevelOutputs(log_scores, boxes, vectors, raw=no_channels)
 
     @override
-    def assign(self, cells: Cells, image: int, usable: Tensor, labels: Instances, progress: float) -> Assignment:
+    def assign(self, cells: Cells, labels: PaddedTargets, usable: Tensor, iou: Tensor, progress: float) -> Assignment:
         if progress < self.atss_share:
-            return super().assign(cells, image, usable, labels, progress)
-        scores = cells.log_scores[image, usable].exp().T[labels.gt_classes]
-        return assign_aligned(cells.points[usable], cells.boxes[image, usable], scores, labels.gt_boxes.tensor)
+            return super().assign(cells, labels, usable, iou, progress)
+        scores = take_rows(cells.log_scores.mT, labels.classes).exp_().mul_(usable[:, None])
+        may_claim = is_inside(cells.points, labels.boxes) & ~labels.ignore[..., None]
+        return assign_aligned(iou, scores, _CELLS_PER_OBJECT, _IOU_POWER, may_claim)
 
     @override
     def losses(self, features: Features, targets: Targets) -> dict[str, Tensor]:
         cells = self.predict(features.maps)
         assigned = self.cell_targets(cells, targets)
         if targets.progress < self.atss_share:
-            target_scores = torch.ones_like(assigned.quality)
+            target_scores = assigned.positive.float()
             class_loss = assigned.class_loss(focal_loss, cells.log_scores, target_scores)
         else:
             target_scores = assigned.quality
             class_loss = assigned.class_loss(quality_focal_loss, cells.log_scores, target_scores)
         losses = {"loss_cls": class_loss / target_scores.sum().clamp(min=1)}
         if targets.regress:
-            errors = generalized_box_iou_loss(cells.boxes[assigned.image, assigned.cell], assigned.boxes)
-            weighted_sum = (assigned.quality * assigned.box_weights * errors).sum()
+            positives = assigned.positive.nonzero(as_tuple=True)
+            errors = generalized_box_iou_loss(cells.boxes[positives], assigned.boxes[positives])
+            weighted_sum = ((assigned.quality * assigned.box_weights)[positives] * errors).sum()
             losses["loss_box_reg"] = _GIOU_WEIGHT * weighted_sum / assigned.quality.sum().clamp(min=1)
         return losses
 
