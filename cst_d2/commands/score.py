@@ -21,7 +21,7 @@ def command(
     from cst_d2.evaluation.score_file import score_file
     from cst_d2.evaluation.scores import format_results
 
-    figures = score_file(predictions, data, split, images, threshold)
+    figures = score_file(predictions, data, split, images, threshold, warn=as_json)
     if as_json:
         print(json.dumps(figures, indent=2))
     elif "cut_at" in figures:

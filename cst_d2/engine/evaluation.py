@@ -16,7 +16,7 @@ from cst_d2.evaluation.gain import counterpart
 from cst_d2.evaluation.results import as_scalars, default_network, save_results
 from cst_d2.runs.changes import scoring_settings
 from cst_d2.runs.checkpointer import Best
-from cst_d2.runs.folder import SUPERVISED
+from cst_d2.runs.folder import SUPERVISED, shown_name
 from cst_d2.runs.weight_files import read_file
 
 logger = logging.getLogger(__name__)
@@ -91,7 +91,8 @@ class EvaluationHook(HookBase):
 
     def _log(self, evaluations: list[Evaluation], *, is_best: bool) -> None:
         for position, evaluation in enumerate(evaluations):
-            scores = ", ".join(f"{network} {figures['AP']:.2f}" for network, figures in evaluation.results.items())
+            results = evaluation.results
+            scores = ", ".join(f"{shown_name(network, results)} {results[network]['AP']:.2f}" for network in results)
             where = f" on {evaluation.dataset.name}" if len(evaluations) > 1 else ""
             remark = " (best so far)" if is_best and position == 0 else ""
             logger.info("Step %d, COCO-style AP%s: %s%s", self.trainer.step, where, scores, remark)

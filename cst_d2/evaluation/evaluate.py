@@ -16,6 +16,7 @@ from cst_d2.structures.dataset import MAY_VANISH, Dataset
 from cst_d2.structures.detections import Detections
 from cst_d2.tiling.detecting import ByNetwork
 from cst_d2.utils.errors import UserError
+from cst_d2.utils.progress import tracked
 
 type Evaluators = DatasetEvaluator | list[DatasetEvaluator]
 type EvaluatorBuilder = Callable[[CfgNode, str], Evaluators]  # takes the name of a data set
@@ -54,7 +55,10 @@ def evaluate(
     predictor = Predictor(cfg, teachers, controls)
     own_positions = range(comm.get_rank(), len(dataset.samples), comm.get_world_size())
     own_files = [dataset.samples[position].file for position in own_positions]
-    own_share = {own_positions[index]: result for index, result in predictor.stream(own_files)}
+    stream = predictor.stream(own_files)
+    if comm.is_main_process():
+        stream = tracked(stream, "Scoring", len(own_files))
+    own_share = {own_positions[index]: result for index, result in stream}
 
     shares = comm.gather(own_share)
     evaluation = _score_shares(dataset, shares) if comm.is_main_process() else None

@@ -18,7 +18,13 @@ _HIGHEST_USUAL_FLOOR = 0.06  # for AP, detectors keep their boxes down to a scor
 
 @collector_paused()
 def score_file(
-    path: Path, data: Path, split: str | None = None, images: Path | None = None, threshold: float = 0.0
+    path: Path,
+    data: Path,
+    split: str | None = None,
+    images: Path | None = None,
+    threshold: float = 0.0,
+    *,
+    warn: bool = True,
 ) -> dict[str, Any]:
     """Scores the boxes of a prediction file against labels.
 
@@ -28,6 +34,7 @@ def score_file(
         split: The split of `data`. By default it is val, if there are splits.
         images: The folder with the images, if they are not in a usual place.
         threshold: The lowest score that counts for precision, recall, F1, mIoU and mF1. AP takes every box.
+        warn: Whether to log the `AP_note`. A caller that shows it need not.
 
     Returns:
         The figures by name. If the file lacks the boxes with low scores, `cut_at` is the score at which it ends, and
@@ -54,7 +61,8 @@ def score_file(
             "threshold gets less than its model's AP. `cst-d2 eval RUN --data DATA` gives the full figure, and so "
             "does scoring the output of `cst-d2 predict --threshold 0`."
         )
-        logger.warning("%s", figures["AP_note"])
+        if warn:
+            logger.warning("%s", figures["AP_note"])
     return figures
 
 

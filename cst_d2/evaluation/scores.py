@@ -8,6 +8,7 @@ from tabulate import tabulate
 from cst_d2.evaluation.coco import coco_ap, mask_ap
 from cst_d2.evaluation.matching import best_f1, macro_f1, mean_iou, precision_recall_f1
 from cst_d2.evaluation.voc import voc_ap50
+from cst_d2.runs.folder import marked_network, shown_name
 from cst_d2.structures.dataset import Dataset
 from cst_d2.structures.detections import Detections
 from cst_d2.utils.errors import UserError
@@ -77,7 +78,7 @@ def format_results(results: Results, heading: str = "network") -> str:
     threshold_columns = _THRESHOLD_COLUMNS if "recall" in present else ()
     columns = [key for key in (*_AP_COLUMNS, *threshold_columns, *_EGG_COLUMNS) if key in present]
     table = tabulate(
-        [[network, *map(figures.get, columns)] for network, figures in results.items()],
+        [[shown_name(network, results), *map(figures.get, columns)] for network, figures in results.items()],
         headers=[heading, *columns],
         tablefmt="plain",
         floatfmt=["", *(".2f" if key in _AP_COLUMNS else ".3f" for key in columns)],
@@ -87,5 +88,7 @@ def format_results(results: Results, heading: str = "network") -> str:
     )
     legend = ["AP is COCO-style."]
     legend += [text for key, text in _LEGENDS.items() if key in present]
-    legend += [f"`predict` uses {network}." for network, figures in results.items() if figures.get("default")]
+    default = marked_network(results)
+    if default and len(results) > 1:
+        legend.append(f"`predict` uses {shown_name(default, results)}.")
     return f"{table}\n{' '.join(legend)}"

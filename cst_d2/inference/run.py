@@ -2,14 +2,13 @@
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, overload
 
 import numpy as np
 import torch
-from detectron2.structures import Instances, ROIMasks
 
 from cst_d2.config.files import load_config, override_config
 from cst_d2.ensemble.ensemble import Ensemble
@@ -17,17 +16,18 @@ from cst_d2.inference.batches import area, batched, read_batches
 from cst_d2.inference.default_network import best_of_rounds
 from cst_d2.inference.inputs import ImageInput, as_pixels
 from cst_d2.inference.limits import DEFAULT_CROWDED_SCORE
-from cst_d2.inference.predictor import Predictor, as_instances
+from cst_d2.inference.predictor import Predictor
+from cst_d2.inference.result import Result, as_result
 from cst_d2.inference.run_tiles import learn_scale_from_labels
 from cst_d2.modeling.detector import Detector
-from cst_d2.runs.folder import FUSED, RunFolder, class_thresholds, marked_network, read_rounds
+from cst_d2.runs.folder import FUSED, RunFolder, class_thresholds, marked_network, read_rounds, shown_name
 from cst_d2.runs.weight_files import read_weights
 from cst_d2.runs.weights import load_teachers
 from cst_d2.structures.dataset import Sample
 from cst_d2.structures.detections import Detections
-from cst_d2.utils.console import progress_bar
 from cst_d2.utils.errors import UserError
 from cst_d2.utils.hardware import collector_paused
+from cst_d2.utils.progress import tracked
 
 logger = logging.getLogger(__name__)
 type Device = str | torch.device | None
@@ -75,44 +75,41 @@ class Trained(ABC):
         return _detect_in_samples(samples, self.detect_batch, unreadable=Detections.empty())
 
     @overload
-    def __call__(self, images: ImageInput) -> Instances: ...
+    def __call__(self, images: ImageInput) -> Result: ...
 
     @overload
-    def __call__(self, images: Sequence[ImageInput]) -> list[Instances]: ...
+    def __call__(self, images: Sequence[ImageInput]) -> list[Result]: ...
 
-    def __call__(self, images: ImageInput | Sequence[ImageInput]) -> Instances | list[Instances]:
-        """Detects objects, and returns them in Detectron2's form.
+    def __call__(self, images: ImageInput | Sequence[ImageInput]) -> Result | list[Result]:
+        """Detects objects in an image, or in each of a list.
 
         Args:
             images: A file, a Pillow image or an (H, W, 3) array of 8-bit RGB; or a list of those.
 
         Returns:
-            `Instances` for one image, or a list of them for a list. Boxes are in the pixels of the upright image.
+            A `Result` for one image, or a list of them for a list. Boxes are in the pixels of the upright image.
         """
         if isinstance(images, ImageInput):
             return self([images])[0]
-        results = []
+        images = list(images)
+        results: list[Result] = []
         for batch in batched(map(as_pixels, images), area):
             for pixels, detections in zip(batch, self.detect_batch(batch), strict=True):
-                instances = as_instances(detections, pixels.shape[:2])
-                if detections.masks is not None:
-                    instances.pred_masks = ROIMasks(torch.from_numpy(detections.masks) / 255)
-                results.append(instances)
+                results.append(as_result(detections, images[len(results)], pixels, self.classes))
         return results
 
 
-def _detect_in_samples[Result](
-    samples: Sequence[Sample], detect: Callable[[list[np.ndarray]], list[Result]], unreadable: Result
-) -> list[Result]:
+def _detect_in_samples[Output](
+    samples: Sequence[Sample], detect: Callable[[list[np.ndarray]], list[Output]], unreadable: Output
+) -> list[Output]:
     """Returns what `detect` gives for each sample's image, or `unreadable`, and shows the progress."""
-    results = [unreadable] * len(samples)
-    with progress_bar() as bar:
-        task = bar.add_task("predicting", total=len(samples), status="")
+
+    def detected() -> Iterator[tuple[int, Output]]:
         for images in read_batches([sample.file for sample in samples]):
-            for position, result in zip(images, detect(list(images.values())), strict=True):
-                results[position] = result
-            bar.advance(task, len(images))
-    return results
+            yield from zip(images, detect(list(images.values())), strict=True)
+
+    by_position = dict(tracked(detected(), "Predicting", len(samples)))
+    return [by_position.get(position, unreadable) for position in range(len(samples))]
 
 
 class TrainedRun(Trained):
@@ -178,7 +175,7 @@ class TrainedRun(Trained):
         if "threshold" in figures:
             return figures["threshold"]
         message = "The checkpoint of step %d was never validated, so %s has the threshold %.1f."
-        logger.warning(message, self.step, network, _UNVALIDATED_THRESHOLD)
+        logger.warning(message, self.step, shown_name(network, self.networks), _UNVALIDATED_THRESHOLD)
         return _UNVALIDATED_THRESHOLD
 
     def thresholds_of(self, network: str) -> np.ndarray:

@@ -8,7 +8,7 @@ from cst_d2.report.figures import accuracy_chart, coupling_charts
 from cst_d2.report.record import NETWORKS, Record, burn_in_ends
 
 _TRAINING_CURVES = {
-    "teacher1/AP": "AP of teacher1",
+    "teacher1/AP": "AP of one network",
     "loss/labeled": "Loss on labelled images",
     "loss/unlabeled": "Loss on unlabelled images, unweighted (Figure 5c)",
     "pseudo/per_image": "Pseudo-labels per image",
@@ -67,7 +67,9 @@ def _examples(runs: list[Record]) -> list[list[tuple[str, str]]]:
         for position, example in enumerate(validation["examples"]):
             file_name = PurePath(example["file"]).name
             row = rows.setdefault((position, file_name), [(f"Labels of {file_name}", example["labels"])])
-            row += [(f"{run.name}, {network}", example[network]) for network in NETWORKS if network in example]
+            row += [
+                (f"{run.name}, {run.shown(network)}", example[network]) for network in NETWORKS if network in example
+            ]
     return list(rows.values())
 
 

@@ -11,7 +11,7 @@ from cst_d2.data.samples import readable, spread
 from cst_d2.evaluation.diagnostics import Audit, pseudo_label
 from cst_d2.evaluation.evaluate import Evaluation
 from cst_d2.evaluation.results import default_network
-from cst_d2.outputs.drawing import draw
+from cst_d2.media.drawing import draw
 from cst_d2.report.ancestors import earlier_scores
 from cst_d2.report.mistakes import mistakes_of
 from cst_d2.report.thumbnails import as_base64_jpeg

@@ -13,7 +13,7 @@ from PIL import Image
 from cst_d2.data.samples import readable
 from cst_d2.evaluation.evaluate import Evaluation
 from cst_d2.evaluation.matching import FALSE_ALARM, IN_CROWD, match_objects
-from cst_d2.outputs.drawing import draw
+from cst_d2.media.drawing import draw
 from cst_d2.report.thumbnails import as_base64_jpeg
 from cst_d2.structures.boxes import areas, box_iou
 from cst_d2.structures.dataset import Sample, as_arrays

@@ -7,7 +7,7 @@ from typing import Any
 
 import jinja2
 
-from cst_d2.outputs.drawing import class_colour
+from cst_d2.media.drawing import class_colour
 from cst_d2.report.comparison import describe_comparison
 from cst_d2.report.record import read_records
 from cst_d2.report.rounds import describe_rounds

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import yaml
 
-from cst_d2.runs.folder import FUSED, SUPERVISED, RunFolder, marked_network
+from cst_d2.runs.folder import FUSED, SUPERVISED, RunFolder, marked_network, shown_name
 from cst_d2.utils.dotted import flatten
 from cst_d2.utils.errors import UserError
 from cst_d2.utils.files import load_json, load_record
@@ -68,6 +68,10 @@ class Record:
         self.network = marked_network(self.results) or "teacher1"
         self.scores: dict[str, Any] = self.results.get(self.network, {})
         self.classes: list[str] = list(self.scores.get("AP_per_class", self.evidence.get("classes", [])))
+
+    def shown(self, network: str) -> str:
+        """Returns what a page calls one of the run's networks."""
+        return shown_name(network, self.results or [name for name in NETWORKS if f"{name}/AP" in self.curves])
 
     @property
     def finished(self) -> bool:

@@ -23,10 +23,10 @@ _SETTINGS = {
     "SOLVER.MAX_ITER": "Steps",
     "SOLVER.BASE_LR": "Learning rate",
     "SOLVER.IMG_PER_BATCH_LABEL": "Labelled images per step",
-    "SEMISUPNET.PAIRS": "Teacher–student pairs",
     "SEED": "Seed",
 }
 _SELF_TRAINING_SETTINGS = {
+    "SEMISUPNET.PAIRS": "Teacher–student pairs",
     "SOLVER.IMG_PER_BATCH_UNLABEL": "Unlabelled images per step",
     "SEMISUPNET.BURN_UP_STEP": "Burn-in steps",
     "SEMISUPNET.BBOX_THRESHOLD": "Pseudo-label threshold",
@@ -44,11 +44,12 @@ def describe_run(run: Record) -> dict[str, Any]:
         "labelled images": curves.get("loss/labeled"),
         "unlabelled images, unweighted": curves.get("loss/unlabeled"),
     }
-    scores = {network: curves.get(f"{network}/AP") for network in NETWORKS}
+    scores = {run.shown(network): curves.get(f"{network}/AP") for network in NETWORKS}
     precision_and_recall = {name: curves.get(f"pseudo/{name}") for name in ("precision", "recall")}
     boxes_by_class = _pseudo_labels_by_class(run)
     return {
         "run": run,
+        "network": run.network if len(run.results) > 1 else "the detector",  # as a sentence names it
         "verdict": judge(run, shared=True),
         "training": [chart("Loss", losses, burn_in), chart("AP on the validation set", scores, burn_in)],
         "pseudo": _pseudo_label_charts(run, boxes_by_class),

@@ -2,7 +2,7 @@
 
 import re
 import zlib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -89,6 +89,12 @@ class RunFolder:
 def marked_network(results: dict[str, Any]) -> str | None:
     """Returns the network that the content of a results.json marks as the default, if it marks one."""
     return next((network for network, figures in results.items() if figures.get("default")), None)
+
+
+def shown_name(network: str, networks: Collection[str]) -> str:
+    """Returns what messages and pages call one of a run's `networks`. A run's only network is just the detector."""
+    is_alone = all(name.startswith("teacher1") for name in networks)  # it may also be there with `+corners`
+    return network.replace("teacher1", "detector") if is_alone else network
 
 
 def class_thresholds(figures: dict[str, Any], classes: Sequence[str]) -> np.ndarray:

@@ -14,7 +14,7 @@ from PIL import Image
 
 from cst_d2.evaluation.evaluate import Evaluation
 from cst_d2.evaluation.scores import score
-from cst_d2.outputs.drawing import class_colour, draw
+from cst_d2.media.drawing import class_colour, draw
 from cst_d2.report.evidence import save_evidence
 from cst_d2.runs.folder import RunFolder
 from cst_d2.structures.dataset import Annotation, Dataset, Sample
