@@ -1,12 +1,10 @@
 """What a frozen vision transformer makes of each patch of an image."""
 
 import math
-import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import timm
 import torch
 from timm.models import VisionTransformer
 from torch import Tensor
@@ -16,10 +14,8 @@ from cst_d2.config.defaults import default_device
 from cst_d2.config.files import read_config_file
 from cst_d2.config.models import DEFAULT_MODEL, preset_file
 from cst_d2.inference.encoding import Encoder
-from cst_d2.inference.run import Trained, TrainedEnsemble, TrainedRun
 from cst_d2.media.images import resize
 from cst_d2.runs.pretrained import create_pretrained
-from cst_d2.runs.weight_files import BACKBONE
 from cst_d2.utils.resources import CONFIGS
 
 _GRID = 18  # an image of any size and shape gets about the square of this in patches
@@ -49,9 +45,6 @@ class PatchEncoder:
         self._mean = torch.tensor(pixel_mean)
         self._std = torch.tensor(pixel_std)
         self._vit: Any = vit.eval().to(self._device)
-        last_block: Any = vit.blocks[-1]
-        self._head_count: int = last_block.attn.num_heads
-        last_block.attn.qkv.register_forward_hook(self._keep_attention)
 
     @classmethod
     def pretrained(cls) -> PatchEncoder:
@@ -60,49 +53,39 @@ class PatchEncoder:
         vit = create_pretrained(model["WEIGHTS"], dynamic_img_size=True)
         return cls(vit, model["PIXEL_MEAN"], model["PIXEL_STD"])
 
-    @classmethod
-    def of_run(cls, run: Trained) -> PatchEncoder:
-        """Returns the frozen encoder that a run holds, which needs no download; or `pretrained` if it holds none."""
-        members = run.members.values() if isinstance(run, TrainedEnsemble) else [run]
-        for member in members:
-            if isinstance(member, TrainedRun) and member.cfg.MODEL.BACKBONE.NAME == "build_frozen_vit":
-                model = member.cfg.MODEL
-                vit = timm.create_model(model.BACKBONE.BODY, dynamic_img_size=True, num_classes=0)
-                if isinstance(vit, VisionTransformer):  # others have no plain attention to read
-                    vit.load_state_dict(_encoder_weights(member), strict=False)  # a detector has no pooling head
-                    return cls(vit, model.PIXEL_MEAN, model.PIXEL_STD)
-        return cls.pretrained()
-
     @torch.no_grad()
     def __call__(self, image: np.ndarray) -> Patches:
         """Encodes an (H, W, 3) RGB image."""
-        aspect = np.clip(image.shape[0] / image.shape[1], 1 / _MOST_ELONGATED, _MOST_ELONGATED)
-        rows = round(_GRID * math.sqrt(aspect))
-        columns = round(_GRID / math.sqrt(aspect))
+        rows, columns = patch_grid(image)
         patch_side = self._vit.patch_embed.patch_size[0]
         pixels = torch.tensor(resize(image, rows * patch_side, columns * patch_side))
         batch = ((pixels - self._mean) / self._std).permute(2, 0, 1)[None].to(self._device)
-        with self._kernels:
+        last_attention = self._vit.blocks[-1].attn
+        projections: list[Tensor] = []
+        with (
+            last_attention.qkv.register_forward_hook(lambda _layer, _inputs, qkv: projections.append(qkv)),
+            self._kernels,
+        ):
             tokens = self._vit.forward_features(batch)[0, self._vit.num_prefix_tokens :]
         features = F.normalize(tokens.float(), dim=1).half().unflatten(0, (rows, columns))
-        return Patches(features.cpu().numpy(), self._attention.view(rows, columns).cpu().numpy())
-
-    def _keep_attention(self, _layer: Any, _inputs: Any, qkv: Tensor) -> None:
-        """Computes the class token's attention from the last block's (1, tokens, 3 · D) projections.
-
-        The block's own fused kernel does not give out its weights.
-        """
-        queries, keys, _ = qkv[0].float().unflatten(1, (3, self._head_count, -1)).unbind(1)
-        patch_keys = keys[self._vit.num_prefix_tokens :]
-        logits = (patch_keys * queries[0]).sum(dim=2) / math.sqrt(keys.shape[2])
-        self._attention = logits.softmax(dim=0).mean(dim=1)
+        attention = class_attention(projections[0], last_attention.num_heads, rows * columns)
+        return Patches(features.cpu().numpy(), attention.view(rows, columns).cpu().numpy())
 
 
-def _encoder_weights(run: TrainedRun) -> dict[str, Tensor]:
-    """Returns the weights of a run's frozen transformer under timm's keys."""
-    weights = {}
-    for key, tensor in run.teachers[0].state_dict().items():
-        if key.startswith(BACKBONE):
-            timm_key = key.removeprefix(BACKBONE).removeprefix("model.")
-            weights[re.sub(r"^blocks_", "blocks.", timm_key)] = tensor
-    return weights
+def patch_grid(image: np.ndarray) -> tuple[int, int]:
+    """Returns the rows and columns of patches by which an (H, W, 3) image is described."""
+    aspect = np.clip(image.shape[0] / image.shape[1], 1 / _MOST_ELONGATED, _MOST_ELONGATED)
+    return round(_GRID * math.sqrt(aspect)), round(_GRID / math.sqrt(aspect))
+
+
+def class_attention(qkv: Tensor, head_count: int, patch_count: int) -> Tensor:
+    """Returns the class token's attention to each patch, which a block's own fused kernel does not give out.
+
+    Args:
+        qkv: The block's (1, tokens, 3 · D) projections. The patches are the last tokens.
+        head_count: The number of its heads, whose mean is taken.
+        patch_count: The length of the result.
+    """
+    queries, keys, _ = qkv[0].float().unflatten(1, (3, head_count, -1)).unbind(1)
+    logits = (keys[-patch_count:] * queries[0]).sum(dim=2) / math.sqrt(keys.shape[2])
+    return logits.softmax(dim=0).mean(dim=1)

@@ -13,13 +13,14 @@ from cst_d2.datasets.unlabeled import find_media, training_images
 from cst_d2.media.sampled_frames import frames_folder, sampled_frames
 from cst_d2.outputs.names import distinct_names, output_names, without_own_outputs
 from cst_d2.runs.history import History
-from cst_d2.splitting.identity import Identity, find_copies, inspect_images
+from cst_d2.splitting.identity import Identity, find_copies, inspect_images, unit_thumbnails
 from cst_d2.splitting.leaks import find_leaks
 from cst_d2.splitting.sources import Source, sources
 from cst_d2.utils.errors import UserError
 
 logger = logging.getLogger(__name__)
 _LEAST_BATCH = 100  # images that are read at once
+_LEAST_RESEMBLANCE = 0.9  # the correlation of two thumbnails, from which the images may be near-copies
 
 
 @dataclass
@@ -28,7 +29,7 @@ class Pool:
 
     candidates: list[Identity]  # those that may be suggested, in a fixed random order
     labeled: list[Identity]  # those that the run and its ancestors trained on, as far as they can still be read
-    held_out: list[Identity]  # likewise, those that the run validated on
+    held_out: list[Identity]  # likewise, those that the run validated on, if they resemble a candidate
 
 
 def list_pool(inputs: Sequence[Path]) -> dict[Path, PurePosixPath]:
@@ -92,10 +93,11 @@ def draw_pool(files: Sequence[Path], most: int, history: History) -> Pool:
     if unread or len(by_checksum) > most:
         logger.info(f"A random {most:,} of the {len(files):,} images are compared. --candidates sets that number.")
     most_of_run = max(_LEAST_BATCH, most // 2)
+    candidates = list(by_checksum.values())[:most]
     return Pool(
-        candidates=list(by_checksum.values())[:most],
+        candidates=candidates,
         labeled=_draw_present(history.labeled, stand_ins, most_of_run, rng),
-        held_out=_draw_present(history.val, stand_ins, most_of_run, rng),
+        held_out=_resembling(_draw_present(history.val, stand_ins, most_of_run, rng), candidates),
     )
 
 
@@ -141,6 +143,13 @@ def _related_files(images: list[Identity], history: History) -> set[str]:
     if from_trained_scenes:
         related.update(find_leaks(from_trained_scenes, images, whole_sources=False))
     return related
+
+
+def _resembling(images: list[Identity], candidates: list[Identity]) -> list[Identity]:
+    """Returns the images that may be near-copies of a candidate by their thumbnails, and those that have none."""
+    correlations = (unit_thumbnails(images) @ unit_thumbnails(candidates).T).max(axis=1, initial=0)
+    is_resembling = correlations >= _LEAST_RESEMBLANCE
+    return [image for image, resembles in zip(images, is_resembling, strict=True) if resembles or not image.thumbnail]
 
 
 def _draw_present(

@@ -1,7 +1,7 @@
 """`cst-d2 suggest`: from a pool of images to the next ones to label, ready for a labelling tool."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from itertools import islice
 from pathlib import Path, PurePosixPath
@@ -18,6 +18,7 @@ from cst_d2.runs.history import History, inherited_history, read_history
 from cst_d2.splitting.identity import Identity
 from cst_d2.structures.detections import Detections
 from cst_d2.suggesting.doubt import DoubtMeter, Doubts
+from cst_d2.suggesting.glance import Glance
 from cst_d2.suggesting.patches import SIDE, PatchEncoder, Patches
 from cst_d2.suggesting.pool import Pool, draw_pool, list_pool, without_repeats
 from cst_d2.suggesting.ranking import rank
@@ -87,23 +88,35 @@ def _ranked_candidates(pool: Pool, detector: Trained | None) -> Iterator[Identit
     images = pool.candidates + pool.labeled + pool.held_out
     first_labeled = len(pool.candidates)
     first_held_out = first_labeled + len(pool.labeled)
-    encoder = PatchEncoder.of_run(detector) if detector else PatchEncoder.pretrained()
-    doubt_meter = DoubtMeter(detector) if detector else None
+    look, weakness = _way_to_look(detector)
     read_positions = []  # in `images`
-    class_amounts = np.zeros((len(images), len(detector.classes) if detector else 0), np.float32)
+    class_amounts = []
 
     def encoded_images() -> Iterator[Patches]:
         for position, pixels in _read_with_progress(images, at_least=None if detector else SIDE):
+            patches, amounts = look(pixels)
             read_positions.append(position)
-            if doubt_meter and position < first_held_out:
-                class_amounts[position] = doubt_meter(pixels)
-            yield encoder(pixels)
+            class_amounts.append(amounts if position < first_held_out else np.zeros_like(amounts))
+            yield patches
 
     contents = describe(encoded_images())
     positions = np.array(read_positions)
     contents.amounts[positions >= first_held_out] = 0  # such an image has taught nothing, but keeps its likes away
-    doubts = Doubts(class_amounts[positions], doubt_meter.weakness) if doubt_meter else None
+    doubts = Doubts(np.stack(class_amounts), weakness) if detector else None
     return (images[positions[row]] for row in rank(contents, positions >= first_labeled, doubts))
+
+
+def _way_to_look(detector: Trained | None) -> tuple[Callable[[np.ndarray], tuple[Patches, np.ndarray]], np.ndarray]:
+    """Returns a function from an image to its patches and `class_amounts`, and the weakness of each class."""
+    glance = Glance.of_run(detector) if detector else None
+    if glance:
+        return glance, glance.weakness
+    encoder = PatchEncoder.pretrained()
+    if detector is None:
+        no_classes = np.zeros(0)
+        return lambda image: (encoder(image), no_classes), no_classes
+    doubt_meter = DoubtMeter(detector)
+    return lambda image: (encoder(image), doubt_meter(image)), doubt_meter.weakness
 
 
 def _read_with_progress(images: list[Identity], at_least: int | None) -> Iterator[tuple[int, np.ndarray]]:

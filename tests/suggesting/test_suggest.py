@@ -13,19 +13,22 @@ from clips import panning, write_video
 from helpers import TINY_ENCODER, TINY_VIT
 from pictures import labeled, photos, save, start
 from PIL import Image
+from torch.nn.functional import normalize
 from typer.testing import CliRunner
 from untrained_runs import CLASSES, write_results, write_run
 
 import cst_d2
 from cst_d2.commands.app import app
+from cst_d2.data.images import to_tensor
 from cst_d2.ensemble.fusion import prune
 from cst_d2.media.images import read_image
 from cst_d2.runs.history import History
-from cst_d2.splitting.identity import Identity
+from cst_d2.splitting.identity import Identity, identify_images
 from cst_d2.structures.detections import Detections
-from cst_d2.suggesting.doubt import Doubts, class_amounts, class_weakness
+from cst_d2.suggesting.doubt import DoubtMeter, Doubts, class_amounts, class_weakness
+from cst_d2.suggesting.glance import Glance
 from cst_d2.suggesting.patches import PatchEncoder, Patches
-from cst_d2.suggesting.pool import draw_pool
+from cst_d2.suggesting.pool import _resembling, draw_pool
 from cst_d2.suggesting.ranking import rank
 from cst_d2.suggesting.vocabulary import Contents, describe
 from cst_d2.utils.errors import UserError
@@ -139,10 +142,37 @@ def test_a_run_that_holds_its_encoder_needs_no_download(tmp_path, monkeypatch):
     files = pool_of(tmp_path / "pool", range(2))
     assert sorted(cst_d2.suggest(tmp_path / "pool", count=2, run=run, out=tmp_path / "out")) == files
 
-    detector = cst_d2.load(run)
-    ours = PatchEncoder.of_run(detector)._vit.parameters()
-    theirs = detector.teachers[0].backbone.bottom_up.parameters()
-    assert sorted(weight.max().item() for weight in ours) == sorted(weight.max().item() for weight in theirs)
+
+def test_a_glance_gives_the_last_tokens_and_the_doubts_of_the_better_teacher(tmp_path, monkeypatch):
+    monkeypatch.setattr("cst_d2.suggesting.patches._GRID", 18)
+    settings = f"{TINY_VIT} TEST.AMP False INPUT.MIN_SIZE_TEST 64 INPUT.MAX_SIZE_TEST 96 INPUT.TILES.SIZE 96"
+    folder = write_run(tmp_path / "run", f"{settings} MODEL.ROI_HEADS.SCORE_THRESH_TEST 0.001")
+    figures = {"teacher1": 10, "teacher2": 20, "fused": 30}
+    results = {name: {"AP": ap, "threshold": 0.01, "step": 1} for name, ap in figures.items()}
+    (folder / "results.json").write_text(json.dumps(results))
+    run, better_teacher = cst_d2.load(folder, "fused"), cst_d2.load(folder, "teacher2")
+    glance = Glance.of_run(run)
+    small, tiled = (np.random.default_rng(0).integers(0, 256, (64, width, 3), np.uint8) for width in (96, 200))
+    for image in (small, tiled):
+        wanted = DoubtMeter(better_teacher)(image)
+        assert wanted.sum() > 1
+        np.testing.assert_allclose(glance(image)[1], wanted, rtol=1e-4)
+    assert run.network == "fused" and all(teacher.refining for teacher in run.teachers)
+
+    teacher = run.teachers[1]
+    pixels = teacher.run_stem([to_tensor(small, run.cfg.INPUT.FORMAT)]).maps["pixels"]
+    (tokens,) = teacher.backbone.bottom_up(pixels).values()
+    patches, _ = glance(small)
+    np.testing.assert_allclose(patches.features, normalize(tokens[0], dim=0).permute(1, 2, 0), atol=1e-3)
+    assert patches.attention.shape == (4, 6) and patches.attention.sum() == pytest.approx(1)
+
+
+def test_held_out_images_are_encoded_only_if_they_resemble_a_candidate(tmp_path):
+    candidate, unlike = pool_of(tmp_path, range(2))
+    Image.open(candidate).point(lambda level: 0.85 * level).save(darker := tmp_path / "darker.png")
+    candidate, *held_out = identify_images(map(str, (candidate, unlike, darker)))
+    without_thumbnail = Identity("old.png")
+    assert _resembling([*held_out, without_thumbnail], [candidate]) == [held_out[1], without_thumbnail]
 
 
 def test_rounds_rule_out_what_a_person_labelled_and_not_what_a_model_did(tmp_path):
