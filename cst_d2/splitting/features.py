@@ -6,12 +6,13 @@ patches are found several times as quickly as SIFT's features, and can be made e
 
 import math
 from collections.abc import Sequence
+from functools import cache
 from typing import NamedTuple
 
 import cv2
 import numpy as np
 
-from cst_d2.media.images import read_image
+from cst_d2.media.images import read_header, read_image
 from cst_d2.splitting.neighbours import NeighbourSearch
 
 WORKING_SIDE = 256  # pixels along the longer side of the picture in which features are found
@@ -43,7 +44,9 @@ class Features(NamedTuple):
 
 def working_picture(file: str) -> np.ndarray:
     """Reads an image as (H, W) 8-bit grey levels, with a longer side of `WORKING_SIDE` pixels unless it is tiny."""
-    grey = cv2.cvtColor(read_image(file, at_least=WORKING_SIDE), cv2.COLOR_RGB2GRAY)
+    header = read_header(file)
+    short_side = math.ceil(WORKING_SIDE * min(header.width, header.height) / max(header.width, header.height))
+    grey = cv2.cvtColor(read_image(file, at_least=short_side), cv2.COLOR_RGB2GRAY)
     height, width = grey.shape
     scale = min(_MOST_ENLARGEMENT, WORKING_SIDE / max(height, width))
     size = max(1, round(width * scale)), max(1, round(height * scale))
@@ -61,15 +64,13 @@ def find_features(picture: np.ndarray) -> Features:
         smooth = cv2.GaussianBlur(level_picture, (7, 7), 1.2)
         corners = _find_corners(smooth)
         angles = _gradient_directions(smooth, corners)
-        descriptors, is_mirrored = _describe(_sample_patches(smooth, corners, angles))
+        patches = _sample_patches(smooth, corners, angles)
         points = (corners + 0.5) * (width, height) / size - 0.5
         levels = np.full(len(corners), level, np.int8)
-        by_level.append(Features(points.astype(np.float32), descriptors, levels, angles, is_mirrored))
-    return _concatenate(by_level)
-
-
-def _concatenate(parts: Sequence[Features]) -> Features:
-    return Features(*map(np.concatenate, zip(*parts, strict=True)))
+        by_level.append((points.astype(np.float32), patches, levels, angles))
+    points, patches, levels, angles = map(np.concatenate, zip(*by_level, strict=True))
+    descriptors, is_mirrored = _describe(patches)
+    return Features(points, descriptors, levels, angles, is_mirrored)
 
 
 def _find_corners(picture: np.ndarray) -> np.ndarray:
@@ -104,9 +105,7 @@ def _describe(patches: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     A descriptor holds the lowest frequencies of the cosine transform. Each is weighted by its height, which drops the
     mean brightness, and keeps the coarse shape that all corners have from drowning the detail.
     """
-    basis = cv2.dct(np.eye(_PATCH_SIDE, dtype=np.float32), flags=cv2.DCT_ROWS)[:, :_FREQUENCIES]
-    frequencies = np.arange(_FREQUENCIES, dtype=np.float32)
-    spectra = basis.T @ patches @ basis * np.hypot(frequencies, frequencies[:, None])
+    spectra = (patches.reshape(-1, _PATCH_SIDE**2) @ _weighted_basis()).reshape(-1, _FREQUENCIES, _FREQUENCIES)
 
     # Mirroring a patch negates the odd rows of its spectrum. Of the two spectra, we take the one with a positive term.
     is_mirrored = spectra[:, 1, 1] < 0
@@ -115,6 +114,14 @@ def _describe(patches: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     descriptors = spectra.reshape(-1, _FREQUENCIES**2)
     descriptors *= _DESCRIPTOR_NORM / (np.linalg.norm(descriptors, axis=1, keepdims=True) + 1e-6)
     return descriptors.round().astype(np.int8), is_mirrored
+
+
+@cache
+def _weighted_basis() -> np.ndarray:
+    """Returns the (64, 36) matrix that takes a flat patch to its lowest frequencies, each times its height."""
+    basis = cv2.dct(np.eye(_PATCH_SIDE, dtype=np.float32), flags=cv2.DCT_ROWS)[:, :_FREQUENCIES]
+    frequencies = np.arange(_FREQUENCIES, dtype=np.float32)
+    return np.kron(basis, basis) * np.hypot(frequencies, frequencies[:, None]).ravel()
 
 
 class FeatureIndex:
@@ -129,7 +136,7 @@ class FeatureIndex:
 
     def __init__(self, images: Sequence[Features]) -> None:
         self._owners = np.repeat(np.arange(len(images)), [len(image.points) for image in images])
-        self._features = _concatenate(images)
+        self._features = Features(*map(np.concatenate, zip(*images, strict=True)))
         self._search = NeighbourSearch(self._features.descriptors)
 
     def nearest(self, query: Features, count: int) -> list[int]:
