@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from statistics import fmean
-from typing import Any
 
 import torch
 from detectron2.structures import Instances
@@ -23,14 +22,17 @@ class LossMeter:
 
     def _reset(self) -> None:
         self._steps = 0
-        self._losses: dict[str, Any] = defaultdict(float)
+        self._losses: dict[tuple[str, ...], Tensor] = {}  # the sums of each term's losses, by their names
         self._label_sums: Tensor | None = None  # the images, the consistencies, and then the boxes of each class
         self._box_counts: dict[str, list[int]] = defaultdict(list)  # by branch, for each of this process's images
 
     def add(self, term: LossTerm) -> None:
         """Adds a term's losses, without α, under names such as `student1/labeled/loss_cls`."""
-        for name, loss in term.losses.items():
-            self._losses[f"{term.name}/{name}"] += loss.detach() * term.share
+        names = tuple(f"{term.name}/{name}" for name in term.losses)
+        losses = torch.stack([loss.detach() for loss in term.losses.values()]).float()
+        if names not in self._losses:
+            self._losses[names] = torch.zeros_like(losses)
+        self._losses[names].add_(losses, alpha=term.share)
 
     def add_labels(self, pseudo_labels: PseudoLabels, true_labels: Sequence[Instances]) -> None:
         """Counts a micro-batch's pseudo-labels, over all teachers, and the boxes of its labelled images beside them."""
@@ -54,8 +56,8 @@ class LossMeter:
 
         Every process must call this.
         """
-        names = list(self._losses)
-        sums = torch.stack(list(self._losses.values()))
+        names = [name for of_term in self._losses for name in of_term]
+        sums = torch.cat(list(self._losses.values()))
         if self._label_sums is not None:
             sums = torch.cat([sums, self._label_sums])  # so that one all-reduce and one wait serve both
         if comm.get_world_size() > 1:
@@ -63,10 +65,12 @@ class LossMeter:
         values = sums.tolist()
         loss_sums, label_sums = values[: len(names)], values[len(names) :]
 
-        losses = {name: total / self._steps for name, total in zip(names, loss_sums, strict=True)}
+        losses: dict[str, float] = defaultdict(float)
+        for name, total in zip(names, loss_sums, strict=True):  # a name comes twice if a term had other losses at times
+            losses[name] += total / self._steps
         boxes = {f"boxes_per_image/{branch}": fmean(counts) for branch, counts in self._box_counts.items()}
         self._reset()
-        return losses | _branch_totals(losses) | self._label_means(label_sums) | boxes
+        return dict(losses) | _branch_totals(losses) | self._label_means(label_sums) | boxes
 
     def _label_means(self, sums: list[float]) -> dict[str, float]:
         if not sums:

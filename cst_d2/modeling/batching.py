@@ -42,10 +42,10 @@ def pad_stack(rows: Sequence[Tensor], fill: float = 0, least: int = 0) -> Tensor
 
 
 def take(values: Tensor, positions: Tensor) -> Tensor:
-    """Picks (N, S) `positions` from the rows of (N, L, ...) `values`, and returns (N, S, ...)."""
-    inner_shape = values.shape[2:]
-    index = positions.view(*positions.shape, *[1] * len(inner_shape))
-    return values.gather(1, index.expand(-1, -1, *inner_shape))
+    """Picks (N, S) `positions` from the rows of (N, L, D) or (N, L) `values`. Both may lack the axis N."""
+    if values.dim() == positions.dim():
+        return values.gather(-1, positions)
+    return values.gather(-2, positions.unsqueeze(-1).expand(*positions.shape, values.shape[-1]))
 
 
 def take_rows(values: Tensor, positions: Tensor) -> Tensor:

@@ -47,10 +47,21 @@ class ChannelNorm(nn.LayerNorm):
 
     def forward(self, x: Tensor) -> Tensor:
         """Returns the normalised (N, C, H, W) map, in the type of `x`."""
+        return self.normalize(x, self.weight, self.bias)
+
+    def normalize(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        """Does what `forward` does, with the given (C,) `weight` and `bias`."""
         with torch.autocast(x.device.type, enabled=False):  # on CUDA, autocast would widen the map to fp32
-            weight, bias = self.weight.to(x.dtype), self.bias.to(x.dtype)
-            normalised = F.layer_norm(x.permute(0, 2, 3, 1), self.normalized_shape, weight, bias)
+            normalised = F.layer_norm(
+                x.permute(0, 2, 3, 1), self.normalized_shape, weight.to(x.dtype), bias.to(x.dtype)
+            )
             return normalised.permute(0, 3, 1, 2)
+
+
+def doubled(x: Tensor, mode: str = "nearest") -> Tensor:
+    """Returns an (N, C, H, W) map at twice its height and width, interpolated by `mode`, in the type of `x`."""
+    with torch.autocast(x.device.type, enabled=False):  # on CUDA, autocast would widen the map to fp32
+        return F.interpolate(x, scale_factor=2.0, mode=mode)
 
 
 def conv_block(inputs: int, outputs: int, stride: int = 1, kernel: int = 3) -> nn.Sequential:

@@ -15,8 +15,8 @@ def box_iou(first: Tensor, second: Tensor) -> Tensor:
 
     It takes one coordinate at a time, which for a large M is several times faster than Detectron2's `pairwise_iou`.
     """
-    left_a, top_a, right_a, bottom_a = first.movedim(-1, 0)[..., None]
-    left_b, top_b, right_b, bottom_b = second.movedim(-1, 0).contiguous()[..., None, :]
+    left_a, top_a, right_a, bottom_a = first[..., None].unbind(-2)
+    left_b, top_b, right_b, bottom_b = second.transpose(-1, -2).contiguous().split(1, dim=-2)
     overlap = torch.minimum(right_a, right_b).sub_(torch.maximum(left_a, left_b)).clamp_(min=0)
     overlap *= torch.minimum(bottom_a, bottom_b).sub_(torch.maximum(top_a, top_b)).clamp_(min=0)
     area_a = (right_a - left_a) * (bottom_a - top_a)

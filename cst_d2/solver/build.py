@@ -10,7 +10,6 @@ from detectron2.solver import get_default_optimizer_params
 from torch import Tensor, nn
 
 from cst_d2.solver.muon import Muon
-from cst_d2.solver.precision import Precision
 
 _PRETRAINED_STAGES = "backbone.bottom_up."
 _OUTPUT_LAYERS = ("logits.", "class_probe.", "box_predictor.")
@@ -26,8 +25,7 @@ def build_optimizer(cfg: CfgNode, students: nn.Module) -> torch.optim.Optimizer:
     solver = cfg.SOLVER
     groups = _parameter_groups(cfg, students)
     if solver.OPTIMIZER == "muon":
-        has_bf16 = Precision.from_config(cfg).dtype is torch.bfloat16
-        return Muon(groups, solver.BASE_LR, solver.MOMENTUM, torch.bfloat16 if has_bf16 else torch.float32)
+        return Muon(groups, solver.BASE_LR, solver.MOMENTUM)
     if solver.OPTIMIZER == "adamw":
         return torch.optim.AdamW(groups, solver.BASE_LR, fused=True)
     optimizer = torch.optim.SGD(groups, solver.BASE_LR, solver.MOMENTUM, nesterov=solver.NESTEROV, fused=True)

@@ -8,7 +8,7 @@ from torchvision.ops import roi_align
 from untrained_runs import CLASSES, write_run
 
 from cst_d2.modeling.build import build_detector
-from cst_d2.modeling.dense_heads.refiner import BoxRefiner, _windows
+from cst_d2.modeling.dense_heads.refiner import BoxRefiner, Windows
 from cst_d2.runs.weight_files import read_weights
 from cst_d2.runs.weights import initialize
 from cst_d2.utils.errors import UserError
@@ -32,7 +32,8 @@ def test_a_window_is_torchvisions_roi_align_of_the_enlarged_box():
     boxes = torch.tensor([[[10.0, 6, 20, 11], [5, 5, 10, 15]], [[12, 8, 17, 13], [15, 4, 25, 9]]])
     enlarged = boxes + 0.3 * (boxes[..., 2:] - boxes[..., :2]).repeat(1, 1, 2) * torch.tensor([-1, -1, 1, 1])
     stock = roi_align(level, list(enlarged), 8, sampling_ratio=1, aligned=True)
-    assert torch.allclose(_windows(level, boxes / torch.tensor([30, 20, 30, 20]), 8), stock, atol=1e-4)
+    first, last = (boxes / torch.tensor([30, 20, 30, 20])).chunk(2, dim=2)
+    assert torch.allclose(Windows(8)(level, first + last - 1, last - first), stock, atol=1e-4)
 
 
 def test_it_learns_to_move_each_side_towards_its_own_edge():

@@ -6,11 +6,13 @@ That path starts with the first two stages of a ResNet-18, which are frozen too.
 from typing import Any
 
 import torch
+from detectron2.layers import Conv2d
 from detectron2.modeling import Backbone
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from cst_d2.modeling.layers import ChannelNorm, conv_block
+from cst_d2.modeling.kernels.folding import folding
+from cst_d2.modeling.layers import ChannelNorm, conv_block, doubled
 
 DETAIL = "backbone.detail."  # the prefix of the ResNet's keys in a detector's state dict
 _IMAGENET_MEAN, _IMAGENET_STD = (123.675, 116.28, 103.53), (58.395, 57.12, 57.375)
@@ -72,7 +74,7 @@ class FrozenViTPyramid(Backbone):
         self.class_probe = nn.Linear(self.project.in_features, classes, bias=False)
         nn.init.zeros_(self.class_probe.weight)
         self.project_norm = nn.Sequential(ChannelNorm(2 * width), nn.SiLU())
-        self.tokens_p3 = nn.Conv2d(2 * width, 4 * width, 1)
+        self.tokens_p3 = Conv2d(2 * width, 4 * width, 1)
         self.tokens_p4 = conv_block(2 * width, width)
         self.from_res2 = conv_block(_RES2_CHANNELS, width, stride=2)
         self.from_res3 = conv_block(_RES3_CHANNELS, width, kernel=1)
@@ -107,14 +109,16 @@ class FrozenViTPyramid(Backbone):
 
     def forward_trained(self, maps: dict[str, Tensor]) -> dict[str, Tensor]:
         """Returns p3, p4, p5 and the maps of `fine_channels`, from the result of `forward_frozen`."""
-        tokens, probe = self._project(maps["tokens"])
-        detail = self.from_res2(maps["res2"]) + self.from_res3(maps["res3"])
-        p4 = self.p4(self.tokens_p4(tokens) + self.detail_p4(detail))
-        p5 = self.p5(p4)
-        p4 = p4 + F.interpolate(p5, scale_factor=2.0)
-        p3 = self.p3(detail + F.interpolate(p4, scale_factor=2.0) + F.pixel_shuffle(self.tokens_p3(tokens), 2))
+        trained_layers = [layer for layer in self.children() if layer not in self.frozen_modules()]
+        with folding(trained_layers, maps["tokens"].device):
+            tokens, probe = self._project(maps["tokens"])
+            detail = self.from_res2(maps["res2"]) + self.from_res3(maps["res3"])
+            p4 = self.p4(self.tokens_p4(tokens) + self.detail_p4(detail))
+            p5 = self.p5(p4)
+            p4 = p4 + doubled(p5)
+            p3 = self.p3(detail + doubled(p4) + F.pixel_shuffle(self.tokens_p3(tokens), 2))
 
-        probe_p3 = F.interpolate(probe, scale_factor=2.0, mode="bilinear")
+        probe_p3 = doubled(probe, "bilinear")
         probe_p5 = F.avg_pool2d(probe, 2)
         return {
             "p3": torch.cat([p3, probe_p3.to(p3.dtype)], dim=1),

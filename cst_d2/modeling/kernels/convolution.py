@@ -10,6 +10,7 @@ from torch.nn import functional as F
 from cst_d2.modeling.kernels.folding import already_folded, has_frozen_norm, scale_and_shift
 from cst_d2.modeling.kernels.replace import Replacement, replace_modules
 from cst_d2.modeling.kernels.winograd import pays_off, winograd_conv2d
+from cst_d2.modeling.layers import ChannelNorm
 
 _LEAST_CHANNELS = 64  # with fewer, oneDNN's weight gradient is quicker than a matrix product
 _VALUES_AT_ONCE = 2**20  # in the patches of one product
@@ -18,7 +19,15 @@ _VALUES_AT_ONCE = 2**20  # in the patches of one product
 def speed_up_convolutions(model: nn.Module) -> nn.Module:
     """Replaces Detectron2's convolutions in `model` by faster ones, stores its weights channels-last and returns it."""
     model = replace_modules(model, (Conv2d,), _FastConv2d)
+    model = replace_modules(model, (ChannelNorm,), _FoldedChannelNorm)
     return model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+
+class _FoldedChannelNorm(Replacement, ChannelNorm):
+    """Uses the weights that `folding` has cast, if there are any."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.normalize(x, *(already_folded(self) or (self.weight, self.bias)))
 
 
 class _FastConv2d(Replacement, Conv2d):

@@ -15,6 +15,7 @@ import torch
 from detectron2.layers import Conv2d, FrozenBatchNorm2d, cat
 from torch import Tensor, nn
 
+from cst_d2.modeling.layers import ChannelNorm
 from cst_d2.utils.devices import to_device
 
 type _Folded = dict[nn.Module, tuple[Tensor, Tensor]]  # the weight and bias that stand for a convolution and its norm
@@ -31,12 +32,12 @@ def folding(layers: Iterable[nn.Module], device: torch.device) -> AbstractContex
     return _folding(layers, device.type)
 
 
-def already_folded(conv: Conv2d) -> tuple[Tensor, Tensor] | None:
-    """Returns the weight and bias that the innermost `folding` has made for a convolution, or None."""
+def already_folded(layer: nn.Module) -> tuple[Tensor, Tensor] | None:
+    """Returns the weight and bias that the innermost `folding` has made for a convolution or a norm, or None."""
     if torch.compiler.is_compiling():
         return None
     folded = _FOLDED.get()
-    return folded.get(conv) if folded else None
+    return folded.get(layer) if folded else None
 
 
 def has_frozen_norm(conv: Conv2d) -> bool:
@@ -56,7 +57,8 @@ def scale_and_shift(norms: list[Any]) -> tuple[Tensor, Tensor]:
 
 @contextmanager
 def _folding(layers: Iterable[nn.Module], device_type: str) -> Iterator[None]:
-    convs = [module for layer in layers for module in layer.modules() if isinstance(module, Conv2d)]
+    modules = [module for layer in layers for module in layer.modules()]
+    convs = [module for module in modules if isinstance(module, Conv2d)]
     with_norm = [conv for conv in convs if has_frozen_norm(conv)]
     with_bias = [conv for conv in convs if conv.norm is None and conv.bias is not None]
     dtype = torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else None
@@ -64,9 +66,7 @@ def _folding(layers: Iterable[nn.Module], device_type: str) -> Iterator[None]:
     if with_norm:  # one with another `eps` folds its norm itself
         folded |= _fold([conv for conv in with_norm if conv.norm.eps == with_norm[0].norm.eps], dtype)
     if with_bias and dtype:
-        weights = _joined_weights(with_bias).to(dtype)
-        biases = cat([conv.bias for conv in with_bias]).to(dtype)
-        folded |= _split_by_conv(with_bias, weights, biases)
+        folded |= _cast(with_bias, [module for module in modules if isinstance(module, ChannelNorm)], dtype)
     token = _FOLDED.set(folded)
     try:
         yield
@@ -74,27 +74,35 @@ def _folding(layers: Iterable[nn.Module], device_type: str) -> Iterator[None]:
         _FOLDED.reset(token)
 
 
+def _cast(convs: list[Conv2d], norms: list[ChannelNorm], dtype: torch.dtype) -> _Folded:
+    """Casts the layers' weights and biases as one vector."""
+    layers: list[Any] = [*norms, *convs]
+    # The biases come last, since one of an odd length would leave all that follows it unaligned.
+    vectors = [*(norm.weight for norm in norms), *_flat_weights(convs), *(layer.bias for layer in layers)]
+    parts = torch.cat(vectors).to(dtype).split([vector.numel() for vector in vectors])
+    kernels = [_as_kernel(part, conv) for part, conv in zip(parts[len(norms) : len(layers)], convs, strict=True)]
+    weights = [*parts[: len(norms)], *kernels]
+    return dict(zip(layers, zip(weights, parts[len(layers) :], strict=True), strict=True))
+
+
 def _fold(convs: list[Conv2d], dtype: torch.dtype | None) -> _Folded:
     """Cuts the joined weights into rows so short that each belongs to one output channel, and scales the rows."""
     scale, shift = scale_and_shift([conv.norm for conv in convs])
     channels = _channel_of_each_row(tuple(conv.weight.shape for conv in convs), scale.device)
-    rows = _joined_weights(convs).view(len(channels), -1) * scale.index_select(0, channels)[:, None]
-    return _split_by_conv(convs, rows.flatten().to(dtype), shift.to(dtype))
+    rows = cat(_flat_weights(convs)).view(len(channels), -1) * scale.index_select(0, channels)[:, None]
+    weights = rows.flatten().to(dtype).split([conv.weight.numel() for conv in convs])
+    biases = shift.to(dtype).split([conv.out_channels for conv in convs])
+    return {conv: (_as_kernel(weight, conv), bias) for conv, weight, bias in zip(convs, weights, biases, strict=True)}
 
 
-def _joined_weights(convs: list[Conv2d]) -> Tensor:
-    """Returns one vector of all the weights, each channels-last, as it lies in memory."""
-    return cat([conv.weight.permute(0, 2, 3, 1).flatten() for conv in convs])
+def _flat_weights(convs: list[Conv2d]) -> list[Tensor]:
+    """Returns each weight as a vector, channels-last, as it lies in memory."""
+    return [conv.weight.permute(0, 2, 3, 1).flatten() for conv in convs]
 
 
-def _split_by_conv(convs: list[Conv2d], weights: Tensor, biases: Tensor) -> _Folded:
-    """Returns each convolution's views of the joined weights and biases."""
-    weight_parts = weights.split([conv.weight.numel() for conv in convs])
-    bias_parts = biases.split([conv.out_channels for conv in convs])
-    return {
-        conv: (weight.view(conv.out_channels, *conv.kernel_size, -1).permute(0, 3, 1, 2), bias)
-        for conv, weight, bias in zip(convs, weight_parts, bias_parts, strict=True)
-    }
+def _as_kernel(vector: Tensor, conv: Conv2d) -> Tensor:
+    """Returns a view of one of the `_flat_weights`, in the shape of its convolution's weight."""
+    return vector.view(conv.out_channels, *conv.kernel_size, -1).permute(0, 3, 1, 2)
 
 
 @lru_cache(maxsize=8)

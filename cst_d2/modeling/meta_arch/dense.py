@@ -7,15 +7,16 @@ from typing import NamedTuple, override
 
 import torch
 from detectron2.config import CfgNode
-from detectron2.layers import batched_nms, cat
+from detectron2.layers import cat
 from detectron2.structures import Boxes, Instances
 from torch import Tensor, nn
 
-from cst_d2.modeling.batching import sent_to, starts_of, take
+from cst_d2.modeling.batching import clip_batch, sent_to, starts_of, take
 from cst_d2.modeling.compiling import compilable
 from cst_d2.modeling.dense_heads.assigners import Assignment, assign_atss
 from cst_d2.modeling.dense_heads.cells import Cells, CellTargets, cell_grid, join_levels
 from cst_d2.modeling.detector import Detector
+from cst_d2.modeling.kernels.nms import suppress
 from cst_d2.modeling.matching import box_iou
 from cst_d2.modeling.targets import PaddedTargets, Targets
 from cst_d2.structures.boxes import clip_boxes
@@ -98,35 +99,53 @@ class DenseDetector(Detector):
         if min_score is None:
             min_score = self.score_floor
         cells = self._cached_cells(features)
-        all_scores, all_cells, all_classes = self._best_candidates(cells)
-        detections = []
-        for image, size in enumerate(features.image_sizes):
-            boxes = clip_boxes(cells.boxes[image, all_cells[image]], size)
-            is_usable = (all_scores[image] > min_score) & Boxes(boxes).nonempty()
-            usable = is_usable.nonzero()[:, 0]
-            boxes, scores, classes = boxes[usable], all_scores[image, usable], all_classes[image, usable]
-            nms_boxes = boxes if self.clips_before_nms else cells.boxes[image, all_cells[image, usable]]
-            kept = batched_nms(nms_boxes, scores, classes, self.nms_iou)[: self.most_detections]
+        scores, cell_indices, classes = self._best_candidates(cells)
+        unclipped = take(cells.boxes, cell_indices)
+        boxes = clip_batch(unclipped.clone(), features.image_sizes)
+        is_usable = (scores > min_score) & (boxes[..., 2:] > boxes[..., :2]).all(dim=2)
+        scores, order = scores.masked_fill(~is_usable, -torch.inf).sort(dim=1, descending=True, stable=True)
+        boxes, classes = take(boxes, order), classes.gather(1, order)
+        nms_boxes = boxes if self.clips_before_nms else take(unclipped, order)
+        survivors = suppress(nms_boxes[:, None], scores[:, None], self.nms_iou, self.most_detections, classes[:, None])
+        scores = scores.clamp(min=0)
+        kept_classes = classes.gather(1, survivors.positions)
 
-            image_maps = {name: level[image : image + 1] for name, level in features.maps.items()}
-            parts = [self.final_boxes(image_maps, part, boxes, scores, classes) for part in kept.split(_KEPT_AT_ONCE)]
-            final = Boxes(clip_boxes(torch.cat(parts), size))
-            detections.append(Instances(size, pred_boxes=final, scores=scores[kept], pred_classes=classes[kept]))
-        return detections
+        # A GPU takes all images at once. A CPU takes each alone, and so spends no time on filler.
+        images_at_once = 1 if boxes.is_cpu else len(boxes)
+        final_boxes: list[Tensor] = []
+        for first in range(0, len(boxes), images_at_once):
+            images = slice(first, first + images_at_once)
+            maps = {name: level[images] for name, level in features.maps.items()}
+            kept = survivors.positions[images, : max(survivors.counts[images])]
+            usable = images, slice(max(survivors.candidates[images]))
+            candidates = boxes[usable], scores[usable], classes[usable]
+            parts = [self.final_boxes(maps, part, *candidates) for part in kept.split(_KEPT_AT_ONCE, dim=1)]
+            final_boxes += clip_batch(cat(parts, dim=1), features.image_sizes[images])
+        return [
+            Instances(
+                size,
+                pred_boxes=Boxes(final_boxes[image][:count]),
+                scores=survivors.scores[image, :count],
+                pred_classes=kept_classes[image, :count],
+            )
+            for image, (size, count) in enumerate(zip(features.image_sizes, survivors.counts, strict=True))
+        ]
 
     def final_boxes(
         self, maps: dict[str, Tensor], kept: Tensor, boxes: Tensor, scores: Tensor, classes: Tensor
     ) -> Tensor:
-        """Returns the (R, 4) boxes of one image's detections, which a subclass may improve. The ONNX export traces it.
+        """Returns the (N, R, 4) boxes of N images' detections, which a subclass may improve.
+
+        The ONNX export traces it on one image, whose tensors, but for the maps, then lack the axis N.
 
         Args:
-            maps: The backbone's maps of that image alone, each (1, C, H, W).
-            kept: (R,), the positions of candidates that NMS has kept, with the best first.
-            boxes: (P, 4), those of all candidates.
-            scores: (P,).
-            classes: (P,).
+            maps: The backbone's maps of those images, each (N, C, H, W).
+            kept: (N, R), the positions of candidates that NMS has kept, with the best first and any filler last.
+            boxes: (N, P, 4), those of all candidates.
+            scores: (N, P). Filler has 0.
+            classes: (N, P).
         """
-        return boxes[kept]
+        return take(boxes, kept)
 
     @override
     def classify(self, features: Features, boxes: list[Boxes]) -> Tensor:
@@ -149,13 +168,13 @@ class DenseDetector(Detector):
         """Returns the scores, cells and classes, each (N, P), of the best pairs of a cell and a class on each level."""
         class_count = cells.log_scores.shape[2]
         levels = cells.log_scores.split(cells.level_sizes, dim=1)
-        scores, cell_indices, classes = [], [], []
+        log_scores, positions = [], []  # among all pairs of an image
         for level, level_start in zip(levels, starts_of(cells.level_sizes), strict=True):
-            log_scores, positions = level.flatten(1).topk(min(self.per_level, level[0].numel()))
-            scores.append(log_scores.exp())
-            cell_indices.append(positions // class_count + level_start)
-            classes.append(positions % class_count)
-        return torch.cat(scores, dim=1), torch.cat(cell_indices, dim=1), torch.cat(classes, dim=1)
+            best = level.flatten(1).topk(min(self.per_level, level[0].numel()))
+            log_scores.append(best.values)
+            positions.append(best.indices + level_start * class_count)
+        all_positions = torch.cat(positions, dim=1)
+        return torch.cat(log_scores, dim=1).exp(), all_positions // class_count, all_positions % class_count
 
     # Training.
 

@@ -6,9 +6,8 @@ import torch
 from detectron2.config import CfgNode
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torchvision.ops import box_iou
 
-from cst_d2.modeling.batching import take_rows
+from cst_d2.modeling.batching import take, take_rows
 from cst_d2.modeling.compiling import compilable
 from cst_d2.modeling.dense_heads.assigners import Assignment, assign_aligned
 from cst_d2.modeling.dense_heads.cells import (
@@ -25,9 +24,11 @@ from cst_d2.modeling.dense_heads.losses import (
 )
 from cst_d2.modeling.dense_heads.refiner import BoxRefiner
 from cst_d2.modeling.detector import DETECTOR_REGISTRY
+from cst_d2.modeling.kernels.canvas import run_towers
 from cst_d2.modeling.kernels.folding import folding
 from cst_d2.modeling.kernels.sparse_tower import tower_at
 from cst_d2.modeling.layers import conv_block, head_conv
+from cst_d2.modeling.matching import box_iou
 from cst_d2.modeling.meta_arch.dense import PRIOR_BIAS, DenseDetector, LevelOutputs
 from cst_d2.modeling.targets import PaddedTargets, Targets
 from cst_d2.structures.features import Features
@@ -88,14 +89,11 @@ class LightGFL(DenseDetector):
     @compilable
     def _logits(self, levels: list[Tensor]) -> _Logits:
         """Runs the towers on each (N, C, H, W) level, and the last layers on the cells of all levels together."""
-        tower_inputs, probes = [], []
-        for level in levels:
-            tower_input, probe = level.split([self.width, self.channels - self.width], dim=1)
-            tower_inputs.append(tower_input.contiguous(memory_format=torch.channels_last))
-            probes.append(probe)
-        with folding([self.class_tower, self.box_tower, self.side_logits, self.class_logits], levels[0].device):
-            vectors = join_levels([self.class_tower(level) for level in tower_inputs])
-            box_vectors = join_levels([self.box_tower(level) for level in tower_inputs])
+        parts = [level.split([self.width, self.channels - self.width], dim=1) for level in levels]
+        tower_inputs, probes = [part[0] for part in parts], [part[1] for part in parts]
+        towers = [self.class_tower, self.box_tower]
+        with folding([*towers, self.side_logits, self.class_logits], self.device):
+            vectors, box_vectors = run_towers(towers, tower_inputs)
             class_logits = _at_each_cell(self.class_logits, vectors).float()
             side_logits = _at_each_cell(self.side_logits, box_vectors)
         if self.channels > self.width:
@@ -126,21 +124,23 @@ class LightGFL(DenseDetector):
         if self.refiner is None or not self.refining:
             return voted
         # The strong boxes come first. They are counted by a shape, which stays a variable in a trace.
-        strong_count = (scores[kept] > _REFINED_SCORE).nonzero().shape[0]
-        spare_box = boxes.new_ones(1, 4)  # some of ONNX Runtime's layers refuse an empty batch
-        refined = self.refiner.refine(maps, torch.cat([voted[:strong_count], spare_box]))
-        return torch.cat([refined[:-1], voted[strong_count:]])
+        is_strong = scores.gather(-1, kept) > _REFINED_SCORE
+        strong_count = torch.atleast_2d(is_strong).any(dim=0).nonzero().shape[0]
+        with_spare_box = F.pad(voted[..., :strong_count, :], (0, 0, 0, 1))  # ONNX Runtime refuses an empty batch
+        refined = self.refiner.refine(maps, with_spare_box)[..., :-1, :]
+        return torch.where(is_strong[..., None], torch.cat([refined, voted[..., strong_count:, :]], dim=-2), voted)
 
     def merge_boxes(self, kept: Tensor, boxes: Tensor, scores: Tensor, classes: Tensor) -> Tensor:
         """Returns each kept box as the mean of itself and its weaker neighbours, weighted by score · IoU (box voting).
 
         The arguments and the result are those of `final_boxes`.
         """
-        iou = box_iou(boxes[kept], boxes)
-        is_voter = (iou > self.nms_iou) & (classes[kept][:, None] == classes) & (scores[kept][:, None] >= scores)
-        votes = iou * scores * is_voter.float()
+        iou = box_iou(take(boxes, kept), boxes)
+        is_same_class = classes.gather(-1, kept).unsqueeze(-1) == classes.unsqueeze(-2)
+        is_weaker = scores.gather(-1, kept).unsqueeze(-1) >= scores.unsqueeze(-2)
+        votes = iou * scores.unsqueeze(-2) * ((iou > self.nms_iou) & is_same_class & is_weaker).float()
         with torch.autocast(kept.device.type, enabled=False):
-            return votes @ boxes / (votes @ torch.ones_like(boxes))
+            return votes @ boxes / (votes @ torch.ones_like(boxes)).clamp(min=1e-30)  # filler may have no vote
 
     @override
     def assign(self, cells: Cells, labels: PaddedTargets, usable: Tensor, iou: Tensor, progress: float) -> Assignment:

@@ -10,7 +10,6 @@ import torch
 from detectron2.structures import Boxes, Instances
 from torch import Tensor
 
-from cst_d2.data.transforms.geometry import clip_labels
 from cst_d2.structures.features import Features
 
 type Maps = dict[str, Tensor]
@@ -68,16 +67,24 @@ class Mosaic:
 
     def labels(self, labels_by_view: Sequence[Instances]) -> Instances:
         """Moves the labels of the tiles' views into the mosaic. A box that is mostly cut off gets `gt_ignore`."""
-        labels = Instances.cat([self._tile_labels(tile, labels_by_view[tile.view]) for tile in self.tiles])
-        return labels[labels.gt_boxes.nonempty()]
+        parts = [labels_by_view[tile.view].get_fields() for tile in self.tiles]
+        boxes_by_tile = [part["gt_boxes"].tensor.numpy() for part in parts]
+        geometry = np.array([(*tile.corner, *tile.place) for tile in self.tiles], np.float32)
+        geometry_by_box = geometry.repeat([len(boxes) for boxes in boxes_by_tile], axis=0)
+        corners, firsts, lasts = np.split(geometry_by_box.reshape(-1, 3, 2), 3, axis=1)  # each (R, 1, 2)
+        whole = np.concatenate(boxes_by_tile).reshape(-1, 2, 2) + (firsts - corners)
+        clipped = whole.clip(firsts, lasts)
+        whole_areas, areas = ((boxes[:, 1] - boxes[:, 0]).prod(axis=1) for boxes in (whole, clipped))
 
-    def _tile_labels(self, tile: Tile, view_labels: Instances) -> Instances:
-        x, y = tile.corner
-        left, top, right, bottom = tile.place
-        fields = view_labels.get_fields() | {"gt_boxes": _shifted(view_labels.gt_boxes, -x, -y)}
-        in_tile = clip_labels(Instances((bottom - top, right - left), **fields), _LEAST_VISIBLE)
-        fields = in_tile.get_fields() | {"gt_boxes": _shifted(in_tile.gt_boxes, left, top)}
-        return Instances((self.side, self.side), **fields)
+        names = [name for name in parts[0] if name != "gt_boxes"]
+        fields = {name: np.concatenate([part[name].numpy() for part in parts]) for name in names}
+        fields["gt_ignore"] = fields.get("gt_ignore", False) | (areas <= _LEAST_VISIBLE * whole_areas)
+        is_shown = areas > 0
+        return Instances(
+            (self.side, self.side),
+            gt_boxes=Boxes(torch.from_numpy(clipped[is_shown].reshape(-1, 4))),
+            **{name: torch.from_numpy(values[is_shown]) for name, values in fields.items()},
+        )
 
 
 def join_features(mosaics: Sequence[Mosaic], views: Sequence[Maps], dtype: torch.dtype) -> Features:
@@ -94,10 +101,6 @@ def join_features(mosaics: Sequence[Mosaic], views: Sequence[Maps], dtype: torch
                 canvas[top:bottom, left:right] = views[tile.view][name][y : y + bottom - top, x : x + right - left]
         maps[name] = batch.permute(0, 3, 1, 2)
     return Features(maps, [(side, side)] * len(mosaics))
-
-
-def _shifted(boxes: Boxes, x: int, y: int) -> Boxes:
-    return Boxes(boxes.tensor + boxes.tensor.new_tensor([x, y, x, y]))
 
 
 def _draw_spans(side: int, stride: int, rng: np.random.Generator) -> list[tuple[int, int]]:

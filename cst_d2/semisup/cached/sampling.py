@@ -55,13 +55,16 @@ class BoxSampler:
         self._views = views
         self._side = side
         self._rng = rng
-        least_scores = np.zeros(len(class_weights)) if needed_scores is None else needed_scores
-        self._box_weights = [
-            class_weights[view.classes] * (view.scores >= least_scores[view.classes]) for view in views
-        ]
+        classes = np.concatenate([view.classes for view in views])
+        self._box_weights = class_weights[classes]
+        if needed_scores is not None:
+            self._box_weights *= np.concatenate([view.scores for view in views]) >= needed_scores[classes]
+        self._view_of_box = np.arange(len(views)).repeat([len(view.classes) for view in views])
 
         # A view's chance grows with the square root of its number of objects. One of background has the usual chance.
-        chances = np.array([weights.sum() / math.sqrt(np.count_nonzero(weights) or 1) for weights in self._box_weights])
+        total_weights = np.bincount(self._view_of_box, self._box_weights, len(views))
+        object_counts = np.bincount(self._view_of_box, self._box_weights > 0, len(views))
+        chances = total_weights / np.sqrt(object_counts.clip(min=1))
         chances[chances == 0] = np.median(chances[chances > 0]) if chances.any() else 1
         if needed_scores is not None:
             chances *= np.arange(1, len(views) + 1)
@@ -70,7 +73,7 @@ class BoxSampler:
     def __call__(self) -> tuple[int, list[float]]:
         """Returns the index of a view and a box in it: an object's, or a random point if the view has no object."""
         index = int(self._rng.choice(len(self._views), p=self._view_chances))
-        weights = self._box_weights[index]
+        weights = self._box_weights[self._view_of_box == index]
         if not weights.any():
             x, y = (self._side * self._rng.random(2)).tolist()
             return index, [x, y, x, y]
