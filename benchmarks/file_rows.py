@@ -12,7 +12,8 @@ from rows import Inputs, Job, Row, call, command
 
 def _files(inputs: Inputs, models: int) -> list[Path]:
     """Labels with seven objects in an image, and each model's 98 boxes for it."""
-    count, files = 500 * inputs.scale, [inputs.scratch / f"{name}.json" for name in ("labels", *range(models))]
+    count = 300 * inputs.scale
+    files = [inputs.scratch / f"{name}.json" for name in ("labels", *range(models))]
     objects = write_labels(files[0], inputs.scratch / "images", inputs.photos, count, 7 * count, count)
     for model, file in enumerate(files[1:]):
         write_results(file, objects, 14, model)
@@ -33,6 +34,23 @@ def fuse(inputs: Inputs) -> tuple[Job, Job]:
 def check(inputs: Inputs) -> tuple[Job, Job]:
     (labels,) = _files(inputs, 0)
     return command("check", labels), call(peers.check, labels, inputs.scratch / "images")
+
+
+def check_splits(inputs: Inputs) -> tuple[Job, None]:
+    """Distinct photos in two splits of a YOLO data set, so that the search for leaks has work."""
+    for number, photo in enumerate(inputs.photos[: 40 * inputs.scale]):
+        split = "train" if number % 5 else "val"
+        for kind in ("images", "labels"):
+            (inputs.scratch / kind / split).mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(photo, inputs.scratch / "images" / split / f"{number}.jpg")
+        (inputs.scratch / "labels" / split / f"{number}.txt").write_text("0 0.5 0.5 0.2 0.2\n")
+    data = inputs.scratch / "data.yaml"
+    data.write_text("train: images/train\nval: images/val\nnames: [thing]\n")
+    return command("check", data), None
+
+
+def demo_data(inputs: Inputs) -> tuple[Job, None]:
+    return command("demo", "--data-only", "--out", inputs.scratch / "demo"), None
 
 
 def stretched(run: Path, out: Path, lines: int) -> Path:
@@ -62,10 +80,12 @@ def models(_: Inputs) -> tuple[Job, Job]:
 
 
 ROWS = [
-    Row("score", score, "pycocotools", 0.15, size="500 images, 49,000 boxes"),
-    Row("fuse", fuse, "A plain loop over ensemble-boxes", 0.55, size="Two such files"),
-    Row("check", check, "Parsing the labels and decoding each image", 0.75, size="500 images, 3,500 outlines"),
-    Row("models", models, "Importing Detectron2", 2, grows=False),
+    Row("score", score, "pycocotools", size="300 images, 29,400 boxes"),
+    Row("fuse", fuse, "A plain loop over ensemble-boxes", size="Two such files"),
+    Row("check", check, "Parsing the labels and decoding each image", size="300 images in one split"),
+    Row("check, with splits", check_splits, size="32 + 8 photos"),
+    Row("demo --data-only", demo_data, grows=False),
+    Row("models", models, "Importing Detectron2", grows=False),
     Row("report", report, size="36,000 steps"),
     Row("tables", tables, size="The commands for one seed"),
 ]

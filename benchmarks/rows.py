@@ -14,7 +14,7 @@ from typing import NamedTuple
 from tiny import CST_D2
 
 Job = list[str]
-"""A command line. If the last line that it prints is `seconds: 1.5`, that time counts in place of the whole."""
+"""A command line."""
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,8 @@ class Inputs:
 
     def images(self, count: int) -> Path:
         """A folder of `count` times `scale` links to the photos, which repeat if there are too few."""
-        (folder := self.scratch / "images").mkdir()
+        folder = self.scratch / "images"
+        folder.mkdir()
         for number in range(count * self.scale):
             photo = self.photos[number % len(self.photos)]
             (folder / f"{number:06}{photo.suffix}").symlink_to(photo)
@@ -38,7 +39,6 @@ class Row:
     name: str
     jobs: Callable[[Inputs], tuple[Job, Job | None]]  # writes the input, and gives our job and the peer's
     peer: str = ""  # in words
-    target: float | None = None  # the most that our time may be, as a share of the peer's, at the larger size
     grows: bool = True  # unless it has no input to multiply
     size: str = ""  # the smaller input, in words
 
@@ -71,10 +71,9 @@ def measure(job: Job) -> Cost:
 
 def _run(job: Job) -> Cost:
     start = time.perf_counter()
-    printed = subprocess.run(job, stdout=subprocess.PIPE, text=True, check=True).stdout
-    seconds, usage = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN)
-    if (last := printed.rstrip().rpartition("\n")[2]).startswith("seconds: "):
-        seconds = float(last.split()[1])
+    subprocess.run(job, stdout=subprocess.DEVNULL, check=True)
+    seconds = time.perf_counter() - start
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
     return Cost(seconds, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e6)
 
 

@@ -16,6 +16,7 @@ from cst_d2.modeling.detector import Detector
 from cst_d2.modeling.meta_arch.dense import DenseDetector
 from cst_d2.modeling.proposal_generator.rpn import SampledRPN
 from cst_d2.modeling.roi_heads.roi_heads import WeightedROIHeads
+from cst_d2.runs.folder import shown_name
 from cst_d2.tiling.geometry import Tiling
 from cst_d2.utils.errors import UserError
 from cst_d2.utils.files import replacing
@@ -41,7 +42,7 @@ def load_for_export(folder: Path, network: str | None, format: str = "onnx") -> 
         if format == "detectron2" and network is None and len(run.detectors) > 1:
             logger.info("`predict` fuses two detectors, but this format holds one. ONNX holds both.")
             run.choose(run.best_single)
-        logger.info("Exporting %s of %s.", run.network, run.folder.path)
+        logger.info("Exporting %s of %s.", shown_name(run.network, run.networks), run.folder.path)
     return run
 
 

@@ -22,6 +22,7 @@ from cst_d2.outputs.names import output_names, without_own_outputs
 from cst_d2.outputs.prediction import Prediction, Write, with_folder
 from cst_d2.outputs.video import writing_video
 from cst_d2.outputs.writers import WRITERS, as_text, writing_table
+from cst_d2.runs.folder import shown_name
 from cst_d2.utils.errors import UserError
 from cst_d2.utils.output_folders import PICTURES, VIDEOS, mark_as_output, require_empty
 from cst_d2.utils.progress import tracked
@@ -172,7 +173,7 @@ class _Output:
         counts = {"images": self._image_count, "frames": self._frame_count}
         looked_at = " and ".join(f"{count:,} {kind}" for kind, count in counts.items() if count)
         lowest, highest = self._run.thresholds.min(), self._run.thresholds.max()
-        detector = f"{self._run.network}, scores from {lowest:.2f}"
+        detector = f"{shown_name(self._run.network, self._run.networks)}, scores from {lowest:.2f}"
         if highest > lowest:
             detector += f" to {highest:.2f}, by class"
         text = f"{self._box_count:,} boxes in {looked_at} ({detector}) are in {self._out}."
