@@ -92,12 +92,15 @@ def train(
         method: "cst", "ut" or "supervised". By default it is "cst" if there are unlabelled images.
         model: A name that `cst-d2 models` lists. By default it is "frozen_vit", or the model of `init`.
         preset: "small", "medium", "large" or "paper". By default it is "small" on a CPU and "medium" on a GPU.
+            Without `model`, "paper" trains "faster_rcnn".
         minutes: The time to fit the run to.
         labeled_count: For experiments, the number of images that keep their labels. The others count as unlabelled.
-        init: A run's folder, a checkpoint, or `timm://NAME` to start from.
+        init: What to start from: a run's folder, a checkpoint of ours, of Detectron2 or of mmdetection, or
+            `timm://NAME`.
         empty_is_background: Whether every image without boxes shows no object.
         empty_is_unlabeled: Whether every image without boxes is one that is not labelled yet.
-        seed: Decides the starting weights, the order of the images and the augmentation. By default it is 0.
+        seed: Decides the starting weights, the order of the images and the augmentation, but not which images
+            are held out. By default it is 0.
         num_gpus: The number of GPUs, or of CPU processes if `settings` state MODEL.DEVICE cpu.
         resume: Whether to go on from the last checkpoint in `out`. The other arguments may then be left out.
         settings: Config keys with their values, as a mapping or as a list of keys and values in turn.
@@ -258,9 +261,15 @@ def score(
         return score_file(_path(predictions), _path(data), split, _optional_path(images), threshold)
 
 
-@checked(run=PATH, out=PATH, format=TEXT, network=TEXT, batch=FLAG)
+@checked(run=PATH, out=PATH, format=TEXT, network=TEXT, batch=FLAG, int8=FLAG)
 def export_model(
-    run: PathLike, *, out: PathLike, format: str = "onnx", network: str | None = None, batch: bool = False
+    run: PathLike,
+    *,
+    out: PathLike,
+    format: str = "onnx",
+    network: str | None = None,
+    batch: bool = False,
+    int8: bool = False,
 ) -> list[Path]:
     """Writes a run's network in a form that works without this package, as `cst-d2 export` does.
 
@@ -270,6 +279,8 @@ def export_model(
         format: "onnx" or "detectron2".
         network: By default it is the one that `predict` uses. For `cst-d2 rounds`, it names a member.
         batch: For "onnx", whether the file takes several images of one size at once.
+        int8: For "onnx", whether the weights have eight bits, which makes the file small and quick. It needs ONNX
+            Runtime.
 
     Returns:
         The files that were written.
@@ -279,7 +290,7 @@ def export_model(
 
     with logging_to_console():
         trained = load_for_export(_path(run), network, format)
-        return export_run(trained, format, _path(out), batch=batch)
+        return export_run(trained, format, _path(out), batch=batch, int8=int8)
 
 
 @checked(images=PATHS, count=WHOLE_NUMBER, out=PATH, run=PATH, candidates=WHOLE_NUMBER)

@@ -27,7 +27,7 @@ OutFile = Annotated[Path, Option(metavar="FILE", help="A new JSON file.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace --out if it exists.")]
 _TILE_HELP = "Cut images into tiles of this side, or with 0 not at all. By default it is chosen for each image."
 Tile = Annotated[int | None, Option(metavar="PIXELS", min=0, help=_TILE_HELP)]
-SEED = Option(min=0, help="Decides the starting weights, the data order and any draw of images. By default 0.")
+SEED = Option(min=0, help="Decides the starting weights and the data order, but not what is held out. By default 0.")
 
 
 @contextmanager

@@ -14,6 +14,8 @@ Method = Enum("Method", {name: name for name in METHOD_NAMES})  # type: ignore[m
 Model = Enum("Model", {name: name for name in MODELS})  # type: ignore[misc]
 Preset = Enum("Preset", {name: name for name in PRESET_NAMES})  # type: ignore[misc]
 _GROUP_HELP = "Images whose paths give the same match are never split between training and validation."
+_PRESET_HELP = "By default small on a CPU and medium on a GPU. Without --model, paper trains faster_rcnn."
+_INIT_HELP = "What to start from: a run, a checkpoint of ours, of Detectron2 or of mmdetection, or timm://NAME."
 
 
 def command(
@@ -26,10 +28,10 @@ def command(
     group: Annotated[str | None, Option(metavar="REGEX", help=_GROUP_HELP)] = None,
     method: Annotated[Method | None, Option(help="By default cst; supervised if nothing is unlabelled.")] = None,
     model: Annotated[Model | None, Option(metavar="NAME", help="See `models`. By default frozen_vit.")] = None,
-    preset: Annotated[Preset | None, Option(help="By default small on a CPU and medium on a GPU.")] = None,
+    preset: Annotated[Preset | None, Option(help=_PRESET_HELP)] = None,
     minutes: Annotated[float | None, Option(min=0, metavar="N", help="Train for about this long.")] = None,
     labeled_count: Annotated[int | None, Option(min=1, help="Keep the labels of this many images only.")] = None,
-    init: Annotated[str | None, Option(metavar="CHECKPOINT", help="A detector or a run to start from.")] = None,
+    init: Annotated[str | None, Option(metavar="CHECKPOINT", help=_INIT_HELP)] = None,
     empty_is_background: Annotated[
         bool, Option("--empty-is-background", help="Trust that every image without boxes shows no object.")
     ] = False,

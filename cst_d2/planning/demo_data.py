@@ -6,7 +6,7 @@ from pathlib import Path
 from cst_d2.datasets.generated import write_shapes
 from cst_d2.utils.errors import UserError
 
-_IMAGE_COUNTS = {"labeled": 20, "unlabeled": 200, "val": 60}
+_IMAGE_COUNTS = {"labeled": 5, "unlabeled": 200, "val": 60}
 
 
 def write_demo_data(folder: Path) -> None:
