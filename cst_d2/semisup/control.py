@@ -25,6 +25,9 @@ class Control(TeacherStudentPairs):
     def __init__(self, originals: Sequence[Detector], ema: EmaSchedule) -> None:
         super().__init__([copy_detector(original) for original in originals], ema)
         self._twins = list(zip(self.students, originals, strict=True))
+        self._twin_weights = [
+            (_trained_weights(student), _trained_weights(original)) for student, original in self._twins
+        ]
         self._needs_gradients = False
 
     def copy_originals(self) -> None:
@@ -37,7 +40,7 @@ class Control(TeacherStudentPairs):
     def supervised_losses(self, labeled: LabeledViews, *, in_burn_in: bool) -> Iterator[LossTerm]:
         """Yields each student's loss on the labelled views, or nothing if `complete_gradients` can stand in for it."""
         # The weights are compared because a run may be resumed with a longer burn-in, after they have parted.
-        self._needs_gradients = in_burn_in and any(_are_equal(*twins) for twins in self._twins)
+        self._needs_gradients = in_burn_in and any(_are_equal(*twins) for twins in self._twin_weights)
         if self._needs_gradients:
             return
         for number, student in enumerate(self.students, start=1):
@@ -47,18 +50,18 @@ class Control(TeacherStudentPairs):
     def complete_gradients(self) -> None:
         """Copies the originals' finished gradients, if `supervised_losses` has yielded nothing in this step."""
         if self._needs_gradients:
-            for student, original in self._twins:
-                torch._foreach_copy_(_gradients(student), _gradients(original))
+            for weights, original_weights in self._twin_weights:
+                torch._foreach_copy_(_gradients(weights), _gradients(original_weights))
 
 
-def _are_equal(first: Detector, second: Detector) -> bool:
+def _are_equal(first: list[Tensor], second: list[Tensor]) -> bool:
     """Compares the last trained weight alone, so that a GPU is waited for only once."""
-    return torch.equal(_trained_weights(first)[-1], _trained_weights(second)[-1])
+    return torch.equal(first[-1], second[-1])
 
 
 def _trained_weights(network: Detector) -> list[Tensor]:
     return [weight for weight in network.parameters() if weight.requires_grad]
 
 
-def _gradients(network: Detector) -> list[Tensor]:
-    return [weight.grad for weight in network.parameters() if weight.grad is not None]
+def _gradients(weights: list[Tensor]) -> list[Tensor]:
+    return [weight.grad for weight in weights if weight.grad is not None]

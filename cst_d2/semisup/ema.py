@@ -1,10 +1,11 @@
 """The exponential moving average (EMA) that makes a teacher from its student."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from detectron2.config import CfgNode
-from torch import nn
+from torch import Tensor, nn
 
 from cst_d2.config.schedule import burn_in_steps
 
@@ -54,12 +55,8 @@ def update_ema(teacher: nn.Module, student: nn.Module, decay: float) -> None:
 
     Integer tensors are copied. A tensor that both networks hold, such as a frozen weight, is left alone.
     """
-    teacher_tensors = [*teacher.parameters(), *teacher.buffers()]
-    student_tensors = [*student.parameters(), *student.buffers()]
     averages, sources = [], []
-    for average, source in zip(teacher_tensors, student_tensors, strict=True):
-        if average is source:
-            continue
+    for average, source in _distinct_pairs(teacher, student):
         if average.is_floating_point():
             averages.append(average)
             sources.append(source)
@@ -69,3 +66,22 @@ def update_ema(teacher: nn.Module, student: nn.Module, decay: float) -> None:
         torch._foreach_copy_(averages, sources)
     else:
         torch._foreach_lerp_(averages, sources, 1 - decay)
+
+
+def _distinct_pairs(first: nn.Module, second: nn.Module) -> list[tuple[Tensor, Tensor]]:
+    """Returns the parameters and buffers of two like networks in pairs, without those that both hold.
+
+    `parameters` and `buffers` would name every module of a frozen ViT, at each step, while a GPU waits for the host.
+    """
+    pairs: dict[int, tuple[Tensor, Tensor]] = {}  # by identity, since two layers may hold one weight
+    modules: list[tuple[Any, Any]] = [(first, second)]
+    while modules:
+        ours, theirs = modules.pop()
+        for store, other_store in ((ours._parameters, theirs._parameters), (ours._buffers, theirs._buffers)):
+            for name, tensor in store.items():
+                if tensor is not other_store[name]:
+                    pairs[id(tensor)] = tensor, other_store[name]
+        for name, child in ours._modules.items():
+            if child is not theirs._modules[name]:
+                modules.append((child, theirs._modules[name]))
+    return list(pairs.values())

@@ -24,3 +24,8 @@ def test_an_update_on_cuda_keeps_to_its_launches_and_waits_and_gives_the_cpus_gr
         # NMS alone waits: for six batches of proposals, and for two teachers' detections.
         assert update["waits"] == {"_to_copy in modeling.kernels.nms._by_matrices": 8}
     assert outcome["against the CPU"] < 1e-4 and outcome["against single layers"] < 1e-4
+
+    # Without new views, its step is the mosaics and the update of two students and two controls.
+    default = outcome["default detector"]
+    assert sum(default["launches"].values()) <= 3600 and sum(default["waits"].values()) <= 2
+    assert outcome["default detector against the CPU"] < 1e-4

@@ -47,8 +47,8 @@ def giou_loss_of_distances(predicted: Tensor, true: Tensor) -> Tensor:
     boxes = torch.stack([predicted, true, torch.minimum(predicted, true), torch.maximum(predicted, true)])
     widths, heights = boxes.unflatten(-1, (2, 2)).sum(dim=-2).relu().unbind(-1)
     predicted_area, true_area, overlap, hull = (widths * heights).unbind()
-    union = predicted_area + true_area - overlap
-    return 2 - overlap / (union + _EPSILON) - (union + _EPSILON) / (hull + _EPSILON)
+    union = predicted_area + true_area - overlap + _EPSILON
+    return 2 - overlap / union - union / (hull + _EPSILON)
 
 
 def _binary_cross_entropy(log_p: Tensor, target: Tensor) -> Tensor:

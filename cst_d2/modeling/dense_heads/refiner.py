@@ -86,7 +86,7 @@ class BoxRefiner(nn.Module):
         height, width = maps["pixels"].shape[2:]
         corners = torch.stack([boxes[..., 0::2] / width, boxes[..., 1::2] / height], dim=3)
         centres, sides = corners.sum(dim=2) - 1, corners[:, :, 1] - corners[:, :, 0]
-        pixels = self.pixel_windows(maps["pixels"], centres, sides)
+        pixels = self.pixel_windows(maps["pixels"].float(), centres, sides)
         res2 = self.res2_windows(maps["res2"], centres, sides)
         tokens = self.token_windows(maps["tokens"], centres, sides)
 
@@ -116,7 +116,7 @@ class Windows(nn.Module):
         self.register_buffer("steps", torch.cartesian_prod(steps, steps).flip(1), persistent=False)
 
     def forward(self, level: Tensor, centres: Tensor, sides: Tensor) -> Tensor:
-        """Returns the (N · R, C, samples, samples) windows of an (N, C, H, W) map, without a gradient.
+        """Returns the (N · R, C, samples, samples) windows of an (N, C, H, W) map, in its type, without a gradient.
 
         Args:
             level: The map.
@@ -125,8 +125,8 @@ class Windows(nn.Module):
         """
         grid = torch.addcmul(centres[:, :, None], sides[:, :, None], self.steps)
         sampled = F.grid_sample(level.detach().float(), grid, align_corners=False)
-        by_box = sampled.permute(0, 2, 3, 1).reshape(-1, self._samples, self._samples, level.shape[1])
-        return by_box.permute(0, 3, 1, 2)
+        by_point = sampled.to(level.dtype, memory_format=torch.channels_last).permute(0, 2, 3, 1)
+        return by_point.reshape(-1, self._samples, self._samples, level.shape[1]).permute(0, 3, 1, 2)
 
 
 def _side_profiles(windows: Tensor) -> Tensor:
@@ -136,10 +136,8 @@ def _side_profiles(windows: Tensor) -> Tensor:
     """
     inner = slice(_GRID // 8, -_GRID // 8)
     cells = windows.permute(0, 2, 3, 1)  # so that the gradient is channels-last too
-    inner_rows, inner_columns = cells[:, inner], cells[:, :, inner]
-    from_left = torch.cat([inner_rows.amax(1), inner_rows.mean(1)], dim=2)
-    from_top = torch.cat([inner_columns.amax(2), inner_columns.mean(2)], dim=2)
-    profiles = torch.stack([from_left, from_top], dim=1)
+    along_sides = torch.stack([cells[:, inner], cells[:, :, inner].transpose(1, 2)], dim=1)  # the left, then the top
+    profiles = torch.cat([along_sides.amax(2), along_sides.mean(2)], dim=3)
     return torch.cat([profiles, profiles.flip(2)], dim=1).permute(0, 3, 1, 2)
 
 
@@ -156,8 +154,7 @@ def _draw_boxes(labels: PaddedTargets) -> tuple[Tensor, Tensor]:
 
 def _outwards(boxes: Tensor) -> Tensor:
     """Returns (..., 4), the change of the corners that moves each side outwards by the box's width or height."""
-    sides = boxes[..., 2:] - boxes[..., :2]
-    return torch.cat([-sides, sides], dim=-1)
+    return boxes - torch.cat([boxes[..., 2:], boxes[..., :2]], dim=-1)
 
 
 def _midpoints(count: int) -> Tensor:
