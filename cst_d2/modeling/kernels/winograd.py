@@ -25,15 +25,10 @@ _G_TIMES_24 = [[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 
 _A_TRANSPOSED = [[1, 1, 1, 1, 1, 0], [0, 1, -1, 2, -2, 0], [0, 1, 1, 4, 4, 0], [0, 1, -1, 8, -8, 1]]
 
 
-def _on_both_axes(matrix: list[list[int]]) -> Tensor:
-    """Returns the matrix that does to a flattened tile what `matrix` does to both its rows and its columns."""
-    return torch.kron(torch.tensor(matrix), torch.tensor(matrix)).float()
-
-
-_INPUT_TRANSFORM = _on_both_axes(_B_TRANSPOSED)  # (36, 36)
-_KERNEL_TRANSFORM = _on_both_axes(_G_TIMES_24) / 24**2  # (36, 9)
-_OUTPUT_TRANSFORM = _on_both_axes(_A_TRANSPOSED)  # (16, 36)
-_TILES_AT_ONCE = 160  # few enough to stay in the processor's cache
+_INPUT_TRANSFORM = torch.tensor(_B_TRANSPOSED).float()  # (6, 6), for each axis of a tile
+_OUTPUT_TRANSFORM = torch.tensor(_A_TRANSPOSED).float()  # (4, 6), likewise
+_KERNEL_TRANSFORM = torch.kron(torch.tensor(_G_TIMES_24), torch.tensor(_G_TIMES_24)) / 24**2  # (36, 9), for both axes
+_TILES_AT_ONCE = 300  # few enough to stay in the processor's cache
 _LEAST_TILES, _LEAST_CHANNELS, _LEAST_VALUES = 48, 64, 100_000  # below these, the transforms cost more than they save
 
 
@@ -76,21 +71,21 @@ def _convolve(
     """
     transformed_kernel = (_KERNEL_TRANSFORM @ kernel.reshape(9, -1)).view(36, *kernel.shape[2:]).mT
     input_tiles = _tiles(x, border=1)
-    images, rows, columns = input_tiles.shape[:3]
+    images, rows, columns = input_tiles.shape[2:5]
     y = x.new_empty(images, rows * 4, columns * 4, kernel.shape[2])
-    output_tiles = y.view(images, rows, 4, columns, 4, -1).transpose(2, 3)
+    output_tiles = y.view(images, rows, 4, columns, 4, -1).permute(2, 4, 0, 1, 3, 5)
     if upstream is not None:
         upstream_tiles = _tiles(upstream, border=0)
         transformed_gradient = x.new_zeros(36, *kernel.shape[2:])
-    for band in _bands(input_tiles):
-        transformed_inputs = _transform(_INPUT_TRANSFORM, input_tiles[band]).transpose(0, 1)
+    for band in _bands(images, rows, columns):
+        transformed_inputs = _transform(_INPUT_TRANSFORM, input_tiles[band])
         products = torch.bmm(transformed_inputs, transformed_kernel)  # (36, tiles, C_out)
         if bias is not None:
             products[7] += bias  # the point (1, 1), which enters all 16 outputs with the factor 1
-        output_tiles[band] = _transform(_OUTPUT_TRANSFORM, products.transpose(0, 1)).view_as(output_tiles[band])
+        output_tiles[band] = _transform(_OUTPUT_TRANSFORM, products).view_as(output_tiles[band])
         if upstream is not None:
-            transformed_upstream = _transform(_OUTPUT_TRANSFORM.T, upstream_tiles[band]).permute(1, 2, 0)
-            transformed_gradient.baddbmm_(transformed_upstream, transformed_inputs)
+            transformed_upstream = _transform(_OUTPUT_TRANSFORM.T, upstream_tiles[band])
+            transformed_gradient.baddbmm_(transformed_upstream.mT, transformed_inputs)
     y = y[:, : x.shape[2], : x.shape[3]].contiguous()
     y = y.permute(0, 3, 1, 2).detach()  # autograd would refuse an in-place ReLU on a view
     if upstream is None:
@@ -99,27 +94,28 @@ def _convolve(
 
 
 def _tiles(x: Tensor, border: int) -> Tensor:
-    """Returns the 4×4 tiles of (N, C, H, W) maps as (N, rows, columns, S, S, C), where S = 4 + 2 · border."""
+    """Returns the 4×4 tiles of (N, C, H, W) maps as (S, S, N, rows, columns, C), where S = 4 + 2 · border."""
     height, width = x.shape[2:]
     pixels = x.permute(0, 2, 3, 1)
     padding = (0, 0, border, border + -width % 4, border, border + -height % 4)
     if any(padding):
         pixels = F.pad(pixels, padding)
     side = 4 + 2 * border
-    return pixels.unfold(1, side, 4).unfold(2, side, 4).permute(0, 1, 2, 4, 5, 3)
+    return pixels.unfold(1, side, 4).unfold(2, side, 4).permute(4, 5, 0, 1, 2, 3)
 
 
-def _bands(tiles: Tensor) -> Iterator[tuple[slice, slice]]:
+def _bands(images: int, rows: int, columns: int) -> Iterator[tuple[slice, ...]]:
     """Yields indices of whole images, or of whole rows of one image, that hold about `_TILES_AT_ONCE` tiles."""
-    images, rows, columns = tiles.shape[:3]
     images_at_once = max(1, _TILES_AT_ONCE // (rows * columns))
     rows_at_once = max(1, _TILES_AT_ONCE // columns)
     for image in range(0, images, images_at_once):
         for row in range(0, rows, rows_at_once):
-            yield slice(image, image + images_at_once), slice(row, row + rows_at_once)
+            yield slice(None), slice(None), slice(image, image + images_at_once), slice(row, row + rows_at_once)
 
 
 def _transform(matrix: Tensor, tiles: Tensor) -> Tensor:
-    """Applies a (P, Q) matrix to each of T tiles that have Q points and C channels, and returns (T, P, C)."""
-    flat_tiles = tiles.reshape(-1, matrix.shape[1], tiles.shape[-1])
-    return torch.bmm(matrix.expand(len(flat_tiles), -1, -1), flat_tiles)
+    """Applies a (P, Q) matrix to both axes of T tiles, whose Q · Q points come first, and returns (P · P, T, C)."""
+    new_side, side = matrix.shape
+    along_columns = matrix @ tiles.contiguous().view(side, -1)
+    along_both = torch.bmm(matrix.expand(new_side, -1, -1), along_columns.view(new_side, side, -1))
+    return along_both.view(new_side**2, -1, tiles.shape[-1])
