@@ -57,6 +57,8 @@ def pixel_normalization(mean: Sequence[float], std: Sequence[float]) -> tuple[li
 def create_pretrained(source: str, **options: Any) -> Any:
     """Returns the timm model that `timm://NAME` or `timm://NAME@REVISION` names, with its pretrained weights.
 
+    Without a stated revision it takes the one in the local cache, if there is one, and so needs no network.
+
     Args:
         source: The name, with or without `timm://`.
         options: Further arguments of `timm.create_model`.
@@ -64,12 +66,13 @@ def create_pretrained(source: str, **options: Any) -> Any:
     import timm
 
     name, revision = split_timm_source(source)
-    if revision:
-        options["pretrained_cfg_overlay"] = {"hf_hub_id": f"{timm_pretrained_config(name).hf_hub_id}@{revision}"}
+    repository = timm_pretrained_config(name).hf_hub_id
+    if repository:
+        pin = f"@{revision}" if revision else _cached_revision(repository)
+        options["pretrained_cfg_overlay"] = {"hf_hub_id": repository + pin}
     try:
         return timm.create_model(name, pretrained=True, **options)
     except Exception as error:  # timm and the hub's client share no base class
-        timm_pretrained_config(name)  # a mistyped name gets its own message
         raise DownloadFailed.of(source, error) from error
 
 
