@@ -1,4 +1,4 @@
-# A light detector on a frozen DINOv2-S: minutes on a CPU. docs/training.md explains the recipe.
+# A light detector on a frozen DINOv2-S: minutes on a CPU. docs/detectors.md explains the recipe.
 _BASE_: base.yaml
 MODEL:
   DETECTOR: LightGFL
@@ -33,8 +33,8 @@ INPUT:
     GRAY_PROB: 0.0
     BLUR_PROB: 0.0
 SOLVER:
-  IMG_PER_BATCH_LABEL: 6
-  IMG_PER_BATCH_UNLABEL: 6
+  IMG_PER_BATCH_LABEL: 4
+  IMG_PER_BATCH_UNLABEL: 4
   IMG_PER_PASS: 8
   OPTIMIZER: muon
   BASE_LR: 0.004
@@ -43,7 +43,7 @@ SOLVER:
     CLIP_VALUE: 5.0
 SEMISUPNET:
   CONTROL: True
-  VOTE_ZOOMS: (1.0, 1.33, 0.75, 1.0)
+  VOTE_ZOOMS: (1.0, 1.0)  # the first is enlarged for small objects
   REGRESS_PSEUDO_BOXES: True
   UNSURE_THRESHOLD: 0.15
   BBOX_THRESHOLD: 0.2  # votes score low, and so it is mostly the quota that decides

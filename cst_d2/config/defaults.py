@@ -81,10 +81,8 @@ def _add_self_training_keys(cfg: CfgNode) -> None:
     semi.REGRESS_PSEUDO_BOXES = False  # Train box regression on pseudo-labels too.
     semi.CONTROL = False  # Also train the control, `supervised`: the same pairs, without the unlabelled images.
     # With `INPUT.CACHE`: the zoom of each view in which a teacher votes. All views but the first are mirrored, and each
-    # fourth is also turned, as far as `INPUT.RANDOM_FLIP` and `INPUT.CACHE.TURN_PROB` allow.
+    # second is also turned, as far as `INPUT.RANDOM_FLIP` and `INPUT.CACHE.TURN_PROB` allow.
     semi.VOTE_ZOOMS = (1.0,)
-    # With `INPUT.CACHE`: a teacher also votes in an image's crops, which are encoded for the students anyway.
-    semi.CROPS_VOTE = False
 
     semi.CORNERS = CfgNode()
     # A SAM 2 model, such as `facebook/sam2.1-hiera-tiny`, for `--corners`. With `INPUT.CACHE`, naming one also moves

@@ -47,7 +47,7 @@ _HTC = _CASCADE_MASK | {"MODEL.ROI_BOX_CASCADE_HEAD.HYBRID": True}
 
 DEFAULT_MODEL = "frozen_vit"
 MODELS = {
-    DEFAULT_MODEL: Model(727_162, 113.51, presets=("small", "medium", "large"), prefix="vit_"),
+    DEFAULT_MODEL: Model(727_162, 113.51, presets=("small", "medium", "large", "accurate"), prefix="vit_"),
     "faster_rcnn": Model(12_140_615, 44.85),
     "gfl": Model(11_413_011, 57.25, _GFL),
     "tood": Model(11_422_820, 54.93, _TOOD),
@@ -61,7 +61,7 @@ MODELS = {
     "htc_hrnet": Model(82_717_472, 469.82, _HTC, full_size=True),
     "htc_x101": Model(139_829_372, 628.38, _HTC, full_size=True),
 }
-PRESET_NAMES = ("small", "medium", "large", "paper")
+PRESET_NAMES = ("small", "medium", "large", "accurate", "paper")
 METHOD_NAMES = ("cst", "ut", "supervised")
 
 

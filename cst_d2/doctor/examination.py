@@ -52,7 +52,7 @@ def _computing_checks(device_name: str, processes: int | None, *, quick: bool) -
     import torch
 
     from cst_d2.doctor.collectives import check_collectives
-    from cst_d2.doctor.kernels import check_nms, check_roi_align
+    from cst_d2.doctor.kernels import check_encoder, check_nms, check_roi_align
     from cst_d2.doctor.steps import PAPER, StepComparison
     from cst_d2.doctor.timing import check_paper_run
     from cst_d2.modeling.precision import reduced_dtype
@@ -61,6 +61,7 @@ def _computing_checks(device_name: str, processes: int | None, *, quick: bool) -
     device = torch.device(device_name)
     yield run_check("NMS", partial(check_nms, device))
     yield run_check("ROIAlign", partial(check_roi_align, device))
+    yield run_check("encoder", partial(check_encoder, device))
 
     dtypes = [dtype for dtype in (torch.float32, reduced_dtype(device)) if dtype]
     small_models = [name for name, model in MODELS.items() if not model.full_size]

@@ -1,21 +1,24 @@
-"""Compares this project's NMS and ROIAlign on a device with the stock ones on the CPU.
+"""Compares this project's NMS, ROIAlign and transformer kernels on a device with the stock ones on the CPU.
 
-The steps in `steps.py` leave both open: they set aside what NMS keeps, and their small boxes reach few levels.
+The steps in `steps.py` leave these open: they set aside what NMS keeps, their small boxes reach few levels, and their
+encoder never computes in eight bits.
 """
 
 import torch
 from detectron2.modeling.poolers import ROIPooler
 from detectron2.structures import Boxes
-from torch import Tensor
+from torch import Tensor, nn
 from torchvision.ops import nms
 
 from cst_d2.doctor.checks import Verdict
 from cst_d2.doctor.comparing import judge, relative_error
+from cst_d2.inference.encoding import Encoder
 from cst_d2.modeling.kernels.nms import suppress
 from cst_d2.modeling.kernels.roi_align import pool
 
 _NMS_IOU = 0.50001  # no two small boxes with whole corners have an IoU so near to this that rounding could decide
 _STRIDES = (4, 8, 16, 32)
+_ENCODER_LIMITS = {"output": 0.05}
 _ROI_ALIGN_LIMITS = {"output": 1e-3, "gradient": 1e-3}
 
 
@@ -58,3 +61,17 @@ def check_roi_align(device: torch.device) -> Verdict:
         "gradient": relative_error(gradients(actual, device_maps), gradients(expected, maps)),
     }
     return judge(errors, _ROI_ALIGN_LIMITS)
+
+
+@torch.no_grad()
+def check_encoder(device: torch.device) -> Verdict:
+    """Checks the linear layers of three transformer blocks, in the 8 or 16 bits that predicting uses on `device`."""
+    torch.manual_seed(0)
+    width = 384
+    layers = nn.Sequential(*(nn.Linear(width, width) for _ in range(12)))
+    tokens = torch.randn(200, width)
+    expected = [layer(tokens) for layer in layers]
+    layers.to(device)
+    with Encoder(device, amp=True).kernels:
+        actual = [layer(tokens.to(device)) for layer in layers]
+    return judge({"output": relative_error(actual, expected)}, _ENCODER_LIMITS)

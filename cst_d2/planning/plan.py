@@ -15,7 +15,8 @@ from cst_d2.planning.directions import keep_safe_flips
 from cst_d2.planning.models import apply_overrides, model_config, propose
 from cst_d2.planning.presets import PRESETS, Preset
 from cst_d2.planning.selection import Selection
-from cst_d2.planning.sizes import mean_aspect, plan_anchors, plan_image_size
+from cst_d2.planning.sizes import mean_aspect, plan_anchors, plan_image_size, plan_votes
+from cst_d2.structures.dataset import Sample
 from cst_d2.tiling.cutting import as_trained
 from cst_d2.utils.dotted import as_pairs
 from cst_d2.utils.hardware import usable_cores
@@ -30,6 +31,7 @@ METHODS: dict[str, dict[str, Any]] = {
 STEP_MULTIPLE = 20  # a planned length is a multiple of this
 _FEWEST_STEPS = 400  # however large the images are
 _UNLABELED_EPOCHS = 2
+_OBJECTS_PER_IMAGE = 4  # in a usual image that needs no tiles
 _EVALUATIONS = 4  # in a short run
 _LONGEST_EVALUATION_PERIOD = 2000  # steps
 
@@ -67,13 +69,16 @@ def plan_run(
     image_pixels = cfg.INPUT.MAX_SIZE_TEST**2 * mean_aspect(labeled_tiles)
     if uses_cached_views(cfg):
         _plan_cached_views(cfg, image_pixels, processes, overrides)
+        plan_votes(cfg, selection.labeled.samples, preset, overrides)
+        epoch_images = _mosaics_per_epoch(selection.labeled.samples, len(labeled_tiles))
     else:
         _plan_batch(cfg, processes, overrides)
+        epoch_images = len(labeled_tiles)
     cores_per_worker = 4 if cfg.MODEL.DEVICE == "cpu" else 1  # on a CPU, most cores go to the networks
     workers = min(4, usable_cores() // processes // cores_per_worker)
     propose(cfg, {"DATALOADER.NUM_WORKERS": workers}, overrides)
 
-    steps = _choose_steps(cfg, preset, len(labeled_tiles), len(selection.unlabeled.samples), image_pixels)
+    steps = _choose_steps(cfg, preset, epoch_images, len(selection.unlabeled.samples), image_pixels)
     plan_schedule(cfg, steps, overrides)
     return cfg
 
@@ -99,6 +104,15 @@ def plan_schedule(cfg: CfgNode, steps: int, overrides: Sequence[Any]) -> None:
 def _burn_in_share(cfg: CfgNode) -> float:
     """Returns the burn-in's share of the steps. It is larger for cached views, which keep their first labels."""
     return 2 / 5 if uses_cached_views(cfg) else 1 / 3
+
+
+def _mosaics_per_epoch(images: Sequence[Sample], tiles: int) -> int:
+    """Returns one mosaic for each labelled image, or more for large images that are cut into `tiles` in all.
+
+    Mosaics are drawn around objects, so tiles that overlap or show none take no more steps to learn from.
+    """
+    objects = sum(len(image.objects) for image in images)
+    return min(tiles, max(len(images), objects // _OBJECTS_PER_IMAGE))
 
 
 def _choose_steps(cfg: CfgNode, preset: Preset, labeled: int, unlabeled: int, image_pixels: float) -> int:

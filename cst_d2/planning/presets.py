@@ -26,9 +26,10 @@ class Preset:
 
 
 PRESETS = {  # by the name of their file in configs/custom
-    "vit_small": Preset(long_side=(128, 512), object_side=32, steps=(1000, 3000), enlargement=1.75, epochs=100),
+    "vit_small": Preset(long_side=(128, 512), object_side=32, steps=(1000, 4500), enlargement=1.75, epochs=70),
     "vit_medium": Preset(long_side=(256, 896), object_side=40, steps=(2000, 30_000), enlargement=3, epochs=100),
     "vit_large": Preset(long_side=(256, 1024), object_side=40, steps=(2000, 60_000), enlargement=3, epochs=100),
+    "vit_accurate": Preset(long_side=(192, 768), object_side=48, steps=(1000, 4500), enlargement=2.5, epochs=70),
     "small": Preset(long_side=(160, 320), object_side=16, steps=(1200, 1200), pixel_steps=2.2e7),
     "medium": Preset(long_side=(384, 1024), object_side=32, steps=(3000, 30_000)),
     "paper": Preset(long_side=(800, 1344), object_side=32, steps=(6000, 90_000)),

@@ -15,6 +15,7 @@ from cst_d2.tiling.sizes import labeled_sides, long_side, usual_object_sizes
 _SMALL_QUANTILE = 0.1  # of the objects' sizes; "small objects" are those of this size
 _LARGE_QUANTILE = 0.98
 _LARGE_OBJECT_SHARE = 0.5  # of a tile's side, which a large object may span
+_MOST_VOTE_ZOOM = 1.33  # which is still well within the zooms of training
 _LEAST_TILES_ACROSS = 2  # an image is cut up only if it is this many tiles long
 
 
@@ -42,6 +43,16 @@ def plan_image_size(cfg: CfgNode, samples: Sequence[Sample], preset: Preset, ove
     side = cfg.INPUT.MAX_SIZE_TEST
     sizes = {"INPUT.MIN_SIZE_TEST": side, "INPUT.MIN_SIZE_TRAIN": (side,), "INPUT.MAX_SIZE_TRAIN": side}
     propose(cfg, sizes, overrides)
+
+
+def plan_votes(cfg: CfgNode, samples: Sequence[Sample], preset: Preset, overrides: Sequence[Any]) -> None:
+    """Enlarges the first view of a vote if the preset's largest image leaves the small objects too small.
+
+    That finds more of them. Where they are large enough already, an enlarged view only makes the vote worse.
+    """
+    wanted_zoom = preset.object_side / small_object_side(cfg, samples)
+    zoom = round(float(np.clip(wanted_zoom, 1, _MOST_VOTE_ZOOM)), 2)
+    propose(cfg, {"SEMISUPNET.VOTE_ZOOMS": (zoom, *cfg.SEMISUPNET.VOTE_ZOOMS[1:])}, overrides)
 
 
 def plan_anchors(cfg: CfgNode, samples: Sequence[Sample], overrides: Sequence[Any]) -> None:

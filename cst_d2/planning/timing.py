@@ -13,10 +13,10 @@ from detectron2.structures import Boxes, Instances
 from cst_d2.config.caches import cache_sizes
 from cst_d2.config.recipe import uses_cached_views
 from cst_d2.config.schedule import burn_in_steps, has_control
+from cst_d2.inference.encoding import Encoder
 from cst_d2.media.images import read_image, scaled_size
 from cst_d2.modeling.build import build_detector
 from cst_d2.modeling.detector import Detector
-from cst_d2.modeling.precision import reduced_dtype
 from cst_d2.modeling.targets import Targets
 from cst_d2.planning.selection import Selection
 from cst_d2.semisup.cached.view_cache import unlabeled_by, views_by
@@ -126,18 +126,19 @@ def measure_speed(cfg: CfgNode, selection: Selection, processes: int) -> Speed:
     whole_image = detector.pixel_mean.expand(3, *test_size)
     view = detector.pixel_mean.expand(3, *view_size)
     training_precision = Precision.from_config(cfg)
-    test_dtype = reduced_dtype(device) if cfg.TEST.AMP else None
-    test_precision = Precision(device, test_dtype or torch.float32)
+    test_encoder = Encoder(device, amp=cfg.TEST.AMP)
+    encode = training_precision.autocast()(Detector.stem)
+    if uses_cached_views(cfg):
+        encode = Encoder(device, amp=cfg.SOLVER.AMP.ENABLED)
 
     detector.eval()
     with torch.no_grad():
-        with test_precision.autocast():
-            encode_whole = _seconds(lambda: detector.stem([whole_image]), device)
-            encoded_whole = _as_batch(detector.stem([whole_image]), 1, torch.float32)
+        encode_whole = _seconds(lambda: test_encoder(detector, [whole_image]), device)
+        encoded_whole = test_encoder(detector, [whole_image])
         detect = _seconds(lambda: detector.detect(detector.features(encoded_whole)), device)
+        encode_view = _seconds(lambda: encode(detector, [view]), device)
+        encoded_view = encode(detector, [view])
         with training_precision.autocast():
-            encode_view = _seconds(lambda: detector.stem([view]), device)
-            encoded_view = detector.stem([view])
             label = _seconds(lambda: detector.detect(detector.features(encoded_whole)), device)
 
     batch_size = min(cfg.SOLVER.IMG_PER_BATCH_LABEL, cfg.SOLVER.IMG_PER_PASS)

@@ -16,9 +16,10 @@ from cst_d2.commands.app import app
 from cst_d2.doctor import collectives, examination, machine, timing
 from cst_d2.doctor.checks import run_check
 from cst_d2.doctor.comparing import judge
-from cst_d2.doctor.kernels import check_nms, check_roi_align
+from cst_d2.doctor.kernels import check_encoder, check_nms, check_roi_align
 from cst_d2.doctor.steps import StepComparison
-from cst_d2.modeling.kernels import convolution, nms, roi_align, transformer
+from cst_d2.inference.encoding import Encoder
+from cst_d2.modeling.kernels import convolution, eight_bits, nms, roi_align, transformer
 from cst_d2.modeling.proposal_generator.rpn import SampledRPN
 from cst_d2.solver.precision import Precision
 from cst_d2.utils import installation
@@ -83,6 +84,14 @@ def test_other_proposals_do_not_fail_the_step(monkeypatch, faster_rcnn):
     propose = SampledRPN.propose
     monkeypatch.setattr(SampledRPN, "propose", lambda *arguments: [boxes[3:] for boxes in propose(*arguments)])
     assert faster_rcnn.check(FP32)[0]
+
+
+def test_integers_that_overflow_fail(monkeypatch):
+    if not isinstance(Encoder(CPU, amp=True).kernels, eight_bits.EightBitLinears):
+        pytest.skip("This CPU does not compute in eight bits.")
+    assert check_encoder(CPU)[0]
+    monkeypatch.setattr(eight_bits, "_INPUT_LEVELS", 255)
+    assert not check_encoder(CPU)[0]
 
 
 def test_a_wrong_nms_or_roi_align_fails(monkeypatch):

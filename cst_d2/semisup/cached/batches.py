@@ -36,7 +36,7 @@ from cst_d2.utils.errors import UserError
 class Teachers(Protocol):
     """What the batches ask of the teachers. In training, `VotingHook` answers."""
 
-    def label(self, number: int, crops: list[Crop], encoded_crops: Features, oldest: int) -> Tensor:
+    def label(self, number: int, image: np.ndarray, oldest: int) -> Tensor:
         """Returns the `Voter`'s table for the unlabelled image `number`. Images before `oldest` have left the cache."""
 
     def thresholds(self) -> Tensor:
@@ -157,9 +157,10 @@ class CachedBatches:
 
         def encode(crops: list[Crop], position: int) -> list[EncodedView]:
             encoded = self._encode([crop.pixels for crop in crops])  # other images in a batch could change the rounding
-            if stream == UNLABELED:
+            whole_image = crops[0].image
+            if whole_image is not None:
                 number = position * self._slots + slot
-                table = self._teachers.label(number, crops, encoded, oldest=(position - capacity) * self._slots)
+                table = self._teachers.label(number, whole_image, oldest=(position - capacity) * self._slots)
                 labels = [self._pseudo_labels_in(crop, table) for crop in crops]
             else:  # each tensor from a loader worker would hold a file open
                 labels = [[copy.deepcopy(crop.labels)] for crop in crops]

@@ -18,12 +18,6 @@ from cst_d2.structures.dataset import Sample
 _MOST_LOG_STRETCH = 0.15  # one side is stretched by up to e^0.15, and the other shrunk as much
 
 
-def move_boxes(boxes: np.ndarray, matrix: np.ndarray) -> np.ndarray:
-    """Returns (N, 4) boxes after a (2, 3) map that only scales, shifts, flips or transposes."""
-    corners = boxes.reshape(-1, 2, 2) @ matrix[:, :2].T + matrix[:, 2]
-    return np.sort(corners, axis=1).reshape(-1, 4)
-
-
 @dataclass(frozen=True)
 class Crop:
     """A square, strongly augmented view of an image.
@@ -47,7 +41,8 @@ class Crop:
             boxes: (N, 4) corners, as fractions of the image's sides.
             fields: The other fields of the labels, each of length N.
         """
-        moved_boxes = Boxes(torch.from_numpy(move_boxes(boxes, self.matrix)))
+        corners = boxes.reshape(-1, 2, 2) @ self.matrix[:, :2].T + self.matrix[:, 2]
+        moved_boxes = Boxes(torch.from_numpy(np.sort(corners, axis=1).reshape(-1, 4)))
         labels = clip_labels(Instances(tuple(self.pixels.shape[1:]), gt_boxes=moved_boxes, **fields))
         return labels[labels.gt_boxes.nonempty()]
 

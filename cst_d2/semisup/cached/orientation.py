@@ -32,6 +32,17 @@ class Orientation:
         y_row = (0.0, -1.0, 1.0) if self.mirror_y else (0.0, 1.0, 0.0)
         return np.array([y_row, x_row] if self.transposed else [x_row, y_row])
 
+    def restore_boxes(self, boxes: np.ndarray) -> np.ndarray:
+        """Moves (N, 4) boxes from the result of `apply` back into the image, all as fractions of the sides."""
+        x1, y1, x2, y2 = boxes.T
+        if self.transposed:
+            x1, y1, x2, y2 = y1, x1, y2, x2
+        if self.mirror_x:
+            x1, x2 = 1 - x2, 1 - x1
+        if self.mirror_y:
+            y1, y2 = 1 - y2, 1 - y1
+        return np.column_stack([x1, y1, x2, y2])
+
 
 @dataclass(frozen=True, kw_only=True)
 class Symmetries:
@@ -75,9 +86,9 @@ class Symmetries:
         return Orientation(mirror_x=mirror_x, mirror_y=flips.mirror_y != adds_mirror_y, transposed=transposed)
 
     def for_vote(self, number: int) -> Orientation:
-        """Returns the orientation of a vote's view: the first is as it is, each fourth turned, and the rest flipped."""
+        """Returns the orientation of a vote's view: the first is as it is, each second turned, and the rest flipped."""
         if number == 0:
             return Orientation()
-        if number % 4 == 3 and self.turn_prob > 0:
+        if number % 2 == 1 and self.turn_prob > 0:
             return Orientation(mirror_x=True, transposed=True)
         return Orientation(mirror_x=self.mirror_x, mirror_y=self.mirror_y and not self.mirror_x)

@@ -19,7 +19,7 @@ from cst_d2.semisup.recipe import Recipe
 from cst_d2.utils.errors import UserError
 
 _QUOTA_IMAGES = 128  # the quota remembers at least so many, since a step labels few new ones
-_COST_OF_A_VOTE = 0.3  # what each view of a vote adds to a step, in steps of the burn-in
+_COST_OF_A_VIEW = 0.2  # what each view of an unlabelled image adds to a step, in steps of the burn-in
 
 
 class CachedRecipe(Recipe):
@@ -66,4 +66,5 @@ class CachedRecipe(Recipe):
     def self_training_cost(self) -> float:
         """Adds the students' passes over the unlabelled mosaics to the teachers' votes."""
         mosaics = self.cfg.SOLVER.IMG_PER_BATCH_UNLABEL / self.cfg.SOLVER.IMG_PER_BATCH_LABEL
-        return 4 / 3 * mosaics + _COST_OF_A_VOTE * len(self.cfg.SEMISUPNET.VOTE_ZOOMS)
+        views = len(self.cfg.SEMISUPNET.VOTE_ZOOMS) + self.cfg.INPUT.CACHE.UNLABELED_VIEWS
+        return 4 / 3 * mosaics + _COST_OF_A_VIEW * views

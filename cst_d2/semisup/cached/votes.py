@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 
-import cv2
 import numpy as np
 import torch
 from detectron2.config import CfgNode
@@ -13,13 +12,12 @@ from torch import Tensor
 
 from cst_d2.data.images import to_tensor
 from cst_d2.data.samples import readable
-from cst_d2.ensemble.voting import EVERYWHERE, vote
+from cst_d2.ensemble.voting import vote
 from cst_d2.media.images import resize, scaled_size
 from cst_d2.modeling.detector import Detector
 from cst_d2.pseudo_masks.corners import Corners, MaskBoxes
 from cst_d2.pseudo_masks.margins import fit_margins, fitting_samples, grown, matched
-from cst_d2.semisup.cached.crops import Crop, move_boxes
-from cst_d2.semisup.cached.orientation import Symmetries
+from cst_d2.semisup.cached.orientation import Orientation, Symmetries
 from cst_d2.semisup.cycle import CycleSelfTraining
 from cst_d2.semisup.pseudo_labels import Judges
 from cst_d2.structures.dataset import Sample
@@ -30,7 +28,6 @@ type Encode = Callable[[list[Tensor]], Features]
 """Runs the frozen part, which all networks share, on (3, H, W) images."""
 
 _VOTING_SCORE = 0.05  # that a detection needs to vote
-_EDGE_PIXELS = 8  # a box that ends so near the edge of a crop may be of an object that the crop cuts
 _TEACHER, _BOX, _SCORE, _CLASS, _CONSISTENCY = 0, slice(1, 5), 5, 6, 7  # the columns of a `Voter`'s table
 
 
@@ -47,35 +44,27 @@ def labels_of_teacher(table: Tensor, teacher_index: int, device: str = "cpu") ->
 
 
 @dataclass(frozen=True)
-class _Views:
-    """A batch of N encoded views of one image.
-
-    Attributes:
-        stem: What the frozen part made of them.
-        to_image: For each view, the (2, 3) map from (x, y, 1) in its pixels to (x, y) in those of the image.
-        windows: (N, 4), the part of the image in which each view shows whole objects.
-    """
+class _VotingView:
+    """An image that has been resized, flipped or turned, and encoded."""
 
     stem: Features
-    to_image: list[np.ndarray]
-    windows: np.ndarray
+    orientation: Orientation
+    image_sides: tuple[int, ...]  # the width, height, width and height of the image itself
 
-    def detect(self, teacher: Detector, features: Features, least_score: float) -> list[Detections]:
-        """Returns each view's detections in the pixels of the image. `features` are the teacher's of these views."""
-        by_view = []
-        for instances, to_image in zip(teacher.detect(features, least_score), self.to_image, strict=True):
-            instances = instances.to("cpu")
-            boxes = move_boxes(instances.pred_boxes.tensor.numpy(), to_image)
-            by_view.append(Detections(boxes, instances.scores.float().numpy(), instances.pred_classes.numpy()))
-        return by_view
+    def detect(self, teacher: Detector, features: Features, least_score: float) -> Detections:
+        """Returns the detections in the pixels of the image itself. `features` are the teacher's of this view."""
+        instances = teacher.detect(features, least_score)[0].to("cpu")
+        height, width = instances.image_size
+        fractions = instances.pred_boxes.tensor.numpy() / (width, height, width, height)
+        boxes = self.orientation.restore_boxes(fractions) * self.image_sides
+        return Detections(boxes, instances.scores.float().numpy(), instances.pred_classes.numpy())
 
 
 class Voter:
     """Labels whole images with the model's present teachers, each of which votes over several views.
 
     Args:
-        cfg: The run's config. SEMISUPNET.VOTE_ZOOMS has one zoom for each view of the whole image. With
-            SEMISUPNET.CROPS_VOTE, the crops that the students will train on are further views, which cost no encoding.
+        cfg: The run's config. SEMISUPNET.VOTE_ZOOMS has one zoom for each view.
         model: The cycle, whose networks must share one frozen part.
         labeled: The labelled images, on which the corrections of the corners are fitted.
         encode: Runs the frozen part.
@@ -98,38 +87,28 @@ class Voter:
         self.mask_boxes: MaskBoxes | None = None
 
     @torch.no_grad()
-    def __call__(self, crops: Sequence[Crop], encoded_crops: Features) -> Tensor:
-        """Labels an unlabelled image.
-
-        Args:
-            crops: Its crops, which carry the whole image.
-            encoded_crops: What the frozen part made of them.
+    def __call__(self, image: np.ndarray) -> Tensor:
+        """Labels an (H, W, 3) RGB image.
 
         Returns:
             An (R, 8) table, which is also the form that checkpoints hold. A row has a box's teacher, its corners as
             fractions of the image's sides, its score, its class and its consistency.
         """
         labeler = self._model.labeler
-        image = crops[0].image
-        assert image is not None
-        batches = [self._whole_view(image, number) for number in range(len(self._cfg.SEMISUPNET.VOTE_ZOOMS))]
-        if self._cfg.SEMISUPNET.CROPS_VOTE:
-            batches.append(self._crop_views(image, crops, encoded_crops))
-        windows = np.concatenate([views.windows for views in batches])
+        zooms = self._cfg.SEMISUPNET.VOTE_ZOOMS
+        views = [self._view(image, zoom, self._symmetries.for_vote(number)) for number, zoom in enumerate(zooms)]
 
         @cache
         def features(network: Detector, number: int) -> Features:
-            return network.features(batches[number].stem)
+            return network.features(views[number].stem)
 
         least_score = min(_VOTING_SCORE, labeler.lowest_score)
         tables = []
         for index, judges in enumerate(labeler.judges(list(self._model.teachers), list(self._model.students))):
             teacher = judges[0]
-            votes = []
-            for number, views in enumerate(batches):
-                votes += views.detect(teacher, features(teacher, number), least_score)
-            voted = vote(votes, windows).above(labeler.lowest_score)
-            consistencies = self._consistencies(voted, judges, batches[0], lambda network: features(network, 0))
+            votes = [view.detect(teacher, features(teacher, number), least_score) for number, view in enumerate(views)]
+            voted = vote(votes).above(labeler.lowest_score)
+            consistencies = self._consistencies(voted, judges, views[0], lambda network: features(network, 0))
             teacher_column = np.full(len(voted), index)
             tables.append(np.column_stack([teacher_column, voted.boxes, voted.scores, voted.classes, consistencies]))
         table = np.concatenate(tables)
@@ -138,7 +117,7 @@ class Voter:
         detections = self._with_margins(Detections(table[:, _BOX], table[:, _SCORE], table[:, _CLASS].astype(int)))
         if self.corners and self.mask_boxes:
             detections = self.corners.snap(detections, image, self.mask_boxes, labeler.threshold)
-        table[:, _BOX] = (detections.boxes / np.tile(image.shape[1::-1], 2)).clip(0, 1)
+        table[:, _BOX] = (detections.boxes / views[0].image_sides).clip(0, 1)
         return torch.from_numpy(table).float()
 
     def fit_margins(self) -> np.ndarray:
@@ -168,33 +147,23 @@ class Voter:
         finally:
             teacher.refining = True
 
-    def _whole_view(self, image: np.ndarray, number: int) -> _Views:
-        """Returns the whole image, at the zoom and in the orientation of view `number`."""
+    def _view(self, image: np.ndarray, zoom: float, orientation: Orientation) -> _VotingView:
         height, width = image.shape[:2]
-        zoom = self._cfg.SEMISUPNET.VOTE_ZOOMS[number]
         short_side = round(zoom * self._cfg.INPUT.MIN_SIZE_TEST)
         longest_side = round(zoom * self._cfg.INPUT.MAX_SIZE_TEST)
         resized = resize(image, *scaled_size(height, width, short_side, longest_side))
-        orientation = self._symmetries.for_vote(number)
         stem = self._encode([to_tensor(orientation.apply(resized), self._cfg.INPUT.FORMAT)])
-        to_view = orientation.matrix() * np.array(stem.image_sizes[0][::-1])[:, None]
-        return _Views(stem, [_back_to_image(to_view, image)], EVERYWHERE[None])
-
-    def _crop_views(self, image: np.ndarray, crops: Sequence[Crop], stem: Features) -> _Views:
-        to_image = [_back_to_image(crop.matrix, image) for crop in crops]
-        side = self._cfg.INPUT.CACHE.VIEW_SIZE
-        inner_square = np.array([[_EDGE_PIXELS, _EDGE_PIXELS, side - _EDGE_PIXELS, side - _EDGE_PIXELS]])
-        windows = np.concatenate([move_boxes(inner_square, matrix) for matrix in to_image])
-        return _Views(stem, to_image, windows)
+        return _VotingView(stem, orientation, (width, height, width, height))
 
     def _consistencies(
-        self, voted: Detections, judges: Judges, view: _Views, features: Callable[[Detector], Features]
+        self, voted: Detections, judges: Judges, view: _VotingView, features: Callable[[Detector], Features]
     ) -> np.ndarray:
-        """Returns the (R,) weights of DCR. Both judges classify the voted boxes in the whole `view`."""
+        """Returns the (R,) weights of DCR. Both judges classify the voted boxes in `view`, which is not flipped."""
         consistency = self._model.labeler.consistency
         if consistency is None or not len(voted):
             return np.ones(len(voted))
-        boxes = torch.from_numpy(move_boxes(voted.boxes, cv2.invertAffineTransform(view.to_image[0])))
+        height, width = view.stem.image_sizes[0]
+        boxes = torch.from_numpy(voted.boxes / view.image_sides * (width, height, width, height))
         first, second = (judge.classify(features(judge), [Boxes(boxes.to(judge.device))]) for judge in judges)
         return consistency(first, second).float().cpu().numpy()
 
@@ -202,17 +171,12 @@ class Voter:
         return replace(detections, boxes=grown(detections.boxes, self.margins[detections.classes]))
 
     @cached_property
-    def _labeled_views(self) -> dict[Sample, _Views]:
-        return {sample: self._whole_view(image, 0) for sample, image in readable(fitting_samples(self._labeled))}
+    def _labeled_views(self) -> dict[Sample, _VotingView]:
+        images = readable(fitting_samples(self._labeled))
+        return {sample: self._view(image, 1.0, Orientation()) for sample, image in images}
 
     @torch.no_grad()
     def _detect_labeled(self, sample: Sample) -> Detections:
         view = self._labeled_views[sample]
         teacher = self._model.teachers[0]
-        return view.detect(teacher, teacher.features(view.stem), self._model.labeler.threshold)[0]
-
-
-def _back_to_image(to_view: np.ndarray, image: np.ndarray) -> np.ndarray:
-    """Inverts a (2, 3) map from fractions of an image's sides to a view's pixels. The result gives its pixels."""
-    height, width = image.shape[:2]
-    return cv2.invertAffineTransform(to_view) * [[width], [height]]
+        return view.detect(teacher, teacher.features(view.stem), self._model.labeler.threshold)

@@ -16,11 +16,9 @@ from torch import Tensor
 from cst_d2.config.schedule import burn_in_steps
 from cst_d2.pseudo_masks.corners import Corners
 from cst_d2.pseudo_masks.segmenters import Sam2
-from cst_d2.semisup.cached.crops import Crop
 from cst_d2.semisup.cached.votes import Voter, labels_of_teacher
 from cst_d2.semisup.pseudo_labels import PseudoLabeler
 from cst_d2.semisup.quota import ClassQuota
-from cst_d2.structures.features import Features
 from cst_d2.utils.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -57,18 +55,17 @@ class VotingHook(HookBase):
         self._tables: dict[int, Tensor] = {}  # by the image's number, from all processes
         self._new_tables: dict[int, Tensor] = {}  # those that this process has made in this step
 
-    def label(self, number: int, crops: list[Crop], encoded_crops: Features, oldest: int) -> Tensor:
-        """Returns the `Voter`'s table for an unlabelled image, and makes it unless it is remembered.
+    def label(self, number: int, image: np.ndarray, oldest: int) -> Tensor:
+        """Returns the `Voter`'s table for an (H, W, 3) RGB image, and makes it unless it is remembered.
 
         Args:
             number: The image's number in the unlabelled stream.
-            crops: Its crops.
-            encoded_crops: What the frozen part made of them.
+            image: Its pixels.
             oldest: The tables of images before this number are forgotten, since no cache holds them any more.
         """
         if number not in self._tables:
             with self._autocast():
-                table = self._voter(crops, encoded_crops)
+                table = self._voter(image)
             self._tables[number] = self._new_tables[number] = table
             if self._quota:
                 device = self._cfg.MODEL.DEVICE

@@ -50,9 +50,8 @@ class Encoder:
         return Features({"pixels": batch, "coarse": F.avg_pool2d(batch, 16)}, [batch.shape[2:]])
 
 
-def label(number, crops, encoded_crops, oldest):
+def label(number, image, oldest):
     """Both teachers find the block. The second gives it a lower score, and half the weight."""
-    image = crops[0].image
     rows, columns = (image.max(axis=2) > 127).nonzero()
     box = np.divide([columns.min(), rows.min(), columns.max() + 1, rows.max() + 1], image.shape[1::-1] * 2)
     category = image.max(axis=(0, 1)).argmax()

@@ -7,14 +7,11 @@ import pytest
 import torch
 from detectron2.structures import Boxes, Instances
 from helpers import TINY_VIT, tiny_config
-from PIL import Image
 
-from cst_d2.ensemble.voting import EVERYWHERE, vote
+from cst_d2.ensemble.voting import vote
 from cst_d2.pseudo_masks.corners import Corners
-from cst_d2.semisup.cached.crops import CropMapper
 from cst_d2.semisup.cached.votes import Voter
 from cst_d2.semisup.pseudo_labels import PseudoLabeler
-from cst_d2.structures.dataset import Annotation, Sample
 from cst_d2.structures.detections import Detections
 from cst_d2.structures.features import Features
 
@@ -32,32 +29,24 @@ class Teacher:
         return stem
 
     def detect(self, features, _):
-        return [self.detect_in(image) for image in features.maps["images"]]
-
-    def detect_in(self, image):
-        size = tuple(image.shape[1:])
-        rows, columns = (image[0] > 127).nonzero().T
+        rows, columns = (features.maps["image"][0] > 127).nonzero().T
         boxes = Boxes(torch.tensor([[columns.min(), rows.min(), columns.max() + 1, rows.max() + 1]]))
-        self.seen.append((*size, int(columns.min())))
-        found = Instances(size, pred_boxes=boxes, scores=torch.tensor([0.8]), pred_classes=torch.tensor([1]))
-        return found[: int(max(size) > self.least_side)]
+        self.seen.append((*features.image_sizes[0], int(columns.min())))
+        found = Instances(features.image_sizes[0], pred_boxes=boxes, scores=torch.tensor([0.8]))
+        found.pred_classes = torch.tensor([1])
+        return [found[: int(max(found.image_size) > self.least_side)]]
 
     def classify(self, _, boxes):
         return torch.tensor([self.classes] * len(boxes[0]))
 
 
-def encode(images):
-    return Features({"images": images}, [tuple(image.shape[1:]) for image in images])
-
-
-def label(settings="", corners=None, crops=None):
+def label(settings="", corners=None):
     cfg, teachers = tiny_config(f"{SETTINGS} {settings}"), [Teacher([0, 1.0, 0]), Teacher([0, 0.5, 0.5], 100)]
     model = SimpleNamespace(teachers=teachers, students=teachers, labeler=PseudoLabeler.from_config(cfg))
-    voter = Voter(cfg, model, [], encode)
+    voter = Voter(cfg, model, [], lambda images: Features({"image": images[0]}, [tuple(images[0].shape[1:])]))
     image = np.zeros((200, 400, 3), np.uint8)
     voter.corners, voter.mask_boxes, image[40:120, 80:160] = corners, lambda _, boxes: boxes + 4, 255
-    crops = crops(cfg, image) if crops else [SimpleNamespace(image=image, pixels=torch.zeros(3, 1, 1))]
-    return voter(crops, encode([crop.pixels for crop in crops])), teachers[0].seen
+    return voter(image), teachers[0].seen
 
 
 def view(*rows):
@@ -69,27 +58,6 @@ def test_a_vote_worked_by_hand():
     voted = vote([view([0, 0, 10, 10, 0.6, 0]), view([0, 0, 10, 8, 0.2, 0], [0, 0, 10, 10, 0.3, 1]), view()])
     assert voted.boxes == pytest.approx(np.array([[0, 0, 10, 9.5], [0, 0, 10, 10]]))
     assert voted.scores == pytest.approx([(0.6 + 0.2 * 0.8) / 3, 0.1]) and voted.classes.tolist() == [0, 1]
-
-
-def test_a_crop_abstains_on_what_it_does_not_show_and_its_cut_boxes_are_dropped():
-    whole = view([10, 10, 20, 20, 0.8, 0], [40, 10, 60, 20, 0.6, 0], [30, 30, 40, 40, 0.4, 0])
-    crop = view([10, 10, 20, 20, 0.4, 0], [40, 10, 55, 20, 0.9, 0])
-    voted = vote([whole, crop], np.array([EVERYWHERE, [0, 0, 50, 50]]))
-    assert voted.boxes == pytest.approx(whole.boxes) and voted.scores == pytest.approx([0.6, 0.6, 0.2])
-
-
-@pytest.mark.parametrize("seed", range(4))
-def test_crops_of_any_zoom_and_orientation_vote_for_the_objects_place(seed, tmp_path):
-    def crops(cfg, image):
-        Image.fromarray(image).save(tmp_path / "image.png")
-        sample = Sample(str(tmp_path / "image.png"), 400, 200, (Annotation((80, 40, 160, 120), 1),))
-        return CropMapper.from_config(cfg).unlabeled(sample, np.random.default_rng(seed))
-
-    sizes = "INPUT.MIN_SIZE_TRAIN (200,) INPUT.MAX_SIZE_TRAIN 400 INPUT.CACHE.VIEW_SIZE 256"
-    plain = "INPUT.STRONG.ERASINGS [] INPUT.STRONG.JITTER_PROB 0 MODEL.PIXEL_MEAN [0,0,0] INPUT.CACHE.UNLABELED_VIEWS 5"
-    rows, seen = label(f"SEMISUPNET.CROPS_VOTE True SEMISUPNET.VOTE_ZOOMS (1.0,) {sizes} {plain}", crops=crops)
-    assert len(seen) == 6 and len(rows) == 2
-    assert rows[0, 1:6].tolist() == pytest.approx([0.2, 0.2, 0.4, 0.6, 0.8], abs=0.03)
 
 
 def test_weak_boxes_around_an_object_do_not_lower_its_score():
@@ -111,7 +79,7 @@ def test_views_that_agree_change_nothing(views, count):
 
 def test_every_view_votes_for_the_same_place_and_a_missing_vote_lowers_the_score():
     rows, seen = label()
-    assert seen == [(100, 200, 40), (150, 300, 180), (50, 100, 60), (200, 100, 20)]
+    assert seen == [(100, 200, 40), (300, 150, 30), (50, 100, 60), (200, 100, 20)]
     consistency = 2 / (1 + np.e)  # Equation 4 at an L1 distance of 1
     expected = [[teacher, 0.2, 0.2, 0.4, 0.6, score, 1, consistency] for teacher, score in enumerate([0.8, 0.6])]
     assert rows.numpy() == pytest.approx(np.array(expected), abs=1e-5)
