@@ -17,13 +17,15 @@ from pathlib import Path
 from statistics import mean
 
 from cst_d2.utils.files import write_json
-from cst_d2.utils.hardware import usable_cores
+from cst_d2.utils.hardware import keep_freed_memory, usable_cores
 
 SETS = {  # the folder, and how many images keep their labels
     "aquarium60": ("aquarium", 60),
     "fruits90": ("fruits", 90),
     "pcb20": ("pcb_defects", 20),
     "blood8": ("blood_cells", 8),
+    "aquarium15": ("aquarium", 15),  # for the plot against the number of labels
+    "aquarium200": ("aquarium", 200),
 }
 _CHOOSING = 100  # validation images that choose the checkpoint, at most
 _NO_CONTROL = ("SEMISUPNET.CONTROL", False)
@@ -41,6 +43,7 @@ class Row:
 
     method: str
     model: str | None = None
+    preset: str = "small"
     minutes: float | None = None
     settings: tuple[object, ...] = ()
     all_labels: bool = False
@@ -49,6 +52,8 @@ class Row:
 ROWS = {
     "default": Row("cst"),
     "all_labels": Row("supervised", all_labels=True),
+    "accurate": Row("cst", preset="accurate"),
+    "accurate_all_labels": Row("supervised", preset="accurate", all_labels=True),
     "supervised": Row("supervised"),
     "two_minutes": Row("supervised", minutes=2),
     "with_corners": Row("cst", settings=("SEMISUPNET.CORNERS.MODEL", "facebook/sam2.1-hiera-tiny")),
@@ -91,7 +96,7 @@ def run_one(data: Path, out: Path, name: str, row_name: str, seed: int) -> None:
         out=run,
         method=row.method,
         model=row.model,
-        preset="small",
+        preset=row.preset,
         minutes=row.minutes,
         labeled_count=None if row.all_labels else count,
         seed=seed,
@@ -130,13 +135,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="holds aquarium, fruits, pcb_defects and blood_cells, as YOLO")
     parser.add_argument("--out", type=Path, default=Path("output/accuracy"))
-    parser.add_argument("--sets", nargs="+", choices=SETS, default=list(SETS))
+    parser.add_argument("--sets", nargs="+", choices=SETS, default=list(SETS)[:4])
     parser.add_argument("--rows", nargs="*", choices=ROWS, default=list(ROWS)[:2], help="none only prints the table")
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--jobs", type=int, default=usable_cores(), help="runs at a time")
     parser.add_argument("--one", nargs=3, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.one:
+        keep_freed_memory()  # as the command does
         run_one(args.data, args.out, args.one[0], args.one[1], int(args.one[2]))
         return
 

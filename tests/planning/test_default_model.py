@@ -3,6 +3,7 @@
 import json
 import logging
 import shutil
+from contextlib import nullcontext
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -96,6 +97,7 @@ def test_a_checkpoint_of_mmdetection_as_init_brings_its_own_model(tmp_path):
 
 def test_onnx_finds_what_load_finds_at_any_size(run, data, tmp_path, monkeypatch):
     monkeypatch.setattr("cst_d2.inference.encoding.reduced_dtype", lambda _: None)  # an export is in fp32
+    monkeypatch.setattr("cst_d2.inference.encoding.EightBitLinears", nullcontext)
     detector = cst_d2.load(run, "teacher1", threshold=0.1)
     export_run(detector, "onnx", tmp_path / "model.onnx")
     session, image = (
