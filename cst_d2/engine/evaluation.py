@@ -18,9 +18,12 @@ from cst_d2.runs.changes import scoring_settings
 from cst_d2.runs.checkpointer import Best
 from cst_d2.runs.folder import SUPERVISED, shown_name
 from cst_d2.runs.weight_files import read_file
+from cst_d2.structures.dataset import Sample
 
 logger = logging.getLogger(__name__)
 _AUDITED_IMAGES = 100  # of the validation set, on which the pseudo-labels are checked
+_SMALL_VALIDATION = 24  # images; with fewer, up to this many training images help to set the score thresholds
+_STEPS_PER_SEARCH = 4  # one training image or tile is searched for so many steps, which keeps it to a tenth of the time
 
 
 class EvaluationHook(HookBase):
@@ -47,8 +50,8 @@ class EvaluationHook(HookBase):
             return
         with trainer.stop.immediate(trainer.step):
             evaluations = self._evaluate()
-            best_mixes_steps = bool(evaluations) and self._record(evaluations)
-            if trainer.control.teachers and comm.all_gather(best_mixes_steps)[0]:
+            must_score_best = bool(evaluations) and self._record(evaluations)
+            if comm.all_gather(must_score_best)[0]:
                 self._score_best_checkpoint()
 
     @property
@@ -65,15 +68,30 @@ class EvaluationHook(HookBase):
     def _evaluate(self) -> list[Evaluation]:
         trainer = self.trainer
         return evaluate_each(
-            trainer.cfg, trainer.model.teachers, trainer.test_sets, trainer.build_evaluator, trainer.control.teachers
+            trainer.cfg,
+            trainer.model.teachers,
+            trainer.test_sets,
+            trainer.build_evaluator,
+            trainer.control.teachers,
+            self._threshold_images(),
         )
+
+    def _threshold_images(self) -> list[Sample]:
+        """Returns the training images that help to set the thresholds: some, at the end, if validation has few."""
+        trainer = self.trainer
+        if not trainer.finished or len(trainer.test_sets[0].samples) >= _SMALL_VALIDATION:
+            return []
+        images = trainer.whole_images.labeled
+        affordable = trainer.max_iter * len(images) // (_STEPS_PER_SEARCH * len(trainer.data.labeled))
+        return spread(images, min(affordable, _SMALL_VALIDATION))
 
     def _record(self, evaluations: list[Evaluation]) -> bool:
         """Logs the present step's scores, and updates the best checkpoint and results.json.
 
         Returns:
             Whether results.json is still to be written. That is so if only the teachers or only the control have
-            improved, since the best checkpoint then holds two steps that were never scored together.
+            improved, since the best checkpoint then holds two steps that were never scored together. It is also so
+            if neither has, but the best checkpoint's thresholds are now to be set with training images.
         """
         trainer = self.trainer
         improved = self._save_if_best(evaluations[0], trainer.step, trainer.step)
@@ -87,7 +105,7 @@ class EvaluationHook(HookBase):
         if all_improved or not self._results_are_of_best:
             self._save_results(evaluations, label_audit, trainer.step)
             return False
-        return bool(improved)
+        return bool(improved or self._threshold_images())
 
     def _log(self, evaluations: list[Evaluation], *, is_best: bool) -> None:
         for position, evaluation in enumerate(evaluations):

@@ -75,6 +75,7 @@ class Trainer(TrainerBase):
         recipe: Supplies the batches and their pseudo-labels.
         networks: Both models and the class quota, as checkpoints hold them.
         data: The training images, with tiles in place of the large ones.
+        whole_images: The training images without tiles.
         data_seconds: The time spent waiting for micro-batches.
         cleanup: Hooks may add to it what must be closed when training ends, however it ends.
     """
@@ -86,6 +87,7 @@ class Trainer(TrainerBase):
         self.cfg = cfg
         self._tiled = TiledData(cfg, data)
         self.data = self._tiled.data
+        self.whole_images = self._tiled.untiled
         self.test_sets = list(test_sets)
         self.folder = RunFolder(Path(cfg.OUTPUT_DIR))
         self.device = torch.device(cfg.MODEL.DEVICE)
@@ -201,7 +203,7 @@ class Trainer(TrainerBase):
             if is_main:
                 stack.enter_context(locked(self.folder.path, "training"))
                 self.run_checkpointer.settle(self.step, final=self.finished)
-                record_start(self.folder, self.cfg, self._tiled.untiled, self.test_sets, resumed=self.step > 0)
+                record_start(self.folder, self.cfg, self.whole_images, self.test_sets, resumed=self.step > 0)
                 stack.enter_context(logging_to_file(self.folder.log))
             comm.synchronize()
             self._log_plan()
@@ -231,7 +233,7 @@ class Trainer(TrainerBase):
                 self.after_train()
 
     def _log_plan(self) -> None:
-        data = self._tiled.untiled
+        data = self.whole_images
         labeled = f"{len(data.labeled):,} labelled"
         if data.model_labeled:
             labeled += f", {len(data.model_labeled):,} model-labelled"

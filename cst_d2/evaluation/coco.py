@@ -49,6 +49,28 @@ def coco_ap(samples: Sequence[Sample], detections: Sequence[Detections], classes
     }
 
 
+def partial_aps(
+    samples: Sequence[Sample], detections: Sequence[Detections], class_count: int, subsets: np.ndarray
+) -> np.ndarray:
+    """Returns (S,): the AP of boxes on each of S subsets of the N images, which (S, N) booleans select."""
+    judged = _joined(_judge(batch, batch.pairs(_IOUS[0])) for batch in image_batches(samples, detections))
+    detection_counts = [len(image_detections) for image_detections in detections]
+    label_counts = [len(sample.annotations) for sample in samples]
+    all_sizes = slice(_ALL, _ALL + 1)
+    aps = []
+    for subset in subsets:
+        rows, labels = subset.repeat(detection_counts), subset.repeat(label_counts)
+        part = _Judged(
+            judged.scores[rows],
+            judged.classes[rows],
+            judged.verdicts[rows, all_sizes],
+            judged.label_classes[labels],
+            judged.is_counted[labels, all_sizes],
+        )
+        aps.append(_percent(_average_precisions([part], class_count)))
+    return np.array(aps)
+
+
 def mask_ap(samples: Sequence[Sample], detections: Sequence[Detections], class_count: int) -> dict[str, Any]:
     """Scores masks, on the images in which every object has one.
 
@@ -102,9 +124,13 @@ def _in_area_ranges(box_areas: np.ndarray) -> np.ndarray:
     return (box_areas[:, None] >= _AREA_RANGES[:, 0]) & (box_areas[:, None] <= _AREA_RANGES[:, 1])
 
 
+def _joined(by_batch: Iterable[_Judged]) -> _Judged:
+    return _Judged(*map(np.concatenate, zip(*by_batch, strict=True)))
+
+
 def _average_precisions(by_batch: Iterable[_Judged], class_count: int) -> np.ndarray:
     """Returns (IoUs, classes, area ranges): the mean precision over the recall levels, or NaN without an object."""
-    judged = _Judged(*map(np.concatenate, zip(*by_batch, strict=True)))
+    judged = _joined(by_batch)
     precisions = np.full((len(_IOUS), class_count, len(_AREA_RANGES)), np.nan)
     for category in np.unique(judged.label_classes):
         rows = np.flatnonzero(judged.classes == category)

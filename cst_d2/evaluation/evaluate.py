@@ -9,10 +9,12 @@ from detectron2.evaluation import DatasetEvaluator
 from detectron2.utils import comm
 
 from cst_d2.evaluation.evaluators import run_evaluators, standard_inputs
-from cst_d2.evaluation.scores import Results, score
+from cst_d2.evaluation.matching import Verdicts
+from cst_d2.evaluation.scores import Results, score, tune_thresholds
 from cst_d2.inference.predictor import Predictor
 from cst_d2.modeling.detector import Detector
-from cst_d2.structures.dataset import MAY_VANISH, Dataset
+from cst_d2.runs.folder import class_thresholds
+from cst_d2.structures.dataset import MAY_VANISH, Dataset, Sample
 from cst_d2.structures.detections import Detections
 from cst_d2.tiling.detecting import ByNetwork
 from cst_d2.utils.errors import UserError
@@ -20,6 +22,7 @@ from cst_d2.utils.progress import tracked
 
 type Evaluators = DatasetEvaluator | list[DatasetEvaluator]
 type EvaluatorBuilder = Callable[[CfgNode, str], Evaluators]  # takes the name of a data set
+type _Share = dict[int, ByNetwork]  # what one process has detected, by the image's position
 _FEW_IMAGES = 10  # may be unreadable, however small the data set is
 
 
@@ -31,6 +34,11 @@ class Evaluation:
     detections: dict[str, list[Detections]]  # by network, then by image
     results: Results
 
+    def kept(self, network: str) -> list[Detections]:
+        """Returns a network's detections in each image that reach their class's threshold."""
+        thresholds = class_thresholds(self.results[network], self.dataset.classes)
+        return [detections.above(thresholds[detections.classes]) for detections in self.detections[network]]
+
 
 def evaluate(
     cfg: CfgNode,
@@ -38,6 +46,7 @@ def evaluate(
     dataset: Dataset,
     evaluators: Evaluators | None = None,
     controls: Sequence[Detector] = (),
+    trained: Sequence[Sample] = (),
 ) -> Evaluation | None:
     """Scores each teacher, their fusion and the control on a data set. Every process must call this.
 
@@ -48,20 +57,16 @@ def evaluate(
         evaluators: Detectron2 evaluators, which are run for one network after the other. Their figures are added to
             this project's own.
         controls: The detectors that are scored as the network `supervised`.
+        trained: Labelled training images. They help to set the score thresholds, and enter no AP.
 
     Returns:
         The evaluation on the first process, and None on the others.
     """
     predictor = Predictor(cfg, teachers, controls)
-    own_positions = range(comm.get_rank(), len(dataset.samples), comm.get_world_size())
-    own_files = [dataset.samples[position].file for position in own_positions]
-    stream = predictor.stream(own_files)
-    if comm.is_main_process():
-        stream = tracked(stream, "Scoring", len(own_files))
-    own_share = {own_positions[index]: result for index, result in stream}
-
+    own_share = _detect_own_share(predictor, dataset.samples)
     shares = comm.gather(own_share)
-    evaluation = _score_shares(dataset, shares) if comm.is_main_process() else None
+    trained_shares = comm.gather(_detect_own_share(predictor, trained)) if trained else []
+    evaluation = _score_shares(dataset, shares, trained, trained_shares) if comm.is_main_process() else None
     if evaluators:
         inputs = standard_inputs(cfg, dataset)
         for network in predictor.networks:
@@ -78,25 +83,49 @@ def evaluate_each(
     datasets: Sequence[Dataset],
     build_evaluator: EvaluatorBuilder,
     controls: Sequence[Detector] = (),
+    trained: Sequence[Sample] = (),
 ) -> list[Evaluation]:
-    """Calls `evaluate` for each data set. The list is empty on all processes but the first."""
+    """Calls `evaluate` for each data set, with `trained` for the first. Only the first process gets any result."""
     evaluations = [
-        evaluate(cfg, teachers, dataset, build_evaluator(cfg, dataset.name), controls) for dataset in datasets
+        evaluate(cfg, teachers, dataset, build_evaluator(cfg, dataset.name), controls, () if position else trained)
+        for position, dataset in enumerate(datasets)
     ]
     return [evaluation for evaluation in evaluations if evaluation]
 
 
-def _score_shares(dataset: Dataset, shares: list[dict[int, ByNetwork]]) -> Evaluation:
-    """Scores the detections of all processes. Each share has them by their image's position in the data set."""
+def _detect_own_share(predictor: Predictor, samples: Sequence[Sample]) -> _Share:
+    own_positions = range(comm.get_rank(), len(samples), comm.get_world_size())
+    stream = predictor.stream([samples[position].file for position in own_positions])
+    if comm.is_main_process():
+        stream = tracked(stream, "Scoring", len(own_positions))
+    return {own_positions[index]: result for index, result in stream}
+
+
+def _join_shares(samples: Sequence[Sample], shares: list[_Share]) -> tuple[list[Sample], list[ByNetwork]]:
+    """Returns the samples that could be read, in their order, and the detections in each."""
     by_position = {position: result for share in shares for position, result in share.items()}
     positions = sorted(by_position)
+    return [samples[position] for position in positions], [by_position[position] for position in positions]
+
+
+def _score_shares(
+    dataset: Dataset, shares: list[_Share], trained: Sequence[Sample], trained_shares: list[_Share]
+) -> Evaluation:
+    """Scores the detections of all processes, and chooses each network's thresholds."""
+    samples, by_image = _join_shares(dataset.samples, shares)
     total = len(dataset.samples)
-    if not positions or total - len(positions) > max(_FEW_IMAGES, MAY_VANISH * total):
-        raise UserError(f"Only {len(positions):,} of the {total:,} images of {dataset.name} could be read.")
-    readable = replace(dataset, samples=[dataset.samples[position] for position in positions])
-    networks = by_position[positions[0]].keys()
-    detections = {network: [by_position[position][network] for position in positions] for network in networks}
-    return Evaluation(readable, detections, {network: score(readable, detections[network]) for network in networks})
+    if not samples or total - len(samples) > max(_FEW_IMAGES, MAY_VANISH * total):
+        raise UserError(f"Only {len(samples):,} of the {total:,} images of {dataset.name} could be read.")
+    trained, by_trained_image = _join_shares(trained, trained_shares)
+
+    evaluation = Evaluation(replace(dataset, samples=samples), {}, {})
+    for network in by_image[0]:
+        detections = [result[network] for result in by_image]
+        on_trained = Verdicts.of(trained, [result[network] for result in by_trained_image])
+        thresholds = tune_thresholds(evaluation.dataset, detections, on_trained)
+        evaluation.detections[network] = detections
+        evaluation.results[network] = score(evaluation.dataset, detections) | thresholds
+    return evaluation
 
 
 def _add_figures(figures: dict[str, Any], further_figures: dict[str, Any]) -> None:

@@ -1,6 +1,7 @@
 """Decides which detections are right, by COCO's rule, for many images at once."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -149,23 +150,55 @@ def match_objects(detections: Detections, sample: Sample, *, same_class: bool = 
     return ImageBatch([sample], [detections], same_class=same_class).matched_objects()
 
 
-class _Verdicts(NamedTuple):
-    """At IoU 0.5: the detections of all images that lie in no crowd, and the objects."""
+@dataclass(frozen=True)
+class Verdicts:
+    """What the matching at IoU 0.5 made of several images: their D detections that lie in no crowd, and L objects."""
 
-    scores: np.ndarray
-    classes: np.ndarray
-    is_right: np.ndarray
-    object_classes: np.ndarray
+    scores: np.ndarray  # (D,)
+    classes: np.ndarray  # (D,)
+    is_right: np.ndarray  # (D,)
+    images: np.ndarray  # (D,) positions among the images
+    object_classes: np.ndarray  # (L,)
+    object_images: np.ndarray  # (L,)
 
+    @classmethod
+    def of(cls, samples: Sequence[Sample], by_image: Sequence[Detections]) -> Verdicts:
+        """Matches the detections in each labelled image to its labels."""
+        by_batch = []
+        for batch in image_batches(samples, by_image):
+            detections, object_classes = batch.detections, batch.label_classes[~batch.is_crowd]
+            by_batch.append((detections.scores, detections.classes, batch.matched_objects(), object_classes))
+        scores, classes, matches, object_classes = map(np.concatenate, zip(*by_batch, strict=True))
+        positions = np.arange(len(samples))
+        images = positions.repeat([len(detections) for detections in by_image])
+        object_images = positions.repeat([len(sample.objects) for sample in samples])
+        return cls(scores, classes, matches >= 0, images, object_classes, object_images).keeping(matches != IN_CROWD)
 
-def _verdicts(samples: Sequence[Sample], by_image: Sequence[Detections]) -> _Verdicts:
-    parts = []
-    for batch in image_batches(samples, by_image):
-        matches = batch.matched_objects()
-        is_counted = matches != IN_CROWD
-        scores, classes = batch.detections.scores[is_counted], batch.detections.classes[is_counted]
-        parts.append(_Verdicts(scores, classes, matches[is_counted] >= 0, batch.label_classes[~batch.is_crowd]))
-    return _Verdicts(*map(np.concatenate, zip(*parts, strict=True)))
+    def keeping(self, is_kept: np.ndarray) -> Verdicts:
+        """Returns all objects, and the detections that (D,) booleans select."""
+        return replace(
+            self,
+            scores=self.scores[is_kept],
+            classes=self.classes[is_kept],
+            is_right=self.is_right[is_kept],
+            images=self.images[is_kept],
+        )
+
+    def in_images(self, is_chosen: np.ndarray) -> Verdicts:
+        """Returns the detections and objects of the images that booleans select. Each image keeps its position."""
+        chosen_objects = is_chosen[self.object_images]
+        return replace(
+            self.keeping(is_chosen[self.images]),
+            object_classes=self.object_classes[chosen_objects],
+            object_images=self.object_images[chosen_objects],
+        )
+
+    def precision_recall_f1(self) -> dict[str, float]:
+        """Returns the figures over all classes together, from 0 to 1. Every detection counts."""
+        hits = int(self.is_right.sum())
+        detected = len(self.is_right)
+        objects = len(self.object_classes)
+        return {"precision": hits / max(detected, 1), "recall": hits / objects, "F1": 2 * hits / (detected + objects)}
 
 
 def best_f1(samples: Sequence[Sample], by_image: Sequence[Detections]) -> tuple[float, float]:
@@ -173,7 +206,7 @@ def best_f1(samples: Sequence[Sample], by_image: Sequence[Detections]) -> tuple[
 
     If no detection is right, they are 0 and 0.5.
     """
-    verdicts = _verdicts(samples, by_image)
+    verdicts = Verdicts.of(samples, by_image)
     if not verdicts.is_right.any():
         return 0.0, 0.5
     order = np.argsort(-verdicts.scores)
@@ -186,18 +219,9 @@ def best_f1(samples: Sequence[Sample], by_image: Sequence[Detections]) -> tuple[
     return float(f1[best]), float(scores[best : best + 2].mean())
 
 
-def precision_recall_f1(samples: Sequence[Sample], by_image: Sequence[Detections]) -> dict[str, float]:
-    """Returns the figures at IoU 0.5 over all classes together, from 0 to 1. Every detection counts."""
-    verdicts = _verdicts(samples, by_image)
-    hits = int(verdicts.is_right.sum())
-    detected = len(verdicts.is_right)
-    objects = len(verdicts.object_classes)
-    return {"precision": hits / max(detected, 1), "recall": hits / objects, "F1": 2 * hits / (detected + objects)}
-
-
 def macro_f1(samples: Sequence[Sample], by_image: Sequence[Detections], class_count: int) -> float:
     """Returns the mean F1 at IoU 0.5 of the classes that have an object or a detection. Every detection counts."""
-    verdicts = _verdicts(samples, by_image)
+    verdicts = Verdicts.of(samples, by_image)
     hits = np.bincount(verdicts.classes[verdicts.is_right], minlength=class_count)
     detected_and_objects = np.bincount(np.append(verdicts.classes, verdicts.object_classes), minlength=class_count)
     occurs = detected_and_objects > 0

@@ -5,6 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from cst_d2.datasets.classes import align_classes
 from cst_d2.datasets.reading import read_truth
 from cst_d2.datasets.summary import log_problems
@@ -61,7 +63,7 @@ def score_run(
         results, detections = _score_training(run, dataset)
     if snapped:
         moved = snapped.snap_all(detections[default], dataset.samples)
-        results[f"{default}+corners"] = _score_network(dataset, moved, snapped.threshold)
+        results[f"{default}+corners"] = _score_network(dataset, moved, snapped.threshold, snapped.thresholds)
     results[default]["default"] = True
     return results
 
@@ -71,7 +73,8 @@ def _score_training(run: TrainedRun, dataset: Dataset) -> tuple[Results, _ByNetw
     detections = run.detect_by_network(dataset.samples)
     results = {}
     for network, by_image in detections.items():
-        results[network] = _score_network(dataset, by_image, run.threshold_of(network)) | {"step": run.step}
+        figures = _score_network(dataset, by_image, run.threshold_of(network), run.thresholds_of(network))
+        results[network] = figures | {"step": run.step}
     return results, detections
 
 
@@ -80,7 +83,8 @@ def _score_rounds(ensemble: TrainedEnsemble, dataset: Dataset) -> tuple[Results,
     results, detections = {}, {}
     for name, member in ensemble.members.items():
         detections[name] = member.detect_all(dataset.samples)
-        results[name] = _score_network(dataset, detections[name], member.threshold_of(member.network))
+        thresholds = member.threshold_of(member.network), member.thresholds_of(member.network)
+        results[name] = _score_network(dataset, detections[name], *thresholds)
     # An ensemble may fill an image that its threshold leaves empty, so the kept boxes are fused on their own.
     members_by_image = list(zip(*detections.values(), strict=True))
     detections[FUSED] = [ensemble.fuse(by_member, threshold=0) for by_member in members_by_image]
@@ -89,9 +93,13 @@ def _score_rounds(ensemble: TrainedEnsemble, dataset: Dataset) -> tuple[Results,
     return results, detections
 
 
-def _score_network(dataset: Dataset, by_image: list[Detections], threshold: float) -> dict[str, Any]:
-    kept = [detections.above(threshold) for detections in by_image]
-    return at_threshold(score(dataset, by_image), dataset, kept, threshold)
+def _score_network(
+    dataset: Dataset, by_image: list[Detections], threshold: float, thresholds: np.ndarray
+) -> dict[str, Any]:
+    """Scores detections at the (K,) `thresholds` of the classes. The common `threshold` is only reported."""
+    kept = [detections.above(thresholds[detections.classes]) for detections in by_image]
+    figures = at_threshold(score(dataset, by_image), dataset, kept, threshold)
+    return figures | {"thresholds": dict(zip(dataset.classes, thresholds.tolist(), strict=True))}
 
 
 def _with_known_classes(dataset: Dataset, classes: list[str]) -> Dataset:

@@ -8,9 +8,12 @@ from detectron2.config import CfgNode
 
 from cst_d2.evaluation.evaluate import Evaluation
 from cst_d2.evaluation.gain import gain_over_control
+from cst_d2.evaluation.intervals import ap_interval
 from cst_d2.evaluation.scores import Results
 from cst_d2.runs.folder import SUPERVISED, RunFolder, short_name
 from cst_d2.utils.files import write_json
+
+_BY_CLASS = ("AP_per_class", "thresholds")  # too many for the log
 
 
 def default_network(cfg: CfgNode, results: Results) -> str:
@@ -41,6 +44,8 @@ def save_results(folder: RunFolder, evaluations: Sequence[Evaluation], step: int
 def _write(file: Path, evaluation: Evaluation, step: int | None, default: str) -> None:
     results = {network: figures | {"step": step} for network, figures in evaluation.results.items()}
     results[default]["default"] = True
+    detections = evaluation.detections[default]
+    results[default]["AP_interval"] = ap_interval(evaluation.dataset, detections, results[default]["AP"])
     if SUPERVISED in results:
         results[SUPERVISED]["gain"] = gain_over_control(evaluation)
     file.parent.mkdir(parents=True, exist_ok=True)
@@ -58,7 +63,7 @@ def as_scalars(evaluations: Sequence[Evaluation]) -> dict[str, float]:
 
 def _flattened(figures: dict[str, Any], prefix: str) -> Iterator[tuple[str, float]]:
     for name, value in figures.items():
-        if isinstance(value, dict) and name != "AP_per_class":
+        if isinstance(value, dict) and name not in _BY_CLASS:
             yield from _flattened(value, f"{prefix}{name}/")
         elif isinstance(value, int | float) and name != "images":
             yield f"{prefix}{name}", value

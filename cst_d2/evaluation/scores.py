@@ -6,7 +6,9 @@ from typing import Any
 from tabulate import tabulate
 
 from cst_d2.evaluation.coco import coco_ap, mask_ap
-from cst_d2.evaluation.matching import best_f1, macro_f1, mean_iou, precision_recall_f1
+from cst_d2.evaluation.counting import counting_error, expected_counting_error
+from cst_d2.evaluation.matching import Verdicts, best_f1, macro_f1, mean_iou
+from cst_d2.evaluation.thresholds import choose_thresholds
 from cst_d2.evaluation.voc import voc_ap50
 from cst_d2.runs.folder import marked_network, shown_name
 from cst_d2.structures.dataset import Dataset
@@ -16,11 +18,12 @@ from cst_d2.utils.errors import UserError
 type Results = dict[str, dict[str, Any]]  # by network (`teacher1`, `teacher2`, `fused`), then by the figure's name
 
 _AP_COLUMNS = ("AP", "AP50", "AP75", "APs", "APm", "APl", "VOC_AP50", "mask_AP", "mask_AP50")
-_THRESHOLD_COLUMNS = ("threshold", "precision", "recall", "F1")
+_THRESHOLD_COLUMNS = ("threshold", "precision", "recall", "F1", "count_bias", "count_mae")
 _EGG_COLUMNS = ("mIoU", "mF1")
 _LEGENDS = {
     "VOC_AP50": "VOC_AP50 is Pascal VOC's own metric.",
     "recall": "Precision, recall and F1 are at IoU 0.5, for the boxes whose scores reach the threshold.",
+    "count_bias": "count_bias is the counted total over the labelled total, less 1, and count_mae the error per image.",
     "mIoU": "mIoU is this project's own, not the egg challenge's.",
 }
 
@@ -48,6 +51,29 @@ def score(dataset: Dataset, detections: Sequence[Detections]) -> dict[str, Any]:
     return figures | {"dataset": dataset.name, "images": len(dataset.samples)}
 
 
+def tune_thresholds(dataset: Dataset, detections: Sequence[Detections], trained: Verdicts) -> dict[str, Any]:
+    """Chooses the score thresholds that `predict` is to use.
+
+    Args:
+        dataset: The validation images.
+        detections: Those in each image, before any threshold.
+        trained: The detections in some training images, or in none.
+
+    Returns:
+        `thresholds` by class name; `threshold`, for all classes together; `F1` at the former; and under
+        `cross_validated` the `expected_counting_error`.
+    """
+    held_out = Verdicts.of(dataset.samples, detections)
+    common, by_class = choose_thresholds(held_out, trained, len(dataset.classes))
+    kept = held_out.keeping(held_out.scores >= by_class[held_out.classes])
+    return {
+        "F1": kept.precision_recall_f1()["F1"] if kept.is_right.any() else 0.0,
+        "threshold": common,
+        "thresholds": dict(zip(dataset.classes, by_class.tolist(), strict=True)),
+        "cross_validated": expected_counting_error(dataset.samples, held_out, trained, len(dataset.classes)),
+    }
+
+
 def score_boxes(dataset: Dataset, detections: Sequence[Detections], kept: Sequence[Detections]) -> dict[str, Any]:
     """Returns what `score` does, and the egg challenge's `mIoU` and `mF1` of the detections that a threshold `kept`."""
     figures = score(dataset, detections)
@@ -59,7 +85,7 @@ def score_boxes(dataset: Dataset, detections: Sequence[Detections], kept: Sequen
 def at_threshold(
     figures: dict[str, Any], dataset: Dataset, kept: Sequence[Detections], threshold: float
 ) -> dict[str, Any]:
-    """Adds the precision, recall and F1 at a threshold that was chosen elsewhere.
+    """Adds the precision, recall, F1 and counting error at a threshold that was chosen elsewhere.
 
     Args:
         figures: What `score` gave. Its F1 and threshold were tuned on this data, and get `tuned_` before their names.
@@ -68,7 +94,9 @@ def at_threshold(
         threshold: That threshold.
     """
     tuned = {"tuned_F1": figures["F1"], "tuned_threshold": figures["threshold"]}
-    return figures | precision_recall_f1(dataset.samples, kept) | {"threshold": threshold} | tuned
+    verdicts = Verdicts.of(dataset.samples, kept)
+    at_own = verdicts.precision_recall_f1() | counting_error(verdicts, len(kept))
+    return figures | at_own | {"threshold": threshold} | tuned
 
 
 def format_results(results: Results, heading: str = "network") -> str:
@@ -88,6 +116,9 @@ def format_results(results: Results, heading: str = "network") -> str:
     )
     legend = ["AP is COCO-style."]
     legend += [text for key, text in _LEGENDS.items() if key in present]
+    has_several = any(len(set(figures.get("thresholds", {}).values())) > 1 for figures in results.values())
+    if threshold_columns and has_several:
+        legend.append("Each class has a threshold of its own, which --json lists.")
     default = marked_network(results)
     if default and len(results) > 1:
         legend.append(f"`predict` uses {shown_name(default, results)}.")

@@ -5,10 +5,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from cst_d2.config.models import preset_file
 from cst_d2.datasets.inputs import as_paths, read_inputs
 from cst_d2.datasets.snapshot import relocated, write_coco
 from cst_d2.media.sampled_frames import frames_folder
 from cst_d2.planning.options import DATA_OPTIONS, TrainOptions, as_typed, stored_options
+from cst_d2.planning.presets import PRESETS
 from cst_d2.planning.selection import Selection
 from cst_d2.report.ancestors import record_ancestors
 from cst_d2.runs.folder import RunFolder
@@ -47,6 +49,8 @@ def record_start(
         "values": [str(value) for value in overrides[1::2]],
         "left_out": sorted({checksum(file) for file in selection.left_out if Path(file).is_file()}),
     }
+    if options.model and options.preset:  # the verdict advises a longer run if this one is far shorter
+        record["usual_steps"], _ = PRESETS[preset_file(options.model, options.preset)].steps
     write_json(folder.request, record)
 
     datasets: dict[str, Dataset] = {role: getattr(selection, role) for role in _ROLE_NAMES}

@@ -67,13 +67,13 @@ def _validation(folder: RunFolder, cfg: CfgNode, evaluation: Evaluation) -> dict
 def _examples(evaluation: Evaluation, networks: set[str]) -> Iterator[dict[str, str]]:
     """Yields a few images, the same for every run, drawn with their labels and with each network's detections."""
     samples = evaluation.dataset.samples
+    kept = {network: evaluation.kept(network) for network in evaluation.detections.keys() & networks}
     candidates = sorted((sample for sample in samples if sample.objects), key=lambda sample: Path(sample.file).name)
     for sample, image in readable(spread(candidates, _EXAMPLE_IMAGES)):
         true_boxes, true_classes = as_arrays(sample.objects)
         boxes_by_source = {"labels": Detections(true_boxes, np.ones(len(true_boxes)), true_classes)}
-        for network in evaluation.detections.keys() & networks:
-            detections = evaluation.detections[network][samples.index(sample)]
-            boxes_by_source[network] = detections.above(evaluation.results[network]["threshold"])
+        for network in kept:
+            boxes_by_source[network] = kept[network][samples.index(sample)]
 
         example = {"file": sample.file}
         for source in sorted(boxes_by_source):

@@ -39,7 +39,7 @@ def mistakes_of(network: str, evaluation: Evaluation, kept: Sequence[Detections]
     Args:
         network: Its name in `evaluation`.
         evaluation: The images, and all the network's detections in them.
-        kept: For each image, the detections that count. By default they are those above the network's threshold.
+        kept: For each image, the detections that count. By default they are those above the network's thresholds.
 
     Returns:
         Plain values for JSON, in which the background is the class K:
@@ -52,7 +52,7 @@ def mistakes_of(network: str, evaluation: Evaluation, kept: Sequence[Detections]
     samples, classes = evaluation.dataset.samples, evaluation.dataset.classes
     figures = evaluation.results[network]
     all_detections = evaluation.detections[network]
-    kept = kept or [detections.above(figures["threshold"]) for detections in all_detections]
+    kept = kept or evaluation.kept(network)
 
     confusion: Counter[tuple[int, int]] = Counter()
     false_positives: list[_Mistake] = []

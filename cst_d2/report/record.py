@@ -36,6 +36,7 @@ class Record:
         curves: For each logged scalar, its steps and values, of shape (N, 2).
         steps: The steps taken so far, of `max_steps`. The first `burn_in` use labelled images alone.
         supervised: Whether all steps do.
+        usual_steps: The fewest steps that the run's preset is made for, or 0 if that is not recorded.
         network: The name of the default network.
         scores: The figures of that network; empty if the run has not been scored.
         classes: The names of the classes.
@@ -62,6 +63,7 @@ class Record:
         self.curves: dict[str, np.ndarray] = load_record(folder.metrics, _parse_curves)
 
         self.max_steps: int = self.settings["SOLVER.MAX_ITER"]
+        self.usual_steps: int = load_json(folder.request).get("usual_steps", 0)
         self.steps = int(max((curve[-1, 0] for curve in self.curves.values()), default=0))
         self.burn_in: int = self.settings["SEMISUPNET.BURN_UP_STEP"]
         self.supervised = is_supervised(self.settings)

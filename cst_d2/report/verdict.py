@@ -1,14 +1,16 @@
-"""A run's outcome in plain words: which classes work, whether it was still improving, and what to run next."""
+"""A run's outcome in plain words: how well it detects and counts, whether it is too short, and what to run next."""
 
 import shlex
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 from cst_d2.report.record import Record
 from cst_d2.runs.folder import SUPERVISED, RunFolder
 
-# From which F1 on, at the run's own threshold and IoU 0.5: what is said of one class, and of several.
+# From which F1 on, at the run's own thresholds and IoU 0.5: what is said of one class, and of several.
 _GRADES = (
     (0.7, "This class works", "These classes work"),
     (0.4, "This class works in part", "These classes work in part"),
@@ -16,7 +18,8 @@ _GRADES = (
 )
 _FEWEST_OBJECTS = 5  # in the validation images, to judge a class by
 _MOST_NAMED = 12  # classes in one sentence
-_IMPROVING_AP = 1.0  # AP gained in the last quarter of the run
+_FEWEST_IMAGES = 12  # in validation, for figures to rely on
+_IMPROVING_AP = 2.0  # gained in the second half of a run
 
 
 @dataclass(frozen=True)
@@ -43,13 +46,13 @@ def judge(run: Record, *, shared: bool = False) -> Verdict:
     made_by_train = RunFolder(run.path).request.exists()  # `cst-d2 train` cannot go on with a run of train_net.py
 
     class_findings, weak_classes = _judge_classes(run)
-    progress_findings, was_improving = _judge_progress(run)
-    findings = _judge_starvation(run) + _judge_unlabeled(run) + class_findings + progress_findings
+    progress_findings, needs_longer = _judge_progress(run)
+    findings = _judge_starvation(run) + _judge_scores(run) + _judge_unlabeled(run) + class_findings + progress_findings
 
     steps = []
     if made_by_train and run.steps < run.max_steps:
         steps.append(("Finish it:", resume))
-    if made_by_train and was_improving:
+    if made_by_train and needs_longer:
         steps.append(("Train it for twice as long:", f"{resume} SOLVER.MAX_ITER {2 * run.max_steps}"))
     if made_by_train and weak_classes:
         advice = f"Label more images of {_listed(weak_classes[:3])}. This picks them, with boxes to correct:"
@@ -95,6 +98,31 @@ def _judge_starvation(run: Record) -> list[str]:
     if 0 < threshold < run.settings["SEMISUPNET.BBOX_THRESHOLD"]:
         return [f"{finding} SEMISUPNET.BBOX_THRESHOLD {threshold:.2g} would match the labelled images."]
     return [f"{finding} Lengthen SEMISUPNET.BURN_UP_STEP."]
+
+
+def _judge_scores(run: Record) -> list[str]:
+    """Returns findings on the default network's AP and counts, with their intervals where the run has them."""
+    scores = run.scores
+    if "AP_interval" not in scores:  # it has no scores, or is of an earlier version
+        return []
+    images = f"{scores['images']:,} validation image{'s' if scores['images'] > 1 else ''}"
+    if not scores["AP_interval"]:
+        return [f"AP is {scores['AP']:.1f} on {images}. Too few show objects to know how well it detects or counts."]
+
+    low, high = scores["AP_interval"]
+    findings = [f"AP is {scores['AP']:.1f} on {images}, with a 95% interval of {low:.0f} to {high:.0f}."]
+    counting = scores["cross_validated"]
+    if counting["interval"]:
+        low, high = counting["interval"]
+        findings.append(
+            f"On new images like these, expect the total count to be off by {low:+.0%} to {high:+.0%} (95% interval), "
+            f"and that of one image by about {counting['count_mae']:.1f} objects."
+        )
+    else:
+        findings.append("It counts no object in the validation images.")
+    if scores["images"] < _FEWEST_IMAGES:
+        findings.append("These are too few images to know either well. Check on more with `cst-d2 eval`.")
+    return findings
 
 
 def _judge_unlabeled(run: Record) -> list[str]:
@@ -156,19 +184,29 @@ def _judge_classes(run: Record) -> tuple[list[str], list[str]]:
 
 
 def _judge_progress(run: Record) -> tuple[list[str], bool]:
-    """Returns a finding on how far the run has come, and whether it ended while its AP was still rising."""
+    """Returns a finding on how far the run has come, and whether a longer one is likely to be better.
+
+    The end of the AP curve cannot tell, since it flattens as the learning rate falls to 0. So this looks at the run's
+    length, and at all that its second half has added, the fall of the learning rate included.
+    """
     if run.steps < run.max_steps:
         return [f"The run has taken {run.steps:,} of its {run.max_steps:,} steps."], False
     ap_curve = run.curves.get(f"{run.network}/AP")
     if ap_curve is None:
         cause = "has not been scored yet" if run.settings.get("DATASETS.TEST") else "had no validation images"
         return [f"The run {cause}, so how well it works is not known."], False
+    if 2 * run.max_steps <= run.usual_steps:
+        length = f"{run.max_steps:,} steps, where its preset takes {run.usual_steps:,} or more"
+        return [f"The run was short: {length}. A longer one is likely to be better."], True
     if len(ap_curve) == 1:
         return [], False
+    if run.scores.get("images", 0) < _FEWEST_IMAGES:
+        return ["The validation images are too few to tell whether a longer run would be better."], False
 
-    *earlier_points, (last_step, last_ap) = ap_curve.tolist()
-    step, ap = min(earlier_points, key=lambda point: abs(point[0] - 0.75 * last_step))
-    ends_at_its_best = last_ap == float(ap_curve[:, 1].max())
-    was_improving = ends_at_its_best and last_ap - ap >= _IMPROVING_AP
-    trend = "was still improving" if was_improving else "had stopped improving"
-    return [f"It {trend}: AP went from {ap:.1f} at step {step:,.0f} to {last_ap:.1f} at the end."], was_improving
+    steps, aps = ap_curve.T
+    middle = np.abs(steps[:-1] - steps[-1] / 2).argmin()
+    earlier_ap, final_ap = aps[: middle + 1].max(), aps[-1]
+    change = f"AP went from {earlier_ap:.1f} by step {steps[middle]:,.0f} to {final_ap:.1f} at the end"
+    if final_ap - earlier_ap >= _IMPROVING_AP:
+        return [f"{change}, so a longer run may add more."], True
+    return [f"{change}, so more labels are likely to add more than a longer run."], False

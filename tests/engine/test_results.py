@@ -68,6 +68,22 @@ def test_a_resume_with_another_test_size_scores_the_best_checkpoint_again(config
     assert read(again.folder.path / "eval" / "model_best" / "results.json")["teacher1"]["AP"] == 7
 
 
+def test_training_images_help_to_set_the_thresholds_of_an_earlier_best_checkpoint(config, scored, monkeypatch):
+    monkeypatch.setattr("cst_d2.engine.evaluation._STEPS_PER_SEARCH", 1)
+    tune = evaluate.tune_thresholds
+
+    def noting_images(dataset, detections, trained):
+        return tune(dataset, detections, trained) | {"trained": len(set(trained.object_images))}
+
+    monkeypatch.setattr(evaluate, "tune_thresholds", noting_images)
+    scored += [84, 50, 84]
+    settings = "SEMISUPNET.PAIRS 1 SEMISUPNET.DCR.ENABLED False TEST.RESULT best TEST.EVAL_PERIOD 1 SOLVER.MAX_ITER 2"
+    folder = train_and_report(config(settings)).folder
+    figures = read(folder.results)["teacher1"]
+    assert (figures["step"], figures["trained"], figures["images"]) == (1, 2, 5)
+    assert "teacher1" not in folder.log.read_text()
+
+
 def test_each_test_set_is_scored_by_itself(config, tmp_path):
     cfg = config(f"{GUESSING} SOLVER.MAX_ITER 1 DATASETS.TEST ('coco_2017_val','coco_2017_train')")
     folder = train(cfg).folder

@@ -21,7 +21,11 @@ from cst_d2.structures.dataset import Annotation, Dataset, Sample
 
 
 def evaluation_of(dataset, found):
-    return Evaluation(dataset, {"teacher1": found}, {"teacher1": score(dataset, found) | {"threshold": 0.5}})
+    return Evaluation(
+        dataset,
+        {"teacher1": found},
+        {"teacher1": score(dataset, found) | {"threshold": 0.5, "cross_validated": {"interval": None}}},
+    )
 
 
 def test_counting_error_worked_by_hand():

@@ -12,17 +12,17 @@ CLASSES = ["ant", "bee", "cat", "dog"]
 CONFUSION = [[0, 0, 9], [0, 4, 1], [4, 0, 1], [1, 1, 5], [1, 2, 5], [4, 1, 5], [2, 2, 1], [2, 4, 13], [3, 3, 2]]
 
 
-def verdict(folder, scores, steps=100):
+def verdict(folder, scores, steps=100, usual_steps=100, **figures):
     (folder / "data").mkdir(parents=True)
     semi = {"PAIRS": 1, "BURN_UP_STEP": 0, "UNSUP_LOSS_WEIGHT": 0}
     (folder / "config.yaml").write_text(yaml.safe_dump({"SEMISUPNET": semi, "SOLVER": {"MAX_ITER": 100}}))
     rows = [{"iteration": step, "teacher1/AP": ap} for step, ap in scores.items()] + [{"iteration": steps, "lr": 1}]
     (folder / "metrics.json").write_text("".join(json.dumps(row) + "\n" for row in rows))
     scored = {
-        "results.json": {"teacher1": {"AP_per_class": dict.fromkeys(CLASSES, 1.0)}},
+        "results.json": {"teacher1": {"AP_per_class": dict.fromkeys(CLASSES, 1.0), "images": 40} | figures},
         "evidence.json": {"validation": {"scores": {}, "confusion": CONFUSION}},
     }
-    for name, content in ({"data/request.json": {}} | (scored if scores else {})).items():
+    for name, content in ({"data/request.json": {"usual_steps": usual_steps}} | (scored if scores else {})).items():
         (folder / name).write_text(json.dumps(content))
     return judge(Record(folder, "run"))
 
@@ -34,7 +34,7 @@ def test_each_class_is_graded_by_its_counts_and_the_weakest_is_the_one_to_label(
         "This class works in part: bee (5 of 10 found, 5 false).",
         "This class does not work yet: cat (1 of 14 found, 5 false).",
         "The validation images show too few objects to judge dog.",
-        "It had stopped improving: AP went from 30.0 at step 75 to 30.2 at the end.",
+        "AP went from 30.0 by step 75 to 30.2 at the end, so more labels are likely to add more than a longer run.",
     ]
     assert "cat, bee" in said.steps[0][0] and [each.split()[1] for _, each in said.steps] == ["suggest", "predict"]
 
@@ -46,12 +46,33 @@ def test_a_run_that_was_still_improving_gets_a_command_that_a_shell_reads_right(
     assert command == ["cst-d2", "train", "--out", f"./{name}", "--resume", "SOLVER.MAX_ITER", "200"]
 
 
-def test_improvement_is_judged_over_the_last_quarter_however_close_the_last_evaluations_are(tmp_path):
-    assert "still improving" in verdict(tmp_path, {49: 25.0, 74: 30.0, 98: 32.9, 100: 33.0}).findings[-1]
+@pytest.mark.parametrize(
+    ("scores", "settings", "said", "advises_longer"),
+    [
+        ({25: 20.0, 50: 27.0, 75: 30.0, 100: 30.0}, {}, "from 27.0 by step 50 to 30.0", True),  # a cosine's flat end
+        ({25: 35.0, 50: 30.0, 100: 33.0}, {}, "more labels", False),  # a recovery from a dip
+        ({50: 30.0, 100: 30.0}, {"usual_steps": 1000}, "The run was short", True),
+        ({50: 30.0, 100: 30.0}, {"usual_steps": 1000, "images": 4}, "The run was short", True),
+        ({50: 20.0, 100: 30.0}, {"images": 4}, "too few to tell", False),
+    ],
+)
+def test_a_longer_run_is_advised_by_its_length_and_its_second_half(scores, settings, said, advises_longer, tmp_path):
+    judged = verdict(tmp_path, scores, **settings)
+    assert said in judged.findings[-1] and ("MAX_ITER 200" in str(judged)) == advises_longer
 
 
-def test_a_recovery_from_a_dip_is_no_improvement(tmp_path):
-    assert "stopped improving" in verdict(tmp_path, {50: 35.0, 75: 30.0, 100: 33.0}).findings[-1]
+@pytest.mark.parametrize("images", [4, 40])
+def test_ap_and_counts_come_with_intervals_and_few_images_are_said_to_be_few(images, tmp_path):
+    counting = {"count_mae": 1.25, "interval": [-0.2, 0.31]}
+    figures = {"AP": 30.0, "AP_interval": [21.2, 38.8], "cross_validated": counting, "images": images}
+    said = str(verdict(tmp_path, {100: 30.0}, **figures))
+    assert "AP is 30.0" in said and "21 to 39" in said and "-20% to +31%" in said
+    assert ("too few images to know" in said) == (images == 4)
+
+
+def test_no_interval_is_made_up_for_two_images(tmp_path):
+    said = str(verdict(tmp_path, {100: 30.0}, AP=30.0, AP_interval=None, cross_validated=None, images=2))
+    assert "Too few show objects to know" in said and "95%" not in said
 
 
 def test_an_unfinished_or_unscored_run_is_not_judged(tmp_path):
