@@ -71,7 +71,7 @@ def test_each_figure_names_its_metric():
     figures = score(Dataset("voc", ["cat"], [Sample("x", 99, 99, labels)], 2007), [detections([0, 0, 10, 10, 0.9, 0])])
     assert (figures["VOC_AP50"], figures["AP50"]) == pytest.approx((600 / 11, 3400 / 101))
     table = format_results({"teacher1": figures})
-    assert all(words in table for words in ("teacher1", "COCO-style", "VOC_AP50 is Pascal VOC's own"))
+    assert all(words in table for words in ("detector", "COCO-style", "VOC_AP50 is Pascal VOC's own"))
 
 
 def test_no_detections_score_zero_in_valid_json():

@@ -76,5 +76,6 @@ def test_ancestors_are_compared_on_the_same_images_and_classes_though_they_are_g
     assert [each["AP"] for each in runs] == pytest.approx([5100 / 101, 2600 / 101, 5100 / 101 / 2])
     page = write_report([third]).read_text()
     assert "validation images of <bdi>&lt;first&gt;</bdi>" in page
-    assert re.search(r">cat</th>\s*<td>4</td><td>2</td>\s*<td>-50.0%</td>\s*<td>1.00</td><td>0.50</td><td>50%", page)
+    row = r">cat</th>\s*<td>0.50</td>\s*<td>4</td><td>2</td>\s*<td>-50.0%</td>\s*<td>1.00</td><td>0.50</td><td>50%"
+    assert re.search(row, page)
     assert "cannot be compared" in write_report([other]).read_text()
