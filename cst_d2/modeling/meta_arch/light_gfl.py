@@ -35,7 +35,6 @@ from cst_d2.structures.features import Features
 
 _CELLS_PER_OBJECT, _IOU_POWER = 10, 4  # of the task-aligned assignment
 _GIOU_WEIGHT, _DFL_WEIGHT = 2, 0.4
-_REFINED_SCORE = 0.1  # weaker detections are many, and not worth the refiner's time
 _SPARSE_SHARE = 0.2  # of all cells; with more positive ones, `tower_at` is slower than the whole tower's gradient
 
 
@@ -58,6 +57,7 @@ class LightGFL(DenseDetector):
     """
 
     class_layers = ("class_logits.", "backbone.class_probe.")
+    refined_score = 0.1  # weaker detections are many, and not worth the refiner's time
 
     def __init__(self, cfg: CfgNode) -> None:
         super().__init__(cfg)
@@ -124,7 +124,7 @@ class LightGFL(DenseDetector):
         if self.refiner is None or not self.refining:
             return voted
         # The strong boxes come first. They are counted by a shape, which stays a variable in a trace.
-        is_strong = scores.gather(-1, kept) > _REFINED_SCORE
+        is_strong = scores.gather(-1, kept) > self.refined_score
         strong_count = torch.atleast_2d(is_strong).any(dim=0).nonzero().shape[0]
         with_spare_box = F.pad(voted[..., :strong_count, :], (0, 0, 0, 1))  # ONNX Runtime refuses an empty batch
         refined = self.refiner.refine(maps, with_spare_box)[..., :-1, :]
