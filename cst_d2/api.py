@@ -91,8 +91,8 @@ def train(
             validation.
         method: "cst", "ut" or "supervised". By default it is "cst" if there are unlabelled images.
         model: A name that `cst-d2 models` lists. By default it is "frozen_vit", or the model of `init`.
-        preset: "small", "medium", "large" or "paper". By default it is "small" on a CPU and "medium" on a GPU.
-            Without `model`, "paper" trains "faster_rcnn".
+        preset: "small", "medium", "large", "accurate" or "paper". By default it is "small" on a CPU and "medium" on a
+            GPU. Without `model`, "paper" trains "faster_rcnn".
         minutes: The time to fit the run to.
         labeled_count: For experiments, the number of images that keep their labels. The others count as unlabelled.
         init: What to start from: a run's folder, a checkpoint of ours, of Detectron2 or of mmdetection, or

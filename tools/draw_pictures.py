@@ -199,8 +199,8 @@ def read_scores(folders: Sequence[Path]) -> dict[str, dict[bool, dict[int, list[
 
 
 @app.command()
-def report(run: Path) -> None:
-    """Take report.png, a screenshot of the top of the report of a run on the aquarium. It needs Chromium."""
+def report(run: Path, credit: str = f"Data: {_DATA_SETS['aquarium'][1]}.") -> None:
+    """Take report.png, a screenshot of the top of a run's report. It needs Chromium."""
     browser = shutil.which("chromium") or shutil.which("google-chrome")
     if browser is None:
         raise SystemExit("Error: the screenshot needs chromium or google-chrome on the PATH.")
@@ -213,7 +213,7 @@ def report(run: Path) -> None:
         page = (run / "report.html").resolve().as_uri()
         subprocess.run([browser, *flags, f"--user-data-dir={scratch}", f"--screenshot={file}", page], check=True)
         screenshot = Image.open(file).convert("RGB")
-    _with_footer(screenshot, _AQUARIUM_CREDIT.replace("Photos", "Data")).quantize(255).save(DOCS / "report.png")
+    _with_footer(screenshot, credit).quantize(255).save(DOCS / "report.png")
 
 
 if __name__ == "__main__":

@@ -49,6 +49,11 @@ class _StrictCommand(TyperCommand):
                 raise UserError(f"{option.opts[0]} is given {count} times, but `{self.name}` takes it only once.")
         return super().parse_args(ctx, args)
 
+    def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        """Spells the arguments as their metavars do, to which Typer would add brackets and dots of its own."""
+        arguments = [parameter for parameter in self.params if parameter.param_type_name == "argument"]
+        return ["[OPTIONS]", *(str(argument.metavar) for argument in arguments)]
+
 
 app = typer.Typer(
     help="Train object detectors from a few labelled images and many unlabelled ones.",
