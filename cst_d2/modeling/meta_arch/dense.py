@@ -104,6 +104,8 @@ class DenseDetector(Detector):
         boxes = clip_batch(unclipped.clone(), features.image_sizes)
         is_usable = (scores > min_score) & (boxes[..., 2:] > boxes[..., :2]).all(dim=2)
         scores, order = scores.masked_fill(~is_usable, -torch.inf).sort(dim=1, descending=True, stable=True)
+        most_usable = max(1, int(is_usable.sum(dim=1).amax()))  # worth a wait, since NMS compares all pairs
+        scores, order = scores[:, :most_usable], order[:, :most_usable]
         boxes, classes = take(boxes, order), classes.gather(1, order)
         nms_boxes = boxes if self.clips_before_nms else take(unclipped, order)
         survivors = suppress(nms_boxes[:, None], scores[:, None], self.nms_iou, self.most_detections, classes[:, None])
