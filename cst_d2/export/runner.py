@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from cst_d2.inference.inputs import ImageInput, as_pixels
+from cst_d2.inference.thresholds import Thresholded
 from cst_d2.structures.detections import Detections
 from cst_d2.tiling.detecting import ByNetwork, DetectorInput, detect_images
 from cst_d2.tiling.geometry import SMALLEST_TILE, Tiling
@@ -21,7 +22,7 @@ INPUT_SIZE = "input_size"
 _NETWORK = "onnx"
 
 
-class OnnxDetector:
+class OnnxDetector(Thresholded):
     """The detector in a file of `cst-d2 export --format onnx`. Call it on an image.
 
     Args:
@@ -50,23 +51,13 @@ class OnnxDetector:
         metadata = self._session.get_modelmeta().custom_metadata_map
         if "tiles" not in metadata:
             raise UserError(f"{file} does not say how to tile large images. Write it again with `cst-d2 export`.")
-        self.classes: list[str] = json.loads(metadata["classes"])
+        self.classes = json.loads(metadata["classes"])
         self.threshold = float(metadata["threshold"]) if threshold is None else threshold
         if threshold is None and "thresholds" in metadata:
             self.thresholds = np.array(json.loads(metadata["thresholds"]))
         self._tiling = Tiling(**json.loads(metadata["tiles"]))
         if tile is not None:
             self._tiling = replace(self._tiling, size=tile)
-
-    @property
-    def threshold(self) -> float:
-        """The one score that best stands for all `thresholds`. Setting it gives every class that score."""
-        return self._threshold
-
-    @threshold.setter
-    def threshold(self, score: float) -> None:
-        self._threshold = score
-        self.thresholds: np.ndarray = np.full(len(self.classes), score, float)
 
     def __call__(self, image: ImageInput) -> Detections:
         """Detects objects.

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from typing import Any
 
 import numpy as np
 import torch
@@ -40,7 +41,7 @@ class Glance:
         self._run = copy.copy(run)  # the caller's keeps its network and thresholds
         self._run.choose(run.best_single if len(run.detectors) > 1 else run.network)
         (self._teacher,) = self._run.detectors
-        self._last_block = _vit_blocks(self._teacher)[-1]
+        self._last_attention: Any = _vit_blocks(self._teacher)[-1].attn
         self._encoder = Encoder(self._teacher.device, amp=run.cfg.TEST.AMP)
         self._tiling = Tiling.from_config(run.cfg)
         self._doubt_meter = DoubtMeter(self._run)  # for images that must be searched in tiles
@@ -61,7 +62,7 @@ class Glance:
         cfg = self._run.cfg
         pixels = to_tensor(resize(image, *self._input_size(image)), cfg.INPUT.FORMAT)
         projections: list[Tensor] = []
-        with self._last_block.attn.qkv.register_forward_hook(lambda _layer, _inputs, qkv: projections.append(qkv)):
+        with self._last_attention.qkv.register_forward_hook(lambda _layer, _inputs, qkv: projections.append(qkv)):
             stem = self._encoder(self._teacher, [to_device(pixels, cfg.MODEL.DEVICE)])
         patches = self._patches(stem.maps["tokens"][0], projections[0], patch_grid(image))
 
@@ -82,7 +83,7 @@ class Glance:
         """Turns the stem's (blocks · D, h, w) tokens and the last block's projections into patches."""
         rows, columns = tokens.shape[1:]
         last_tokens = tokens[-(qkv.shape[2] // 3) :]
-        attention = class_attention(qkv, self._last_block.attn.num_heads, rows * columns).view(1, rows, columns)
+        attention = class_attention(qkv, self._last_attention.num_heads, rows * columns).view(1, rows, columns)
         grid = min(rows, largest_grid[0]), min(columns, largest_grid[1])
         features = F.normalize(F.adaptive_avg_pool2d(last_tokens.cpu(), grid), dim=0)
         attention = F.adaptive_avg_pool2d(attention.cpu(), grid)[0]
