@@ -132,7 +132,8 @@ class FrozenViTPyramid(Backbone):
     def _project(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
         """Returns the narrowed tokens, (N, 2 · width, h, w), and the class probe, (N, K, h, w), from one product."""
         widths = [self.project.out_features, self.class_probe.out_features]
-        widths.append(-sum(widths) % 8)  # a product is up to a third slower unless its width is a multiple of 8
+        # PyTorch's product is up to a third slower unless its width is a multiple of 8. An export needs no filler.
+        widths.append(0 if torch.jit.is_tracing() else -sum(widths) % 8)
         filler = self.project.weight.new_zeros(widths[2], self.project.in_features)
         weight = torch.cat([self.project.weight, _PROBE_GAIN * self.class_probe.weight, filler])
         if self.training:  # dropping columns of the weight costs far less than dropping channels of the tokens
