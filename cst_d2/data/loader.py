@@ -9,6 +9,7 @@ import logging
 import math
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, field, replace
+from itertools import accumulate, pairwise
 from typing import Self
 
 import numpy as np
@@ -81,7 +82,11 @@ class Batch:
 
     def to(self, device: torch.device) -> Self:
         """Returns a copy on `device`, without waiting for the transfer if that is a CUDA device."""
-        return self.map_tensors(lambda tensor: to_device(tensor, device))
+        batch = self
+        if isinstance(self.labeled, Features) and device.type != "cpu":  # mosaics have many small labels
+            pseudo_labels = [_moved_together(labels, device) for labels in self.pseudo_labels]
+            batch = replace(self, targets=_moved_together(self.targets, device), pseudo_labels=pseudo_labels)
+        return batch.map_tensors(lambda tensor: to_device(tensor, device))
 
     def pin_memory(self) -> Self:
         """Returns a copy in pinned memory. PyTorch's `DataLoader` calls this."""
@@ -109,6 +114,13 @@ def map_labels(labels: Instances, function: Callable[[Tensor], Tensor]) -> Insta
     """Returns a copy of `labels` in which `function` has been applied to the tensor of every field."""
     fields = {name: function(value) for name, value in labels.get_fields().items() if name != "gt_boxes"}
     return Instances(labels.image_size, gt_boxes=Boxes(function(labels.gt_boxes.tensor)), **fields)
+
+
+def _moved_together(images: list[Instances], device: torch.device) -> list[Instances]:
+    """Returns the labels of images of one size on `device`, with one copy for each field."""
+    joined = map_labels(Instances.cat(images), lambda tensor: to_device(tensor, device))
+    bounds = accumulate(map(len, images), initial=0)
+    return [joined[start:end] for start, end in pairwise(bounds)]
 
 
 class Stream:

@@ -23,6 +23,7 @@ from cst_d2.semisup.pseudo_labels import Judges
 from cst_d2.structures.dataset import Sample
 from cst_d2.structures.detections import Detections
 from cst_d2.structures.features import Features
+from cst_d2.utils.devices import to_device
 
 type Encode = Callable[[list[Tensor]], Features]
 """Runs the frozen part, which all networks share, on (3, H, W) images."""
@@ -33,7 +34,7 @@ _TEACHER, _BOX, _SCORE, _CLASS, _CONSISTENCY = 0, slice(1, 5), 5, 6, 7  # the co
 
 def labels_of_teacher(table: Tensor, teacher_index: int, device: str = "cpu") -> Instances:
     """Returns one teacher's rows of a `Voter`'s table, on `device`, as labels of an image whose sides are 1."""
-    rows = table[table[:, _TEACHER] == teacher_index].to(device)
+    rows = to_device(table[table[:, _TEACHER] == teacher_index], device)
     return Instances(
         (1, 1),
         gt_boxes=Boxes(rows[:, _BOX]),
@@ -53,11 +54,13 @@ class _VotingView:
 
     def detect(self, teacher: Detector, features: Features, least_score: float) -> Detections:
         """Returns the detections in the pixels of the image itself. `features` are the teacher's of this view."""
-        instances = teacher.detect(features, least_score)[0].to("cpu")
+        (instances,) = teacher.detect(features, least_score)
+        columns = [instances.pred_boxes.tensor, instances.scores, instances.pred_classes]
+        rows = torch.column_stack(columns).cpu().numpy()  # so that a GPU is waited for once
         height, width = instances.image_size
-        fractions = instances.pred_boxes.tensor.numpy() / (width, height, width, height)
+        fractions = rows[:, :4] / (width, height, width, height)
         boxes = self.orientation.restore_boxes(fractions) * self.image_sides
-        return Detections(boxes, instances.scores.float().numpy(), instances.pred_classes.numpy())
+        return Detections(boxes, rows[:, 4], rows[:, 5].astype(np.int64))
 
 
 class Voter:
@@ -164,7 +167,8 @@ class Voter:
             return np.ones(len(voted))
         height, width = view.stem.image_sizes[0]
         boxes = torch.from_numpy(voted.boxes / view.image_sides * (width, height, width, height))
-        first, second = (judge.classify(features(judge), [Boxes(boxes.to(judge.device))]) for judge in judges)
+        on_device = Boxes(to_device(boxes.float(), judges[0].device))
+        first, second = (judge.classify(features(judge), [on_device]) for judge in judges)
         return consistency(first, second).float().cpu().numpy()
 
     def _with_margins(self, detections: Detections) -> Detections:
