@@ -23,6 +23,7 @@ SOLVER:
   MAX_ITER: 60000
 SEMISUPNET:
   BURN_UP_STEP: 24000
+  VOTE_ZOOMS: (1.33, 1.0)  # as the plan of `cst-d2 train` has it for small objects
 TEST:
   RESULT: last  # the validation set is the test set here, and so must choose nothing
   CACHE_MEGABYTES: 0
