@@ -9,6 +9,7 @@ MODEL:
     NAME: build_frozen_vit
     BODY: vit_small_patch14_dinov2
     DETAIL_WEIGHTS: timm://resnet18.tv_in1k
+    EIGHT_BITS: True
   FPN:
     OUT_CHANNELS: 64
   DENSE:

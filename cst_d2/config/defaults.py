@@ -38,6 +38,9 @@ def _add_model_keys(cfg: CfgNode) -> None:
     backbone.TRAIN_NORM_AFFINE = False
     # For `build_frozen_vit`: timm's weights for the ResNet-18 beside the ViT, named as in `MODEL.WEIGHTS`.
     backbone.DETAIL_WEIGHTS = ""
+    # On an x86 CPU without bf16, a frozen transformer multiplies in eight bits wherever `TEST.AMP` or, for cached
+    # views, `SOLVER.AMP.ENABLED` asks for 16.
+    backbone.EIGHT_BITS = False
 
     cfg.MODEL.PROPOSAL_GENERATOR.NAME = "SampledRPN"  # An RPN that computes its losses at the sampled anchors.
     cfg.MODEL.RPN.BEST_ANCHOR_IOU = 0.0  # The IoU that an object's best anchor needs to be positive.

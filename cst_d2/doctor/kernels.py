@@ -72,6 +72,6 @@ def check_encoder(device: torch.device) -> Verdict:
     tokens = torch.randn(200, width)
     expected = [layer(tokens) for layer in layers]
     layers.to(device)
-    with Encoder(device, amp=True).kernels:
+    with Encoder(device, amp=True, eight_bits=True).kernels:
         actual = [layer(tokens.to(device)) for layer in layers]
     return judge({"output": relative_error(actual, expected)}, _ENCODER_LIMITS)

@@ -20,7 +20,7 @@ def build_recipe(cfg: CfgNode, model: CycleSelfTraining, data: TrainingData, pre
         return OnlineRecipe(cfg, model, data)
 
     device = precision.device
-    encoder = Encoder(device, amp=cfg.SOLVER.AMP.ENABLED)
+    encoder = Encoder(device, amp=cfg.SOLVER.AMP.ENABLED, eight_bits=cfg.MODEL.BACKBONE.EIGHT_BITS)
 
     def encode(images: list[torch.Tensor]) -> Features:
         """Runs the frozen part with the kernels of inference, also within a step's autocast."""

@@ -17,16 +17,16 @@ class Encoder:
 
     Args:
         device: Where the detectors are.
-        amp: Whether matrix products may be in 16 bits, if the device has them. An x86 CPU that has not takes a
-            transformer's in 8 bits. The output is always float32.
+        amp: Whether matrix products may be in 16 bits, if the device has them. The output is always float32.
+        eight_bits: Whether an x86 CPU that lacks those 16 bits takes a transformer's products in 8.
     """
 
-    def __init__(self, device: torch.device, *, amp: bool) -> None:
+    def __init__(self, device: torch.device, *, amp: bool, eight_bits: bool = False) -> None:
         dtype = reduced_dtype(device) if amp else None
         self.kernels: AbstractContextManager[object]
         has_onednn = device.type == "cpu" and torch.backends.mkldnn.is_available()
         instructions = torch.backends.cpu.get_cpu_capability() if has_onednn else None
-        if amp and dtype is None and instructions in ("AVX2", "AVX512"):
+        if amp and eight_bits and dtype is None and instructions in ("AVX2", "AVX512"):
             self.kernels = EightBitLinears()
         elif instructions == "AVX512":  # with AVX2 alone, PyTorch's own linear layers and attention are quicker
             self.kernels = OneDnnKernels(dtype or torch.float32)

@@ -92,7 +92,7 @@ class Predictor:
             self.networks[SUPERVISED] = list(controls)
         self._cfg = cfg
         self._stem = SharedStem([*teachers, *controls])
-        self._encoder = Encoder(teachers[0].device, amp=cfg.TEST.AMP)
+        self._encoder = Encoder(teachers[0].device, amp=cfg.TEST.AMP, eight_bits=cfg.MODEL.BACKBONE.EIGHT_BITS)
         self._batch_pixels = _batch_pixels(teachers[0])
         self._crowding = Crowding.from_config(cfg)
         self._threshold = None if asks_for_box_count(cfg) else threshold

@@ -9,6 +9,7 @@ from detectron2.config import CfgNode
 
 from cst_d2.planning.models import propose
 from cst_d2.planning.presets import Preset
+from cst_d2.semisup.cached.orientation import Orientation, Symmetries
 from cst_d2.structures.dataset import Sample, as_arrays
 from cst_d2.tiling.sizes import labeled_sides, long_side, usual_object_sizes
 
@@ -48,11 +49,14 @@ def plan_image_size(cfg: CfgNode, samples: Sequence[Sample], preset: Preset, ove
 def plan_votes(cfg: CfgNode, samples: Sequence[Sample], preset: Preset, overrides: Sequence[Any]) -> None:
     """Enlarges the first view of a vote if the preset's largest image leaves the small objects too small.
 
-    That finds more of them. Where they are large enough already, an enlarged view only makes the vote worse.
+    That finds more of them. Where they are large enough already, an enlarged view only makes the vote worse. If the
+    second view may be neither flipped nor turned, it is shrunk, or it would only repeat the first.
     """
     wanted_zoom = preset.object_side / small_object_side(cfg, samples)
-    zoom = round(float(np.clip(wanted_zoom, 1, _MOST_VOTE_ZOOM)), 2)
-    propose(cfg, {"SEMISUPNET.VOTE_ZOOMS": (zoom, *cfg.SEMISUPNET.VOTE_ZOOMS[1:])}, overrides)
+    first_zoom = round(float(np.clip(wanted_zoom, 1, _MOST_VOTE_ZOOM)), 2)
+    stays_upright = Symmetries.from_config(cfg).for_vote(1) == Orientation()
+    second_zoom = round(first_zoom / _MOST_VOTE_ZOOM, 2) if stays_upright else 1.0
+    propose(cfg, {"SEMISUPNET.VOTE_ZOOMS": (first_zoom, second_zoom)}, overrides)
 
 
 def plan_anchors(cfg: CfgNode, samples: Sequence[Sample], overrides: Sequence[Any]) -> None:

@@ -126,6 +126,13 @@ def choose_start(options: TrainOptions, stated_keys: Collection[str]) -> Start:
     preset = options.preset or earlier_options.get("preset") or _preset_of(model, weights)
 
     settings = _inherited_settings(model, preset, earlier_settings, weights)
+    if options.preset and "MODEL.BACKBONE.BODY" in settings:
+        logger.warning(
+            "--init keeps its %s and its image size, so --preset %s sets little but the schedule. Leave out --init to "
+            "train that preset's own network.",
+            settings["MODEL.BACKBONE.BODY"],
+            preset,
+        )
     if any(key in stated_keys for key in _SIZE_KEYS):
         settings = {key: value for key, value in settings.items() if key not in _SIZE_KEYS}
     return Start(model, preset, settings, weights.source, weights.classes, earlier_options)

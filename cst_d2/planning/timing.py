@@ -126,10 +126,10 @@ def measure_speed(cfg: CfgNode, selection: Selection, processes: int) -> Speed:
     whole_image = detector.pixel_mean.expand(3, *test_size)
     view = detector.pixel_mean.expand(3, *view_size)
     training_precision = Precision.from_config(cfg)
-    test_encoder = Encoder(device, amp=cfg.TEST.AMP)
+    test_encoder = Encoder(device, amp=cfg.TEST.AMP, eight_bits=cfg.MODEL.BACKBONE.EIGHT_BITS)
     encode = training_precision.autocast()(Detector.stem)
     if uses_cached_views(cfg):
-        encode = Encoder(device, amp=cfg.SOLVER.AMP.ENABLED)
+        encode = Encoder(device, amp=cfg.SOLVER.AMP.ENABLED, eight_bits=cfg.MODEL.BACKBONE.EIGHT_BITS)
 
     detector.eval()
     with torch.no_grad():

@@ -42,7 +42,9 @@ class Glance:
         self._run.choose(run.best_single if len(run.detectors) > 1 else run.network)
         (self._teacher,) = self._run.detectors
         self._last_attention: Any = _vit_blocks(self._teacher)[-1].attn
-        self._encoder = Encoder(self._teacher.device, amp=run.cfg.TEST.AMP)
+        self._encoder = Encoder(
+            self._teacher.device, amp=run.cfg.TEST.AMP, eight_bits=run.cfg.MODEL.BACKBONE.EIGHT_BITS
+        )
         self._tiling = Tiling.from_config(run.cfg)
         self._doubt_meter = DoubtMeter(self._run)  # for images that must be searched in tiles
         self.weakness = self._doubt_meter.weakness

@@ -41,7 +41,7 @@ class PatchEncoder:
 
     def __init__(self, vit: VisionTransformer, pixel_mean: Sequence[float], pixel_std: Sequence[float]) -> None:
         self._device = torch.device(default_device())
-        self._kernels = Encoder(self._device, amp=True).kernels
+        self._kernels = Encoder(self._device, amp=True, eight_bits=True).kernels
         self._mean = torch.tensor(pixel_mean)
         self._std = torch.tensor(pixel_std)
         self._vit: Any = vit.eval().to(self._device)

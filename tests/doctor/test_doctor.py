@@ -87,7 +87,7 @@ def test_other_proposals_do_not_fail_the_step(monkeypatch, faster_rcnn):
 
 
 def test_integers_that_overflow_fail(monkeypatch):
-    if not isinstance(Encoder(CPU, amp=True).kernels, eight_bits.EightBitLinears):
+    if not isinstance(Encoder(CPU, amp=True, eight_bits=True).kernels, eight_bits.EightBitLinears):
         pytest.skip("This CPU does not compute in eight bits.")
     assert check_encoder(CPU)[0]
     monkeypatch.setattr(eight_bits, "_INPUT_LEVELS", 255)

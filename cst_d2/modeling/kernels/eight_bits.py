@@ -1,5 +1,6 @@
 """Runs a frozen transformer's linear layers in eight-bit integers on an x86 CPU, at about twice the speed of fp32."""
 
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self
@@ -48,10 +49,10 @@ class EightBitLinears(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self._weights = WeakIdKeyDictionary()  # each weight's `_IntegerWeight`, or None if it stays in fp32
-        self._layers_run = 0
+        self._thread = threading.local()  # counts the layers that each thread has run since it entered
 
     def __enter__(self) -> Self:
-        self._layers_run = 0
+        self._thread.layers_run = 0
         return super().__enter__()
 
     def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -60,9 +61,9 @@ class EightBitLinears(TorchFunctionMode):
         return function(*args, **(kwargs or {}))
 
     def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        self._layers_run += 1
+        self._thread.layers_run += 1
         if weight not in self._weights:
-            is_in_first_block = self._layers_run <= _FIRST_BLOCK_LAYERS
+            is_in_first_block = self._thread.layers_run <= _FIRST_BLOCK_LAYERS
             self._weights[weight] = None if is_in_first_block else _IntegerWeight.of(weight.detach())
         integer_weight = self._weights[weight]
         if integer_weight is None:
