@@ -66,3 +66,35 @@ def test_no_box_is_trained_on_whose_object_was_erased(preset, tmp_path):
 
 def test_a_short_side_that_the_user_sets_is_not_capped():
     assert plan(overrides=["INPUT.MIN_SIZE_TEST", "1200"]).INPUT.MAX_SIZE_TRAIN == 1600
+
+
+@pytest.mark.parametrize(
+    ("side", "overrides", "zooms"),
+    [
+        (100, (), (1.0, 1.0)),
+        (50, (), (1.25, 1.0)),  # at 512 of 1,000 pixels it measures 25.6, and should have 32
+        (40, (), (1.33, 1.0)),
+        (100, ("INPUT.RANDOM_FLIP", "none", "INPUT.CACHE.TURN_PROB", 0), (1.0, 0.75)),
+        (40, ("SEMISUPNET.VOTE_ZOOMS", (1.0,)), (1.0,)),
+    ],
+)
+def test_a_vote_enlarges_small_objects_and_never_repeats_a_view(side, overrides, zooms):
+    cfg = plan((0, 0, side, side), overrides=("INPUT.TILES.SIZE", 0, *overrides), model="frozen_vit")
+    assert zooms == tuple(cfg.SEMISUPNET.VOTE_ZOOMS)
+
+
+def test_the_steps_on_tiles_follow_the_objects():
+    def steps(objects):
+        corners = np.random.default_rng(0).uniform(0, 490, (40, objects, 2)).tolist()
+        frames = [tuple(Annotation((x, y, x + 20, y + 20), 0) for x, y in frame) for frame in corners]
+        dataset = Dataset("x", ["a"], [Sample("x.png", 640, 512, labels) for labels in frames])
+        selection = Selection(dataset, dataset, replace(dataset, samples=[]))
+        return plan_run(selection, "small", "cst", 1, ["MODEL.DEVICE", "cpu"], "frozen_vit").SOLVER.MAX_ITER
+
+    assert [steps(2), steps(12)] == [1000, 70 * (40 * 12 // 4) // 4]
+
+
+def test_the_accurate_preset_has_the_larger_encoder_and_finer_images():
+    small, accurate = (plan(preset=preset, model="frozen_vit") for preset in ("small", "accurate"))
+    assert accurate.MODEL.BACKBONE.BODY in accurate.MODEL.WEIGHTS and "base" in accurate.MODEL.WEIGHTS
+    assert accurate.INPUT.MAX_SIZE_TEST == 1.5 * small.INPUT.MAX_SIZE_TEST
