@@ -219,14 +219,14 @@ class Predictor:
 @contextmanager
 def _refining_from(score: float, detectors: Iterable[Detector]) -> Iterator[None]:
     """Keeps the detectors that have a refiner from using it on boxes under `score`, for a while."""
-    usual_scores = {detector: detector.refined_score for detector in detectors if isinstance(detector, LightGFL)}
-    for detector, usual_score in usual_scores.items():
-        detector.refined_score = max(usual_score, score - _SCORE_ROUNDING)
+    refining = [detector for detector in detectors if isinstance(detector, LightGFL)]
+    for detector in refining:
+        detector.refined_score = max(type(detector).refined_score, score - _SCORE_ROUNDING)
     try:
         yield
     finally:
-        for detector, usual_score in usual_scores.items():
-            detector.refined_score = usual_score
+        for detector in refining:  # the class's value counts again, in whichever order threads get here
+            vars(detector).pop("refined_score", None)
 
 
 def _batch_pixels(detector: Detector) -> int:

@@ -52,6 +52,7 @@ class DoubtMeter:
     def __init__(self, run: Trained) -> None:
         self._thresholds = run.thresholds
         self._run = copy.copy(run)  # the caller's keeps its thresholds
+        self._run.threshold = run.threshold / 2  # which is all that an ensemble reads
         self._run.thresholds = run.thresholds / 2
         self.weakness = class_weakness(run.folder.read_results().get(run.network, {}), run.classes)
 

@@ -67,9 +67,7 @@ def exported(tmp_path_factory):
     run = TrainedRun(folder / "run", "fused", 0)
     run.teachers[1].set_frozen_tensors(run.teachers[0].frozen_tensors())
     with pytest.MonkeyPatch.context() as patch:  # so that some boxes are refined, and some are not
-        middle_score = float(run.detect(PIXELS).scores[:10].mean())
-        for holder in (light_gfl.LightGFL, *run.teachers):
-            patch.setattr(holder, "refined_score", middle_score)
+        patch.setattr(light_gfl.LightGFL, "refined_score", float(run.detect(PIXELS).scores[:10].mean()))
         yield run, export_run(run, "onnx", folder / "model.onnx", batch=True)[0]
 
 

@@ -188,6 +188,13 @@ def test_rounds_rule_out_what_a_person_labelled_and_not_what_a_model_did(tmp_pat
     files = pool_of(tmp_path / "pool", range(5))
     assert sorted(cst_d2.suggest(tmp_path / "pool", count=5, run=rounds, out=tmp_path / "out")) == files[3:]
 
+    ensemble, image = cst_d2.load(rounds, threshold=0), read_image(files[0])
+    detections = ensemble.detect(image)
+    ensemble.threshold = 1.2 * float(detections.scores.max())  # so every doubt is about a box under the threshold
+    amounts = DoubtMeter(ensemble)(image)
+    assert amounts.sum() > 0
+    np.testing.assert_allclose(amounts, class_amounts(detections, ensemble.thresholds))
+
 
 def test_a_near_copy_comes_last_though_identity_takes_it_for_another_picture(tmp_path):
     files = pool_of(tmp_path / "pool", range(8))
