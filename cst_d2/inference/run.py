@@ -19,6 +19,7 @@ from cst_d2.inference.limits import DEFAULT_CROWDED_SCORE
 from cst_d2.inference.predictor import Predictor
 from cst_d2.inference.result import Result, as_result
 from cst_d2.inference.run_tiles import learn_scale_from_labels
+from cst_d2.inference.thresholds import Thresholded
 from cst_d2.modeling.detector import Detector
 from cst_d2.runs.folder import FUSED, RunFolder, class_thresholds, marked_network, read_rounds, shown_name
 from cst_d2.runs.weight_files import read_weights
@@ -34,7 +35,7 @@ type Device = str | torch.device | None
 _UNVALIDATED_THRESHOLD = 0.5
 
 
-class Trained(ABC):
+class Trained(Thresholded, ABC):
     """A trained detector, as `cst_d2.load` returns it. Call it on an image, or on a list of images.
 
     Attributes:
@@ -46,21 +47,8 @@ class Trained(ABC):
     """
 
     folder: RunFolder
-    classes: list[str]
     networks: list[str]
     network: str
-    thresholds: np.ndarray
-    _threshold: float
-
-    @property
-    def threshold(self) -> float:
-        """The one score that best stands for all `thresholds`. Setting it gives every class that score."""
-        return self._threshold
-
-    @threshold.setter
-    def threshold(self, score: float) -> None:
-        self._threshold = score
-        self.thresholds = np.full(len(self.classes), score, float)
 
     @abstractmethod
     def detect_batch(self, images: Sequence[np.ndarray]) -> list[Detections]:
@@ -196,7 +184,8 @@ class TrainedRun(Trained):
 
     def detect_batch(self, images: Sequence[np.ndarray]) -> list[Detections]:
         """Returns the chosen network's detections that reach their thresholds, in each (H, W, 3) RGB image."""
-        by_image = [result[self.network] for result in self.predictor.detect(images, self.network)]
+        results = self.predictor.detect(images, self.network, least_score=float(self.thresholds.min()))
+        by_image = [result[self.network] for result in results]
         return [detections.above(self.thresholds[detections.classes]) for detections in by_image]
 
     def detect_by_network(self, samples: Sequence[Sample]) -> dict[str, list[Detections]]:
@@ -229,9 +218,12 @@ class TrainedEnsemble(Trained):
         self.threshold = summary["rounds"][summary["result"]]["threshold"] if threshold is None else threshold
 
     def detect_batch(self, images: Sequence[np.ndarray]) -> list[Detections]:
-        """Returns the fused detections that reach the threshold, in each (H, W, 3) RGB image."""
+        """Returns the fused detections that reach their thresholds, in each (H, W, 3) RGB image."""
         by_member = [member.detect_batch(images) for member in self.members.values()]
-        return [self.fuse(in_one_image, self.threshold) for in_one_image in zip(*by_member, strict=True)]
+        lowest = float(self.thresholds.min())
+        by_image = [self.fuse(in_one_image, lowest) for in_one_image in zip(*by_member, strict=True)]
+        # A box under the lowest threshold is one with which the ensemble has filled an empty image.
+        return [fused.above(np.where(fused.scores < lowest, 0, self.thresholds[fused.classes])) for fused in by_image]
 
     def fuse(self, by_member: Sequence[Detections], threshold: float) -> Detections:
         """Fuses the members' detections in one image, and keeps those that reach `threshold`."""

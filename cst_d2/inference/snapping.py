@@ -55,6 +55,7 @@ class Snapped(Trained):
 
     def detect_batch(self, images: Sequence[np.ndarray]) -> list[Detections]:
         """Returns the corrected detections in each (H, W, 3) RGB image."""
+        self._run.thresholds = self.thresholds  # which the user may have changed
         return [
             self._corners.snap(detections, image, self._sam.mask_boxes)
             for detections, image in zip(self._run.detect_batch(images), images, strict=True)

@@ -49,8 +49,10 @@ def record_start(
         "values": [str(value) for value in overrides[1::2]],
         "left_out": sorted({checksum(file) for file in selection.left_out if Path(file).is_file()}),
     }
-    if options.model and options.preset:  # the verdict advises a longer run if this one is far shorter
-        record["usual_steps"], _ = PRESETS[preset_file(options.model, options.preset)].steps
+    if options.model and options.preset:
+        preset = PRESETS[preset_file(options.model, options.preset)]
+        if math.isinf(preset.pixel_steps):  # otherwise the preset itself shortens a run on large images
+            record["usual_steps"] = preset.steps[0]  # the verdict advises a longer run if this one is far shorter
     write_json(folder.request, record)
 
     datasets: dict[str, Dataset] = {role: getattr(selection, role) for role in _ROLE_NAMES}

@@ -95,3 +95,22 @@ def test_rounds_default_to_the_network_that_was_best_in_validation(aps, best, ro
     assert {name: "default" in figures for name, figures in results.items()} == {
         name: name == best for name in ("a", "b", "fused")
     }
+
+
+@pytest.mark.parametrize("network", ["a", "fused"])
+def test_each_class_is_cut_at_its_own_threshold(network, rounds_folder):
+    summary = {"members": [{"name": "a"}, {"name": "b"}], "fusion": {}, "classes": CLASSES, "result": 0}
+    (rounds_folder / "rounds.json").write_text(json.dumps(summary | {"rounds": [{"threshold": 0.1, "scores": None}]}))
+    run = cst_d2.load(rounds_folder, network, threshold=0)
+    everything = run.detect(PIXELS)
+    commonest = np.bincount(everything.classes).argmax()
+    run.thresholds[commonest] = 1
+    assert run.detect(PIXELS).classes.tolist() == [category for category in everything.classes if category != commonest]
+
+
+def test_a_run_takes_the_thresholds_in_its_results_unless_it_is_given_one(tmp_path):
+    folder = write_run(tmp_path / "run")
+    figures = {"threshold": 0.4, "thresholds": {CLASSES[1]: 0.7}, "step": 1}
+    (folder / "results.json").write_text(json.dumps({"teacher1": figures}))
+    assert cst_d2.load(folder).thresholds[:2].tolist() == [0.4, 0.7]
+    assert set(cst_d2.load(folder, threshold=0.2).thresholds) == {0.2}

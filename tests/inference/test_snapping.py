@@ -114,3 +114,13 @@ def test_rounds_that_trained_on_validation_are_fitted_by_round_0(scores, fitted_
     summary = {"members": [{"name": "only"}], "fusion": {}, "rounds": results, "result": 1, "classes": val.classes}
     (rounds / "rounds.json").write_text(json.dumps(summary))
     assert fitted_files(rounds, monkeypatch)[1] == {rounds / fitted_round / "only"}
+
+
+def test_thresholds_that_are_set_later_hold_with_corners(val, tmp_path, monkeypatch):
+    run, image = cst_d2.load(tmp_path / "run", corners=True), read_image(val.samples[0].file)
+    detections = run.detect(image)
+    monkeypatch.setattr(
+        TrainedRun, "detect_batch", lambda inner, _: [detections.above(inner.thresholds[detections.classes])]
+    )
+    run.thresholds = np.ones(len(run.classes))
+    assert len(detections) and not len(run.detect(image))

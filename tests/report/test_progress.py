@@ -79,3 +79,10 @@ def test_ancestors_are_compared_on_the_same_images_and_classes_though_they_are_g
     row = r">cat</th>\s*<td>0.50</td>\s*<td>4</td><td>2</td>\s*<td>-50.0%</td>\s*<td>1.00</td><td>0.50</td><td>50%"
     assert re.search(row, page)
     assert "cannot be compared" in write_report([other]).read_text()
+
+
+@pytest.mark.parametrize(("model", "has_usual_length"), [("frozen_vit", True), ("faster_rcnn", False)])
+def test_a_preset_that_shortens_its_own_runs_has_no_usual_length(model, has_usual_length, tmp_path):
+    data, val = labeled(tmp_path / "a", photos(range(2))), labeled(tmp_path / "v", photos(range(20, 22)))
+    start(tmp_path / "run", labeled=data, val=val, model=model, preset="small")
+    assert ("usual_steps" in json.loads((tmp_path / "run/data/request.json").read_text())) == has_usual_length
