@@ -215,7 +215,8 @@ def test_the_default_threshold_is_the_networks_own(network, run, data):
     detector, threshold = cst_d2.load(run, network), read(run / "results.json")[network]["threshold"]
     everything = cst_d2.load(run, network, threshold=0)(data / "val" / "0001.png")
     assert detector.threshold == threshold
-    assert len(detector(data / "val" / "0001.png")) == (everything.scores >= threshold).sum() < len(everything)
+    reaches_threshold = everything.scores >= torch.from_numpy(detector.thresholds)[everything.pred_classes]
+    assert len(detector(data / "val" / "0001.png")) == reaches_threshold.sum() < len(everything)
 
 
 def test_a_rotated_photo_gets_the_boxes_of_the_upright_one(run, data, tmp_path):
