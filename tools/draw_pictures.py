@@ -163,14 +163,16 @@ def _with_footer(
 def labels(folders: list[Path]) -> None:
     """Draw labels.png, AP against the number of labelled images. FOLDERS are --out of benchmarks/accuracy.py."""
     scores = read_scores(folders)
-    figure = Figure(figsize=(max(6, 3 * len(scores)), 3.6), layout="constrained")
+    figure = Figure(figsize=(max(7, 2.3 * len(scores)), 3.6), layout="constrained")
     colours = {"With the unlabelled images": _BLUE, "Labelled images alone": _ORANGE}
     for axes, (name, curves) in zip(figure.subplots(1, len(scores), squeeze=False)[0], scores.items(), strict=True):
         for uses_unlabeled, (title, colour) in zip((True, False), colours.items(), strict=True):
             by_count = dict(sorted(curves[uses_unlabeled].items()))
-            axes.plot(list(by_count), [np.mean(seeds) for seeds in by_count.values()], color=colour, label=title)
+            means = [np.mean(seeds) for seeds in by_count.values()]
+            axes.plot(list(by_count), means, "o:", color=colour, label=title, markersize=7)
+            shift = 1.15 if uses_unlabeled else 1 / 1.15  # so that no run hides another
             for count, seeds in by_count.items():
-                axes.scatter([count] * len(seeds), seeds, s=16, color=colour)
+                axes.scatter([shift * count] * len(seeds), seeds, s=8, color=colour, alpha=0.6)
         counts = sorted({count for curve in curves.values() for count in curve})
         axes.set(title=_DATA_SETS[name][0], xlabel="Labelled images", ylabel="AP", xscale="log")
         axes.set_xticks(counts, [str(count) for count in counts])
@@ -179,7 +181,7 @@ def labels(folders: list[Path]) -> None:
         axes.grid(axis="y", alpha=0.3)
     figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=2, frameon=False)
     credits = "; ".join(_DATA_SETS[name][1] for name in scores)
-    figure.supxlabel(f"A dot is one run, and a line joins their means.\nData: {credits}.", fontsize=8, color=_GREY)
+    figure.supxlabel(f"A large dot is the mean of the runs beside it.\nData: {credits}.", fontsize=8, color=_GREY)
     figure.savefig(DOCS / "labels.png", dpi=130)
 
 
@@ -204,7 +206,7 @@ def report(run: Path, credit: str = f"Data: {_DATA_SETS['aquarium'][1]}.") -> No
     browser = shutil.which("chromium") or shutil.which("google-chrome")
     if browser is None:
         raise SystemExit("Error: the screenshot needs chromium or google-chrome on the PATH.")
-    flags = ["--headless", "--disable-gpu", "--hide-scrollbars", "--no-first-run", "--window-size=1200,900"]
+    flags = ["--headless", "--disable-gpu", "--hide-scrollbars", "--no-first-run", "--window-size=1200,1080"]
     flags += ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
     if hasattr(os, "geteuid") and os.geteuid() == 0:
         flags.append("--no-sandbox")  # without which Chromium refuses to run as root
@@ -213,7 +215,7 @@ def report(run: Path, credit: str = f"Data: {_DATA_SETS['aquarium'][1]}.") -> No
         page = (run / "report.html").resolve().as_uri()
         subprocess.run([browser, *flags, f"--user-data-dir={scratch}", f"--screenshot={file}", page], check=True)
         screenshot = Image.open(file).convert("RGB")
-    _with_footer(screenshot, credit).quantize(255).save(DOCS / "report.png")
+    _with_footer(screenshot, credit).save(DOCS / "report.png")
 
 
 if __name__ == "__main__":
