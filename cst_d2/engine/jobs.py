@@ -14,7 +14,7 @@ from cst_d2.engine.timeouts import fit_timeouts
 from cst_d2.engine.trainer import Trainer
 from cst_d2.evaluation.evaluate import Evaluation, EvaluatorBuilder, evaluate_each
 from cst_d2.evaluation.results import default_network, save_results
-from cst_d2.evaluation.scores import format_results, require_scorable
+from cst_d2.evaluation.scores import Results, format_results, require_scorable
 from cst_d2.runs.folder import RunFolder, marked_network
 from cst_d2.runs.resuming import scored_alike
 from cst_d2.runs.weight_files import Weights, read_weights
@@ -77,13 +77,17 @@ def _save_results(cfg: CfgNode, weights: Weights, evaluations: list[Evaluation])
     """Writes results.json where it replaces no figures of other weights, data or settings, and returns its path."""
     output = RunFolder(Path(cfg.OUTPUT_DIR))
     weights_file = Path(weights.source)
-    validation = RunFolder(weights_file.parent).read_results()
+    run = RunFolder(weights_file.parent)
+    validation = run.read_results()
     validated = validation.get("teacher1")
     if validated and validated.get("step") == weights.step:  # the run's own validation has chosen a network
         network = marked_network(validation) or "teacher1"
         is_same_folder = weights_file.resolve().parent == output.path.resolve()
         is_same_data = validated.get("dataset") == evaluations[0].dataset.name
-        repeats_validation = is_same_folder and is_same_data and scored_alike(output, cfg)
+        is_scored_alike = is_same_data and scored_alike(run, cfg)
+        if is_scored_alike:
+            _keep_thresholds(evaluations[0].results, validation)
+        repeats_validation = is_same_folder and is_scored_alike
     else:
         network = default_network(cfg, evaluations[0].results)
         repeats_validation = False
@@ -96,3 +100,16 @@ def _save_results(cfg: CfgNode, weights: Weights, evaluations: list[Evaluation])
     beside = RunFolder(output.path / "eval" / weights_file.stem)
     save_results(beside, evaluations, weights.step, network)
     return beside.results
+
+
+def _keep_thresholds(results: Results, validation: Results) -> None:
+    """Gives `results` the thresholds of a run's `validation`, which training images may have helped to set.
+
+    Scoring a run again must not change what `predict` finds with it.
+    """
+    for network in results.keys() & validation.keys():
+        for key in ("F1", "threshold", "thresholds", "cross_validated"):
+            if key in validation[network]:
+                results[network][key] = validation[network][key]
+            else:
+                del results[network][key]

@@ -2,10 +2,8 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
 from functools import partial
-from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -23,7 +21,6 @@ from cst_d2.inference.limits import Caps, Crowding, asks_for_box_count
 from cst_d2.media.images import scaled_size
 from cst_d2.modeling.detector import Detector, Features
 from cst_d2.modeling.meta_arch.dense import DenseDetector
-from cst_d2.modeling.meta_arch.light_gfl import LightGFL
 from cst_d2.modeling.sharing import SharedStem
 from cst_d2.runs.folder import FUSED, SUPERVISED
 from cst_d2.structures.detections import Detections
@@ -33,7 +30,6 @@ from cst_d2.utils.devices import to_device
 
 logger = logging.getLogger(__name__)
 _CPU_BATCH_PIXELS, _GPU_BATCH_PIXELS = 600_000, 8_000_000  # in one call of a detector
-_SCORE_ROUNDING = 1e-6  # so that a box whose score is just the threshold is refined
 
 
 def prepare_image(cfg: CfgNode, image: np.ndarray) -> tuple[Tensor, tuple[int, int]]:
@@ -102,20 +98,10 @@ class Predictor:
         """Returns each network's detections in one (H, W, 3) RGB image."""
         return self.detect([image], network)[0]
 
-    def detect(
-        self, images: Sequence[np.ndarray], network: str | None = None, least_score: float = 0.0
-    ) -> list[ByNetwork]:
-        """Returns each network's detections in each image. A large image may be searched in tiles.
-
-        Args:
-            images: (H, W, 3) RGB.
-            network: The only one to run.
-            least_score: The caller will drop weaker detections, so they are not refined. One of those may still be
-                averaged into a fused or joined box, which then differs slightly.
-        """
+    def detect(self, images: Sequence[np.ndarray], network: str | None = None) -> list[ByNetwork]:
+        """Returns each network's detections in each (H, W, 3) RGB image. A large image may be searched in tiles."""
         networks = {network: self.networks[network]} if network else self.networks
-        with _refining_from(least_score, chain.from_iterable(networks.values())):
-            return detect_images(images, Tiling.from_config(self._cfg), partial(self._detect_inputs, networks=networks))
+        return detect_images(images, Tiling.from_config(self._cfg), partial(self._detect_inputs, networks=networks))
 
     def stream(self, files: Sequence[str | Path], network: str | None = None) -> Iterator[tuple[int, ByNetwork]]:
         """Yields the position and the detections of each file, in order. An unreadable one is only named in the log."""
@@ -214,19 +200,6 @@ class Predictor:
         if self._crowding and self._crowding.finds_more(scores[:cap], scores):
             return fused
         return fused[:cap]
-
-
-@contextmanager
-def _refining_from(score: float, detectors: Iterable[Detector]) -> Iterator[None]:
-    """Keeps the detectors that have a refiner from using it on boxes under `score`, for a while."""
-    refining = [detector for detector in detectors if isinstance(detector, LightGFL)]
-    for detector in refining:
-        detector.refined_score = max(type(detector).refined_score, score - _SCORE_ROUNDING)
-    try:
-        yield
-    finally:
-        for detector in refining:  # the class's value counts again, in whichever order threads get here
-            vars(detector).pop("refined_score", None)
 
 
 def _batch_pixels(detector: Detector) -> int:

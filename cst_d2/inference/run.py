@@ -184,7 +184,7 @@ class TrainedRun(Trained):
 
     def detect_batch(self, images: Sequence[np.ndarray]) -> list[Detections]:
         """Returns the chosen network's detections that reach their thresholds, in each (H, W, 3) RGB image."""
-        results = self.predictor.detect(images, self.network, least_score=float(self.thresholds.min()))
+        results = self.predictor.detect(images, self.network)
         by_image = [result[self.network] for result in results]
         return [detections.above(self.thresholds[detections.classes]) for detections in by_image]
 

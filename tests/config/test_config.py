@@ -99,7 +99,7 @@ def test_cst_plus_is_the_default_recipe_on_the_papers_split(percent):
     assert not [key for key in changed if key.startswith(("DATASETS.TRAIN_", "DATASETS.TEST", "DATALOADER."))]
     scaled = differences(f"coco/cst_plus_{percent}pct", "custom/vit_large")
     recipe = {key for key in scaled if key.startswith(("MODEL.", "SEMISUPNET."))}
-    assert recipe == {"SEMISUPNET.BURN_UP_STEP"}
+    assert recipe == {"SEMISUPNET.BURN_UP_STEP", "SEMISUPNET.VOTE_ZOOMS"}  # which `cst-d2 train` plans
 
 
 def test_cst_plus_trains(shapes, tmp_path):

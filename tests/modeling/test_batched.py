@@ -42,7 +42,7 @@ def test_nms_keeps_what_torchvisions_does(method, iou, class_count, pairs_at_onc
 
 @pytest.mark.parametrize("pairs", [1, 700, 10**6])
 def test_images_are_matched_together_as_detectron2_matches_each(pairs, monkeypatch):
-    monkeypatch.setattr("cst_d2.modeling.matching._PAIRS_ON_CPU", pairs)
+    monkeypatch.setattr("cst_d2.modeling.targets._PAIRS_ON_CPU", pairs)
     torch.manual_seed(0)
     matcher, boxes = Matcher([0.3, 0.7], [0, -1, 1], allow_low_quality_matches=True), whole_boxes(5, 50)
     images = [instances(whole_boxes(count).tolist(), [0] * count) for count in (2, 0, 7, 1, 0)]

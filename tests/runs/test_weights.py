@@ -141,12 +141,12 @@ def test_timms_weights_give_timms_features(depth, monkeypatch):
     sizes = ["MODEL.RESNETS.DEPTH", depth, "MODEL.RESNETS.RES2_OUT_CHANNELS", 64 if depth == 18 else 256]
     cfg = load_config(ROOT / "configs/quick/base.yaml", [*sizes, "MODEL.RESNETS.STRIDE_IN_1X1", False])
     student, image = build_detector(cfg), torch.randn(1, 3, 64, 64)
-    initialize(cfg, [student], read_weights("timm://any"), CLASSES)
+    initialize(cfg, [student], read_weights(f"timm://resnet{depth}"), CLASSES)
     with torch.no_grad():
         ours, expected = student.backbone.bottom_up(image)["res5"], reference.forward_features(image)
     assert (ours - expected).norm() < 1e-4 * expected.norm()
     with pytest.raises(UserError, match=r"INPUT\.FORMAT RGB"):
-        initialize(tiny_config(), [student], read_weights("timm://any"), CLASSES)
+        initialize(tiny_config(), [student], read_weights(f"timm://resnet{depth}"), CLASSES)
     cfg.MODEL.PIXEL_STD = [1.0, 1.0, 1.0]
     with pytest.raises(UserError, match=r"PIXEL_STD \[58"):
-        initialize(cfg, [student], read_weights("timm://any"), CLASSES)
+        initialize(cfg, [student], read_weights(f"timm://resnet{depth}"), CLASSES)
