@@ -142,7 +142,7 @@ def test_mask_ap_is_pycocotools_on_the_written_predictions(outlined, tmp_path):
 
     class Run:
         classes, network, threshold = dataset.classes, "teacher1", 0
-        thresholds = np.zeros(len(classes))
+        networks, thresholds = [network], np.zeros(len(classes))
 
         def detect_batch(self, images):
             return [found[image.tobytes()] for image in images]
