@@ -38,7 +38,8 @@ def describe_plan(cfg: CfgNode, selection: Selection, seconds: float | None) -> 
     unit = "mosaics" if uses_cached_views(cfg) else "images"
     rows["batch"] = f"{solver.IMG_PER_BATCH_LABEL} labelled{and_unlabeled} {unit}"
     rows["learning rate"] = f"{solver.BASE_LR:g} ({solver.OPTIMIZER})"
-    rows["schedule"] = f"{solver.MAX_ITER:,} steps, scored every {cfg.TEST.EVAL_PERIOD:,}"
+    scoring = f"every {cfg.TEST.EVAL_PERIOD:,}" if cfg.TEST.EVAL_PERIOD else "at the end"
+    rows["schedule"] = f"{solver.MAX_ITER:,} steps, scored {scoring}"
     if self_trains:
         rows["burn-in"] = f"{burn_in_steps(cfg):,} steps"
     rows["EMA decay"] = f"{cfg.SEMISUPNET.EMA_KEEP_RATE:g}"
