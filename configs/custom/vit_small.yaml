@@ -2,6 +2,7 @@
 _BASE_: base.yaml
 MODEL:
   DETECTOR: LightGFL
+  FUSE_IN_PAIRS: True
   WEIGHTS: timm://vit_small_patch14_dinov2.lvd142m
   PIXEL_MEAN: [123.675, 116.28, 103.53]
   PIXEL_STD: [58.395, 57.12, 57.375]
@@ -50,5 +51,4 @@ SEMISUPNET:
   BBOX_THRESHOLD: 0.2  # votes score low, and so it is mostly the quota that decides
 TEST:
   AMP: True
-  FUSION_IOU: 0.75  # at 0.6, weak neighbours join a box and pull its mean score down
   CACHE_MEGABYTES: 1200

@@ -28,6 +28,8 @@ def _add_model_keys(cfg: CfgNode) -> None:
     cfg.MODEL.DEVICE = default_device()  # `cuda` if there is a CUDA GPU, and otherwise `cpu`. `mps` must be stated.
     cfg.MODEL.META_ARCHITECTURE = "CycleSelfTraining"  # The model that holds the teachers and students.
     cfg.MODEL.DETECTOR = "FasterRCNN"  # Each student and teacher; or `GFL`, `TOOD`, `CascadeRCNN` or `LightGFL`.
+    # Two teachers' boxes are fused in pairs that overlap each other most, in place of by weighted boxes fusion.
+    cfg.MODEL.FUSE_IN_PAIRS = False
 
     backbone = cfg.MODEL.BACKBONE
     backbone.BODY = "resnet"  # For `build_pyramid`: the ResNet of `MODEL.RESNETS`, or a timm model such as `hrnet_w32`.

@@ -50,7 +50,7 @@ def fuse(members: Sequence[Detections], *, iou: float, weights: Sequence[float] 
     from ensemble_boxes import weighted_boxes_fusion  # which takes a second, for numba and pandas
 
     all_weights = checked_weights(weights, len(members))
-    voters = [_valid_detections(member) for member, weight in zip(members, all_weights, strict=True) if weight > 0]
+    voters = [valid_detections(member) for member, weight in zip(members, all_weights, strict=True) if weight > 0]
     voter_weights = all_weights[all_weights > 0]
 
     points = np.concatenate([voter.boxes for voter in voters]).reshape(-1, 2).astype(np.float64)
@@ -91,7 +91,7 @@ def prune(detections: Detections, iou: float) -> Detections:
     return ranked[keep]
 
 
-def _valid_detections(detections: Detections) -> Detections:
+def valid_detections(detections: Detections) -> Detections:
     """Keeps the detections that have an area, finite corners and a score above 0."""
     boxes, scores = detections.boxes, detections.scores
     has_area = (boxes[:, 2:] > boxes[:, :2]).all(axis=1)

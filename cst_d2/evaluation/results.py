@@ -45,7 +45,7 @@ def _write(file: Path, evaluation: Evaluation, step: int | None, default: str) -
     results = {network: figures | {"step": step} for network, figures in evaluation.results.items()}
     results[default]["default"] = True
     detections = evaluation.detections[default]
-    results[default]["AP_interval"] = ap_interval(evaluation.dataset, detections, results[default]["AP"])
+    results[default]["AP_interval"] = ap_interval(evaluation.dataset, detections, evaluation.results[default]["AP"])
     if SUPERVISED in results:
         results[SUPERVISED]["gain"] = gain_over_control(evaluation)
     file.parent.mkdir(parents=True, exist_ok=True)

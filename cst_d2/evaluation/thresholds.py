@@ -79,7 +79,7 @@ def _kept_by_level(scores: np.ndarray, classes: np.ndarray, class_count: int) ->
     return counts[:, ::-1].cumsum(axis=1)[:, ::-1]
 
 
-def _balance(detected: np.ndarray, hits: np.ndarray, objects: float) -> float:
+def _balance(detected: np.ndarray, hits: np.ndarray, objects: float | np.integer) -> float:
     """Returns the level that keeps about as many detections as there are `objects`, among those with a good F1.
 
     `detected` and `hits` have the count at each level. Of equally good levels, the middle one leaves most margin.

@@ -122,7 +122,12 @@ def fuse(members: Sequence[list[Tensor]], cap: int, crowding: Crowding | None) -
         distances = (fused_boxes[:, None] - boxes).abs().sum(dim=2) + 1e9 * (fused_classes[:, None] != classes).float()
         grids = torch.cat([grids, grids.new_zeros(1, *grids.shape[1:])])
         fused.append(grids[distances.argmin(dim=1)])
+    return capped(fused, cap, crowding)
 
+
+def capped(fused: list[Tensor], cap: int, crowding: Crowding | None) -> list[Tensor]:
+    """Returns the rows of a fusion, which comes best first, that have a score and lie within the cap. See `fuse`."""
+    fused_scores = fused[1]
     is_within_cap = count_up(shape_of(fused_scores)[0]) < cap
     if crowding:
         is_within_cap = is_within_cap | crowding.finds_more(fused_scores[:cap], fused_scores)

@@ -8,6 +8,7 @@ from detectron2.config import CfgNode
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from cst_d2.ensemble.pairing import fuse_in_pairs
 from cst_d2.export import onnx_fusion
 from cst_d2.export.onnx_batch import loop_over_images
 from cst_d2.export.onnx_heads import Maps, detect
@@ -49,7 +50,7 @@ def to_onnx(detectors: Sequence[Detector], cfg: CfgNode, *, batch: bool = False,
     if int8:  # before the loops are made, which the quantiser would put out of order
         model = to_int8(model)
     _make_constant(model.graph, INPUT_SIZE, no_size)
-    if len(detectors) > 1:
+    if len(detectors) > 1 and not cfg.MODEL.FUSE_IN_PAIRS:
         onnx_fusion.insert_loop(model, cfg.TEST.FUSION_IOU)
     if batch:
         loop_over_images(model.graph, "images", _POSITION)
@@ -101,7 +102,13 @@ class _Network(nn.Module):
             boxes, *other_fields = detect(detector, maps, _extent(scaled), caps, crowding)
             boxes = clip(boxes * (_extent(images) / _extent(scaled)), _extent(images))
             members.append(select(larger_than(boxes, 0), boxes, *other_fields))
-        outputs = onnx_fusion.fuse(members, caps.detections, crowding) if len(members) > 1 else members[0]
+        if len(members) == 1:
+            outputs = members[0]
+        elif self.cfg.MODEL.FUSE_IN_PAIRS:
+            fused = fuse_in_pairs(members[0], members[1], self.cfg.TEST.FUSION_IOU)
+            outputs = onnx_fusion.capped(fused, caps.detections, crowding)
+        else:
+            outputs = onnx_fusion.fuse(members, caps.detections, crowding)
         if position is not None:
             one_for_each_box = (outputs[2] >= 0).long()
             outputs.append(one_for_each_box * position)

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from cst_d2.data.images import to_tensor
 from cst_d2.ensemble.fusion import fuse
+from cst_d2.ensemble.pairing import fuse_detections_in_pairs
 from cst_d2.inference.batches import batched, read_batches
 from cst_d2.inference.encoding import Encoder
 from cst_d2.inference.limits import Caps, Crowding, asks_for_box_count
@@ -194,7 +195,11 @@ class Predictor:
         """Fuses the members' detections in one image, within the cap unless that would cut off confident ones."""
         if len(members) == 1:
             return members[0]
-        fused = fuse(members, iou=self._cfg.TEST.FUSION_IOU)
+        if self._cfg.MODEL.FUSE_IN_PAIRS:
+            first, second = members
+            fused = fuse_detections_in_pairs(first, second, self._cfg.TEST.FUSION_IOU)
+        else:
+            fused = fuse(members, iou=self._cfg.TEST.FUSION_IOU)
         cap = self._cfg.TEST.DETECTIONS_PER_IMAGE
         scores = torch.from_numpy(fused.scores)
         if self._crowding and self._crowding.finds_more(scores[:cap], scores):

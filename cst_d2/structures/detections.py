@@ -33,8 +33,8 @@ class Detections:
         masks = None if self.masks is None else self.masks[selection]
         return Detections(self.boxes[selection], self.scores[selection], self.classes[selection], masks)
 
-    def above(self, threshold: float) -> Detections:
-        """Returns the detections that score at least `threshold`."""
+    def above(self, threshold: float | np.ndarray) -> Detections:
+        """Returns the detections that score at least `threshold`, which is one number, or (N,) with one for each."""
         # Compared in 32 bits, a threshold between two neighbouring scores would be rounded to one of them.
         return self[self.scores.astype(np.float64) >= threshold]
 

@@ -60,10 +60,11 @@ def in_openvino(file):
     return lambda images: model(images).to_tuple()
 
 
-@pytest.fixture(scope="module")
-def exported(tmp_path_factory):
+@pytest.fixture(scope="module", params=["False", "True TEST.FUSION_IOU 0.6"], ids=["weighted", "in pairs"])
+def exported(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("fused")
-    write_run(folder / "run", f"{DETECTORS['frozen_vit']} MODEL.ROI_HEADS.SCORE_THRESH_TEST 0.001")
+    settings = f"MODEL.ROI_HEADS.SCORE_THRESH_TEST 0.001 MODEL.FUSE_IN_PAIRS {request.param}"
+    write_run(folder / "run", f"{DETECTORS['frozen_vit']} {settings}")
     run = TrainedRun(folder / "run", "fused", 0)
     run.teachers[1].set_frozen_tensors(run.teachers[0].frozen_tensors())
     with pytest.MonkeyPatch.context() as patch:  # so that some boxes are refined, and some are not
