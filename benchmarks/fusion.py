@@ -6,6 +6,7 @@ from pathlib import Path
 
 from cst_d2.data.catalog import load_datasets
 from cst_d2.ensemble.fusion import fuse
+from cst_d2.ensemble.pairing import fuse_detections_in_pairs
 from cst_d2.evaluation.scores import score
 from cst_d2.inference.run import TrainedRun
 
@@ -22,7 +23,11 @@ def main() -> None:
 
     pairs = list(zip(detections["teacher1"], detections["teacher2"], strict=True))
     for iou in (0.5, 0.55, 0.6, 0.65, 0.7, 0.8):
-        fused = [fuse(pair, iou=iou)[: run.cfg.TEST.DETECTIONS_PER_IMAGE] for pair in pairs]
+        if run.cfg.MODEL.FUSE_IN_PAIRS:
+            uncapped = [fuse_detections_in_pairs(first, second, iou) for first, second in pairs]
+        else:
+            uncapped = [fuse(pair, iou=iou) for pair in pairs]
+        fused = [in_image[: run.cfg.TEST.DETECTIONS_PER_IMAGE] for in_image in uncapped]
         print(f"IoU {iou:.2f}  {score(dataset, fused)['AP']:.2f}")
 
 
